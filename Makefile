@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# With an NVIDIA driver, install the GPU libraries too. Override with `make install EXTRAS=dev`.
+EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+# The release that CI tests; nibbleflow itself accepts 2.11 and later.
+TORCH ?= torch==2.13.0
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nibbleflow needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[$(EXTRAS)]'
+	touch $@
+
+demo: install
+	$(BIN)/nibbleflow demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,3 @@
+from nibbleflow.cli.main import main
+
+main()

@@ -1,0 +1,102 @@
+"""What a model's small files say about it: enough to refuse it before any weight is fetched."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from nibbleflow.checkpoint.architecture import Architecture, read_architecture
+from nibbleflow.checkpoint.formats import Nvfp4, read_quantization
+from nibbleflow.checkpoint.parameters import parameters
+from nibbleflow.errors import CheckpointError, Fault, summarize
+
+CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# Everything but weights and configuration that makes a model folder self-contained.
+COMPANIONS = (
+    *(GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    architecture: Architecture
+    quantization: Nvfp4 | None
+    stop_token_ids: tuple[int, ...] = field(default=(), compare=False)
+
+    @property
+    def format(self) -> str:
+        return self.quantization.algorithm if self.quantization else "16-bit"
+
+    @property
+    def packed_modules(self) -> frozenset[str]:
+        """The modules that the configuration promises in 4 bits."""
+        return _packed_modules(self)
+
+
+@lru_cache(maxsize=4)
+def _packed_modules(description: Description) -> frozenset[str]:
+    if not (quantization := description.quantization):
+        return frozenset()
+    quantizable = (entry for entry in parameters(description.architecture) if entry.quantizable)
+    modules = (module for entry in quantizable for module, _ in entry.modules())
+    return frozenset(module for module in modules if not quantization.excludes_module(module))
+
+
+def unreadable(path: Path) -> str | None:
+    """Why `path` is not a regular file, if it isn't."""
+    if path.is_file():
+        return None
+    if path.exists():
+        return "not a regular file"
+    return f"a dangling link to {path.readlink()}" if path.is_symlink() else "missing"
+
+
+def read_small_file(folder: Path, name: str) -> bytes | None:
+    path = folder / name
+    if (problem := unreadable(path)) == "missing":
+        return None
+    if problem:
+        raise CheckpointError(folder, [Fault(name, problem)])
+    return path.read_bytes()
+
+
+def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
+    try:
+        value = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
+    except orjson.JSONDecodeError as error:
+        raise CheckpointError(folder, [Fault(name, f"not valid JSON ({error})")]) from None
+    if not isinstance(value, dict):
+        raise CheckpointError(folder, [Fault(name, "not a JSON object")])
+    return value
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any] | None:
+    content = read_small_file(folder, name)
+    return None if content is None else parse_json(folder, name, content)
+
+
+def describe(folder: Path) -> Description:
+    if not folder.is_dir():
+        raise CheckpointError(folder, [Fault(str(folder), "no such folder")])
+    if (config := read_json(folder, CONFIG)) is None:
+        raise CheckpointError(folder, [Fault(CONFIG, "missing")])
+    try:
+        architecture = read_architecture(config)
+        quantization = read_quantization(config, read_json(folder, QUANT_CONFIG))
+    except ValueError as error:
+        problem = summarize(error) if isinstance(error, ValidationError) else str(error)
+        raise CheckpointError(folder, [Fault(CONFIG, problem)]) from None
+    stop_ids: set[int] = set()
+    for source in (config, read_json(folder, GENERATION_CONFIG) or {}):
+        ids = source.get("eos_token_id")
+        stop_ids.update(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+    return Description(architecture, quantization, tuple(sorted(stop_ids)))

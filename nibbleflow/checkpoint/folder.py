@@ -1,0 +1,73 @@
+"""Opens a model folder, refusing it unless its structure is whole. No weight is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from nibbleflow.checkpoint.description import TOKENIZER, Description, describe, unreadable
+from nibbleflow.checkpoint.inventory import inventory_faults
+from nibbleflow.checkpoint.shards import (
+    INDEX,
+    Shard,
+    StoredTensor,
+    parse_header,
+    parse_index,
+    read_index,
+    read_shard,
+    shard_names,
+)
+from nibbleflow.errors import CheckpointError, Fault
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    description: Description
+    shards: tuple[Shard, ...]
+    tensors: Mapping[str, StoredTensor]
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    description, shards, faults = describe(folder), [], []
+    for name in shard_names(folder, [path.name for path in folder.iterdir()]):
+        try:
+            shards.append(read_shard(folder / name))
+        except ValueError as error:
+            faults.append(Fault(name, str(error)))
+    tensors, found = _take_stock(description, tuple(shards), read_index(folder), all_read=not faults)
+    faults += found
+    if problem := unreadable(folder / TOKENIZER):
+        faults.append(Fault(TOKENIZER, problem))
+    if faults:
+        raise CheckpointError(folder, faults)
+    return Checkpoint(folder, description, tuple(shards), tensors)
+
+
+@lru_cache(maxsize=2)
+def _take_stock(
+    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool
+) -> tuple[dict[str, StoredTensor], list[Fault]]:
+    """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
+    tensors: dict[str, StoredTensor] = {}
+    faults = []
+    for shard in shards:
+        try:
+            held = parse_header(shard)
+        except ValueError as error:
+            faults.append(Fault(shard.name, str(error)))
+            continue
+        repeated = sorted(held.keys() & tensors.keys())
+        faults += [Fault(name, f"stored in both {tensors[name].shard} and {shard.name}") for name in repeated]
+        tensors |= held
+    if faults or not all_read:  # a bad shard's tensors would only bury the cause
+        return tensors, faults
+    faults = inventory_faults(description, tensors)
+    for name, shard_name in parse_index(index).shard_of.items() if index else ():
+        if name in tensors and tensors[name].shard != shard_name:
+            faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))
+    return tensors, faults

@@ -1,0 +1,208 @@
+"""One commit of a hub repository in the standard cache, with every file checked against the hub's hash."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from pydantic import BaseModel, ValidationError
+
+from nibbleflow.checkpoint.description import unreadable
+from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
+
+log = logging.getLogger(__name__)
+COMMIT = re.compile(r"[0-9a-f]{40}")
+HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+PARALLEL_FILES = 8
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """The token is not among them: it comes from HF_TOKEN or the saved login, and so stays out of logs."""
+
+    revision: str | None = None
+    cache_dir: Path | None = None
+    offline: bool = False
+
+
+class HubFile(BaseModel):
+    size: int | None = None
+    blob_id: str
+    lfs_sha256: str | None = None
+
+
+class Listing(BaseModel):
+    """The schema of huggingface_hub's own trees/<commit>.json, so that either file can be read."""
+
+    format_version: int = 1
+    files: dict[str, HubFile]
+
+
+class HubRepository:
+    def __init__(self, repo_id: str, options: HubOptions, repo_type: str = "model") -> None:
+        try:
+            validate_repo_id(repo_id)
+        except ValueError:
+            raise UsageError(f"{repo_id!r} is neither a folder nor a hub id such as OWNER/MODEL.") from None
+        self.repo_id, self._type = repo_id, repo_type
+        self._offline = options.offline or constants.HF_HUB_OFFLINE
+        self._cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+        self._root = self._cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)
+        self.commit = self._resolve(options.revision or "main")
+        self.folder = self._root / "snapshots" / self.commit
+        self.files = self._listing().files
+        self.fetched: list[str] = []
+
+    def ensure(self, names: Iterable[str]) -> None:
+        """Downloads those of `names` that are absent or damaged, and no others."""
+        if not (faults := self._faults(names)):
+            return
+        where = f"The snapshot of {self.repo_id} at {self.commit[:12]}"
+        if self._offline:
+            raise CheckpointError(where, faults, "Run again online to fetch what is bad.")
+        if unlisted := [fault for fault in faults if fault.subject not in self.files]:
+            raise CheckpointError(where, unlisted, "The hub does not have these files either.")
+        for fault in faults:
+            if fault.problem != "missing":
+                log.warning("%s; fetching it again", fault)
+        size = sum(self.files[fault.subject].size or 0 for fault in faults)
+        log.info("Downloading %d file(s), %.1f MB, from %s", len(faults), size / 1e6, self.repo_id)
+        bad = [fault.subject for fault in faults]
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            list(pool.map(self._download, bad))
+        if faults := self._faults(bad):
+            raise CheckpointError(where, faults, "The download itself is damaged. Check proxies and mirrors.")
+        self.fetched += bad
+
+    def _resolve(self, revision: str) -> str:
+        if COMMIT.fullmatch(revision):
+            return revision
+        if revision.startswith("/") or ".." in revision:
+            raise UsageError(f"{revision!r} is not a branch, tag or commit.")
+        reference = self._root / "refs" / revision
+        if self._offline:
+            if reference.is_file() and COMMIT.fullmatch(commit := reference.read_text().strip()):
+                return commit
+            raise NibbleflowError(f"{self.repo_id} at {revision} is not in {self._cache}. Run once online.")
+        with self._hub_errors():
+            info = HfApi().repo_info(self.repo_id, revision=revision, repo_type=self._type, timeout=30)
+        if not COMMIT.fullmatch(commit := info.sha or ""):
+            raise NibbleflowError(f"The hub named no commit for {self.repo_id} at {revision}.")
+        # Moved before any download, so that a partial snapshot is never taken for the older, whole one.
+        _remember(reference, commit)
+        return commit
+
+    def _listing(self) -> Listing:
+        ours, theirs = (self._root / kept / f"{self.commit}.json" for kept in (".nibbleflow", "trees"))
+        for path in (ours, theirs):
+            with suppress(OSError, ValidationError):
+                if (listing := Listing.model_validate_json(path.read_bytes())).format_version == 1:
+                    return listing
+        if self._offline:
+            return self._listing_from_links()
+        with self._hub_errors():
+            entries = HfApi().list_repo_tree(
+                self.repo_id, revision=self.commit, repo_type=self._type, recursive=self._type != "model"
+            )
+            files = {
+                entry.path: HubFile(
+                    size=entry.size, blob_id=entry.blob_id, lfs_sha256=entry.lfs.sha256 if entry.lfs else None
+                )
+                for entry in entries
+                if isinstance(entry, RepoFile)
+            }
+        _remember(ours, Listing(files=files).model_dump_json())
+        return Listing(files=files)
+
+    def _listing_from_links(self) -> Listing:
+        """An older cache kept no listing, but it names each blob by its hash."""
+        if not self.folder.is_dir():
+            raise NibbleflowError(
+                f"{self.repo_id} at {self.commit} is not in {self._cache}. Run once online."
+            )
+        files = {}
+        for path in (path for path in self.folder.rglob("*") if not path.is_dir()):
+            if not (path.is_symlink() and HASH.fullmatch(digest := path.readlink().name)):
+                raise NibbleflowError(f"The cache has no hash for {path}. Run once online to verify it.")
+            name = path.relative_to(self.folder).as_posix()
+            files[name] = HubFile(blob_id=digest, lfs_sha256=digest if len(digest) == 64 else None)
+        return Listing(files=files)
+
+    def _faults(self, names: Iterable[str]) -> list[Fault]:
+        ordered = list(names)
+        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            problems = zip(ordered, pool.map(self._problem, ordered), strict=True)
+            return [Fault(name, problem) for name, problem in problems if problem]
+
+    def _problem(self, name: str) -> str | None:
+        path = self.folder / name
+        if problem := unreadable(path):
+            return problem
+        if (expected := self.files.get(name)) is None:
+            return "not part of this commit"
+        size = path.stat().st_size
+        if expected.size not in (None, size):
+            return f"{size:,} bytes, but the hub's file has {expected.size:,}"
+        digest = hashlib.sha256() if expected.lfs_sha256 else hashlib.sha1(b"blob %d\0" % size)
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, lambda: digest).hexdigest()
+        return None if found == (expected.lfs_sha256 or expected.blob_id) else "its hash is not the hub's"
+
+    def _download(self, name: str) -> None:
+        def download(force: bool) -> None:
+            with self._hub_errors():
+                hf_hub_download(
+                    self.repo_id,
+                    name,
+                    repo_type=self._type,
+                    revision=self.commit,
+                    cache_dir=self._cache,
+                    force_download=force,
+                )
+
+        listed = self.files[name]
+        had_blob = (self._root / "blobs" / (listed.lfs_sha256 or listed.blob_id)).exists()
+        damaged = (self.folder / name).exists()
+        (self.folder / name).unlink(missing_ok=True)
+        download(force=damaged)
+        if had_blob and not damaged and self._problem(name):  # a damaged blob was only linked again
+            download(force=True)
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        what = f"{self._type} {self.repo_id}"
+        try:
+            yield
+        except errors.RevisionNotFoundError:
+            raise NibbleflowError(f"The hub's {what} has no such revision. Check --revision.") from None
+        except Exception as error:  # the client's transport errors have no common base across its versions
+            if getattr(error, "errno", None) and not isinstance(error, ConnectionError):
+                raise  # the local disk
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            status = getattr(response, "status_code", None)
+            if status in (401, 403, 404):
+                raise NibbleflowError(
+                    f"The hub refused {what} (HTTP {status}). Check the name; "
+                    "a private or gated repository needs HF_TOKEN or --token."
+                ) from None
+            cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
+            raise UnreachableError(
+                f"The hub did not serve {what} ({cause}). Try again, or use --offline if it is cached."
+            ) from None
+
+
+def _remember(path: Path, text: str) -> None:
+    """A cache that is mounted read-only still serves what it has."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}")
+        draft.write_text(text)
+        draft.replace(path)

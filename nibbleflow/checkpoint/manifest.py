@@ -1,0 +1,91 @@
+"""nibbleflow.json: a checkpoint's files, their hashes, and where it came from."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ValidationError
+
+from nibbleflow.checkpoint.description import parse_json, read_small_file, unreadable
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.hashing import FileRecord, record_files, weight_version
+from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
+
+MANIFEST = "nibbleflow.json"
+FORMAT_VERSION = 1
+
+
+def _plain_name(name: str) -> str:
+    if name in ("", ".", "..", MANIFEST) or any(character in name for character in "/\\\0"):
+        raise ValueError(f"{name!r} is not the name of a file in the folder")
+    return name
+
+
+class Provenance(BaseModel):
+    source: str | None = None
+    source_commit: str | None = None
+    recipe: str | None = None
+    calibration: dict[str, Any] | None = None
+    libraries: dict[str, str] = {}
+    notes: list[str] = []
+
+
+class Manifest(BaseModel):
+    format_version: Literal[1] = 1
+    weight_version: str
+    files: dict[Annotated[str, AfterValidator(_plain_name)], FileRecord]
+    provenance: Provenance = Provenance()
+    results: dict[str, Any] | None = None  # in brief, of the release that first stored it
+
+    @property
+    def version(self) -> str:
+        """The identity of the whole folder, which is its version in a store."""
+        listing = "".join(f"{record.sha256}  {name}\n" for name, record in sorted(self.files.items()))
+        return hashlib.sha256(listing.encode()).hexdigest()[:12]
+
+    @property
+    def size(self) -> int:
+        return sum(record.size for record in self.files.values())
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+def build_manifest(checkpoint: Checkpoint, provenance: Provenance) -> Manifest:
+    files = record_files(checkpoint.folder, model_files(checkpoint.folder))
+    identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
+    return Manifest(weight_version=identity, files=files, provenance=provenance)
+
+
+def model_files(folder: Path) -> list[str]:
+    names = (path.name for path in folder.iterdir() if path.is_file())
+    return [name for name in names if name != MANIFEST and not name.startswith(".")]
+
+
+def parse_manifest(content: bytes, where: Path | str) -> Manifest:
+    try:
+        document = parse_json(Path(), MANIFEST, content)
+        if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+            raise UnsupportedError(f"{where}: {MANIFEST} has format version {version}. Upgrade nibbleflow.")
+        return Manifest.model_validate(document)
+    except CheckpointError as error:
+        raise CheckpointError(where, error.faults) from None
+    except ValidationError as error:
+        raise CheckpointError(where, [Fault(MANIFEST, summarize(error))]) from None
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    content = read_small_file(folder, MANIFEST)
+    return None if content is None else parse_manifest(content, folder)
+
+
+def manifest_faults(folder: Path, files: dict[str, FileRecord]) -> list[Fault]:
+    faults = [Fault(name, problem) for name in files if (problem := unreadable(folder / name))]
+    found = record_files(folder, files.keys() - {fault.subject for fault in faults})
+    return faults + [changed(name) for name, record in found.items() if record != files[name]]
+
+
+def changed(name: str) -> Fault:
+    return Fault(
+        name, f"its content differs from the hash in {MANIFEST} (if you edited it, delete {MANIFEST})"
+    )

@@ -1,0 +1,129 @@
+"""Reads users' tables (JSONL, JSON, CSV, TSV, Parquet) and text, as people really save them."""
+
+import codecs
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nibbleflow.errors import NibbleflowError
+
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+MAX_FILE_BYTES = 1 << 30
+DELIMITERS = ",;\t|"
+
+
+class Record(NamedTuple):
+    place: str  # for messages: the file, and the line or row
+    fields: dict[str, Any]  # names are trimmed and in lower case
+
+
+def read_text(path: Path) -> str:
+    """With Unix line ends."""
+    _require_readable(path)
+    content = path.read_bytes()
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise NibbleflowError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise NibbleflowError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def read_records(path: Path) -> list[Record]:
+    _require_readable(path)
+    if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
+        raise NibbleflowError(f"{path}: its name must end in one of {', '.join(TABLE_SUFFIXES)}.")
+    reader = _parquet if suffix == ".parquet" else _delimited if suffix in (".csv", ".tsv") else _json
+    records = []
+    for place, row in reader(path):
+        if not isinstance(row, dict):
+            raise NibbleflowError(f"{path}, {place}: expected an object with named fields.")
+        fields = {str(name).strip().lower(): value for name, value in row.items()}
+        if len(fields) < len(row):
+            raise NibbleflowError(f"{path}, {place}: two fields differ only in letter case or spaces.")
+        records.append(Record(f"{path}, {place}", fields))
+    if not records:
+        raise NibbleflowError(f"{path} has no rows.")
+    return records
+
+
+def _require_readable(path: Path) -> None:
+    if not path.is_file():
+        raise NibbleflowError(f"{path}: no such file.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise NibbleflowError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB. Give a sample of it.")
+
+
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    """Values one after another, each a row or a list of rows, so that JSON and JSONL read alike."""
+    text, decoder, position, line = read_text(path), json.JSONDecoder(), 0, 1
+    while True:
+        while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
+            line += text[position] == "\n"
+            position += 1
+        if position == len(text):
+            return
+        try:
+            value, end = decoder.raw_decode(text, position)
+        except (json.JSONDecodeError, RecursionError) as error:
+            at = (
+                f"line {error.lineno}"
+                if isinstance(error, json.JSONDecodeError) and text[position] == "["
+                else None
+            )
+            cause = getattr(error, "msg", "nested too deeply")
+            raise NibbleflowError(f"{path}, {at or f'line {line}'}: not valid JSON ({cause}).") from None
+        if isinstance(value, list):
+            yield from ((f"item {number}", row) for number, row in enumerate(value, 1))
+        else:
+            yield f"line {line}", value
+        line += text.count("\n", position, end)
+        position = end
+
+
+def _delimited(path: Path) -> Iterator[tuple[str, Any]]:
+    text = read_text(path)
+    first = text.lstrip().partition("\n")[0]
+    is_hint = first.lower().startswith("sep=") and len(first) == 5  # Excel's own first line
+    delimiter = first[4] if is_hint else max(DELIMITERS, key=first.count)
+    csv.field_size_limit(MAX_FILE_BYTES)
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in rows:
+            start, line = line, rows.line_num + 1
+            if not any(map(str.strip, cells)):
+                continue
+            if is_hint:
+                is_hint = False
+            elif not header:
+                header = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
+                if len(set(header)) < len(header):
+                    raise NibbleflowError(f"{path}, line {start}: two columns have the same name.")
+            elif any(map(str.strip, cells[len(header) :])):
+                raise NibbleflowError(
+                    f"{path}, line {start}: {len(cells)} cells under {len(header)} headers. "
+                    f"Put quotes around text that holds {delimiter!r}."
+                )
+            elif [cell.strip() for cell in cells] != header:  # repeated where exports were joined
+                yield f"line {start}", dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise NibbleflowError(f"{path}, line {line}: not valid CSV ({error}).") from None
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        rows = pyarrow.parquet.ParquetFile(path).read().to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise NibbleflowError(f"{path}: not a readable Parquet file ({error}).") from None
+    yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,0 +1,71 @@
+"""Finds MODEL: a folder, NAME@ALIAS or NAME@VERSION in the store, an s3:// prefix, or a hub id."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from nibbleflow.checkpoint.atomic import new_folder
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe
+from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.checkpoint.manifest import MANIFEST, parse_manifest
+from nibbleflow.checkpoint.shards import INDEX, shard_names
+from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot
+from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.registry.names import split_reference
+from nibbleflow.registry.registry import Registry, cached_copy
+from nibbleflow.registry.storage import S3_SCHEME, open_storage
+from nibbleflow.registry.transfer import download_files
+from nibbleflow.settings import home
+
+
+def locate(model: str, store: str | None = None, hub: HubOptions | None = None) -> Snapshot:
+    hub = hub or HubOptions()
+    if not model or "\0" in model:
+        raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
+    if model.lower().startswith(S3_SCHEME):
+        found = Snapshot(model, _from_bucket(model))
+    elif (path := Path(model).expanduser()).is_dir():
+        found = Snapshot(str(path.absolute()), path.absolute())
+    elif path.exists():
+        raise NibbleflowError(f"{model} is a file. Give the folder that holds config.json and the weights.")
+    elif model.startswith(("/", ".", "~")) or model.count("/") > 1 or model.endswith("/"):
+        raise NibbleflowError(f"{model}: no such folder.")
+    elif "@" in model and "/" not in model:
+        name, selector = split_reference(model)
+        registry = Registry(store)
+        manifest = registry.resolve(name, selector)
+        found = Snapshot(f"{name}@{manifest.version}", registry.checkout(name, manifest))
+    else:
+        return fetch_snapshot(model, hub)
+    if hub.revision:
+        raise UsageError(f"--revision is for hub models, and {model} is not one.")
+    return found
+
+
+def _from_bucket(url: str) -> Path:
+    storage = open_storage(url)
+    if CONFIG not in (sizes := storage.files("")):
+        raise NibbleflowError(f"{url} holds no {CONFIG}. Give the prefix of a model folder.")
+    small = {name: sizes[name] for name in (CONFIG, QUANT_CONFIG, INDEX) if name in sizes}
+    with TemporaryDirectory() as scratch:
+        download_files(storage, "", small, Path(scratch))
+        try:
+            describe(Path(scratch))  # refuses a foreign model before the large files
+            wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
+        except CheckpointError as error:
+            raise CheckpointError(url, error.faults) from None
+    if content := storage.read(MANIFEST):
+        return cached_copy(storage, "", parse_manifest(content, url))
+    # With no hashes to compare, an earlier download cannot be trusted to be current.
+    folder = home() / "checkpoints" / f"s3-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
+    shutil.rmtree(folder, ignore_errors=True)
+    sizes = {name: sizes[name] for name in wanted if name in sizes}
+    with new_folder(folder, sum(sizes.values())) as draft:
+        download_files(storage, "", sizes, draft)
+        try:
+            open_checkpoint(draft)
+        except CheckpointError as error:
+            raise CheckpointError(url, error.faults) from None
+    return folder

@@ -1,0 +1,30 @@
+"""The spelling of model names, aliases and versions. None of them can hold a path."""
+
+import re
+
+from nibbleflow.errors import UsageError
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
+VERSION = re.compile(r"[0-9a-f]{12}")
+
+
+def check_name(name: str, kind: str = "model name") -> str:
+    if not NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} cannot be a {kind}: use up to 100 letters, digits, '.', '_' and '-', "
+            "beginning with a letter or digit."
+        )
+    return name
+
+
+def check_alias(alias: str) -> str:
+    if VERSION.fullmatch(alias):
+        raise UsageError(f"{alias!r} cannot be an alias: it would be read as a version.")
+    return check_name(alias, "alias")
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    name, _, selector = reference.partition("@")
+    if not selector:
+        raise UsageError(f"{reference!r} must be NAME@ALIAS or NAME@VERSION.")
+    return check_name(name), check_name(selector, "version or alias")

@@ -1,0 +1,50 @@
+"""Defaults that the command line and the flows share. Importing this costs nothing."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+DEFAULT_RECIPE = "modelopt:NVFP4_DEFAULT_CFG"
+DEFAULT_DATASET = "gsm8k"
+DEFAULT_NUM_SHOTS = 8
+DEFAULT_MAX_NEW_TOKENS = 512
+DEFAULT_MARGIN = 3.0
+PRODUCTION = "production"
+
+
+def home() -> Path:
+    """Holds the default store, pulled checkpoints and work in progress."""
+    return Path(os.environ.get("NIBBLEFLOW_HOME") or "~/.nibbleflow").expanduser().absolute()
+
+
+def default_store() -> str:
+    return os.environ.get("NIBBLEFLOW_STORE") or str(home() / "store")
+
+
+@contextmanager
+def work_folder() -> Iterator[Path]:
+    """Under `home`, because the system's temporary folder is often too small for a checkpoint."""
+    (home() / "work").mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=home() / "work") as folder:
+        yield Path(folder)
+
+
+def child_environment() -> dict[str, str]:
+    """For a child that runs with `python -P` and must import this nibbleflow, even from a checkout."""
+    root, environment = Path(__file__).parents[1], dict(os.environ)
+    if (root / "pyproject.toml").is_file():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
+    return environment
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    """Standard output is kept for results."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("nibbleflow")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
