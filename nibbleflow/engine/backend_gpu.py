@@ -1,0 +1,110 @@
+"""Start-up on a GPU: divides its memory, compiles kernels while the weights load, and captures graphs."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
+
+import torch
+
+from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.engine.backend import Backend, bytes_per_token, cache_shape, fit_limits
+from nibbleflow.engine.batch import scratch_inputs
+from nibbleflow.engine.models.decoder import Decoder, Parts
+from nibbleflow.engine.models.rotary import angle_table
+from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.runner import Runner, graph_sizes
+from nibbleflow.engine.weights.arena import Arena
+from nibbleflow.engine.weights.layout import Image, Layout
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
+from nibbleflow.kernels.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, compiled_tiles
+from nibbleflow.kernels.product import Matrix
+from nibbleflow.kernels.product_gpu import GpuDenseMatrix
+from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.suite import gpu_kernels
+
+log = logging.getLogger(__name__)
+WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
+MIN_CACHE_SHARE = 0.2  # of the card; staging moves to the host before the KV cache gets less
+PROGRESS_SECONDS = 10
+
+
+def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
+    model, device = checkpoint.description.architecture, torch.device("cuda", torch.cuda.current_device())
+    layout = Layout(checkpoint.description, torch.bfloat16, keep_packed=True)
+    stage_on_gpu, cache_bytes = _divide_memory(layout, options)
+    limits = fit_limits(model, options, (2048, 8192), cache_bytes // bytes_per_token(model, torch.bfloat16))
+    arena = Arena(layout, device, stage_on_gpu)
+    jobs: dict[str, Callable[[], Any]] = {
+        "loading weights": partial(arena.load, checkpoint),
+        "compiling FlashInfer attention": partial(_prompt_attention, model, device),
+    }
+    for shape in dict.fromkeys(layout.packed.values()):
+        size = " x ".join(str(extent) for extent in shape if extent)
+        jobs[f"compiling Humming for {size}"] = partial(compiled_tiles, shape)
+    identity, prompts, *_ = _run_side_by_side(jobs)
+
+    cache = torch.zeros(cache_shape(model, limits.pages), dtype=torch.bfloat16, device=device)
+    angles = angle_table(model, limits.context).to(device)
+    decoder = Decoder(Parts(model, arena.live.tensors, partial(_matrix, arena.live), angles, gpu_kernels()))
+    most_pages = -(-limits.context // PAGE)
+    decoding = CascadeAttention(cache[0, 0], model.heads, model.head_dim**-0.5, limits.running, most_pages)
+    runner = Runner(decoder, GpuAttention(prompts, decoding), [LayerCache(*layer) for layer in cache], limits)
+    log.info("Compiling Triton kernels and capturing CUDA graphs")
+    if not options.disable_cuda_graph:
+        runner.capture(graph_sizes(min(limits.running, options.cuda_graph_max_bs or limits.running)))
+    path: dict[str, Any] = {
+        "device": torch.cuda.get_device_name(),
+        "weights": "NVFP4" if layout.packed else "bf16",
+        "products": "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "cuBLAS and Triton",
+        "attention": "FlashInfer for prompts, own cascade kernels for decoding",
+        "cuda_graphs": runner.graph_sizes,
+        "staging": "device" if stage_on_gpu else "host",
+    }
+    if layout.widened:
+        path["weights"] += f"; {len(layout.widened)} partly quantized matrices in bf16"
+    return Backend(arena, runner, limits, identity, path)
+
+
+def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
+    """Whether staging is on the GPU, and the bytes left for the KV cache."""
+    free, total = torch.cuda.mem_get_info()
+    spare = min(int(total * options.mem_fraction_static), free - WORKING_BYTES) - layout.size
+    has_room = spare - layout.size >= MIN_CACHE_SHARE * total
+    stage_on_gpu = options.staging == "device" or (options.staging == "auto" and has_room)
+    if (cache_bytes := spare - stage_on_gpu * layout.size) <= 0:
+        raise NibbleflowError(
+            f"The weights take {layout.size / 1e9:.1f} GB{', and staging as much again' * stage_on_gpu}, "
+            f"which leaves nothing for the KV cache: {free / 1e9:.1f} GB of the GPU's {total / 1e9:.1f} GB "
+            f"is free, and --mem-fraction-static is {options.mem_fraction_static}."
+        )
+    return stage_on_gpu, cache_bytes
+
+
+def _prompt_attention(model: Architecture, device: torch.device) -> PromptAttention:
+    attention = PromptAttention(device, model.heads, model.kv_heads, model.head_dim, model.head_dim**-0.5)
+    attention.prepare(scratch_inputs(0, prompts=1).attention)  # the first plan compiles
+    return attention
+
+
+def _matrix(image: Image, name: str) -> Matrix:
+    if shape := image.layout.packed.get(name):
+        return Nvfp4Matrix(shape, image.nvfp4(name))
+    return GpuDenseMatrix(image.tensors[name])
+
+
+def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> list[Any]:
+    device, started = torch.cuda.current_device(), time.monotonic()
+    pool = ThreadPoolExecutor(len(jobs), initializer=lambda: torch.cuda.set_device(device))
+    futures: dict[str, Future[Any]] = {name: pool.submit(job) for name, job in jobs.items()}
+    while busy := [name for name, future in futures.items() if not future.done()]:
+        log.info("%.0f s: %s (compiled kernels are cached)", time.monotonic() - started, "; ".join(busy))
+        for future in wait(futures.values(), PROGRESS_SECONDS, "FIRST_EXCEPTION").done:
+            future.result()  # a bad checkpoint is reported without waiting for the compilers
+    pool.shutdown()
+    return [future.result() for future in futures.values()]

@@ -1,0 +1,175 @@
+"""One step's work, as host arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.pages import SCRATCH_PAGE
+from nibbleflow.engine.requests import RequestTable
+from nibbleflow.kernels.attention import AttentionPlan, Spans
+from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.sampling import noise_keys
+from nibbleflow.kernels.upload import Ints, runs, starts_of
+
+MIN_SHARED_PAGES = 4  # a shorter prefix is cheaper to read again than to merge
+MIN_SHARERS = 2
+_NONE = np.zeros(0, np.int64)
+_NO_SPANS = Spans(_NONE, np.zeros(1, np.int64), _NONE)
+
+
+class Inputs(NamedTuple):
+    """Decoding rows first, one token each; then chunks of prompts."""
+
+    tokens: Ints
+    positions: Ints
+    cache_slots: Ints
+    attention: AttentionPlan
+
+    @property
+    def decoding(self) -> int:
+        return len(self.attention.own.lengths)
+
+
+class Draws(NamedTuple):
+    """The tokens to sample."""
+
+    rows: Ints  # among the inputs
+    slots: Ints
+    ids: Ints
+    positions: Ints
+    temperatures: NDArray[np.float32]
+    keys: Ints
+    truncated: Ints  # which draws have top-k, top-p or min-p
+    truncation: tuple[Ints, NDArray[np.float32], NDArray[np.float32]]
+    scored: Ints  # which draws report log-probabilities
+    scored_orders: list[Generate]
+
+
+class PromptScoring(NamedTuple):
+    order: Generate
+    first_row: int
+    targets: Ints
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    draws: Draws
+    prompt_scorings: list[PromptScoring]
+
+
+def build_batch(table: RequestTable, decoding: Ints, prefilling: Ints, chunks: Ints) -> Batch:
+    """`decoding` and `prefilling` are slots; `chunks` says how many tokens each of the latter computes."""
+    slots, counts = np.concatenate([decoding, prefilling]), np.concatenate([np.ones_like(decoding), chunks])
+    owner, place = runs(counts)
+    token_slots, ends = slots[owner], table.computed[slots] + counts
+    positions = table.computed[token_slots] + place
+    cache_slots = table.pages[token_slots, positions // PAGE] * PAGE + positions % PAGE
+    prompts = _spans(table, prefilling, np.zeros_like(chunks), ends[len(decoding) :])
+    plan = AttentionPlan(*_split_at_prefixes(table, decoding), prompts, starts_of(chunks))
+    first_rows, complete = starts_of(counts), ends == table.length[slots]
+    return Batch(
+        Inputs(table.tokens[token_slots, positions], positions, cache_slots, plan),
+        _draws(table, slots[complete], first_rows[1:][complete] - 1),
+        _prompt_scorings(table, prefilling, chunks, first_rows[len(decoding) :]),
+    )
+
+
+def scratch_inputs(decoding: int, prompts: int = 0) -> Inputs:
+    """Touches no page of any request: for warming up, capturing graphs and the canary."""
+
+    def spans(count: int, length: int) -> Spans:
+        return Spans(np.full(count, SCRATCH_PAGE), np.arange(count + 1), np.full(count, length))
+
+    offsets = np.concatenate([np.zeros(decoding, np.int64), np.tile(np.arange(PAGE), prompts)])
+    plan = AttentionPlan(
+        spans(decoding, 1),
+        _NO_SPANS,
+        _NONE,
+        _NO_SPANS.starts,
+        spans(prompts, PAGE),
+        np.arange(prompts + 1) * PAGE,
+    )
+    return Inputs(np.zeros_like(offsets), offsets, SCRATCH_PAGE * PAGE + offsets, plan)
+
+
+def choose_prefixes(table: RequestTable, slots: Ints, users: Ints) -> None:
+    """Gives each row the prefix that saves most reading: its length times the other rows that hold it."""
+    pages = table.pages
+    reach = (table.length[slots] - 1) // PAGE  # a row keeps at least its newest token to itself
+    # Sharing only thins out with depth, so the search stops where no page has a second user.
+    width = MIN_SHARED_PAGES
+    while width < pages.shape[1] and ((reach > width) & (users[pages[slots, width]] > 1)).any():
+        width *= 2
+    depth = np.arange(1, min(width, pages.shape[1]) + 1)
+    saved = (
+        (users[pages[slots, : len(depth)]] - 1)
+        * depth
+        * ((depth <= reach[:, None]) & (depth >= MIN_SHARED_PAGES))
+    )
+    table.shared[slots] = np.where(saved.any(axis=1), saved.argmax(axis=1) + 1, 0)
+
+
+def _spans(table: RequestTable, slots: Ints, first_pages: Ints, ends: Ints) -> Spans:
+    if not len(slots):
+        return _NO_SPANS
+    counts = -(-ends // PAGE) - first_pages
+    owner, place = runs(counts)
+    return Spans(
+        table.pages[slots[owner], first_pages[owner] + place], starts_of(counts), ends - first_pages * PAGE
+    )
+
+
+def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, Ints, Ints]:
+    depth, ends = table.shared[slots], table.length[slots]
+    if len(slots) < MIN_SHARERS or not depth.any():
+        return _spans(table, slots, np.zeros_like(depth), ends), _NO_SPANS, _NONE, _NO_SPANS.starts
+    # Rows that hold the same page hold the same tokens up to it.
+    last_page = np.where(depth > 0, table.pages[slots, depth - 1], SCRATCH_PAGE)
+    pages, leaders, group, sizes = np.unique(
+        last_page, return_index=True, return_inverse=True, return_counts=True
+    )
+    worthwhile = (pages != SCRATCH_PAGE) & (sizes >= MIN_SHARERS)
+    depth = np.where(worthwhile[group], depth, 0)
+    by_group, leaders = np.argsort(group, kind="stable"), leaders[worthwhile]
+    return (
+        _spans(table, slots, depth, ends),
+        _spans(table, slots[leaders], np.zeros_like(leaders), depth[leaders] * PAGE),
+        by_group[depth[by_group] > 0],
+        starts_of(sizes[worthwhile]),
+    )
+
+
+def _draws(table: RequestTable, slots: Ints, rows: Ints) -> Draws:
+    positions = table.length[slots]
+    truncated, scored = np.flatnonzero(table.truncates[slots]), np.flatnonzero(table.scored[slots])
+    return Draws(
+        rows=rows,
+        slots=slots,
+        ids=table.id[slots],
+        positions=positions,
+        temperatures=table.temperature[slots],
+        keys=noise_keys(table.seed[slots], positions),
+        truncated=truncated,
+        truncation=(
+            table.top_k[slots[truncated]],
+            table.top_p[slots[truncated]],
+            table.min_p[slots[truncated]],
+        ),
+        scored=scored,
+        scored_orders=[table.requests[slot].order for slot in slots[scored].tolist()],
+    )
+
+
+def _prompt_scorings(table: RequestTable, slots: Ints, chunks: Ints, first_rows: Ints) -> list[PromptScoring]:
+    scorings = []
+    for index in np.flatnonzero(table.scored[slots]).tolist():
+        request = table.requests[int(slots[index])]
+        start, first = int(table.computed[request.slot]), request.next_scored
+        end = min(start + int(chunks[index]), request.prompt_length - 1)
+        if first < end:
+            row = int(first_rows[index]) + first - start
+            scorings.append(PromptScoring(request.order, row, request.tokens[first + 1 : end + 1]))
+            request.next_scored = end
+    return scorings

@@ -1,0 +1,88 @@
+"""Starts an engine as a child process that cannot outlive its parent."""
+
+import contextvars
+import logging
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from nibbleflow.engine.client import EngineClient
+from nibbleflow.engine.options import Device
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.settings import child_environment
+
+log = logging.getLogger(__name__)
+START_TIMEOUT_SECONDS = 3600
+STOP_TIMEOUT_SECONDS = 15
+LOG_LINES_KEPT = 20
+TIMESTAMP = re.compile(r"^\d\d:\d\d:\d\d ")
+
+
+class EngineProcess:
+    """The child exits when its standard input closes, which the system does however the parent ends."""
+
+    def __init__(self, folder: Path, device: Device = "auto", flags: Sequence[str] = ()) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as listener:  # bound here, so no one can take the port
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            command = [sys.executable, "-P", "-m", "nibbleflow", "serve", f"--model-path={folder.absolute()}"]
+            self._process = subprocess.Popen(
+                [*command, f"--device={device}", f"--inherited-socket={listener.fileno()}", *flags],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,  # never inherited: an open copy would keep a dead flow run "Running"
+                stderr=subprocess.STDOUT,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+                env=child_environment(),
+            )
+        self.pid, self.client = self._process.pid, EngineClient(self.url)
+        self._last_lines: deque[str] = deque(maxlen=LOG_LINES_KEPT)
+        # With the caller's context, so that Prefect files the engine's log under the flow run.
+        self._relay = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._relay_log], daemon=True
+        )
+        self._relay.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def wait_until_ready(self) -> EngineClient:
+        deadline = time.monotonic() + START_TIMEOUT_SECONDS
+        while not self.client.is_healthy():
+            if self._process.poll() is not None:
+                self._relay.join(STOP_TIMEOUT_SECONDS)
+                raise NibbleflowError("The engine did not start:\n" + "\n".join(self._last_lines))
+            if time.monotonic() > deadline:
+                raise NibbleflowError(f"The engine was not ready after {START_TIMEOUT_SECONDS} s.")
+            time.sleep(0.1)
+        return self.client
+
+    def stop(self) -> None:
+        """Returns once the device's memory is free again."""
+        self.client.__exit__()
+        self._process.terminate()
+        try:
+            self._process.wait(STOP_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._relay.join(STOP_TIMEOUT_SECONDS)
+
+    def _relay_log(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as output:
+            for raw in output:
+                line = raw.decode(errors="replace").rstrip()
+                self._last_lines.append(line)
+                log.info("engine: %s", TIMESTAMP.sub("", line))

@@ -1,0 +1,119 @@
+"""What the front process and the worker tell each other: one JSON line a message."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import orjson
+
+MAX_STOP_TOKENS = 32
+
+
+@dataclass(slots=True)
+class Start:
+    options: dict[str, Any]
+    model_path: str
+    folder: str
+    weight_version: str | None
+
+
+@dataclass(slots=True)
+class Generate:
+    id: int
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    logprobs: bool = False
+    logprob_start: int = -1  # the first prompt token whose successor is scored; -1 for none
+    top_logprobs: int = 0
+    picked_token_ids: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Abort:
+    ids: list[int] | None  # None for all
+
+
+@dataclass(slots=True)
+class Command:
+    id: int
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Reply:
+    id: int
+    success: bool
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Serving:
+    """Sent when the engine is ready, and again whenever what it serves changes."""
+
+    info: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Broken:
+    message: str
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: Sequence[int]
+    tokens: Sequence[int]
+
+
+@dataclass(slots=True)
+class Scores:
+    """One row a token. Rows are as wide as the widest request among them asked for."""
+
+    ids: Sequence[int]
+    of_prompt: bool
+    logprobs: Sequence[float]
+    top_logprobs: Sequence[Sequence[float]]
+    top_tokens: Sequence[Sequence[int]]
+    picked_logprobs: Sequence[Sequence[float]]
+
+
+@dataclass(slots=True)
+class Finished:
+    id: int
+    reason: str  # stop, length, abort or error
+    cached_tokens: int
+    weight_version: str
+
+
+@dataclass(slots=True)
+class Restarted:
+    """The request's output so far came from weights that are gone. It begins again."""
+
+    id: int
+
+
+Order = Start | Generate | Abort | Command
+Report = Reply | Serving | Broken | Tokens | Scores | Finished | Restarted
+_KINDS = {kind.__name__: kind for kind in get_args(Order | Report)}
+
+
+def encode(message: Order | Report) -> bytes:
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+    return orjson.dumps((type(message).__name__, message), option=options)
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[Any]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return [_KINDS[kind](**fields) for kind, fields in map(orjson.loads, lines)]

@@ -1,0 +1,105 @@
+"""Runs steps on the device, under CUDA graphs where all rows are decoding."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from nibbleflow.engine.batch import Batch, Draws, Inputs, scratch_inputs
+from nibbleflow.engine.messages import Scores
+from nibbleflow.engine.models.decoder import Decoder, Step
+from nibbleflow.engine.sampler import PendingScores, Sampler
+from nibbleflow.engine.scheduler import Limits
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.attention import Attention
+from nibbleflow.kernels.rope import LayerCache
+from nibbleflow.kernels.upload import Ints, Uploader, padded
+
+
+def graph_sizes(largest: int) -> list[int]:
+    """Steps grow with the size, so that padding stays near a twentieth of a large batch."""
+    sizes = [
+        1,
+        2,
+        4,
+        8,
+        16,
+        24,
+        32,
+        48,
+        *range(64, 256, 32),
+        *range(256, 1024, 64),
+        *range(1024, largest, 128),
+    ]
+    return [*(size for size in sizes if size < largest), largest]
+
+
+class RunningStep(NamedTuple):
+    draws: Draws
+    tokens: torch.Tensor
+    scores: list[PendingScores]
+    done: torch.cuda.Event | None
+
+    def wait(self) -> tuple[Ints, list[Scores]]:
+        if self.done:
+            self.done.synchronize()
+        return self.tokens.numpy(), [scores.message() for scores in self.scores]
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, attention: Attention, caches: Sequence[LayerCache], limits: Limits
+    ) -> None:
+        self.model, self._attention, self._caches = model, attention, caches
+        self._device = model.embedding.device
+        self._sampler = Sampler(model, model.kernels.sample, self._device, limits.running)
+        self._uploader = Uploader(self._device, 3 * (limits.running + limits.prefill_tokens + 32))
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self.graph_sizes: list[int] = []
+
+    def launch(self, batch: Batch) -> RunningStep:
+        tokens, scores = self._sampler.run(batch, self.hidden_states(batch.inputs))
+        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        return RunningStep(batch.draws, tokens, scores, done)
+
+    def hidden_states(self, inputs: Inputs) -> torch.Tensor:
+        """There may be padding rows after the real ones."""
+        size = bisect_left(self.graph_sizes, inputs.decoding)
+        if inputs.decoding < len(inputs.tokens) or size == len(self.graph_sizes):
+            return self._forward(self._upload(inputs, inputs.decoding))
+        self._upload(inputs, self.graph_sizes[size])
+        graph, hidden = self._graphs[self.graph_sizes[size]]
+        graph.replay()
+        return hidden
+
+    def canary(self) -> None:
+        """Decodes one token the way a request would."""
+        if not self.model.logits(self.hidden_states(scratch_inputs(1))[:1]).isfinite().all():
+            raise NibbleflowError("These weights give logits that are NaN or infinite.")
+
+    def capture(self, sizes: Sequence[int]) -> None:
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
+                step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
+                self._forward(step)  # compiles what this size needs
+                graph.capture_begin(pool)
+                hidden = self._forward(step)
+                graph.capture_end()
+                self._graphs[size] = (graph, hidden)
+        stream.synchronize()
+        self.graph_sizes = sorted(sizes)
+
+    def _upload(self, inputs: Inputs, rows: int) -> Step:
+        length = len(inputs.tokens) + rows - inputs.decoding
+        arrays = [padded(array, length) for array in (inputs.tokens, inputs.positions, inputs.cache_slots)]
+        tokens, positions, cache_slots = self._uploader.send(arrays)
+        return Step(tokens, positions, cache_slots, self._attention.prepare(inputs.attention, rows))
+
+    def _forward(self, step: Step) -> torch.Tensor:
+        # A negative token names a row of the step before, whose result the host has not seen yet.
+        sampled = self._sampler.tokens.index_select(0, (~step.tokens).clamp_(min=0)).clamp_(min=0)
+        tokens = step.tokens.where(step.tokens >= 0, sampled)
+        return self.model.hidden_states(step._replace(tokens=tokens), self._caches)

@@ -1,0 +1,84 @@
+"""From hidden states to tokens and log-probabilities, without waiting for the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from nibbleflow.engine.batch import Batch, Draws
+from nibbleflow.engine.messages import Generate, Scores
+from nibbleflow.engine.models.decoder import Decoder
+from nibbleflow.kernels.sampling import truncate
+from nibbleflow.kernels.upload import Uploader
+
+ROWS_AT_ONCE = 256  # bounds the memory of work that copies or sorts the logits
+
+
+class PendingScores(NamedTuple):
+    ids: list[int]
+    of_prompt: bool
+    tensors: list[torch.Tensor]
+
+    def message(self) -> Scores:
+        return Scores(self.ids, self.of_prompt, *(tensor.tolist() for tensor in self.tensors))
+
+
+class Sampler:
+    def __init__(self, model: Decoder, sample: Callable[..., None], device: torch.device, rows: int) -> None:
+        self._model, self._sample, self._device = model, sample, device
+        self._uploader = Uploader(device, 4 * rows + 16)
+        self.tokens = torch.zeros(
+            rows, dtype=torch.int32, device=device
+        )  # the next step reads these in place
+
+    def run(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, list[PendingScores]]:
+        """The results are on the host once the device has caught up."""
+        scores, draws = [], batch.draws
+        for order, first_row, targets in batch.prompt_scorings:
+            for start in range(0, len(targets), ROWS_AT_ONCE):
+                chunk = self._send(targets[start : start + ROWS_AT_ONCE])
+                logits = self._model.logits(hidden[first_row + start :][: len(chunk)])
+                scores.append(self._score(logits, chunk, [order] * len(chunk), of_prompt=True))
+        tokens = self.tokens[: len(draws.rows)]
+        if len(tokens):
+            rows, temperatures, keys = self._uploader.send([draws.rows, draws.temperatures, draws.keys])
+            all_decoding = batch.inputs.decoding == len(batch.inputs.tokens)
+            logits = self._model.logits(hidden[: len(tokens)] if all_decoding else hidden[rows])
+            self._sample(self._truncated(logits, temperatures, draws), temperatures, keys, tokens)
+            for start in range(0, len(draws.scored), ROWS_AT_ONCE):
+                some = slice(start, start + ROWS_AT_ONCE)
+                rows = self._send(draws.scored[some])
+                scaled = logits[rows] / temperatures[rows].where(temperatures[rows] > 0, 1)[:, None]
+                scores.append(self._score(scaled, tokens[rows], draws.scored_orders[some], of_prompt=False))
+        return tokens.to("cpu", non_blocking=True, copy=True), scores
+
+    def _truncated(self, logits: torch.Tensor, temperatures: torch.Tensor, draws: Draws) -> torch.Tensor:
+        if len(draws.truncated) and len(draws.scored):
+            logits = logits.clone()  # log-probabilities are those before truncation
+        for start in range(0, len(draws.truncated), ROWS_AT_ONCE):
+            rows, *rules = (
+                self._send(a[start : start + ROWS_AT_ONCE]) for a in (draws.truncated, *draws.truncation)
+            )
+            logits[rows] = truncate(logits[rows], temperatures[rows], *rules)
+        return logits
+
+    def _score(
+        self, logits: torch.Tensor, tokens: torch.Tensor, orders: Sequence[Generate], of_prompt: bool
+    ) -> PendingScores:
+        logprobs = logits.log_softmax(dim=1)
+        picked = np.zeros((len(orders), max(len(order.picked_token_ids) for order in orders)), np.int64)
+        for row, order in enumerate(orders if picked.size else ()):
+            picked[row, : len(order.picked_token_ids)] = order.picked_token_ids
+        results = [
+            logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],
+            *logprobs.topk(max(order.top_logprobs for order in orders), dim=1),
+            logprobs.gather(1, self._send(picked)),
+        ]
+        ids = [order.id for order in orders]
+        return PendingScores(ids, of_prompt, [result.to("cpu", non_blocking=True) for result in results])
+
+    def _send(self, array: NDArray[Any]) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host

@@ -1,0 +1,1 @@
+"""The front process: HTTP, tokenizing and stop strings. It never imports torch."""

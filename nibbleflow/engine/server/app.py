@@ -1,0 +1,140 @@
+"""The HTTP routes, which follow SGLang's."""
+
+import asyncio
+import secrets
+from typing import Any
+
+import orjson
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import PlainTextResponse
+from starlette.exceptions import HTTPException as StarletteHTTPException
+
+from nibbleflow import __version__
+from nibbleflow.engine.server.generation import NOT_FINITE, Generation
+from nibbleflow.engine.server.intake import take_in
+from nibbleflow.engine.server.link import EngineDownError, Link
+from nibbleflow.engine.server.schema import GenerateBody, ReloadBody
+from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.errors import UsageError
+
+
+def json_reply(content: Any, status: int = 200) -> Response:
+    return Response(orjson.dumps(content), status, media_type="application/json")
+
+
+def error_reply(status: int, message: str) -> Response:
+    """SGLang has two shapes of error, and clients look for either; this is both."""
+    message = message.encode(errors="replace").decode()
+    kind = "BadRequestError" if status < 500 else "ServerError"
+    body = {"object": "error", "message": message, "type": kind, "param": None, "code": status}
+    return json_reply(body | {"error": {"message": message}}, status)
+
+
+def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_control: bool) -> FastAPI:
+    app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
+
+    async def generate(body: GenerateBody, request: Request) -> Response:
+        generations, as_list = await take_in(body, link.serving(), detokenizer, link.ids)
+        link.submit(generations)
+        watcher = asyncio.create_task(_abort_on_disconnect(request, link, generations))
+        try:
+            await asyncio.gather(*(generation.done for generation in generations))
+        finally:
+            watcher.cancel()
+            link.abort(generations)
+        if any(generation.failed for generation in generations):
+            return error_reply(500, NOT_FINITE)
+        replies = [generation.reply() for generation in generations]
+        return json_reply(replies if as_list else replies[0])
+
+    async def health() -> Response:
+        link.serving()
+        return Response()
+
+    async def model_info() -> Response:
+        return json_reply(link.serving())
+
+    async def require_admin(request: Request) -> None:
+        if admin_key:
+            given = request.headers.get("authorization", "").encode("latin-1")
+            if not secrets.compare_digest(given, f"Bearer {admin_key}".encode()):
+                raise HTTPException(401, "Unauthorized")
+        elif not open_control:
+            raise HTTPException(
+                403, "Off loopback, control routes need a server started with --admin-api-key."
+            )
+
+    for method in ("POST", "PUT"):
+        app.add_api_route("/generate", generate, methods=[method])
+    app.add_api_route("/health", health)
+    for route in ("/get_model_info", "/model_info"):
+        app.add_api_route(route, model_info)
+    app.include_router(_control_routes(link), dependencies=[Depends(require_admin)])
+    _explain_errors(app)
+    return app
+
+
+def _control_routes(link: Link) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/flush_cache")
+    @router.post("/flush_cache")
+    async def flush_cache() -> Response:
+        reply = await link.command("flush")
+        return PlainTextResponse(reply.message + "\n", 200 if reply.success else 400)
+
+    @router.post("/update_weights_from_disk")
+    async def update_weights_from_disk(body: ReloadBody) -> Response:
+        reply = await link.command("reload", **body.model_dump(exclude={"load_format"}))
+        content = {"success": reply.success, "message": reply.message, "num_paused_requests": 0}
+        return json_reply(content | reply.details, 200 if reply.success else 400)
+
+    return router
+
+
+async def _abort_on_disconnect(request: Request, link: Link, generations: list[Generation]) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    link.abort(generations)
+
+
+def _explain_errors(app: FastAPI) -> None:
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        return error_reply(400, _describe(error))
+
+    @app.exception_handler(UsageError)
+    async def refused(_: Request, error: UsageError) -> Response:
+        return error_reply(400, str(error))
+
+    @app.exception_handler(EngineDownError)
+    async def down(_: Request, error: EngineDownError) -> Response:
+        return error_reply(503, str(error))
+
+    @app.exception_handler(StarletteHTTPException)
+    async def other(_: Request, error: StarletteHTTPException) -> Response:
+        return error_reply(error.status_code, error.detail)
+
+
+def _describe(error: RequestValidationError) -> str:
+    """A field that may be a value or a list fails once as each; the attempt that got further is the news."""
+    findings = list(error.errors())
+    if any(isinstance(finding.get("input"), bytes) for finding in findings):
+        return "The body must be JSON, sent with Content-Type: application/json."
+    telling = [f for f in findings if f["type"] not in ("list_type", "model_type", "model_attributes_type")]
+    finding = (telling or findings)[0]
+    path = [str(part) for part in finding["loc"][1:] if isinstance(part, int) or not _is_type_name(part)]
+    problem = "unknown parameter" if finding["type"] == "extra_forbidden" else finding["msg"]
+    return f"{'.'.join(path) or 'body'}: {problem.removeprefix('Value error, ')}"
+
+
+def _is_type_name(part: str) -> bool:
+    return "[" in part or part in (
+        "str",
+        "int",
+        "bool",
+        "constrained-int",
+        "constrained-str",
+        "SamplingParams",
+    )

@@ -1,0 +1,115 @@
+"""Checks a /generate body against the running model and turns it into generations."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.server.generation import Generation, Presentation
+from nibbleflow.engine.server.schema import GREEDY_BELOW, MAX_GENERATIONS, GenerateBody, SamplingParams
+from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.errors import UsageError
+
+T = TypeVar("T")
+MAX_CHARACTERS_PER_TOKEN = 64  # beyond this a text cannot fit, and is refused without tokenizing it
+SEED_STRIDE = 0xD1B54A32D192ED03
+
+
+async def take_in(
+    body: GenerateBody, info: Mapping[str, Any], detokenizer: Detokenizer, ids: Iterator[int]
+) -> tuple[list[Generation], bool]:
+    """The generations, and whether the reply is a list. Raises UsageError before anything has begun."""
+    prompts, is_batch = await _prompts(body, info["context_length"], detokenizer)
+
+    def each(name: str, value: T | list[T]) -> list[T]:
+        if not isinstance(value, list):
+            return [value] * len(prompts)
+        if len(value) != len(prompts):
+            raise UsageError(f"{name} has {len(value)} entries for {len(prompts)} prompts.")
+        return value
+
+    picked: Any = body.token_ids_logprob or []
+    is_shared = all(isinstance(entry, int) for entry in picked)
+    samplings: list[SamplingParams] = each("sampling_params", body.sampling_params)
+    if sum(sampling.n for sampling in samplings) > MAX_GENERATIONS:
+        raise UsageError(f"One request may ask for at most {MAX_GENERATIONS} generations.")
+    columns: Iterator[Any] = zip(
+        prompts,
+        samplings,
+        each("rid", body.rid or ""),
+        each("return_logprob", body.return_logprob),
+        each("logprob_start_len", body.logprob_start_len),
+        each("top_logprobs_num", body.top_logprobs_num),
+        each("token_ids_logprob", [picked] * len(prompts) if is_shared else picked),
+        strict=True,
+    )
+    generations = []
+    for prompt, sampling, rid, logprobs, start, top, picked_ids in columns:
+        new_tokens = _room(prompt, sampling, info["context_length"])
+        named = {
+            "input_ids": prompt,
+            "stop_token_ids": sampling.stop_token_ids,
+            "token_ids_logprob": picked_ids,
+        }
+        for name, tokens in named.items():
+            if tokens and not 0 <= min(tokens) <= max(tokens) < info["vocab_size"]:
+                raise UsageError(f"{name} has a token outside the vocabulary of {info['vocab_size']}.")
+        if start > len(prompt):
+            raise UsageError(f"logprob_start_len is {start}, but the prompt has {len(prompt)} tokens.")
+        seed = secrets.randbits(64) if sampling.sampling_seed is None else sampling.sampling_seed
+        for sample in range(sampling.n):
+            order = Generate(
+                id=next(ids),
+                prompt=prompt,
+                max_new_tokens=new_tokens,
+                temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+                seed=(seed + sample * SEED_STRIDE) % 2**64,
+                stop_token_ids=sampling.stop_token_ids,
+                ignore_eos=sampling.ignore_eos,
+                logprobs=logprobs,
+                logprob_start=start,
+                top_logprobs=min(top, info["vocab_size"]),
+                picked_token_ids=picked_ids or [],
+            )
+            shown = Presentation(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
+            generations.append(Generation(order, shown, detokenizer))
+    return generations, is_batch or len(generations) > 1
+
+
+async def _prompts(
+    body: GenerateBody, context: int, detokenizer: Detokenizer
+) -> tuple[list[list[int]], bool]:
+    given: Any = body.input_ids if body.text is None else body.text
+    if (body.text is None) == (body.input_ids is None):
+        raise UsageError("Give either text or input_ids.")
+    if not given:
+        raise UsageError("The prompt is empty.")
+    is_batch = isinstance(given, list) and not isinstance(given[0], int)
+    prompts = given if is_batch else [given]
+    if len(prompts) > MAX_GENERATIONS:
+        raise UsageError(f"One request may have at most {MAX_GENERATIONS} prompts.")
+    if body.text is None:
+        return prompts, is_batch
+    if (longest := max(map(len, prompts))) > context * MAX_CHARACTERS_PER_TOKEN:
+        raise UsageError(f"A prompt of {longest} characters is longer than the context of {context} tokens.")
+    try:
+        encoded = await asyncio.to_thread(detokenizer.tokenizer.encode_batch_fast, prompts)
+    except (TypeError, UnicodeError):
+        raise UsageError("text is not valid Unicode.") from None
+    return [encoding.ids for encoding in encoded], is_batch
+
+
+def _room(prompt: list[int], sampling: SamplingParams, context: int) -> int:
+    if not prompt:
+        raise UsageError("A prompt is empty.")
+    wanted = max(context - len(prompt), 0) if sampling.max_new_tokens is None else sampling.max_new_tokens
+    if len(prompt) + wanted > context:
+        raise UsageError(
+            f"The prompt's {len(prompt)} tokens and max_new_tokens of {wanted} "
+            f"exceed the context length of {context}."
+        )
+    return wanted

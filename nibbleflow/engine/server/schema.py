@@ -1,0 +1,99 @@
+"""Request bodies, as SGLang's clients send them."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from nibbleflow.engine.messages import MAX_STOP_TOKENS
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 32, 1024
+MAX_TOP_LOGPROBS, MAX_PICKED_TOKENS = 256, 1024
+MAX_GENERATIONS = 8192  # in one HTTP request
+GREEDY_BELOW = 1e-6
+
+# Clients send these at their neutral value even when they do not use them.
+NEUTRAL_SAMPLING: dict[str, Any] = {
+    **dict.fromkeys(("min_new_tokens", "frequency_penalty", "presence_penalty"), 0),
+    **dict.fromkeys(("repetition_penalty", "beam_width", "stream_interval"), 1),
+    **dict.fromkeys(("stop_regex", "regex", "json_schema", "ebnf", "structural_tag"), None),
+    **dict.fromkeys(("logit_bias", "custom_params", "watermark"), None),
+    "spaces_between_special_tokens": True,
+}
+NEUTRAL_REQUEST = (
+    *("stream", "image_data", "audio_data", "video_data", "input_embeds", "lora_path"),
+    *("return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params"),
+)
+
+TokenIds = list[StrictInt]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Start = Annotated[int, Field(ge=-1)]
+Picked = Annotated[TokenIds, Field(max_length=MAX_PICKED_TOKENS)]
+Label = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class SamplingParams(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_new_tokens: Annotated[int, Field(ge=0)] | None = 128
+    temperature: float = Field(1.0, ge=0, le=1e6)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(-1, ge=-1, lt=2**63)
+    min_p: float = Field(0.0, ge=0, le=1)
+    stop: list[Stop] = Field([], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)
+    n: int = Field(1, ge=1, le=MAX_GENERATIONS)
+    sampling_seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    no_stop_trim: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for name, value in given.items():
+            if name in NEUTRAL_SAMPLING:
+                if value not in (NEUTRAL_SAMPLING[name], None, [], {}, ""):
+                    raise ValueError(f"{name} is not supported")
+            elif value is not None or name == "max_new_tokens":
+                kept[name] = [value] if name == "stop" and isinstance(value, str) else value
+        return kept
+
+    @model_validator(mode="after")
+    def _check_top_k(self) -> Self:
+        if self.top_k == 0:
+            raise ValueError("top_k must be -1 or at least 1")
+        return self
+
+
+class GenerateBody(BaseModel):
+    text: str | list[str] | None = None
+    input_ids: Annotated[TokenIds | list[TokenIds] | None, Field(union_mode="left_to_right")] = None
+    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    rid: Label | list[Label] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: Start | list[Start] = -1
+    top_logprobs_num: TopCount | list[TopCount] = 0
+    token_ids_logprob: Picked | list[Picked | None] | None = None
+    return_text_in_logprobs: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in NEUTRAL_REQUEST:
+            value = given.get(name)
+            if any(value) if isinstance(value, list) else value:
+                raise ValueError(f"{name} is not supported")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class ReloadBody(BaseModel):
+    model_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    weight_version: Label | None = None
+    abort_all_requests: bool = False
+    load_format: Annotated[str, Field(pattern="^(auto|safetensors)$")] | None = None

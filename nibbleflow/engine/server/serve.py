@@ -1,0 +1,128 @@
+"""Runs the server: starts the worker, and answers HTTP until either is told to stop."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from types import FrameType
+
+import uvicorn
+
+from nibbleflow.checkpoint.description import describe
+from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.engine.client import describe_path
+from nibbleflow.engine.messages import Start, encode
+from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.server.app import build_app
+from nibbleflow.engine.server.link import Link, WorkerProcess
+from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.registry.locate import locate
+
+log = logging.getLogger(__name__)
+BACKLOG = 16384
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 30000
+    weight_version: str | None = None
+    admin_api_key: str | None = field(default=None, repr=False)
+    inherited_socket: int | None = None  # from a parent, which the server then must not outlive
+
+
+def serve(model_path: str, hub: HubOptions, engine: EngineOptions, server: ServerOptions) -> None:
+    started = time.monotonic()
+    _allow_many_connections()
+    with _bind(server) as listener:
+        worker = WorkerProcess()  # first, so that it imports torch while the model is being found
+        try:
+            folder = locate(model_path, engine.store, hub).path
+            describe(folder)
+            start = Start(asdict(engine), model_path, str(folder), server.weight_version)
+            worker.connection.sendall(encode(start))
+            asyncio.run(_answer(listener, worker, Detokenizer(load_tokenizer(folder)), server, started))
+        finally:
+            worker.stop()
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A signal is an ordinary way to stop a server, so it is not raised again afterwards."""
+        self.should_exit = True
+
+
+async def _answer(
+    listener: socket.socket,
+    worker: WorkerProcess,
+    detokenizer: Detokenizer,
+    options: ServerOptions,
+    started: float,
+) -> None:
+    _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=worker.connection)
+    host, port = listener.getsockname()[:2]
+    app = build_app(link, detokenizer, options.admin_api_key, ipaddress.ip_address(host).is_loopback)
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        backlog=BACKLOG,
+        timeout_keep_alive=300,
+        timeout_graceful_shutdown=5,
+    )
+    server = _Server(config)
+    link.broken.add_done_callback(lambda _: setattr(server, "should_exit", True))
+
+    async def announce() -> None:
+        await link.ready.wait()
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info(
+            "Ready at %s after %.1f s: %s", url, time.monotonic() - started, describe_path(link.serving())
+        )
+
+    announcing = asyncio.create_task(announce())
+    gc.freeze()
+    gc.set_threshold(50_000)  # each collection walks the token lists of every waiting request
+    await server.serve([listener])
+    announcing.cancel()
+    if link.broken.done():
+        raise NibbleflowError(link.broken.result())
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    if options.inherited_socket is not None:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        return socket.socket(fileno=options.inherited_socket)
+    try:
+        family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+        listener = socket.create_server((options.host, options.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise NibbleflowError(
+            f"Cannot listen on {options.host}:{options.port} ({error.strerror}). Try another --port."
+        ) from None
+    return socket.socket(fileno=listener.detach())  # reads the protocol back; asyncio sets TCP_NODELAY by it
+
+
+def _exit_with_parent() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _allow_many_connections() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

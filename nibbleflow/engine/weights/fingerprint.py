@@ -1,0 +1,33 @@
+"""Everything that is fixed when an engine starts, and that a reloaded checkpoint must therefore share."""
+
+from dataclasses import fields
+
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.tokenizer import tokenizer_identity
+from nibbleflow.errors import RestartNeededError
+
+
+class Fingerprint:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._description = checkpoint.description
+        self._tokenizer = tokenizer_identity(checkpoint.folder)
+
+    def require_match(self, checkpoint: Checkpoint) -> None:
+        ours, theirs = self._description, checkpoint.description
+        differences = [
+            f"{field.name} is {new!r}, not {old!r}"
+            for field in fields(ours.architecture)
+            if (old := getattr(ours.architecture, field.name))
+            != (new := getattr(theirs.architecture, field.name))
+        ]
+        if bool(ours.quantization) != bool(theirs.quantization):
+            differences.append(f"its format is {theirs.format}, not {ours.format}")
+        elif not differences and (modules := ours.packed_modules ^ theirs.packed_modules):
+            differences.append(f"other modules are quantized, such as {min(modules)}")
+        if tokenizer_identity(checkpoint.folder) != self._tokenizer:
+            differences.append("its tokenizer differs")
+        if differences:
+            raise RestartNeededError(
+                f"{checkpoint.folder} does not fit the running engine, restart needed: "
+                f"{'; '.join(differences)}."
+            )

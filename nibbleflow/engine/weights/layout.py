@@ -1,0 +1,70 @@
+"""Where each runtime tensor lies in the arena. This depends on the configuration alone, never on values."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from nibbleflow.checkpoint.description import Description
+from nibbleflow.checkpoint.parameters import Parameter, parameters
+from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+
+ALIGNMENT = 256
+STRIPE = 1 << 16  # the arena is checked in stripes of this many bytes
+
+
+class Slot(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+
+class Layout:
+    def __init__(self, description: Description, dtype: torch.dtype, keep_packed: bool) -> None:
+        """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
+        self.dtype = dtype
+        self.parameters = parameters(description.architecture)
+        self.slots: dict[str, Slot] = {}
+        self.packed: dict[str, Nvfp4Shape] = {}
+        self.widened: list[str] = []  # stored at least partly in 4 bits, but held unpacked
+        self._end, stored_packed = 0, description.packed_modules
+        for parameter in self.parameters:
+            flags = {parameter.quantizable and module in stored_packed for module, _ in parameter.modules()}
+            if keep_packed and flags == {True}:
+                self._add_packed(parameter)
+                continue
+            if True in flags:
+                self.widened.append(parameter.name)
+            shape = (parameter.experts, parameter.rows, parameter.columns)
+            self._add(parameter.name, dtype, tuple(size for size in shape if size))
+        self.size = -(-self._end // STRIPE) * STRIPE
+
+    def _add_packed(self, parameter: Parameter) -> None:
+        assert parameter.columns is not None
+        shape = self.packed[parameter.name] = Nvfp4Shape(parameter.experts, parameter.rows, parameter.columns)
+        self._add(f"{parameter.name}.codes", torch.int32, shape.codes)
+        self._add(f"{parameter.name}.scales", torch.float8_e4m3fn, shape.scales)
+        self._add(f"{parameter.name}.global_scale", torch.float32, shape.codes[:1])
+        self._add(f"{parameter.name}.gains", torch.float32, (shape.codes[0], len(parameter.parts)))
+
+    def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        self.slots[name] = slot = Slot(dtype, shape, -(-self._end // ALIGNMENT) * ALIGNMENT)
+        self._end = slot.end
+
+
+class Image:
+    """A flat buffer seen through a layout: the live arena, or the staging area."""
+
+    def __init__(self, layout: Layout, buffer: torch.Tensor) -> None:
+        self.layout, self.buffer = layout, buffer
+        self.tensors = {
+            name: buffer[slot.offset : slot.end].view(slot.dtype).view(slot.shape)
+            for name, slot in layout.slots.items()
+        }
+
+    def nvfp4(self, name: str) -> Nvfp4Tensors:
+        return Nvfp4Tensors(*(self.tensors[f"{name}.{field}"] for field in Nvfp4Tensors._fields))

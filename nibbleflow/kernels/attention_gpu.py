@@ -1,0 +1,57 @@
+"""Attention on a GPU: FlashInfer for chunks of prompts, and the cascade kernels for decoding rows."""
+
+import flashinfer
+import torch
+
+from nibbleflow.kernels.attention import Attend, AttentionPlan
+from nibbleflow.kernels.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.upload import Ints
+
+WORKSPACE_BYTES = 384 << 20
+
+
+class PromptAttention:
+    def __init__(self, device: torch.device, heads: int, kv_heads: int, head_dim: int, scale: float) -> None:
+        self._device, self._shape, self._scale = device, (heads, kv_heads, head_dim, PAGE), scale
+        workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        # Planning writes a pinned buffer that the step before may not have read yet, so two take turns.
+        self._wrappers = [
+            flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2") for _ in range(2)
+        ]
+
+    def prepare(self, plan: AttentionPlan) -> flashinfer.BatchPrefillWithPagedKVCacheWrapper:
+        def pinned(array: Ints) -> torch.Tensor:
+            return torch.tensor(array, dtype=torch.int32).pin_memory()
+
+        self._wrappers.reverse()
+        prompts = plan.prompts
+        self._wrappers[0].plan(
+            *map(
+                pinned, (plan.prompt_starts, prompts.starts, prompts.pages, (prompts.lengths - 1) % PAGE + 1)
+            ),
+            *self._shape,
+            causal=True,
+            sm_scale=self._scale,
+            q_data_type=torch.bfloat16,
+        )
+        return self._wrappers[0]
+
+
+class GpuAttention:
+    def __init__(self, prompts: PromptAttention, decoding: CascadeAttention) -> None:
+        self._prompts, self._decoding = prompts, decoding
+
+    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
+        decode = self._decoding.prepare(plan, rows) if rows else None
+        prefill = self._prompts.prepare(plan) if len(plan.prompts.lengths) else None
+
+        def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            out = torch.empty_like(queries)
+            if decode:
+                decode(queries, cache, out)
+            if prefill:
+                prefill.run(queries[rows:], tuple(cache), out=out[rows:], enable_pdl=False)
+            return out
+
+        return attend

@@ -1,0 +1,53 @@
+"""The weighted expert sum, the residual addition and RMSNorm in one pass."""
+
+import torch
+import triton
+import triton.language as tl
+
+from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+
+
+@triton.jit
+def _add_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    mix: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TERMS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    gain = tl.load(weight + column, inside, 0).to(tl.float32)
+    await_inputs(OVERLAP)
+    total = tl.load(residual + token * WIDTH + column, inside, 0).to(tl.float32)
+    for term in tl.static_range(TERMS):
+        value = tl.load(update + (token * TERMS + term) * WIDTH + column, inside, 0).to(tl.float32)
+        if mix is not None:
+            value *= tl.load(mix + token * TERMS + term)
+        total += value
+    if TERMS > 0:
+        tl.store(residual + token * WIDTH + column, total, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON)
+    tl.store(out + token * WIDTH + column, total * scale * gain, inside)
+
+
+def add_norm(
+    residual: torch.Tensor,
+    update: torch.Tensor | None,
+    mix: torch.Tensor | None,
+    weight: torch.Tensor,
+    epsilon: float,
+) -> torch.Tensor:
+    tokens, width = residual.shape
+    terms = 0 if update is None else len(update) // tokens
+    out, block = torch.empty_like(residual), 1 << (width - 1).bit_length()
+    warps = min(max(block // 256, 1), 16)
+    _add_norm[(tokens,)](
+        residual, update, mix, weight, out, epsilon, width, block, terms, num_warps=warps, **overlapped()
+    )
+    return out

@@ -1,0 +1,49 @@
+"""Products with weights that are held unquantized."""
+
+from typing import Protocol
+
+import torch
+
+from nibbleflow.kernels.routing import Routing
+
+
+class Matrix(Protocol):
+    """A weight matrix, or one for each expert.
+
+    Fused parts may have different global scales. A product then leaves each part to be multiplied by
+    its entry in `gains`, which the next kernel does as it reads.
+    """
+
+    @property
+    def gains(self) -> torch.Tensor | None: ...
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor: ...
+
+    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+        """Gives a row for each pair of token and expert, from a row for each token or each pair."""
+
+
+class DenseMatrix:
+    gains = None
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.weight = weight
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(inputs, self.weight)
+
+    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+        experts = routing.experts.flatten()
+        out = inputs.new_empty(len(experts), self.weight.shape[1])
+        sorted_pairs = experts.argsort(stable=True).split(experts.bincount().tolist())
+        for weight, pairs in zip(self.weight, sorted_pairs, strict=False):
+            if len(pairs):
+                out[pairs] = torch.nn.functional.linear(inputs[pairs // (len(out) // len(inputs))], weight)
+        return out
+
+
+def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """A product kept in float32. Rounded to bf16, logits would tie and log-probabilities be off by 0.06."""
+    if inputs.dtype == torch.float32:
+        return torch.nn.functional.linear(inputs, weight)
+    return torch.mm(inputs, weight.T, out_dtype=torch.float32)

@@ -1,0 +1,171 @@
+// NVFP4 weights times a few bf16 rows, reading the weights in Humming's layout.
+//
+// A cluster of thread blocks owns 64 output columns. Its warps split the depth, and their sums are added
+// in a fixed order, so results repeat bit for bit. The weights are the MMA's 16-row operand and the tokens
+// its 8-column one. WARPS, UNROLL, CLUSTER and OCTETS (groups of 8 tokens) are defined by the caller.
+
+typedef unsigned int u32;
+
+__device__ __forceinline__ u32 multiply_bf16x2(u32 a, u32 b) {
+  u32 product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// Two E2M1 codes, 16 bits apart, as bf16 values times 2^-126. The multiplication makes two copies of each
+// code: one puts the sign at bit 15, the other the magnitude at bits 6 to 8.
+__device__ __forceinline__ u32 low_codes(u32 word) { return ((word & 0x000F000Fu) * 0x1040u) & 0x81C081C0u; }
+__device__ __forceinline__ u32 high_codes(u32 word) { return ((word & 0x00F000F0u) * 0x0104u) & 0x81C081C0u; }
+
+// Two E4M3 scales, in the low bytes of the halves, as bf16 values times 2^119. A weight times its scale
+// is then exact, and 2^-7 of its true value.
+__device__ __forceinline__ u32 widen_scales(u32 bytes) {
+  return multiply_bf16x2(multiply_bf16x2(bytes << 4, 0x7B807B80u), 0x7B007B00u);
+}
+
+__device__ __forceinline__ float read_from_block(const float* address, u32 rank) {
+#if CLUSTER > 1
+  u32 remote;
+  float value;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"((u32)__cvta_generic_to_shared(address)), "r"(rank));
+  asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(remote) : "memory");
+  return value;
+#else
+  return *address;
+#endif
+}
+
+__device__ __forceinline__ void synchronize_cluster() {
+#if CLUSTER > 1
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+  __syncthreads();
+#endif
+}
+
+__device__ __forceinline__ void await_inputs() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * 32)
+#if CLUSTER > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
+skinny_gemm(
+    const u32* inputs,          // [rows, depth] bf16
+    const uint4* codes,         // [experts, code_steps, tiles, 32 lanes]
+    const uint2* scales,        // [experts, scale_steps, scale_tiles, 8 lane groups]
+    const float* global_scale,  // [experts]
+    unsigned short* out,        // [pair_count, columns] bf16
+    const int* pairs,           // null: block b holds the next block_size rows
+    const int* block_experts,   // null: not a mixture of experts
+    const int* padded_pairs,    // null: every block is in use
+    int pair_count, int block_size, int pairs_per_input,
+    int columns, int steps, int code_steps, int scale_steps, int scale_tiles) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4;
+  const int rank = blockIdx.x % CLUSTER, tile = blockIdx.x / CLUSTER, tiles = gridDim.x / CLUSTER;
+  const int block = blockIdx.y;
+
+  auto pair_at = [&](int row) {
+    if (row >= block_size) return pair_count;
+    return pairs ? __ldcg(pairs + block * block_size + row) : block * block_size + row;
+  };
+
+  int expert = 0;
+  if (block_experts) {
+    await_inputs();
+    expert = __ldcg(block_experts + block);
+    if (padded_pairs && block * block_size >= __ldcg(padded_pairs)) return;
+  }
+  codes += ((size_t)expert * code_steps * tiles + tile) * 32 + lane;
+  scales += ((size_t)expert * scale_steps * scale_tiles + tile) * 8 + group;
+  const float final_scale = __ldg(global_scale + expert) * 128.0f;
+
+  const int share = (steps + WARPS * CLUSTER - 1) / (WARPS * CLUSTER);
+  const int begin = (rank * WARPS + warp) * share, end = min(begin + share, steps);
+
+  uint4 code[UNROLL];
+  uint2 scale[UNROLL];
+  u32 input[UNROLL][OCTETS][2];
+  const u32* input_row[OCTETS];
+
+  auto load_weights = [&](int slot, int step) {
+    if (step >= end) return;
+    code[slot] = __ldcs(codes + (size_t)step * tiles * 32);
+    scale[slot] = __ldcs(scales + (size_t)step * scale_tiles * 8);
+  };
+  auto load_inputs = [&](int slot, int step) {
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const bool live = step < end && input_row[octet];
+      input[slot][octet][0] = live ? __ldca(input_row[octet] + step * 8) : 0;
+      input[slot][octet][1] = live ? __ldca(input_row[octet] + step * 8 + 4) : 0;
+    }
+  };
+
+  // A dense product's weights depend on no earlier kernel, so they are on their way before it ends.
+#pragma unroll
+  for (int slot = 0; slot < UNROLL; slot++) load_weights(slot, begin + slot);
+  if (!block_experts) await_inputs();
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; octet++) {
+    const int pair = pair_at(octet * 8 + group);
+    input_row[octet] = pair < pair_count ? inputs + (size_t)(pair / pairs_per_input) * steps * 8 + lane % 4 : nullptr;
+  }
+#pragma unroll
+  for (int slot = 0; slot < UNROLL; slot++) load_inputs(slot, begin + slot);
+
+  float sum[OCTETS][4][4] = {};
+  for (int first = begin; first < end; first += UNROLL) {
+#pragma unroll
+    for (int slot = 0; slot < UNROLL; slot++) {
+      if (first + slot >= end) break;
+      const u32 words[4] = {code[slot].x, code[slot].y, code[slot].z, code[slot].w};
+#pragma unroll
+      for (int part = 0; part < 4; part++) {  // 16 of the 64 columns
+        const u32 bytes = part < 2 ? scale[slot].x : scale[slot].y;
+        const u32 both = widen_scales(__byte_perm(bytes, 0, part % 2 ? 0x4342 : 0x4140));
+        u32 upper, lower;  // the scales of this lane's two columns, each in both halves
+        asm("{.reg .b16 u, l; mov.b32 {u, l}, %2; mov.b32 %0, {u, u}; mov.b32 %1, {l, l};}"
+            : "=r"(upper), "=r"(lower) : "r"(both));
+        const u32 word = words[part];
+        const u32 a0 = multiply_bf16x2(low_codes(word), upper), a2 = multiply_bf16x2(high_codes(word), upper);
+        const u32 a1 = multiply_bf16x2(low_codes(word >> 8), lower), a3 = multiply_bf16x2(high_codes(word >> 8), lower);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) {
+          float* c = sum[octet][part];
+          asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+              : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+              : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(input[slot][octet][0]), "r"(input[slot][octet][1]));
+        }
+      }
+      load_weights(slot, first + slot + UNROLL);
+      load_inputs(slot, first + slot + UNROLL);
+    }
+  }
+
+  __shared__ float partial[WARPS][OCTETS * 8][68];  // rows are padded against bank conflicts
+#pragma unroll
+  for (int octet = 0; octet < OCTETS; octet++)
+#pragma unroll
+    for (int part = 0; part < 4; part++)
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        partial[warp][octet * 8 + lane % 4 * 2 + i % 2][part * 16 + i / 2 * 8 + group] = sum[octet][part][i];
+  synchronize_cluster();
+
+  for (int cell = rank * WARPS * 32 + threadIdx.x; cell < block_size * 64; cell += CLUSTER * WARPS * 32) {
+    const int row = cell / 64, column = tile * 64 + cell % 64, pair = pair_at(row);
+    if (pair >= pair_count || column >= columns) continue;
+    float total = 0;
+#pragma unroll
+    for (int source = 0; source < CLUSTER * WARPS; source++)
+      total += read_from_block(&partial[source % WARPS][row][cell % 64], source / WARPS);
+    unsigned short rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(total * final_scale));
+    out[(size_t)pair * columns + column] = rounded;
+  }
+#if CLUSTER > 1
+  synchronize_cluster();  // a block's shared memory must outlive the others' reads
+#endif
+}

@@ -1,0 +1,162 @@
+"""Tiny random models written by transformers, and transformers as the judge of what they compute."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.quantize.rounding import round_coarsely
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY, END = 260, 256
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.06,
+    "eos_token_id": END,
+    "bos_token_id": None,
+}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size="1GB", **config):
+    import transformers
+
+    torch.manual_seed(seed)
+    transformers.logging.disable_progress_bar()
+    configuration = transformers.AutoConfig.for_model(family, **(SHAPE | FAMILIES[family] | config))
+    model = transformers.AutoModelForCausalLM.from_config(configuration)
+    for tensor in model.parameters():
+        if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
+            tensor.data += 0.3 * torch.randn_like(tensor)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, seed, nvfp4) is a folder that is shared between tests: copy it before changing it."""
+
+    @cache
+    def build(family="llama", seed=0, nvfp4=False):
+        folder = tmp_path_factory.mktemp(family)
+        if nvfp4:
+            round_coarsely(Snapshot(family, build(family, seed, False)), folder)
+            return folder
+        return write_model(folder, family, seed)
+
+    return lambda family="llama", seed=0, nvfp4=False: build(family, seed, nvfp4)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from nibbleflow.errors import NibbleflowError
+    from nibbleflow.registry.locate import locate
+
+    try:
+        return locate(SMOLLM).path
+    except NibbleflowError as error:
+        pytest.skip(f"{SMOLLM} is not available: {error}")
+
+
+def copy_of(folder, target):
+    """Without the manifest, so that it can be edited."""
+    return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("nibbleflow.json"))
+
+
+def all_tensors(folder):
+    return {name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+@contextmanager
+def editing_tensors(folder):
+    tensors = all_tensors(folder)
+    yield tensors
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@contextmanager
+def editing_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
+
+
+def flip_byte(path, offset=-1000):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def decode_nvfp4(codes, block_scales, global_scale):
+    """From the format's definition, sharing nothing with the product."""
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
+    exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
+    magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
+    return (
+        magnitude * (1 - 2 * (nibbles >> 3)) * block_scales.float().repeat_interleave(16, -1) * global_scale
+    )
+
+
+def reference_model(folder):
+    """transformers' model in fp32, with any NVFP4 weights dequantized first."""
+    import tempfile
+
+    import transformers
+
+    tensors = all_tensors(folder)
+    for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
+        stored = [
+            tensors.pop(f"{module}.{suffix}") for suffix in ("weight", "weight_scale", "weight_scale_2")
+        ]
+        tensors[f"{module}.weight"] = decode_nvfp4(*stored)
+        tensors.pop(f"{module}.input_scale", None)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    with tempfile.TemporaryDirectory() as plain:
+        save_file(
+            {name: t.float() for name, t in tensors.items()}, f"{plain}/model.safetensors", {"format": "pt"}
+        )
+        with open(f"{plain}/config.json", "w") as file:  # noqa: PTH123
+            json.dump(config, file)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            plain, dtype=torch.float32, output_loading_info=True
+        )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model.eval().requires_grad_(False)
+
+
+def reference_logprobs(model, tokens):
+    """[len(tokens), vocabulary]: row i is the distribution of token i + 1."""
+    return model(torch.tensor([tokens])).logits[0].log_softmax(-1)

@@ -1,0 +1,261 @@
+"""Triton kernels against their torch references: on a GPU in bf16, or else in Triton's interpreter in fp32."""
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from nibbleflow.kernels import cascade_plan, routing_gpu, sampling
+from nibbleflow.kernels.attention import AttentionPlan, Spans, TorchAttention
+from nibbleflow.kernels.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.product import DenseMatrix
+from nibbleflow.kernels.product_gpu import GpuDenseMatrix
+from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
+from nibbleflow.kernels.suite import Kernels, gpu_kernels
+from nibbleflow.kernels.upload import starts_of
+
+ON_GPU = torch.cuda.is_available()
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
+FAST, REFERENCE = gpu_kernels(), Kernels()
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape, dtype=DTYPE):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def exact(value):
+    """A copy in fp32 on the CPU, for the reference."""
+    if isinstance(value, tuple):
+        return type(value)(*map(exact, value))
+    if not torch.is_tensor(value):
+        return value
+    return value.to("cpu", torch.float32 if value.is_floating_point() else None, copy=True)
+
+
+def assert_close(found, expected):
+    tolerance = 0.012 if ON_GPU else 2e-5
+    torch.testing.assert_close(exact(found), expected, rtol=tolerance, atol=tolerance * float(expected.std()))
+
+
+@pytest.mark.parametrize(("width", "terms"), [(576, 0), (960, 1), (4304, 1), (2048, 8), (100, 3)])
+def test_add_norm(width, terms):
+    update, mix = normal(5 * terms, width) if terms else None, normal(5, terms, dtype=torch.float32)
+    arguments = [normal(5, width), update, mix if terms > 1 else None, normal(width), 1e-2]
+    copies = list(map(exact, arguments))
+    assert_close(FAST.add_norm(*arguments), REFERENCE.add_norm(*copies))
+    assert_close(arguments[0], copies[0])
+
+
+@pytest.mark.parametrize(("width", "experts"), [(100, None), (4304, 1), (768, 6)])
+def test_gated_silu(width, experts):
+    gains = normal(experts, 2, dtype=torch.float32) if experts else None
+    chosen = torch.randint(6, (7, 2), device=DEVICE, dtype=torch.int32) if experts == 6 else None
+    arguments = [normal(14, 2 * width), gains, chosen]
+    assert_close(FAST.gated_silu(*arguments), REFERENCE.gated_silu(*map(exact, arguments)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "extras"), [(9, 3, 64, False), (32, 4, 128, True), (7, 1, 64, True)]
+)
+def test_rotate_and_store(heads, kv_heads, dim, extras):
+    width = (heads + 2 * kv_heads) * dim
+    optional = [normal(1, 3, dtype=torch.float32), normal(width), normal(2 * dim)] if extras else [None] * 3
+    transform = HeadTransform(*optional, 1e-2, normal(50, dim, dtype=torch.float32))
+    positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
+    cache = LayerCache(normal(3, kv_heads, PAGE, dim), normal(3, kv_heads, PAGE, dim))
+    arguments = [normal(6, width), transform, positions, slots, cache]
+    copies = list(map(exact, arguments))
+    assert_close(FAST.rotate_and_store(*arguments), REFERENCE.rotate_and_store(*copies))
+    assert_close(cache.keys, copies[-1].keys)
+    assert_close(cache.values, copies[-1].values)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k", "normalize"), [(1, 128, 8, True), (37, 5, 3, False), (9, 60, 4, True)]
+)
+def test_route(tokens, experts, k, normalize):
+    logits = normal(tokens, experts, dtype=torch.float32)
+    found, expected = FAST.route(logits, k, normalize), REFERENCE.route(exact(logits), k, normalize)
+    assert found.experts.tolist() == expected.experts.tolist()
+    torch.testing.assert_close(found.mix.cpu(), expected.mix)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
+def test_route_gives_distinct_real_experts_whatever_the_logits(value):
+    chosen = FAST.route(torch.full((2, 5), value, device=DEVICE), 3, True).experts.tolist()
+    assert all(len(set(row)) == 3 and set(row) <= set(range(5)) for row in chosen)
+
+
+@pytest.mark.parametrize(
+    ("count", "experts", "size"), [(33, 5, 8), (512, 3, 24), (5000, 7, 128), (9000, 1, 16)]
+)
+def test_align(count, experts, size):
+    chosen = torch.randint(experts, (count, 1), device=DEVICE, dtype=torch.int32)
+    blocks, pairs, owners = routing_gpu.align(chosen, experts + 1, size), [], []
+    for expert in range(experts):
+        own = (chosen[:, 0] == expert).nonzero()[:, 0].tolist()
+        pairs += own + [count] * (-len(own) % size)
+        owners += [expert] * -(-len(own) // size)
+    assert int(blocks.padded_pairs) == len(pairs)
+    assert (blocks.pairs[: len(pairs)].tolist(), blocks.experts[: len(owners)].tolist()) == (pairs, owners)
+
+
+@pytest.mark.parametrize("per_pair", [False, True])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 100, 72), (23, 192, 128), (150, 130, 64)])
+def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
+    weight, routing = normal(3, rows, columns), FAST.route(normal(tokens, 3, dtype=torch.float32), 2, True)
+    inputs = normal(tokens * (1 + per_pair), columns)
+    expected = DenseMatrix(exact(weight)).multiply_experts(exact(inputs), exact(routing))
+    assert_close(GpuDenseMatrix(weight).multiply_experts(inputs, routing), expected)
+
+
+@pytest.mark.parametrize("vocabulary", [260, 9001])
+def test_sample(vocabulary):
+    logits = normal(12, vocabulary, dtype=torch.float32)
+    logits[0, [200, 17, -1]] = 9.0
+    logits[1, -3] = logits[7, 5] = torch.nan
+    logits[2, 4], logits[3], logits[8, 3:] = torch.inf, -torch.inf, -torch.inf
+    temperatures = torch.tensor([0.0] * 6 + [0.5, 1, 1, 1, 2, 9], device=DEVICE)
+    keys = torch.from_numpy(sampling.noise_keys(np.arange(12, dtype=np.uint64), np.full(12, 3))).to(DEVICE)
+    found, expected = torch.empty(12, dtype=torch.int32, device=DEVICE), torch.empty(12, dtype=torch.int32)
+    FAST.sample(logits, temperatures, keys, found)
+    REFERENCE.sample(exact(logits), exact(temperatures), exact(keys), expected)
+    assert found.tolist() == expected.tolist() and found.tolist()[:4] == [17, -1, -1, -1]
+
+
+def random_plan(prefixes, rows, chunks=()):
+    """`prefixes` are lengths in pages; `rows` are (prefix or None, own tokens); `chunks` are (length, new)."""
+    unused = iter(np.random.default_rng(0).permutation(400))
+
+    def spans(lengths):
+        counts = np.array([-(-length // PAGE) for length in lengths], np.int64)
+        pages = np.array([next(unused) for _ in range(counts.sum())], np.int64)
+        return Spans(pages, starts_of(counts), np.array(lengths, np.int64))
+
+    groups = [
+        [row for row, (prefix, _) in enumerate(rows) if prefix == group] for group in range(len(prefixes))
+    ]
+    return AttentionPlan(
+        spans([own for _, own in rows]),
+        spans([pages * PAGE for pages in prefixes]),
+        np.array([row for group in groups for row in group], np.int64),
+        starts_of(np.array([len(group) for group in groups], np.int64)),
+        spans([length for length, _ in chunks]),
+        starts_of(np.array([new for _, new in chunks], np.int64)),
+    )
+
+
+def plain_attention(queries, cache, plan, rows):
+    """One softmax for each token over everything that it sees."""
+
+    def tokens(spans, index):
+        return [(page, i) for page in spans.pages_of(index) for i in range(PAGE)][: spans.lengths[index]]
+
+    seen = [
+        (tokens(plan.shared, p) if p is not None else []) + tokens(plan.own, i)
+        for i, (p, _) in enumerate(rows)
+    ]
+    for chunk, new in enumerate(np.diff(plan.prompt_starts)):
+        seen += [tokens(plan.prompts, chunk)[: plan.prompts.lengths[chunk] - new + 1 + i] for i in range(new)]
+    out = []
+    for query, places in zip(queries, seen, strict=True):
+        page, offset = torch.tensor(places).T
+        keys, values = (
+            part[page, :, offset].repeat_interleave(len(query) // part.shape[1], 1) for part in cache
+        )
+        out.append(
+            torch.einsum("ht,thd->hd", (torch.einsum("hd,thd->ht", query, keys) * 0.2).softmax(1), values)
+        )
+    return torch.stack(out)
+
+
+MIXES = {
+    "unshared": ([], [(None, 1), (None, 16), (None, 17), (None, 150)]),
+    "two prefixes": ([5, 37], [(1, 3), (0, 40), (None, 9), (1, 16), (0, 1)] + [(1, 2)] * 22),
+    "long tails": ([20], [(0, 700), (0, 5), (None, 1203)]),
+}
+HEADS = [(9, 3, 64), (8, 1, 128), (2, 2, 64)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [*HEADS, pytest.param(4, 2, 256, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("mix", MIXES)
+def test_decoding_attention(mix, heads, kv_heads, dim):
+    plan, rows = random_plan(*MIXES[mix]), MIXES[mix][1]
+    cache = LayerCache(normal(400, kv_heads, PAGE, dim), normal(400, kv_heads, PAGE, dim))
+    size = len(rows) + (150 if ON_GPU and mix == "two prefixes" else 2)
+    queries, out = (
+        normal(size, heads, dim),
+        torch.full((size, heads, dim), torch.nan, device=DEVICE, dtype=DTYPE),
+    )
+    live = exact(queries[: len(rows)])
+    expected = plain_attention(live, exact(cache), plan, rows)
+    reference = TorchAttention(kv_heads, 0.2).prepare(plan, len(rows))(live, exact(cache))
+    torch.testing.assert_close(reference, expected, atol=1e-5, rtol=1e-4)
+    for row, length in enumerate(plan.own.lengths):  # what an earlier request may have left behind
+        for part in cache:
+            part[plan.own.pages_of(row)[-1], :, (length - 1) % PAGE + 1 :] = torch.nan
+    CascadeAttention(cache.keys, heads, 0.2, size, 128).prepare(plan, size)(queries, cache, out)
+    assert_close(out[: len(rows)], expected)
+    assert not out[len(rows) :].any()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS[:2])
+def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
+    rows = [(0, 5), (0, 20), (None, 3)]
+    plan = random_plan([4], rows, [(1, 1), (33, 33), (300, 7), (64, 16)])
+    cache, queries = LayerCache(*(normal(400, kv_heads, PAGE, dim) for _ in range(2))), normal(60, heads, dim)
+    if device == "cpu":
+        found = TorchAttention(kv_heads, 0.2).prepare(plan, 3)(exact(queries), exact(cache))
+    else:
+        from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
+
+        prompts = PromptAttention(queries.device, heads, kv_heads, dim, 0.2)
+        found = GpuAttention(prompts, CascadeAttention(cache.keys, heads, 0.2, 3, 128)).prepare(plan, 3)(
+            queries, cache
+        )
+    assert_close(found, plain_attention(exact(queries), exact(cache), plan, rows))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_pieces_cover_every_page_once_and_fit_their_buffers(seed):
+    rng = np.random.default_rng(seed)
+    count, tile_rows, wanted = (
+        int(rng.integers(1, 90)),
+        int(rng.choice([1, 8, 21])),
+        int(rng.choice([2, 66, 264])),
+    )
+    own_pages, group = (
+        rng.choice([1, 3, 40, 900], count, p=[0.5, 0.4, 0.05, 0.05]),
+        rng.integers(-1, 4, count),
+    )
+    groups = [rows for g in range(4) if len(rows := np.flatnonzero(group == g))]
+    shared_pages, total = rng.integers(1, 500, len(groups)), own_pages.sum()
+    own = Spans(np.arange(total), starts_of(own_pages), own_pages * PAGE - 3)
+    shared = Spans(total + np.arange(shared_pages.sum()), starts_of(shared_pages), shared_pages * PAGE)
+    members, sizes = (
+        np.array([row for rows in groups for row in rows], int),
+        np.array(list(map(len, groups)), int),
+    )
+    plan = AttentionPlan(own, shared, members, starts_of(sizes), None, None)
+    cut = cascade_plan.cut_into_pieces(plan, count, tile_rows, wanted)
+    read = [cut.pages[first : first - (-tokens // PAGE)].tolist() for first, tokens, _, _ in cut.rows]
+    written = []
+    for first, size, page, pages, partial in cut.pieces.reshape(-1, 5)[: cut.piece_count[0]]:
+        assert 0 < size <= tile_rows and pages > 0
+        for row in cut.members[first : first + size]:
+            read[row] += cut.pages[page : page + pages].tolist()
+            written.append(cut.rows[row, 2] + partial)
+    for row in range(count):
+        prefix = [shared.pages_of(g) for g, rows in enumerate(groups) if row in rows]
+        assert sorted(read[row]) == np.concatenate([own.pages_of(row), *prefix]).tolist()
+    assert sorted(written) == list(range(cut.rows[:, 3].sum()))
+    assert len(written) <= cascade_plan.most_partials(count, wanted, tile_rows)

@@ -1,0 +1,145 @@
+"""The engine computes what transformers computes."""
+
+import json
+
+import pytest
+import torch
+
+from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from tests.support.driver import Driver, random_tokens
+from tests.support.models import (
+    FAMILIES,
+    copy_of,
+    editing_json,
+    editing_tensors,
+    reference_logprobs,
+    reference_model,
+    write_model,
+)
+
+
+def assert_matches_transformers(folder, device):
+    """Prompts in chunks, then decoding behind a shared prefix. The reference reads the engine's own tokens."""
+    model, prefix = reference_model(folder), random_tokens(90)
+    prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
+    driver = Driver(folder, device, chunked_prefill_size=70)
+    scored = driver.submit(prompts[0], 12, logprobs=True, logprob_start=0)
+    outputs = [*driver.generate(prompts[1:], 12, logprobs=True), driver.result(scored)]
+    errors = []
+    for prompt, output in zip([*prompts[1:], prompts[0]], outputs, strict=True):
+        tokens, found = prompt + output.tokens, torch.tensor(output.prompt_logprobs + output.logprobs)
+        expected = reference_logprobs(model, tokens)[:-1]
+        chosen = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+        errors += [found - chosen[-len(found) :], (expected.amax(1) - chosen)[-12:]]
+    assert len(outputs[-1].prompt_logprobs) == len(prompts[0]) - 1
+    errors = torch.cat(errors).abs()
+    if device == "cpu":
+        assert errors.max() < 1e-4
+    else:  # bf16 may tip a near tie between two experts, which moves that one token further
+        assert errors.mean() < 0.015 and errors.quantile(0.95) < 0.05
+
+
+@pytest.mark.parametrize("nvfp4", [False, True], ids=["16-bit", "nvfp4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(tiny, family, nvfp4, device):
+    assert_matches_transformers(tiny(family, nvfp4=nvfp4), device)
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, "factor": 4.0, **parameters}}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", rope("linear")),
+        (
+            "llama",
+            rope("llama3", original_max_position_embeddings=64, low_freq_factor=1.0, high_freq_factor=4.0),
+        ),
+        ("qwen3", rope("yarn", original_max_position_embeddings=256)),
+        ("llama", {"attention_bias": True, "tie_word_embeddings": False, "dtype": torch.float32}),
+        ("llama", {"num_key_value_heads": 4, "dtype": torch.float16, "shard_size": "200KB"}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "num_experts": 5}),
+    ],
+)
+def test_variants(tmp_path, family, config, device):
+    assert_matches_transformers(write_model(tmp_path, family, **config), device)
+
+
+def test_the_older_spelling_of_a_configuration(tiny, tmp_path):
+    folder = copy_of(tiny("qwen3_moe"), tmp_path / "old")
+    with editing_json(folder / "config.json") as config:
+        del config["rope_parameters"]
+        config.update(rope_theta=777.0, rope_scaling=None, num_experts=config.pop("num_local_experts", 4))
+    assert_matches_transformers(folder, "cpu")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_fused_projections_keep_their_own_global_scales(tiny, tmp_path, family, device):
+    folder = copy_of(tiny(family, nvfp4=True), tmp_path / "unequal")
+    factors = {"q_proj": 0.4, "v_proj": 1.7, "gate_proj": 0.3, "up_proj": 3.0}
+    with editing_tensors(folder) as tensors:
+        for name in (name for name in tensors if name.endswith("weight_scale_2")):
+            tensors[name] *= factors.get(name.split(".")[-2], 1) * (0.5 if "experts.1.gate" in name else 1)
+    assert_matches_transformers(folder, device)
+
+
+def test_a_fused_matrix_that_is_only_partly_quantized(tiny, tmp_path, device):
+    folder, plain = copy_of(tiny("qwen3_moe", nvfp4=True), tmp_path / "mixed"), tiny("qwen3_moe")
+    modules = ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.experts.2.up_proj"]
+    with editing_tensors(folder) as tensors, editing_tensors(copy_of(plain, tmp_path / "plain")) as original:
+        for module in modules:
+            del tensors[f"{module}.weight_scale"], tensors[f"{module}.weight_scale_2"]
+            tensors[f"{module}.weight"] = original[f"{module}.weight"]
+    with editing_json(folder / "hf_quant_config.json") as config:
+        config["quantization"]["exclude_modules"] += modules
+    assert_matches_transformers(folder, device)
+
+
+@pytest.mark.parametrize(
+    "name", ["llama/bf16", "llama/modelopt", "llama/modelopt-w4a16", "qwen3-moe/bf16", "qwen3-moe/modelopt"]
+)
+def test_reference_checkpoints(shared, name):
+    folder = shared / "checkpoints" / name
+    expected = json.loads((folder.parent / "expected.json").read_text())
+    (output,) = Driver(folder).generate([expected["input_ids"]], 0, logprobs=True, logprob_start=0)
+    assert output.prompt_logprobs == pytest.approx(expected["logprobs"][folder.name], abs=1e-3)
+
+
+def test_smollm_greedy_tokens_are_transformers(smollm):
+    import transformers
+
+    texts = [
+        "The capital of France is",
+        "def fibonacci(n):\n",
+        "Question: What is 17 + 25?\nAnswer:",
+        "Été 2020 — 你好",
+    ]
+    prompts = [load_tokenizer(smollm).encode(text).ids for text in texts]
+    assert prompts == transformers.AutoTokenizer.from_pretrained(smollm)(texts)["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    expected = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)[0, len(prompt) :].tolist()
+        for prompt in prompts
+    ]
+    assert [output.tokens for output in Driver(smollm).generate(prompts, 32, ignore_eos=False)] == expected
+
+
+@pytest.mark.gpu
+def test_smollm_on_a_gpu_is_as_close_to_fp32_as_transformers_is(smollm):
+    import transformers
+
+    prompt = load_tokenizer(smollm).encode("The history of the steam engine began when").ids
+    (output,) = Driver(smollm, "cuda").generate([prompt], 96, logprobs=True)
+    tokens, found = torch.tensor([prompt + output.tokens], device="cuda"), {}
+    for dtype in (torch.float32, torch.bfloat16):
+        model = (
+            transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype)
+            .cuda()
+            .requires_grad_(False)
+        )
+        logprobs = model(tokens).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+        found[dtype] = logprobs.gather(1, tokens[0, len(prompt) :, None])[:, 0].cpu()
+    theirs = (found[torch.bfloat16] - found[torch.float32]).abs().mean()
+    assert (torch.tensor(output.logprobs) - found[torch.float32]).abs().mean() < 1.5 * theirs

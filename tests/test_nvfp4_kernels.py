@@ -1,0 +1,64 @@
+"""NVFP4 products on the GPU against fp32 products with independently decoded weights."""
+
+import pytest
+import torch
+
+from nibbleflow.kernels import tiles
+from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.product import DenseMatrix
+from tests.support.models import decode_nvfp4
+
+pytestmark = pytest.mark.gpu
+
+
+def matrix_of(shape, codes=None, scales=None, global_scale=None):
+    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, repack
+
+    torch.manual_seed(0)
+    size = (shape.experts or 1, shape.rows)
+    if codes is None:
+        codes = torch.randint(256, (*size, shape.columns // 2), device="cuda", dtype=torch.uint8)
+        scales = torch.randint(90, 127, (*size, shape.columns // 16), device="cuda", dtype=torch.uint8)
+        global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
+    scales = scales.view(torch.float8_e4m3fn)
+    matrix = Nvfp4Matrix(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, None))
+    return matrix, decode_nvfp4(codes, scales, global_scale[:, None, None])
+
+
+def assert_close_and_repeatable(product, expected):
+    found = product()
+    torch.testing.assert_close(found.float(), expected, rtol=0.012, atol=0.012 * float(expected.std()))
+    assert all(torch.equal(product(), found) for _ in range(5))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096)])
+def test_dense(rows, columns):
+    matrix, weight = matrix_of(Nvfp4Shape(0, rows, columns))
+    for tokens in (1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 257, 640, 1209, 2048, 5000):
+        inputs = torch.randn(tokens, columns, device="cuda").bfloat16()
+        assert_close_and_repeatable(lambda x=inputs: matrix.multiply(x), inputs.float() @ weight[0].T)
+
+
+@pytest.mark.parametrize(
+    ("experts", "k", "rows", "columns"), [(128, 8, 1536, 2048), (128, 8, 2048, 768), (5, 3, 576, 960)]
+)
+def test_experts(experts, k, rows, columns):
+    from nibbleflow.kernels.routing_gpu import route
+
+    matrix, weight = matrix_of(Nvfp4Shape(experts, rows, columns))
+    for tokens in (1, 3, 5, 16, 64, 130, 256, 400, 520, 768, 1000, 1209, 1500, 1700, 4000):
+        lopsided = torch.randn(tokens, experts, device="cuda") + torch.linspace(0, 2, experts, device="cuda")
+        routing = route(lopsided, k, True)
+        inputs = torch.randn(tokens * (k if rows > columns else 1), columns, device="cuda").bfloat16()
+        expected = DenseMatrix(weight).multiply_experts(inputs.float(), routing)
+        assert_close_and_repeatable(lambda x=inputs, r=routing: matrix.multiply_experts(x, r), expected)
+
+
+@pytest.mark.parametrize("tokens", [8, 16, tiles.SKINNY_ROWS + 16])
+def test_every_scale_times_every_code_is_exact(tokens):
+    codes = (torch.arange(0, 16, 2) + 16 * torch.arange(1, 16, 2)).repeat(1, 128, 8).to("cuda", torch.uint8)
+    scales = (torch.arange(128) % 127).view(1, 128, 1).repeat(1, 1, 8).to("cuda", torch.uint8)
+    matrix, weight = matrix_of(Nvfp4Shape(0, 128, 128), codes, scales, torch.ones(1, device="cuda"))
+    assert len(weight[0, :, :16].unique(dim=0)) == 127
+    for inputs in torch.eye(128, device="cuda").split(tokens):
+        assert torch.equal(matrix.multiply(inputs.bfloat16()).float(), inputs @ weight[0].T)

@@ -1,0 +1,171 @@
+"""Batching, paging, sharing, chunking and preemption never change what a request gets."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from nibbleflow.engine.messages import Abort
+from tests.support.driver import Driver, random_tokens
+from tests.support.models import copy_of, editing_json, reference_logprobs, reference_model
+
+
+@pytest.fixture(scope="module")
+def reference(tiny):
+    return reference_model(tiny("qwen3"))
+
+
+def assert_greedy(reference, prompt, output, tolerance=1e-4):
+    tokens = prompt + output.tokens
+    expected = reference_logprobs(reference, tokens)[len(prompt) - 1 : -1]
+    chosen = expected.gather(1, torch.tensor(output.tokens, dtype=torch.long)[:, None])[:, 0]
+    assert ((expected.amax(1) - chosen) < tolerance).all()
+    assert output.logprobs[: len(chosen)] == pytest.approx(chosen.tolist(), abs=tolerance)
+
+
+def assert_all_pages_are_back(driver):
+    pool = driver.engine.scheduler.pool
+    assert not pool.users.any() and pool.available == driver.engine.backend.limits.pages - 1
+
+
+arrivals = st.lists(
+    st.fixed_dictionaries(
+        {
+            "stem": st.integers(0, 1),
+            "shared": st.sampled_from([0, 16, 64, 65, 96]),
+            "own": st.integers(1, 34),
+            "new": st.integers(0, 36),
+            "steps_after": st.integers(0, 4),
+            "score_from": st.sampled_from([-1, -1, 0, 40]),
+            "abort": st.sampled_from([False] * 5 + [True]),
+        }
+    ),
+    min_size=1,
+    max_size=9,
+)
+
+
+@settings(max_examples=40)
+@given(
+    arrivals,
+    st.sampled_from([176, 256, 4096]),
+    st.sampled_from([7, 48, 512]),
+    st.integers(1, 8),
+    st.booleans(),
+)
+def test_any_schedule_gives_each_request_its_own_tokens(
+    tiny, reference, arrivals, cache, chunk, running, overlap
+):
+    limits = {"max_total_tokens": cache, "chunked_prefill_size": chunk, "max_running_requests": running}
+    driver, requests = Driver(tiny("qwen3"), overlap=overlap, **limits), []
+    for arrival in arrivals:
+        prompt = random_tokens(arrival["shared"], arrival["stem"]) + random_tokens(arrival["own"], 99)
+        start = min(arrival["score_from"], len(prompt))
+        requests.append(
+            (driver.submit(prompt, arrival["new"], logprobs=True, logprob_start=start), prompt, start)
+        )
+        for _ in range(arrival["steps_after"]):
+            driver.engine.advance()
+        if arrival["abort"]:
+            driver.engine.handle(Abort([requests[-1][0]]))
+    for arrival, (request, prompt, start) in zip(arrivals, requests, strict=True):
+        output = driver.result(request)
+        assert_greedy(reference, prompt, output)
+        if not arrival["abort"]:
+            assert (len(output.tokens), output.finished.reason) == (arrival["new"], "length")
+            rows = reference_logprobs(reference, prompt)
+            expected = (
+                [float(rows[i, prompt[i + 1]]) for i in range(start, len(prompt) - 1)] if start >= 0 else []
+            )
+            assert output.prompt_logprobs == pytest.approx(expected, abs=1e-4)
+    assert_all_pages_are_back(driver)
+
+
+def test_a_full_cache_preempts_instead_of_failing(tiny, reference, device):
+    driver = Driver(tiny("qwen3"), device, overlap=True, max_total_tokens=256)
+    prompts = [random_tokens(20, seed) for seed in range(6)]
+    for prompt, output in zip(prompts, driver.generate(prompts, 100, logprobs=True), strict=True):
+        assert len(output.tokens) == 100
+        assert_greedy(reference, prompt, output, 1e-4 if device == "cpu" else 0.08)
+    assert driver.engine.scheduler.preemptions > 0
+    assert_all_pages_are_back(driver)
+
+
+def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, monkeypatch):
+    driver, batches = Driver(tiny("qwen3")), []
+    launch = driver.engine.backend.runner.launch
+    monkeypatch.setattr(
+        driver.engine.backend.runner, "launch", lambda b: batches.append(b.inputs) or launch(b)
+    )
+    # Two groups, whose members share more with each other than the 16 tokens that all have in common.
+    prompts = [random_tokens(16) + random_tokens(144, i % 2 + 1) + random_tokens(5, i + 9) for i in range(8)]
+    outputs = driver.generate(prompts, 3)
+    assert [output.finished.cached_tokens for output in outputs] == [0, 16] + [160] * 6
+    assert len(batches[0].tokens) == 16 + 2 * 144 + 8 * 5
+    assert batches[1].attention.shared.lengths.tolist() == [160, 160]
+    assert batches[1].attention.own.lengths.tolist() == [6] * 8
+
+
+def test_flushing_forgets_prefixes_but_not_under_running_requests(tiny):
+    driver, prompt = Driver(tiny("qwen3")), random_tokens(40)
+    request = driver.submit(prompt, 5)
+    assert not driver.reply(driver.command("flush")).success
+    driver.result(request)
+    assert driver.generate([prompt], 1)[0].finished.cached_tokens == 32
+    assert driver.reply(driver.command("flush")).success
+    assert driver.generate([prompt], 1)[0].finished.cached_tokens == 0
+
+
+def test_end_tokens_come_from_the_generation_config_and_the_request(tiny, tmp_path, device):
+    prompt = random_tokens(9)
+    (free,) = Driver(tiny("qwen3"), device).generate([prompt], 12)
+    early, late = list(dict.fromkeys(free.tokens))[1:3]
+    folder = copy_of(tiny("qwen3"), tmp_path / "model")
+    with editing_json(folder / "generation_config.json") as config:
+        config["eos_token_id"] = [late]
+    driver = Driver(folder, device, overlap=True)
+    for extra, last in (([], late), ([early], early)):
+        (output,) = driver.generate([prompt], 12, ignore_eos=False, stop_token_ids=extra)
+        assert (output.tokens, output.finished.reason) == (free.tokens[: free.tokens.index(last) + 1], "stop")
+
+
+@pytest.mark.parametrize("rule", [{}, {"top_k": 7}, {"top_p": 0.4}, {"min_p": 0.3}])
+def test_samples_follow_the_distribution(tiny, reference, rule, device):
+    prompt, driver = (
+        random_tokens(3),
+        Driver(tiny("qwen3"), device, max_running_requests=256, cuda_graph_max_bs=1),
+    )
+    requests = [driver.submit(prompt, 1, temperature=0.6, seed=seed, **rule) for seed in range(4000)]
+    counts = torch.tensor([driver.result(request).tokens[0] for request in requests]).bincount(minlength=260)
+    probability, order = (
+        (reference_logprobs(reference, prompt)[-1].double() / 0.6).softmax(0).sort(descending=True)
+    )
+    kept = min(
+        rule.get("top_k", 260),
+        int((probability.cumsum(0) < rule.get("top_p", 2)).sum()) + 1,
+        int((probability >= rule.get("min_p", 0) * probability[0]).sum()),
+    )
+    slack = device == "cuda"  # bf16 may move the edge by a token
+    assert counts[order[kept + slack :]].sum() == 0
+    inside = counts[order[: kept - slack]]
+    expected = probability[: len(inside)] / probability[: len(inside)].sum() * inside.sum()
+    assert stats.chisquare(inside.double(), expected).pvalue > 0.001
+
+
+def test_a_seed_gives_the_same_sample_alone_and_in_a_batch(tiny):
+    driver, prompt = Driver(tiny("qwen3")), random_tokens(9)
+    (alone,) = driver.generate([prompt], 20, temperature=1.0, seed=7)
+    crowd = [driver.submit(prompt, 20, temperature=1.0, seed=seed) for seed in (5, 6, 7, 8)]
+    assert [driver.result(request).tokens == alone.tokens for request in crowd] == [False, False, True, False]
+
+
+def test_nan_fails_only_the_request_that_meets_it(tiny, reference, device):
+    driver = Driver(tiny("qwen3"), device, overlap=True, max_total_tokens=128)
+    driver.engine.backend.arena.live.tensors["embedding"][259] = torch.nan
+    bad, good = driver.submit([1, 259] * 20, 8), driver.submit(random_tokens(10), 8, logprobs=True)
+    assert (driver.result(bad).finished.reason, driver.result(bad).tokens) == ("error", [])
+    later = driver.generate([random_tokens(10)] * 4, 8, logprobs=True)  # these reuse its pages
+    for output in [driver.result(good), *later]:
+        assert len(output.tokens) == 8
+        assert_greedy(reference, random_tokens(10), output, 1e-4 if device == "cpu" else 0.08)
