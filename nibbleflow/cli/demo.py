@@ -1,0 +1,84 @@
+"""demo: the whole lifecycle on a small real model."""
+
+import logging
+import time
+from typing import Annotated, Any
+
+import typer
+
+from nibbleflow import settings
+from nibbleflow.cli import options
+from nibbleflow.cli.output import show
+from nibbleflow.cli.releasing import run_release
+from nibbleflow.errors import NibbleflowError
+
+log = logging.getLogger(__name__)
+MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
+MARGIN = 15.0
+SEEDED = "the demo needs an older version to reload from"
+GSM8K = {"dataset": "gsm8k", "num_shots": 3, "num_questions": 20, "max_new_tokens": 128}
+GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 40, "max_new_tokens": 48}
+
+
+def demo(
+    store: Annotated[
+        str | None, typer.Option(help="A folder or s3://BUCKET/PREFIX.", show_default="~/.nibbleflow/demo")
+    ] = None,
+    device: options.Device = options.DeviceName.auto,
+    as_json: options.Json = False,
+) -> None:
+    """Run the whole lifecycle on a small real model, with no set-up."""
+    started, store = time.monotonic(), store or str(settings.home() / "demo")
+    questions, note = _choose_questions()
+    log.info(note)
+    commit = _put_older_version_in_production(store)
+    outcome = run_release(
+        model=MODEL, name=NAME, revision=commit, margin=MARGIN, store=store, device=device.value, **questions
+    )
+    policy = (
+        f"a {MARGIN:g}-point margin, not the usual {settings.DEFAULT_MARGIN:g}: "
+        f"one of {outcome.result.source.total} questions is worth {100 / outcome.result.source.total:.1f}"
+    )
+    seconds = round(time.monotonic() - started)
+    rows = [
+        *outcome.summary(),
+        ("", ""),
+        ("Demo data", note),
+        ("Demo policy", policy),
+        ("Demo reload", "from an older version, made first with coarser scales, to the new one"),
+        ("Time", f"{seconds} s"),
+        ("Try next", f"nibbleflow serve --model-path {NAME}@{settings.PRODUCTION} --store {store}"),
+    ]
+    show(as_json, outcome.brief() | {"data": note, "policy": policy, "seconds": seconds}, rows)
+
+
+def _choose_questions() -> tuple[dict[str, Any], str]:
+    from nibbleflow.checkpoint.hub import HubOptions
+    from nibbleflow.evaluate.datasets import load_exam
+
+    try:
+        load_exam("gsm8k", None, 1, 1, HubOptions())
+    except NibbleflowError as error:
+        log.info(error)
+        return GENERATED, "the hub did not serve GSM8K, so these are easy generated word problems"
+    return GSM8K, f"the first {GSM8K['num_questions']} questions of GSM8K's test split"
+
+
+def _put_older_version_in_production(store: str) -> str | None:
+    """A reload needs something to replace. Returns the source's commit."""
+    from nibbleflow.quantize.rounding import round_coarsely
+    from nibbleflow.registry.locate import locate
+    from nibbleflow.registry.registry import Registry
+
+    registry = Registry(store)
+    if any(move.reason != SEEDED and move.number == 1 for move in registry.aliases(NAME).history()):
+        raise NibbleflowError(
+            f"{store} has a model named {NAME} that the demo did not make. Use another store."
+        )
+    source = locate(MODEL)
+    log.info("Making an older version for production to serve")
+    with settings.work_folder() as work:
+        manifest = round_coarsely(source, work / "older")
+        registry.push(work / "older", NAME, manifest)
+    registry.promote(NAME, manifest.version, settings.PRODUCTION, forced_because=SEEDED)
+    return source.commit

@@ -1,0 +1,59 @@
+"""The `nibbleflow` command: its table of commands, and how failures end."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from nibbleflow import __version__
+from nibbleflow.cli import checkpoints, demo, registry, releasing, serving
+from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.settings import log_to_stderr
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "release": releasing.release,
+    "fetch": checkpoints.fetch,
+    "verify": checkpoints.verify,
+    "quantize": checkpoints.quantize,
+    "serve": serving.serve,
+    "eval": serving.evaluate,
+    "push": registry.push,
+    "pull": registry.pull,
+    "promote": registry.promote,
+    "list": registry.list_models,
+    "history": registry.history,
+}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take an LLM checkpoint to a proven 4-bit (NVFP4) model in production."""
+    log_to_stderr()
+
+
+def main() -> None:
+    try:
+        app(prog_name="nibbleflow")
+    except (NibbleflowError, OSError) as error:
+        message = " ".join([str(error), *getattr(error, "__notes__", [])])
+        print(f"Error: {message}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message}))
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,72 @@
+"""Arguments that several commands share."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from nibbleflow.checkpoint.hub import HubOptions
+
+HUB, QUESTIONS = "Hub", "Evaluation"
+
+
+class DeviceName(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
+Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
+Name = Annotated[str, Option(help="The model's name in the store.", show_default=False)]
+Alias = Annotated[str, Option(help="The alias to move.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Device = Annotated[DeviceName, Option(help="Where to compute.")]
+Store = Annotated[
+    str | None,
+    Option(help="A folder or s3://BUCKET/PREFIX.", show_default="$NIBBLEFLOW_STORE or ~/.nibbleflow/store"),
+]
+
+Revision = Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=HUB)]
+CacheDir = Annotated[Path | None, Option(help="The hub cache, if not the standard one.", rich_help_panel=HUB)]
+Offline = Annotated[bool, Option("--offline", help="Use only what is cached.", rich_help_panel=HUB)]
+Token = Annotated[
+    str | None, Option(help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HUB)
+]
+
+Recipe = Annotated[str, Option(help="modelopt:CONFIG, for one of ModelOpt's NVFP4 configurations.")]
+Calibration = Annotated[
+    Path | None, Option(help="A text, JSONL or Parquet file.", show_default="built-in text")
+]
+
+Dataset = Annotated[
+    str, Option(help="gsm8k, gsm8k-platinum, word-problems or a file.", rich_help_panel=QUESTIONS)
+]
+Shots = Annotated[
+    str | None,
+    Option(help="A file of worked examples.", show_default="GSM8K's train split", rich_help_panel=QUESTIONS),
+]
+NumShots = Annotated[int, Option(min=0, help="Worked examples in each prompt.", rich_help_panel=QUESTIONS)]
+NumQuestions = Annotated[
+    int | None,
+    Option(min=1, help="Ask only the first so many.", show_default="all", rich_help_panel=QUESTIONS),
+]
+MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.", rich_help_panel=QUESTIONS)]
+
+
+def use_token(token: str | None) -> None:
+    """Through the environment, so that it is never a flow parameter or a child's argument."""
+    if token:
+        os.environ["HF_TOKEN"] = token
+
+
+def hub_options(
+    revision: str | None, cache_dir: Path | None, offline: bool, token: str | None
+) -> "HubOptions":
+    from nibbleflow.checkpoint.hub import HubOptions
+
+    use_token(token)
+    return HubOptions(revision, cache_dir, offline)

@@ -1,0 +1,1 @@
+"""Asks an engine word problems over HTTP, scores the answers, and judges a candidate."""

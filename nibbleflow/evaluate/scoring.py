@@ -1,0 +1,51 @@
+"""Finds the number that an answer gives."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+NEXT_QUESTION = "\nQuestion:"
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"[\u2212\u2010-\u2013\ufe63\uff0d]", "-"),
+        (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
+        (r"\\(?:text(?:bf|rm)?|math(?:bf|rm))\{([^{}]*)\}", r"\1"),
+        (r"\{,\}", ","),
+        (r"(?<=\d)(?:\\[,;: ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"\\[,;:! ]|\*\*(?!\d)|(?<!\d)\*\*|\\?\$|[€£]", ""),
+    )
+]
+# A hyphen after a word or a number is a dash or a subtraction, not a sign.
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/[1-9]\d*)?"
+)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+MAX_DIGITS = 100  # beyond this a model is only repeating itself
+
+
+def extract_answer(text: str) -> Fraction | None:
+    """The first number after `####`; else the one in the last \\boxed{}; else the last one."""
+    text = text.rpartition("</think>")[2]
+    if "<think>" in text:
+        return None
+    text = text.partition(NEXT_QUESTION)[0]
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    # A Markdown heading such as "#### Step 1" is not the marker.
+    marked = (match[0] for part in text.split("####")[1:] if (match := _NUMBER.match(part.lstrip(" :#\n"))))
+    boxed = [number for box in _BOXED.findall(text) for number in _NUMBER.findall(box)[-1:]]
+    found = next(marked, None) or (boxed or _NUMBER.findall(text) or [None])[-1]
+    if found is None or len(found) > MAX_DIGITS:
+        return None
+    numerator, _, denominator = found.replace(",", "").partition("/")
+    return Fraction(Decimal(numerator)) / int(denominator or 1)
+
+
+def gold_answer(text: str) -> Fraction | None:
+    """Stricter than for a model: a worked answer must mark its result, or be nothing but the number."""
+    if "####" in text or "\\boxed" in text or len(re.findall(r"\d[\d,./\u00a0\u2009\u202f]*", text)) == 1:
+        result = text.rpartition("####")[2]
+        # "1,5" or "1.234,5" may be a decimal comma; guessing would score against the wrong number.
+        return None if re.search(r"\d,(?!\d{3}(?!\d))\d|\.\d+[.,]\d", result) else extract_answer(text)
+    return None

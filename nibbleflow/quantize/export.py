@@ -1,0 +1,55 @@
+"""Makes a folder of NVFP4 shards a self-contained, verified checkpoint."""
+
+import json
+import shutil
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nibbleflow import __version__
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.formats import BLOCK, Nvfp4, declare
+from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
+from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, Parameter, parameters
+from nibbleflow.checkpoint.verify import verify
+from nibbleflow.errors import NibbleflowError
+
+
+def too_narrow(source: Checkpoint) -> list[Parameter]:
+    """Projections whose input width is not a whole number of blocks. They stay in 16 bits."""
+    found = parameters(source.description.architecture)
+    return [entry for entry in found if entry.quantizable and entry.columns and entry.columns % BLOCK]
+
+
+def library_versions(*names: str) -> dict[str, str]:
+    return {"nibbleflow": __version__} | {name: metadata.version(name) for name in ("torch", *names)}
+
+
+def finish_export(
+    folder: Path, source: Checkpoint, algorithm: str, packed: Collection[str], provenance: Provenance
+) -> Manifest:
+    """`packed` names the modules that the shards in `folder` hold in 4 bits."""
+    if not packed:
+        raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
+    matrices = (entry for entry in parameters(source.description.architecture) if entry.columns)
+    modules = {module for entry in matrices for module, _ in entry.modules()}
+    quantization = Nvfp4(algorithm, tuple(sorted({HEAD, EMBEDDING, *modules}.difference(packed))))
+    used_modelopt = provenance.libraries.get("nvidia-modelopt")
+    inline, sidecar = declare(quantization, {"name": "modelopt", "version": used_modelopt or "0"})
+    # The source's own spelling of its configuration is kept: older engines do not know transformers' newest.
+    _write_json(folder / CONFIG, (read_json(source.folder, CONFIG) or {}) | {"quantization_config": inline})
+    _write_json(folder / QUANT_CONFIG, sidecar)
+    for name in COMPANIONS:
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+    for shard in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CONFIG, shard)  # safetensors writes files that only their owner can read
+    manifest = build_manifest(verify(folder), provenance)
+    (folder / MANIFEST).write_bytes(manifest.to_bytes())
+    return manifest
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

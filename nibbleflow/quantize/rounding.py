@@ -1,0 +1,56 @@
+"""Weight-only NVFP4 by plain rounding, with no calibration and no ModelOpt: the demo's older version."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from nibbleflow.checkpoint.atomic import new_folder
+from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES, W4A16
+from nibbleflow.checkpoint.manifest import Manifest, Provenance
+from nibbleflow.checkpoint.nvfp4 import MAX_CODE, MIN_SCALE, Packed, encode
+from nibbleflow.checkpoint.parameters import parameters
+from nibbleflow.checkpoint.shards import SINGLE
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.quantize.export import finish_export, library_versions, too_narrow
+from nibbleflow.quantize.run import open_source
+
+LARGEST_POWER = 256.0  # of two that E4M3 holds
+
+
+def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
+    """Every block scale is a power of two, which is valid NVFP4 and less exact than ModelOpt's."""
+    source = open_source(snapshot)
+    tensors = {
+        name: t for shard in source.shards for name, t in load_file(source.folder / shard.name).items()
+    }
+    packed: list[str] = []
+    narrow = too_narrow(source)
+    for parameter in parameters(source.description.architecture):
+        if not parameter.quantizable or parameter in narrow:
+            continue
+        for fused in zip(*(parameter.modules_of(part) for part, _ in parameter.parts), strict=True):
+            largest = max(float(tensors[f"{module}.weight"].abs().max()) for module in fused) or 1.0
+            for module in fused:
+                stored = _round(
+                    tensors[f"{module}.weight"], torch.tensor(largest / (MAX_CODE * LARGEST_POWER))
+                )
+                tensors |= {
+                    f"{module}.{suffix}": t for suffix, t in zip(PACKED_SUFFIXES, stored, strict=True)
+                }
+            packed += fused
+    provenance = Provenance(
+        source=snapshot.model,
+        source_commit=snapshot.commit,
+        recipe="coarse rounding",
+        libraries=library_versions(),
+    )
+    with new_folder(out, source.size // 2) as draft:
+        save_file(tensors, draft / SINGLE, metadata={"format": "pt"})
+        return finish_export(draft, source, W4A16, packed, provenance)
+
+
+def _round(weight: torch.Tensor, global_scale: torch.Tensor) -> Packed:
+    needed = weight.abs().unflatten(1, (-1, BLOCK)).amax(dim=2).float() / (MAX_CODE * global_scale)
+    scales = needed.clamp(MIN_SCALE, LARGEST_POWER).log2().ceil().exp2()
+    return encode(weight, scales.to(torch.float8_e4m3fn), global_scale)
