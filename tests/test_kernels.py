@@ -1,4 +1,4 @@
-"""Triton kernels against their torch references: on a GPU in bf16, or else in Triton's interpreter in fp32."""
+"""Triton kernels against their torch references: on a GPU in bf16, or in Triton's interpreter in fp32."""
 
 import numpy as np
 import pytest
@@ -131,7 +131,7 @@ def test_sample(vocabulary):
 
 
 def random_plan(prefixes, rows, chunks=()):
-    """`prefixes` are lengths in pages; `rows` are (prefix or None, own tokens); `chunks` are (length, new)."""
+    """`prefixes` are in pages; `rows` are (prefix or None, own tokens); `chunks` are (length, new)."""
     unused = iter(np.random.default_rng(0).permutation(400))
 
     def spans(lengths):

@@ -19,7 +19,7 @@ from tests.support.models import (
 
 
 def assert_matches_transformers(folder, device):
-    """Prompts in chunks, then decoding behind a shared prefix. The reference reads the engine's own tokens."""
+    """Prompts in chunks, then decoding behind a shared prefix. The reference reads the same tokens."""
     model, prefix = reference_model(folder), random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
     driver = Driver(folder, device, chunked_prefill_size=70)

@@ -20,7 +20,9 @@ class PromptAttention:
             flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2") for _ in range(2)
         ]
 
-    def prepare(self, plan: AttentionPlan) -> flashinfer.BatchPrefillWithPagedKVCacheWrapper:
+    def prepare(
+        self, plan: AttentionPlan, causal: bool = True
+    ) -> flashinfer.BatchPrefillWithPagedKVCacheWrapper:
         def pinned(array: Ints) -> torch.Tensor:
             return torch.tensor(array, dtype=torch.int32).pin_memory()
 
@@ -31,7 +33,7 @@ class PromptAttention:
                 pinned, (plan.prompt_starts, prompts.starts, prompts.pages, (prompts.lengths - 1) % PAGE + 1)
             ),
             *self._shape,
-            causal=True,
+            causal=causal,
             sm_scale=self._scale,
             q_data_type=torch.bfloat16,
         )

@@ -88,7 +88,7 @@ class Nvfp4Matrix:
         return self.humming(compiled_tiles(self.shape)[blocks.size], inputs, pairs, blocks)
 
     def humming(
-        self, kernel: torch.Tensor, inputs: torch.Tensor, pairs: int, blocks: Blocks | None
+        self, kernel: torch.Tensor, inputs: torch.Tensor, pairs: int, blocks: Blocks | None, **more: Any
     ) -> torch.Tensor:
         return ops.launch_kernel(
             configs=kernel,
@@ -100,6 +100,7 @@ class Nvfp4Matrix:
             num_tokens_padded=blocks and blocks.padded_pairs,
             top_k=pairs // len(inputs),
             **self._humming,
+            **more,
         )
 
     def skinny(

@@ -48,7 +48,8 @@ def humming_dense(tile: tuple[int, int]) -> dict[str, Any]:
 
 def humming_experts(block: int, columns: int) -> dict[str, Any]:
     wide = block <= 64 and columns % 512 == 0
-    extra = {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
+    gathered = {"use_tma_a": False, "use_tma_c": False}  # rows are picked by index, which TMA cannot do
+    extra = gathered | {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
     return _humming(block, 512 if wide else 256) | extra | {"num_ctas_per_sm": 1}
 
 

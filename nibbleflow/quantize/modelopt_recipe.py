@@ -93,6 +93,7 @@ def _calibrate_and_export(
         device_map=device,
         use_safetensors=True,
         trust_remote_code=False,
+        experts_implementation="eager" if too_narrow(source) else None,  # grouped products need aligned rows
     )
 
     def read_calibration(model: Any) -> None:

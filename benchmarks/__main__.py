@@ -1,0 +1,65 @@
+"""Runs the named sections, or all that this machine can."""
+
+import argparse
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks import synthetic
+from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.evaluate.datasets import load_exam
+from nibbleflow.registry.locate import locate
+from nibbleflow.settings import log_to_stderr
+
+ON_GPU = torch.cuda.is_available()
+SECTIONS = ("kernels", "serving", "breakdown", "versus")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if ON_GPU else ["versus"])
+    parser.add_argument(
+        "--checkpoints", type=Path, help="keeps the synthetic checkpoints A and B between runs"
+    )
+    parser.add_argument("--layers", type=int, default=48, help="of the synthetic checkpoints")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dataset", default="gsm8k")
+    parser.add_argument("--shots")
+    parser.add_argument("--num-questions", type=int, default=None if ON_GPU else 32)
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--batch-size", type=int, default=256 if ON_GPU else 8, help="transformers' batch")
+    arguments = parser.parse_args()
+    log_to_stderr()
+    with TemporaryDirectory() as scratch:
+        arguments.checkpoints = arguments.checkpoints or Path(scratch)
+        if len(arguments.only) == 1:
+            _run(arguments.only[0], arguments)
+            return
+        for section in arguments.only:  # a process each, so that each has the whole card
+            flags = [*sys.argv[1:], f"--checkpoints={arguments.checkpoints}", "--only", section]
+            subprocess.run([sys.executable, "-m", "benchmarks", *flags], check=True)
+
+
+def _run(section: str, arguments: argparse.Namespace) -> None:
+    def checkpoint(seed: int) -> Path:
+        folder = arguments.checkpoints / "AB"[seed]
+        return folder if folder.exists() else synthetic.write_checkpoint(folder, seed, arguments.layers)
+
+    if section != "versus" and not ON_GPU:
+        raise SystemExit(f"The section {section} needs a GPU.")
+    run = import_module(f"benchmarks.{section}").run
+    if section == "kernels":
+        run()
+    elif section == "versus":
+        exam = load_exam(arguments.dataset, arguments.shots, 8, arguments.num_questions, HubOptions())
+        device = "cuda" if ON_GPU else "cpu"
+        run(locate(arguments.model).path, exam, arguments.max_new_tokens, device, arguments.batch_size)
+    else:
+        run(checkpoint(0))
+
+
+main()

@@ -1,0 +1,63 @@
+"""Few-shot GSM8K on a real model: the engine beside transformers' batched generation."""
+
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from scipy.stats import binomtest
+
+from benchmarks.report import print_table
+from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.evaluate.datasets import Exam
+from nibbleflow.evaluate.run import evaluate
+from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
+
+
+def run(model: Path, exam: Exam, max_new_tokens: int, device: str, batch_size: int) -> None:
+    """Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU."""
+    with EngineProcess(model, device) as engine:
+        ours = evaluate(engine.wait_until_ready(), exam, max_new_tokens)
+    texts, seconds = _generate_with_transformers(model, exam.prompts(), max_new_tokens, device, batch_size)
+    theirs = [
+        extract_answer(text) == problem.answer for text, problem in zip(texts, exam.problems, strict=True)
+    ]
+    pairs = [(answer.correct, other) for answer, other in zip(ours.answers, theirs, strict=True)]
+    gained, lost = pairs.count((True, False)), pairs.count((False, True))
+    same = sum(answer.output == text for answer, text in zip(ours.answers, texts, strict=True))
+    rows = [
+        ("nibbleflow", ours.seconds, ours.correct),
+        (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(theirs)),
+    ]
+    title = (
+        f"{ours.total} questions of {exam.name}, {len(exam.shots)} shots, {max_new_tokens} tokens, {device}"
+    )
+    print_table(title, ["Generator", "Seconds", "Correct"], rows)
+    p_value = binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
+    print(f"\n{seconds / ours.seconds:.1f} times faster; {same} identical answers;", end=" ")
+    print(f"{gained} gained and {lost} lost (two-sided exact p = {p_value:.2f}).", flush=True)
+
+
+def _generate_with_transformers(
+    folder: Path, prompts: list[str], max_new_tokens: int, device: str, batch_size: int
+) -> tuple[list[str], float]:
+    """With what a careful user would do: prompts sorted by length, and stopping at the stop string."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+    stop = transformers.StoppingCriteriaList([transformers.StopStringCriteria(tokenizer, NEXT_QUESTION)])
+    # cuDNN's attention builds a plan for every new length, which makes generation several times slower.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def generate(texts: list[str], new_tokens: int) -> list[str]:
+        inputs = tokenizer(texts, padding=True, return_tensors="pt").to(device)
+        tokens = model.generate(**inputs, max_new_tokens=new_tokens, do_sample=False, stopping_criteria=stop)
+        decoded = tokenizer.batch_decode(tokens[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return [text.partition(NEXT_QUESTION)[0] for text in decoded]
+
+    generate(["Warming", "Warming up"], 2)
+    ordered, answers, started = sorted(prompts, key=len), {}, time.perf_counter()
+    for start in range(0, len(ordered), batch_size):
+        batch = ordered[start : start + batch_size]
+        answers |= zip(batch, generate(batch, max_new_tokens), strict=True)
+    return [answers[prompt] for prompt in prompts], time.perf_counter() - started

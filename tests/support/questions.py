@@ -1,0 +1,27 @@
+"""Question files, and GSM8K as the hub lays it out."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+
+
+def sums(first, count):
+    return [
+        {"question": f"{n} + 1?", "answer": f"It is {n + 1}.\n#### {n + 1}"}
+        for n in range(first, first + count)
+    ]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def publish_questions(hub, repo, folder, **splits):
+    for split, rows in splits.items():
+        (folder / "main").mkdir(parents=True, exist_ok=True)
+        pyarrow.parquet.write_table(
+            pyarrow.Table.from_pylist(rows), folder / f"main/{split}-00000-of-00001.parquet"
+        )
+    hub.publish(f"datasets/{repo}", folder)

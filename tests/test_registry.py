@@ -1,0 +1,140 @@
+"""The registry behaves alike on a folder and on S3."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from nibbleflow.checkpoint.manifest import read_manifest
+from nibbleflow.checkpoint.verify import verify
+from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError, UsageError
+from nibbleflow.registry.locate import locate
+from nibbleflow.registry.registry import Registry
+from nibbleflow.registry.storage import open_storage
+from tests.support.models import editing_json, flip_byte
+from tests.support.services import cli
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
+    return (
+        str(tmp_path / "a store")
+        if request.param == "folder"
+        else f"s3://{request.getfixturevalue('bucket').name}/a/b/"
+    )
+
+
+def push(store, folder):
+    Registry(store).push(folder, "m", manifest := read_manifest(folder))
+    return manifest
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_version_comes_back_whole_by_any_name(store, tiny, tmp_path):
+    manifest, registry = push(store, tiny(nvfp4=True)), Registry(store)
+    registry.promote("m", manifest.version, "production", "first")
+    registry.pull("m", registry.resolve("m", "production"), tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tiny(nvfp4=True))
+    for model in (f"m@{manifest.version}", "m@production", registry.location("m", manifest.version)):
+        assert contents(locate(model, store).path) == contents(tiny(nvfp4=True))
+    with pytest.raises(NibbleflowError, match="m@staging is not in the store"):
+        locate("m@staging", store)
+
+
+def test_a_flipped_stored_bit_is_caught_and_pushing_again_mends_it(store, tiny, tmp_path):
+    manifest, bad = (
+        push(store, tiny(nvfp4=True)),
+        Path(shutil.copy(tiny(nvfp4=True) / "model.safetensors", tmp_path)),
+    )
+    flip_byte(bad)
+    open_storage(store).upload(f"models/m/versions/{manifest.version}/model.safetensors", bad)
+    with pytest.raises(CheckpointError, match=r"model.safetensors: its content differs"):
+        Registry(store).pull("m", manifest, tmp_path / "out")
+    assert not list(tmp_path.glob("*out*"))
+    Registry(store).pull("m", push(store, tiny(nvfp4=True)), tmp_path / "out")
+    assert len(Registry(store).versions("m")) == 1
+
+
+def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):
+    folder = shutil.copytree(tiny(nvfp4=True), tmp_path / "model")
+    flip_byte(folder / "model.safetensors")  # as if rewritten after it was hashed
+    with pytest.raises(CheckpointError, match="changed while"):
+        push(store, folder)
+    assert Registry(store).versions("m") == []
+
+
+def test_promotion_needs_a_pass_or_a_reason_and_keeps_its_history(store, tiny):
+    registry, (one, two) = (
+        Registry(store),
+        (push(store, tiny(seed=seed, nvfp4=True)).version for seed in (0, 1)),
+    )
+    evidence = registry.add_result("m", one, {"verdict": {"outcome": "pass"}})
+    for outcome in ("pass", "fail"):
+        registry.add_result("m", two, {"verdict": {"outcome": outcome}})
+    with pytest.raises(NibbleflowError, match="--force"):
+        registry.promote("m", two, "production")
+    for version, reason in ((one, None), (one, None), (two, "urgent"), (one, None)):
+        registry.promote("m", version, "production", reason)
+    moves = [(move.previous, move.version, move.evidence) for move in registry.aliases("m").history()]
+    assert moves == [(None, one, evidence), (one, two, None), (two, one, evidence)]
+
+
+def test_racing_promotions_have_one_winner(store):
+    if store.startswith("s3") and not shutil.which("minio"):
+        pytest.skip("moto's conditional writes are not atomic; install MinIO")
+    aliases = Registry(store).aliases("m")
+    with ThreadPoolExecutor(16) as pool:
+        moves = [pool.submit(aliases.move, "production", f"{n:012x}", None, "race", None) for n in range(16)]
+    assert [move.result() for move in moves if not move.exception()] == aliases.history()
+    assert sum("Someone else moved" in str(move.exception()) for move in moves) == 15
+
+
+@pytest.mark.parametrize("name", ["../up", "a/b", "", ".hidden", "a@b", "x" * 101, "new\nline"])
+def test_a_name_cannot_leave_the_store(tiny, tmp_path, name):
+    with pytest.raises(UsageError):
+        Registry(str(tmp_path)).push(tiny(nvfp4=True), name, read_manifest(tiny(nvfp4=True)))
+
+
+def test_a_manifest_cannot_leave_its_folder_or_come_from_the_future(tiny, tmp_path):
+    folder = shutil.copytree(tiny(nvfp4=True), tmp_path / "model")
+    with editing_json(folder / "nibbleflow.json") as manifest:
+        manifest["files"]["../escape"] = manifest["files"]["config.json"]
+    with pytest.raises(CheckpointError, match="not the name of a file"):
+        read_manifest(folder)
+    with editing_json(folder / "nibbleflow.json") as manifest:
+        manifest["format_version"] = 2
+    with pytest.raises(UnsupportedError, match="Upgrade nibbleflow"):
+        read_manifest(folder)
+
+
+def test_a_plain_model_folder_in_a_bucket(bucket, tiny):
+    for path in tiny().iterdir():
+        bucket.upload_file(str(path), f"team/llama/{path.name}")
+    assert contents(verify(locate(f"s3://{bucket.name}/team/llama").path).folder) == contents(tiny())
+    with pytest.raises(NibbleflowError, match="NoSuchBucket"):
+        Registry("s3://no-such-bucket").names()
+
+
+def test_an_s3_server_that_is_down_is_a_transient_error(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with pytest.raises(UnreachableError, match="S3 did not answer"):
+        Registry("s3://bucket").names()
+
+
+def test_the_commands(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("NIBBLEFLOW_STORE", str(tmp_path / "store"))
+    version = cli("push", tiny(), "--name", "m", "--json")["version"]
+    assert "--force" in cli("promote", f"m@{version}", status=1)
+    assert "--reason" in cli("promote", f"m@{version}", "--force", status=2)
+    cli("promote", f"m@{version}", "--force", "--reason", "by \x1b[2J\nhand")
+    assert cli("history", "m").splitlines()[1].endswith("forced: by  [2J hand")
+    assert [(v["version"], v["aliases"]) for v in cli("list", "--json")["versions"]] == [
+        (version, ["production"])
+    ]
+    cli("pull", "m@production", tmp_path / "out")
+    assert contents(tmp_path / "out").items() > contents(tiny()).items()

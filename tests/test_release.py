@@ -1,0 +1,157 @@
+"""The whole flow, with real engines, a real Prefect server and S3 on loopback."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from nibbleflow.registry.registry import Registry
+from tests.support.questions import publish_questions, sums, write_jsonl
+from tests.support.services import cli, running
+
+SHORT = ["--num-shots", 2, "--max-new-tokens", 4, "--device", "cpu"]
+
+
+@pytest.fixture
+def prefect(prefect_server, monkeypatch, tmp_path):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
+    yield prefect_server
+    assert not list((tmp_path / "home").glob("work/*"))
+    assert not [
+        p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])
+    ]
+
+
+def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path):
+    publish_questions(hub, "openai/gsm8k", tmp_path / "gsm8k", train=sums(50, 4), test=sums(0, 6))
+    store, releases = f"s3://{bucket.name}/team", []
+    for seed in (0, 1):
+        commit = hub.publish("owner/moe", tiny("qwen3_moe", seed))
+        releases.append(
+            cli(
+                "release",
+                "owner/moe",
+                "--name",
+                "Moe.v1",
+                "--store",
+                store,
+                "--margin",
+                100,
+                *SHORT,
+                "--json",
+            )
+        )
+    first, second = releases
+    assert first["reload"]["seconds"] is None and "first release" in first["reload"]["cold_start_reason"]
+    assert (
+        second["reload"]["from_weights"]
+        == first["candidate"]["weight_version"]
+        != second["candidate"]["weight_version"]
+    )
+    assert second["commit"] == commit and second["promoted"] and second["candidate"]["total"] == 6
+
+    moves = Registry(store).aliases("Moe.v1").history()
+    assert [move.version for move in moves] == [first["version"], second["version"]]
+    stored = json.loads(bucket.Object(f"team/{moves[1].evidence}").get()["Body"].read())
+    assert len(stored["source"]["answers"]) == 6 and "NVFP4" in stored["candidate"]["engine"]
+    cli("pull", "Moe.v1@production", tmp_path / "pulled", "--store", store)
+    manifest = json.loads((tmp_path / "pulled" / "nibbleflow.json").read_text())
+    assert (
+        manifest["provenance"]["source_commit"] == commit
+        and manifest["results"]["verdict"] == second["verdict"]
+    )
+
+
+def test_a_worse_candidate_is_stored_but_not_promoted(prefect, tiny, tmp_path):
+    """The right answers are whatever the source says, and a random model's NVFP4 form says something else."""
+    rows, store = sums(0, 100), tmp_path / "store"
+    flags = [
+        "--dataset",
+        write_jsonl(tmp_path / "q.jsonl", rows),
+        "--num-shots",
+        0,
+        "--max-new-tokens",
+        64,
+        "--device",
+        "cpu",
+    ]
+    said = cli("eval", tiny("qwen2"), *flags, "--json")["answers"]
+    write_jsonl(
+        tmp_path / "q.jsonl", [{"question": a["question"], "answer": a["given"]} for a in said if a["given"]]
+    )
+    old = cli("push", tiny(nvfp4=True), "--name", "m", "--store", store, "--json")["version"]
+    Registry(str(store)).promote("m", old, "production", "another architecture")
+
+    release = cli("release", tiny("qwen2"), "--name", "m", "--store", store, *flags, "--json", status=1)
+    assert (
+        release["source"]["accuracy"] == 1
+        and release["verdict"]["outcome"] == "fail"
+        and not release["promoted"]
+    )
+    assert release["reload"]["cold_start_reason"].startswith("restart needed")
+    assert Registry(str(store)).resolve("m", "production").version == old
+    assert cli("verify", release["checkpoint_url"], "--json")["hashes_checked"]
+
+
+def test_a_failure_is_one_message_and_stores_nothing(prefect, hub, tmp_path):
+    flags = ["--name", "m", "--dataset", "word-problems", "--store", tmp_path / "store", "--json"]
+    assert "refused model owner/none" in cli("release", "owner/none", *flags, status=1)["error"]
+    assert len(hub.requests) == 1 and not (tmp_path / "store").exists()
+
+
+def test_prefect_yaml_deploys_and_a_worker_runs_it(prefect, tiny, tmp_path):
+    def run(*arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=Path(__file__).parents[1], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log").read_text()
+        return done.stdout + done.stderr
+
+    (tmp_path / "log").touch()
+    # `prefect work-pool create` would make the server call GitHub.
+    pool = """
+from prefect import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.workers.process import ProcessWorker
+template = ProcessWorker.get_default_base_job_template()
+pool = WorkPoolCreate(name="nibbleflow", type="process", base_job_template=template)
+get_client(sync_client=True).create_work_pool(pool)"""
+    run("-c", pool)
+    run("-m", "prefect", "--no-prompt", "deploy", "--all")
+    parameters = {
+        "model": str(tiny()),
+        "name": "m",
+        "store": str(tmp_path / "store"),
+        "dataset": "word-problems",
+    }
+    parameters |= {"num_shots": 1, "num_questions": 3, "max_new_tokens": 4, "margin": 100, "device": "cpu"}
+    worker = [
+        sys.executable,
+        "-m",
+        "prefect",
+        "worker",
+        "start",
+        "--pool",
+        "nibbleflow",
+        "--install-policy",
+        "never",
+    ]
+    with running(worker, tmp_path / "log", PREFECT_WORKER_QUERY_SECONDS="1"):
+        run(
+            "-m",
+            "prefect",
+            "deployment",
+            "run",
+            "release/default",
+            "--params",
+            json.dumps(parameters),
+            "--watch",
+            "--watch-interval",
+            "1",
+        )
+    assert Registry(str(tmp_path / "store")).resolve("m", "production").provenance.source == str(tiny())
+    assert "engine: Ready at" in (tmp_path / "log").read_text()
