@@ -16,7 +16,7 @@ from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
-SECTIONS = ("kernels", "serving", "breakdown", "versus")
+SECTIONS = ("kernels", "serving", "reload", "breakdown", "versus")
 
 
 def main() -> None:
@@ -58,6 +58,8 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
         exam = load_exam(arguments.dataset, arguments.shots, 8, arguments.num_questions, HubOptions())
         device = "cuda" if ON_GPU else "cpu"
         run(locate(arguments.model).path, exam, arguments.max_new_tokens, device, arguments.batch_size)
+    elif section == "reload":
+        run(checkpoint(0), checkpoint(1))
     else:
         run(checkpoint(0))
 

@@ -50,6 +50,18 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(
+    params=[
+        pytest.param({"device": "cpu"}, id="cpu"),
+        pytest.param({"device": "cuda", "staging": "device"}, id="cuda", marks=pytest.mark.gpu),
+        pytest.param({"device": "cuda", "staging": "host"}, id="cuda-host-staging", marks=pytest.mark.gpu),
+    ]
+)
+def placement(request):
+    """Engine options for each place where a reload can be staged."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference material that is kept beside the repository, not in it."""

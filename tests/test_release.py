@@ -8,7 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.registry.registry import Registry
+from tests.support.models import VOCABULARY, copy_of, editing_tensors
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli, running
 
@@ -68,25 +70,28 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
 
 def test_a_worse_candidate_is_stored_but_not_promoted(prefect, tiny, tmp_path):
     """The right answers are whatever the source says, and a random model's NVFP4 form says something else."""
-    rows, store = sums(0, 100), tmp_path / "store"
+    rows, store, source = sums(0, 30), tmp_path / "store", copy_of(tiny("qwen2"), tmp_path / "source")
+    with editing_tensors(source) as tensors:
+        digits = load_tokenizer(source).encode("123456789").ids
+        tensors["lm_head.weight"][[token not in digits for token in range(VOCABULARY)]] = 0
     flags = [
         "--dataset",
         write_jsonl(tmp_path / "q.jsonl", rows),
         "--num-shots",
         0,
         "--max-new-tokens",
-        64,
+        12,
         "--device",
         "cpu",
     ]
-    said = cli("eval", tiny("qwen2"), *flags, "--json")["answers"]
+    said = cli("eval", source, *flags, "--json")["answers"]
     write_jsonl(
         tmp_path / "q.jsonl", [{"question": a["question"], "answer": a["given"]} for a in said if a["given"]]
     )
     old = cli("push", tiny(nvfp4=True), "--name", "m", "--store", store, "--json")["version"]
     Registry(str(store)).promote("m", old, "production", "another architecture")
 
-    release = cli("release", tiny("qwen2"), "--name", "m", "--store", store, *flags, "--json", status=1)
+    release = cli("release", source, "--name", "m", "--store", store, *flags, "--json", status=1)
     assert (
         release["source"]["accuracy"] == 1
         and release["verdict"]["outcome"] == "fail"

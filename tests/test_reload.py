@@ -5,10 +5,16 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from tests.support.driver import Driver, random_tokens
-from tests.support.models import all_tensors, copy_of, editing_json, editing_tensors, flip_byte
+from tests.support.models import (
+    all_tensors,
+    copy_of,
+    editing_json,
+    editing_tensors,
+    flip_byte,
+    split_across_shards,
+)
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -30,7 +36,7 @@ def test_there_and_back_equals_cold_starts(tiny, family, nvfp4, device):
 
     assert driver.reload(b).details["weight_version"] == cold_b.engine.info["weight_version"]
     assert signatures(driver) == on_b
-    assert backend.arena.checksum() == cold_b.engine.backend.arena.checksum()
+    assert driver.checksum() == cold_b.checksum()
     assert driver.reload(a).success
     assert signatures(driver) == on_a
     assert backend.arena.live.buffer.data_ptr() == address
@@ -156,18 +162,17 @@ def test_a_stored_head_that_equals_the_tied_embedding_is_accepted(tiny, tmp_path
     assert driver.reload(b).success and driver.signature() == Driver(tiny(seed=1), device).signature()
 
 
+def test_a_tied_head_follows_the_new_embedding(tiny, device):
+    driver = Driver(tiny(), device)
+    assert "lm_head.weight" not in all_tensors(tiny(seed=1))
+    assert driver.reload(tiny(seed=1)).success
+    assert driver.signature() == Driver(tiny(seed=1), device).signature()
+
+
 def test_fused_parts_may_lie_in_different_shards(tiny, tmp_path, device, monkeypatch):
     monkeypatch.setattr("nibbleflow.engine.weights.plan.UNIT_BYTES", 50_000)
     whole = tiny("qwen3_moe", 1, nvfp4=True)
-    split, tensors = copy_of(whole, tmp_path / "split"), all_tensors(whole)
-    (split / "model.safetensors").unlink()
-    for shard in (1, 2, 3):
-        held = {
-            n: t
-            for n, t in tensors.items()
-            if shard == (1 if "q_proj" in n else 3 if "self_attn" in n else 1 + len(n) % 3)
-        }
-        save_file(held, split / f"model-{shard:05}-of-00003.safetensors")
+    split = split_across_shards(whole, tmp_path / "split")
     driver = Driver(tiny("qwen3_moe", nvfp4=True), device)
     assert driver.reload(split).success and driver.signature() == Driver(whole, device).signature()
 
@@ -179,8 +184,7 @@ def test_running_requests_finish_on_their_weights_and_no_cached_token_survives(t
     running = driver.submit(prompt, 300)
     driver.engine.advance()
     reload = driver.command("reload", model_path=str(b), weight_version="second")
-    driver.engine.advance()
-    driver.engine._reloads[0].preparation.result()
+    driver.await_preparation()
     held = driver.submit(prompt, 5)
     assert driver.reply(reload).success
     assert driver.outputs[running].tokens == on_a.tokens

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.server.text import Detokenizer
-from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.errors import NibbleflowError
 from tests.support.models import copy_of, editing_json, editing_tensors, reference_logprobs, reference_model
 from tests.support.services import answers, cli, eventually, free_port, running
 
@@ -199,32 +199,10 @@ def test_many_clients_at_once(http):
 def test_a_client_that_leaves_frees_the_engine(http, engine):
     body = json.dumps({"text": "a", "sampling_params": GREEDY | {"max_new_tokens": 1000, "n": 8000}})
     with socket.create_connection(("127.0.0.1", httpx.URL(engine.url).port)) as connection:
-        head = f"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+        head = "POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         eventually(lambda: http.get("/flush_cache").status_code == 400)
     eventually(lambda: http.post("/flush_cache").text.startswith("Cache flushed."), 20)
-
-
-def test_reloading_over_http(engine, tiny):
-    def served():
-        (reply,) = engine.client.generate(["hi"], GREEDY | {"max_new_tokens": 8})
-        return (
-            reply["output_ids"],
-            reply["meta_info"]["weight_version"],
-            engine.client.model_info()["model_path"],
-        )
-
-    before = served()
-    assert engine.client.reload(str(tiny("qwen2", 1)), "step-7").weight_version == "step-7"
-    after = served()
-    assert after[0] != before[0] and after[1:] == ("step-7", str(tiny("qwen2", 1)))
-    with pytest.raises(NibbleflowError, match=r"HTTP 400.*no such folder"):
-        engine.client.reload("/no/such/folder")
-    with pytest.raises(RestartNeededError, match="qk_norm"):
-        engine.client.reload(str(tiny("qwen3")))
-    assert served() == after
-    engine.client.reload(str(tiny("qwen2")))
-    assert served() == before
 
 
 def gone(processes):

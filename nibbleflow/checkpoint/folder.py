@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import TOKENIZER, Description, describe, unreadable
+from nibbleflow.checkpoint.description import CONFIG, TOKENIZER, Description, describe, unreadable
 from nibbleflow.checkpoint.inventory import inventory_faults
 from nibbleflow.checkpoint.shards import (
     INDEX,
@@ -26,6 +26,7 @@ class Checkpoint:
     description: Description
     shards: tuple[Shard, ...]
     tensors: Mapping[str, StoredTensor]
+    partial: bool = False
 
     @property
     def size(self) -> int:
@@ -33,24 +34,33 @@ class Checkpoint:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    description, shards, faults = describe(folder), [], []
+    return _open(folder, describe(folder), partial=False)
+
+
+def open_partial(folder: Path, base: Description) -> Checkpoint:
+    """Some of the tensors of a model like `base`. The folder needs no configuration and no tokenizer."""
+    return _open(folder, describe(folder) if (folder / CONFIG).exists() else base, partial=True)
+
+
+def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
+    shards, faults = [], []
     for name in shard_names(folder, [path.name for path in folder.iterdir()]):
         try:
             shards.append(read_shard(folder / name))
         except ValueError as error:
             faults.append(Fault(name, str(error)))
-    tensors, found = _take_stock(description, tuple(shards), read_index(folder), all_read=not faults)
+    tensors, found = _take_stock(description, tuple(shards), read_index(folder), not faults, partial)
     faults += found
-    if problem := unreadable(folder / TOKENIZER):
+    if not partial and (problem := unreadable(folder / TOKENIZER)):
         faults.append(Fault(TOKENIZER, problem))
     if faults:
         raise CheckpointError(folder, faults)
-    return Checkpoint(folder, description, tuple(shards), tensors)
+    return Checkpoint(folder, description, tuple(shards), tensors, partial)
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def _take_stock(
-    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool
+    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
 ) -> tuple[dict[str, StoredTensor], list[Fault]]:
     """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
     tensors: dict[str, StoredTensor] = {}
@@ -66,7 +76,7 @@ def _take_stock(
         tensors |= held
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return tensors, faults
-    faults = inventory_faults(description, tensors)
+    faults = inventory_faults(description, tensors, partial)
     for name, shard_name in parse_index(index).shard_of.items() if index else ():
         if name in tensors and tensors[name].shard != shard_name:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))

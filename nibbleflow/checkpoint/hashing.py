@@ -18,7 +18,9 @@ class FileRecord(BaseModel, frozen=True):
 
 
 def block_digest(block: bytes | memoryview) -> bytes:
-    return xxhash.xxh3_128_digest(block)  # type: ignore[arg-type]
+    digest = xxhash.xxh3_128()
+    digest.update(block)  # type: ignore[arg-type]  # unlike the one-call form, this releases the GIL
+    return digest.digest()
 
 
 def file_digest(block_digests: Iterable[bytes]) -> str:
@@ -28,6 +30,11 @@ def file_digest(block_digests: Iterable[bytes]) -> str:
 def weight_version(shard_digests: Mapping[str, str]) -> str:
     """The identity of a checkpoint's weights, from each shard's `file_digest`."""
     return xxhash.xxh3_64_hexdigest("".join(sorted(shard_digests.values())).encode())
+
+
+def patched_version(base: str, patch: str) -> str:
+    """The identity of weights after a partial update."""
+    return xxhash.xxh3_64_hexdigest(f"{base}+{patch}".encode())
 
 
 def record_file(path: Path) -> FileRecord:

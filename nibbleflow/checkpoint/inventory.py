@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.checkpoint.formats import BLOCK
+from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES
 from nibbleflow.checkpoint.parameters import HEAD, parameters
 from nibbleflow.checkpoint.shards import StoredTensor
 from nibbleflow.errors import Fault
@@ -35,9 +35,12 @@ def needed_tensors(description: Description) -> Iterator[tuple[str, Need]]:
                 yield f"{module}.input_scale", scalar
 
 
-def inventory_faults(description: Description, stored: Mapping[str, StoredTensor]) -> list[Fault]:
-    """Every stored tensor is needed or ignored by rule, and every needed one is there."""
+def inventory_faults(
+    description: Description, stored: Mapping[str, StoredTensor], partial: bool = False
+) -> list[Fault]:
+    """Every stored tensor is needed or ignored by rule, and, unless `partial`, every needed one is there."""
     model, needed = description.architecture, dict(needed_tensors(description))
+    gaps = _partial_gaps(description, needed, stored) if partial else []
     if model.tied_head and f"{HEAD}.weight" in stored:
         needed[f"{HEAD}.weight"] = Need(FLOATS, (model.vocab_size, model.hidden_size))
     faults = [
@@ -49,13 +52,31 @@ def inventory_faults(description: Description, stored: Mapping[str, StoredTensor
     ]
     for name, need in needed.items():
         if (tensor := stored.get(name)) is None:
-            faults.append(Fault(name, "missing"))
+            faults += [] if partial else [Fault(name, "missing")]
         elif tensor.dtype not in need.dtypes:
             faults.append(Fault(name, _wrong_type(description, tensor.dtype, need)))
         elif tensor.shape != need.shape and (tensor.shape, need.shape) != ((1,), ()):
             faults.append(Fault(name, f"shape {list(tensor.shape)}, expected {list(need.shape)}"))
     extra = sorted(name for name in stored.keys() - needed.keys() if not IGNORED.fullmatch(name))
-    return faults + [Fault(name, f"not a tensor of {description.format} {model.name}") for name in extra]
+    faults += [Fault(name, f"not a tensor of {description.format} {model.name}") for name in extra]
+    return faults + gaps
+
+
+def _partial_gaps(
+    description: Description, needed: Mapping[str, Need], stored: Mapping[str, StoredTensor]
+) -> list[Fault]:
+    used = [name for name in stored if name in needed and not IGNORED.fullmatch(name)]
+    if not used:
+        return [Fault("the partial update", "none of its tensors is one of the model's weights")]
+    # New codes under old scales would be garbage that no later check could notice.
+    modules = sorted(description.packed_modules.intersection(name.rpartition(".")[0] for name in used))
+    return [
+        Fault(f"{module}.{suffix}", "missing; a quantized module is replaced whole")
+        for module in modules
+        if any(f"{module}.{suffix}" in stored for suffix in PACKED_SUFFIXES)  # it may bring only a bias
+        for suffix in PACKED_SUFFIXES
+        if f"{module}.{suffix}" not in stored
+    ]
 
 
 def _wrong_type(description: Description, dtype: str, need: Need) -> str:

@@ -1,19 +1,24 @@
-"""The HTTP client through which flows reach an engine, ours or SGLang."""
+"""The HTTP client through which trainers and flows reach an engine, ours or SGLang."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import httpx
 
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
 
+PauseMode = Literal["abort", "retract", "in_place"]
+
 
 @dataclass(frozen=True)
 class Reloaded:
     weight_version: str
-    seconds: float
+    seconds: float  # as the caller saw it
+    phases: dict[str, float]  # as the engine timed them; empty from SGLang
 
 
 def describe_path(info: Mapping[str, Any]) -> str:
@@ -71,18 +76,52 @@ class EngineClient:
         self._request("POST", "/flush_cache")
 
     def reload(
-        self, model_path: str, weight_version: str | None = None, abort_requests: bool = False
+        self,
+        model_path: str | Path,
+        weight_version: str | None = None,
+        *,
+        abort_requests: bool = False,
+        partial: bool = False,
+        revision: str | None = None,
     ) -> Reloaded:
         """Raises RestartNeededError if the checkpoint is sound but does not fit the running engine."""
         body = {
-            "model_path": model_path,
+            # The engine has a working folder of its own.
+            "model_path": str(model_path.absolute()) if isinstance(model_path, Path) else model_path,
+            "partial": partial,
+            "revision": revision,
             "weight_version": weight_version,
             "abort_all_requests": abort_requests,
         }
         started = time.perf_counter()
         reply = self._json(self._request("POST", "/update_weights_from_disk", body))
         seconds = time.perf_counter() - started
-        return Reloaded(reply.get("weight_version") or self.model_info()["weight_version"], seconds)
+        version = reply.get("weight_version") or self.model_info()["weight_version"]
+        return Reloaded(version, seconds, reply.get("seconds", {}))
+
+    def pause(self, mode: PauseMode = "retract") -> None:
+        """New requests wait until `resume`. Running ones are aborted, queued again, or frozen in place."""
+        self._request("POST", "/pause_generation", {"mode": mode})
+
+    def resume(self) -> None:
+        self._request("POST", "/continue_generation", {})
+
+    @contextmanager
+    def paused(self, mode: PauseMode = "retract") -> Iterator[None]:
+        self.pause(mode)
+        try:
+            yield
+        finally:
+            self.resume()
+
+    def abort(self, rid: str | None = None) -> None:
+        """The requests sent with this `rid`, or all of them."""
+        self._request("POST", "/abort_request", {"abort_all": True} if rid is None else {"rid": rid})
+
+    def checksum(self) -> str:
+        """Of the weights in the engine's memory."""
+        reply = self._json(self._request("POST", "/weights_checker", {"action": "checksum"}))
+        return reply["per_engine_checksum"]
 
     def _request(self, method: str, route: str, body: Any = None) -> httpx.Response:
         try:

@@ -11,14 +11,18 @@ from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.engine.backend import start_backend
 from nibbleflow.engine.messages import MAX_STOP_TOKENS, Abort, Command, Generate, Reply, Report, Serving
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.reload import Reload, ReloadOrder
+from nibbleflow.engine.reload import Checksum, Reload, ReloadOrder
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
-from nibbleflow.engine.weights.arena import UndoFailedError
-from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.engine.weights.arena import Staged, UndoFailedError
+from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.rope import PAGE
 
 log = logging.getLogger(__name__)
+HELD_IN_PLACE = (
+    "{} requests are paused in_place and hold KV from the old weights. "
+    "Pause with mode retract or abort, continue first, or set abort_all_requests."
+)
 
 
 class Engine:
@@ -38,7 +42,7 @@ class Engine:
         self._overlap = self.backend.arena.live.buffer.is_cuda
         self._step: RunningStep | None = None
         self._paused = False
-        self._reloads: deque[Reload] = deque()
+        self._jobs: deque[Reload | Checksum] = deque()  # one at a time, so none sees another's half-done work
         self._background = ThreadPoolExecutor(1, "reload")
         self.backend.runner.canary()
         if self._overlap:
@@ -48,7 +52,7 @@ class Engine:
 
     @property
     def has_background_work(self) -> bool:
-        return bool(self._reloads)
+        return bool(self._jobs)
 
     def handle(self, order: Generate | Abort | Command) -> None:
         if isinstance(order, Generate):
@@ -56,15 +60,15 @@ class Engine:
         elif isinstance(order, Abort):
             self.scheduler.abort(order.ids)
         elif order.name == "reload":
-            self._reloads.append(Reload(order.id, ReloadOrder(**order.arguments)))
-        elif order.name == "flush":
-            self._flush(order.id)
+            self._jobs.append(Reload(order.id, ReloadOrder(**order.arguments), self._options))
+        elif order.name == "checksum":
+            self._jobs.append(Checksum(order.id))
         else:
-            raise ValueError(f"unknown command {order.name}")
+            self._report(Reply(order.id, *self._obey(order.name, order.arguments)))
 
     def advance(self) -> bool:
         """Does a step's worth of work. False means that there is none until an order or a reload is ready."""
-        draining = self._advance_reloads()
+        draining = self._advance_jobs()
         batch = None if self._paused else self.scheduler.schedule(not draining, self._step is not None)
         launched = self.backend.runner.launch(batch) if batch else None
         worked = self._finish_step()
@@ -92,64 +96,94 @@ class Engine:
             while batch := scheduler.schedule(admit_new=True, step_running=False):
                 scheduler.complete(batch.draws, self.backend.runner.launch(batch).wait()[0])
 
-    def _flush(self, command_id: int) -> None:
-        if count := self.scheduler.unfinished:
-            self._report(
-                Reply(command_id, False, f"Cache not flushed: {count} requests are running or waiting.")
-            )
-            return
-        self.scheduler.pool.forget()
-        self._report(Reply(command_id, True, "Cache flushed."))
+    def _obey(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+        scheduler = self.scheduler
+        if name == "flush":
+            # Requests that wait through a pause hold no pages, and trainers flush at just that moment.
+            if count := scheduler.running if self._paused else scheduler.unfinished:
+                return False, f"Cache not flushed: {count} requests are running or waiting."
+            scheduler.pool.forget()
+            return True, "Cache flushed."
+        if name == "pause":
+            self._paused = True
+            self._finish_step()
+            if arguments["mode"] == "abort":
+                scheduler.abort(None)
+            elif arguments["mode"] == "retract":
+                scheduler.retract()
+            return True, "Generation paused successfully."
+        if name == "continue":
+            self._paused = False
+            return True, "Generation continued successfully."
+        if name == "rename":
+            if arguments["abort_all_requests"]:
+                scheduler.abort(None)
+            self._announce(weight_version=arguments["new_version"])
+            return True, f"Weight version updated to {arguments['new_version']}"
+        raise ValueError(f"unknown command {name}")
 
-    def _advance_reloads(self) -> bool:
+    def _advance_jobs(self) -> bool:
         """True while a prepared reload waits for running requests; new ones are then held back."""
-        while self._reloads:
-            reload = self._reloads[0]
-            if reload.preparation is None:
-                reload.begin(self._background, self.backend.arena, self._options)
-            if not reload.prepared:
+        while self._jobs:
+            job = self._jobs[0]
+            if job.work is None:
+                job.begin(self._background, self.backend.arena)
+            if not (job.work and job.work.done()):
                 return False
-            try:
-                if not self._commit(reload):
-                    return True
-                reply = Reply(reload.command_id, True, "Succeeded to update model weights.")
-            except UndoFailedError:
-                raise
-            except Exception as error:
-                expected = isinstance(error, NibbleflowError | OSError)
-                log.warning("Reload refused: %s", error, exc_info=not expected)
-                cause = str(error) if expected else f"{type(error).__name__}: {error}"
-                reply = Reply(reload.command_id, False, f"{cause}\nThe old weights are still serving.")
-                reply.details["restart_needed"] = isinstance(error, RestartNeededError)
-            self._reloads.popleft()
-            self.backend.arena.release_staging()
-            reply.details |= {"weight_version": self.scheduler.weight_version, "seconds": reload.timings()}
+            reply = self._conclude(job) if isinstance(job, Reload) else job.reply()
+            if reply is None:
+                return True
+            reply.details["weight_version"] = self.scheduler.weight_version
+            self._jobs.popleft()
             self._report(reply)
         return False
 
-    def _commit(self, reload: Reload) -> bool:
-        assert reload.preparation is not None
-        staged, order = reload.preparation.result(), reload.order
-        if order.abort_all_requests:
-            self.scheduler.abort(None)
-        if self.scheduler.has_started_requests:
-            return False
-        self._finish_step()
-        reload.mark("drain")
-        self.backend.arena.commit(staged, self.backend.runner.canary)
+    def _conclude(self, reload: Reload) -> Reply | None:
+        assert reload.work is not None
+        arena, order = self.backend.arena, reload.order
+        error = reload.work.exception()
+        if error is None:
+            if order.abort_all_requests:
+                self.scheduler.abort(None)
+            if self.scheduler.has_started_requests and not self._paused:
+                return None
+            self._finish_step()
+            reload.mark("drain")
+            try:
+                if held := self.scheduler.running:
+                    raise NibbleflowError(HELD_IN_PLACE.format(held))
+                arena.commit(reload.work.result(), self.backend.runner.canary)
+            except UndoFailedError:
+                raise
+            except Exception as failure:
+                error = failure
+            else:
+                self._switch_to(reload.work.result(), order)
+                reload.mark("commit")
+        arena.release_staging()
+        return reload.reply(error)
+
+    def _switch_to(self, staged: Staged, order: ReloadOrder) -> None:
         self.scheduler.pool.forget()
-        self._publish(staged.checkpoint, order.model_path, order.weight_version or staged.identity)
-        reload.mark("commit")
-        log.info("Serving %s, weight version %s", order.model_path, self.scheduler.weight_version)
-        return True
+        self.scheduler.restart_started()
+        version = order.weight_version or staged.identity
+        if staged.checkpoint.partial:
+            self._announce(model_path=order.model_path, weight_version=version)
+        else:
+            self._publish(staged.checkpoint, order.model_path, version)
+        log.info("Serving %s, weight version %s", order.model_path, version)
+
+    def _announce(self, **changes: str) -> None:
+        self.info: dict[str, Any] = self.info | changes
+        self.scheduler.weight_version = self.info["weight_version"]
+        self._report(Serving(self.info))
 
     def _publish(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         description, limits = checkpoint.description, self.backend.limits
-        self.scheduler.weight_version = weight_version
         self.scheduler.end_tokens = description.stop_token_ids[:MAX_STOP_TOKENS]
-        self.info: dict[str, Any] = {
+        self.info = {
             "model_path": model_path,
-            "tokenizer_path": str(checkpoint.folder),
+            "tokenizer_path": str(checkpoint.folder) if checkpoint.folder.exists() else model_path,
             "is_generation": True,
             "weight_version": weight_version,
             "preferred_sampling_params": None,
@@ -163,4 +197,4 @@ class Engine:
             "weight_bytes": self.backend.arena.live.layout.size,
             "execution": self.backend.path,
         }
-        self._report(Serving(self.info))
+        self._announce()

@@ -98,6 +98,7 @@ class Restarted:
     """The request's output so far came from weights that are gone. It begins again."""
 
     id: int
+    old_weight_version: str
 
 
 Order = Start | Generate | Abort | Command

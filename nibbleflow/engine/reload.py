@@ -1,15 +1,22 @@
-"""One reload: prepared on another thread while the old weights serve, then committed between two steps."""
+"""Jobs on the weights. Their long part is done on another thread while the engine serves."""
 
+import logging
 import time
 from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.folder import open_checkpoint, open_partial
 from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.engine.messages import Reply
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.weights.arena import Arena, Staged
-from nibbleflow.registry.locate import locate
+from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.registry.locate import download_partial, is_bucket, locate
+from nibbleflow.settings import work_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -17,37 +24,72 @@ class ReloadOrder:
     model_path: str
     weight_version: str | None = None
     abort_all_requests: bool = False
+    partial: bool = False
+    revision: str | None = None
 
 
 class Reload:
-    def __init__(self, command_id: int, order: ReloadOrder) -> None:
-        self.command_id, self.order = command_id, order
-        self.seconds: dict[str, float] = {}
-        self.preparation: Future[Staged] | None = None
+    def __init__(self, command_id: int, order: ReloadOrder, options: EngineOptions) -> None:
+        self._command_id, self.order, self._options = command_id, order, options
+        self.work: Future[Staged] | None = None
+        self._seconds: dict[str, float] = {}
         self._received = self._marked = time.perf_counter()
 
-    def begin(self, executor: Executor, arena: Arena, options: EngineOptions) -> None:
-        def prepare() -> Staged:
-            self.mark("queue")
-            hub = HubOptions(None, Path(options.cache_dir) if options.cache_dir else None, options.offline)
-            folder = locate(self.order.model_path, options.store, hub).path
+    def begin(self, executor: Executor, arena: Arena) -> None:
+        self.work = executor.submit(self._prepare, arena)
+
+    def _prepare(self, arena: Arena) -> Staged:
+        self.mark("queue")
+        # A trainer names a new prefix at every step, and the downloads would fill the disk.
+        with work_folder() if is_bucket(self.order.model_path) else nullcontext() as scratch:
+            folder = self._fetch(scratch)
             self.mark("fetch")
-            checkpoint = open_checkpoint(folder)
+            base = arena.fingerprint.description
+            checkpoint = open_partial(folder, base) if self.order.partial else open_checkpoint(folder)
             self.mark("inspect")
             staged = arena.prepare(checkpoint)
-            self.mark("stage")
-            return staged
-
-        self.preparation = executor.submit(prepare)
-
-    @property
-    def prepared(self) -> bool:
-        return self.preparation is not None and self.preparation.done()
+        self.mark("stage")
+        return staged
 
     def mark(self, phase: str) -> None:
         """Ends a phase; the next begins now."""
         now = time.perf_counter()
-        self.seconds[phase], self._marked = round(now - self._marked, 4), now
+        self._seconds[phase], self._marked = round(now - self._marked, 4), now
 
-    def timings(self) -> dict[str, float]:
-        return self.seconds | {"total": round(time.perf_counter() - self._received, 4)}
+    def reply(self, error: BaseException | None) -> Reply:
+        details = {"seconds": self._seconds | {"total": round(time.perf_counter() - self._received, 4)}}
+        if error is None:
+            return Reply(self._command_id, True, "Succeeded to update model weights.", details)
+        message = f"{_explain('Reload refused', error)}\nThe old weights are still serving."
+        advice = {"restart_needed": isinstance(error, RestartNeededError)}
+        return Reply(self._command_id, False, message, {**details, **advice})
+
+    def _fetch(self, scratch: Path | None) -> Path:
+        order, options = self.order, self._options
+        if order.partial and scratch:
+            return download_partial(order.model_path, scratch)
+        cache_dir = Path(options.cache_dir) if options.cache_dir else None
+        hub = HubOptions(order.revision, cache_dir, options.offline)
+        return locate(order.model_path, options.store, hub, scratch).path
+
+
+class Checksum:
+    def __init__(self, command_id: int) -> None:
+        self._command_id = command_id
+        self.work: Future[str] | None = None
+
+    def begin(self, executor: Executor, arena: Arena) -> None:
+        self.work = executor.submit(arena.checksum)
+
+    def reply(self) -> Reply:
+        assert self.work is not None
+        if error := self.work.exception():
+            return Reply(self._command_id, False, _explain("No checksum", error))
+        return Reply(self._command_id, True, "Success.", {"checksum": self.work.result()})
+
+
+def _explain(outcome: str, error: BaseException) -> str:
+    expected = isinstance(error, NibbleflowError | OSError)
+    log.warning("%s: %s", outcome, error, exc_info=None if expected else error)
+    cause = str(error) if expected else f"{type(error).__name__}: {error}"
+    return cause.encode(errors="replace").decode()  # a file's name need not be valid Unicode

@@ -114,9 +114,9 @@ class Scheduler:
     def restart_started(self) -> None:
         """After a reload: what retracted requests produced so far came from other weights."""
         for request in self.waiting:
-            if request.started:
+            if request.weight_version is not None:
+                self._report(Restarted(request.order.id, request.weight_version))
                 request.restart()
-                self._report(Restarted(request.order.id))
 
     def _fill_with_prompts(self, unfinished: list[int], admit_new: bool) -> tuple[Ints, Ints]:
         table, budget = self.table, self._limits.prefill_tokens

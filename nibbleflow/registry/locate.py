@@ -20,12 +20,15 @@ from nibbleflow.registry.transfer import download_files
 from nibbleflow.settings import home
 
 
-def locate(model: str, store: str | None = None, hub: HubOptions | None = None) -> Snapshot:
+def locate(
+    model: str, store: str | None = None, hub: HubOptions | None = None, scratch: Path | None = None
+) -> Snapshot:
+    """A download that could never be used again goes under `scratch`, if that is given."""
     hub = hub or HubOptions()
     if not model or "\0" in model:
         raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
-    if model.lower().startswith(S3_SCHEME):
-        found = Snapshot(model, _from_bucket(model))
+    if is_bucket(model):
+        found = Snapshot(model, _from_bucket(model, scratch))
     elif (path := Path(model).expanduser()).is_dir():
         found = Snapshot(str(path.absolute()), path.absolute())
     elif path.exists():
@@ -44,7 +47,25 @@ def locate(model: str, store: str | None = None, hub: HubOptions | None = None) 
     return found
 
 
-def _from_bucket(url: str) -> Path:
+def is_bucket(model: str) -> bool:
+    return model.lower().startswith(S3_SCHEME)
+
+
+def download_partial(url: str, folder: Path) -> Path:
+    """A prefix that holds only some of a model's tensors, and perhaps none of its other files."""
+    storage = open_storage(url)
+    sizes = storage.files("")
+    described = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
+    wanted = [
+        name for name in sizes if name in described or ("/" not in name and name.endswith(".safetensors"))
+    ]
+    if not wanted:
+        raise NibbleflowError(f"{url} holds no safetensors file.")
+    download_files(storage, "", {name: sizes[name] for name in wanted}, folder)
+    return folder
+
+
+def _from_bucket(url: str, scratch_folder: Path | None) -> Path:
     storage = open_storage(url)
     if CONFIG not in (sizes := storage.files("")):
         raise NibbleflowError(f"{url} holds no {CONFIG}. Give the prefix of a model folder.")
@@ -59,7 +80,9 @@ def _from_bucket(url: str) -> Path:
     if content := storage.read(MANIFEST):
         return cached_copy(storage, "", parse_manifest(content, url))
     # With no hashes to compare, an earlier download cannot be trusted to be current.
-    folder = home() / "checkpoints" / f"s3-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
+    folder = (
+        scratch_folder or home() / "checkpoints"
+    ) / f"s3-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
     shutil.rmtree(folder, ignore_errors=True)
     sizes = {name: sizes[name] for name in wanted if name in sizes}
     with new_folder(folder, sum(sizes.values())) as draft:

@@ -61,12 +61,31 @@ class Driver:
         requests = [self.submit(prompt, new_tokens, **sampling) for prompt in prompts]
         return [self.result(request) for request in requests]
 
+    def call(self, name, **arguments):
+        return self.reply(self.command(name, **arguments))
+
     def reload(self, folder, **arguments):
-        return self.reply(self.command("reload", model_path=str(folder), **arguments))
+        return self.call("reload", model_path=str(folder), **arguments)
+
+    def checksum(self):
+        return self.call("checksum").details["checksum"]
+
+    def begin(self, prompt, new_tokens, **sampling):
+        """Returns once the request is under way."""
+        request = self.submit(prompt, new_tokens, **sampling)
+        self.run_until(lambda: len(self.outputs[request].tokens) >= 3)
+        return request
+
+    def await_preparation(self):
+        """The next step will find the first queued reload staged."""
+        job = self.engine._jobs[0]
+        if job.work is None:
+            self.engine.advance()
+        job.work.exception()
 
     def signature(self, batch=1):
         """Tokens and log-probabilities of fixed prompts from an empty cache, to be compared bit for bit."""
-        assert self.reply(self.command("flush")).success
+        assert self.call("flush").success
         outputs = self.generate([random_tokens(20 + i % 7, i) for i in range(batch)], 6, logprobs=True)
         return [(output.tokens, output.logprobs) for output in outputs]
 

@@ -99,6 +99,17 @@ def all_tensors(folder):
     return {name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
 
 
+def split_across_shards(folder, target):
+    """A copy with every q projection in shard 1, and k and v in shard 3."""
+    split, tensors = copy_of(folder, target), all_tensors(folder)
+    (split / "model.safetensors").unlink()
+    home = {n: 1 if "q_proj" in n else 3 if "self_attn" in n else 1 + len(n) % 3 for n in tensors}
+    for shard in (1, 2, 3):
+        held = {name: tensor for name, tensor in tensors.items() if home[name] == shard}
+        save_file(held, split / f"model-{shard:05}-of-00003.safetensors")
+    return split
+
+
 @contextmanager
 def editing_tensors(folder):
     tensors = all_tensors(folder)

@@ -2,33 +2,20 @@
 
 import asyncio
 import secrets
-from typing import Any
 
-import orjson
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import PlainTextResponse
 from starlette.exceptions import HTTPException as StarletteHTTPException
 
 from nibbleflow import __version__
+from nibbleflow.engine.server.control import control_routes
 from nibbleflow.engine.server.generation import NOT_FINITE, Generation
 from nibbleflow.engine.server.intake import take_in
 from nibbleflow.engine.server.link import EngineDownError, Link
-from nibbleflow.engine.server.schema import GenerateBody, ReloadBody
+from nibbleflow.engine.server.replies import error_reply, json_reply
+from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import UsageError
-
-
-def json_reply(content: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(content), status, media_type="application/json")
-
-
-def error_reply(status: int, message: str) -> Response:
-    """SGLang has two shapes of error, and clients look for either; this is both."""
-    message = message.encode(errors="replace").decode()
-    kind = "BadRequestError" if status < 500 else "ServerError"
-    body = {"object": "error", "message": message, "type": kind, "param": None, "code": status}
-    return json_reply(body | {"error": {"message": message}}, status)
 
 
 def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_control: bool) -> FastAPI:
@@ -70,27 +57,9 @@ def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_
     app.add_api_route("/health", health)
     for route in ("/get_model_info", "/model_info"):
         app.add_api_route(route, model_info)
-    app.include_router(_control_routes(link), dependencies=[Depends(require_admin)])
+    app.include_router(control_routes(link), dependencies=[Depends(require_admin)])
     _explain_errors(app)
     return app
-
-
-def _control_routes(link: Link) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/flush_cache")
-    @router.post("/flush_cache")
-    async def flush_cache() -> Response:
-        reply = await link.command("flush")
-        return PlainTextResponse(reply.message + "\n", 200 if reply.success else 400)
-
-    @router.post("/update_weights_from_disk")
-    async def update_weights_from_disk(body: ReloadBody) -> Response:
-        reply = await link.command("reload", **body.model_dump(exclude={"load_format"}))
-        content = {"success": reply.success, "message": reply.message, "num_paused_requests": 0}
-        return json_reply(content | reply.details, 200 if reply.success else 400)
-
-    return router
 
 
 async def _abort_on_disconnect(request: Request, link: Link, generations: list[Generation]) -> None:

@@ -28,9 +28,17 @@ class Generation:
         stops = tuple(presentation.sampling.stop)
         self._stop_finder = detokenizer.stop_finder(stops) if stops else None
         self._prompt_end, self._started = order.prompt[-CONTEXT_TOKENS:], time.perf_counter()
-        self.restart()
+        self._stopped_on: str | None = None
+        self._clear()
 
-    def restart(self) -> None:
+    def restart(self, old_weight_version: str) -> None:
+        """The engine does not know of stop strings, so it may restart an answer that is already whole."""
+        if self._stop is None:
+            self._clear()
+        else:
+            self._stopped_on = self._stopped_on or old_weight_version
+
+    def _clear(self) -> None:
         self._tokens: list[int] = []
         self._stop: str | None = None
         self._scores: dict[bool, list[ScoreRow]] = {True: [], False: []}  # of the prompt, and of the output
@@ -59,7 +67,7 @@ class Generation:
             "prompt_tokens": len(self.order.prompt),
             "completion_tokens": len(self._tokens),
             "cached_tokens": finished.cached_tokens,
-            "weight_version": finished.weight_version,
+            "weight_version": self._stopped_on or finished.weight_version,
             "e2e_latency": time.perf_counter() - self._started,
         }
         if self.order.logprobs:

@@ -80,6 +80,9 @@ class Link(asyncio.Protocol):
         ]:
             self.send([Abort(ids)])
 
+    def named(self, rid: str) -> list[Generation]:
+        return [generation for generation in self._generations.values() if generation.rid == rid]
+
     async def command(self, name: str, **arguments: Any) -> Reply:
         self.serving()
         order = Command(next(self.ids), name, arguments)
@@ -125,7 +128,7 @@ class Link(asyncio.Protocol):
             case Finished():
                 _resolve(generations.pop(report.id).done, report)
             case messages.Restarted():
-                generations[report.id].restart()
+                generations[report.id].restart(report.old_weight_version)
             case Reply():
                 _resolve(self._commands.pop(report.id), report)
             case messages.Serving():

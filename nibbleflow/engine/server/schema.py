@@ -1,6 +1,6 @@
 """Request bodies, as SGLang's clients send them."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -96,4 +96,24 @@ class ReloadBody(BaseModel):
     model_path: Annotated[str, Field(min_length=1, max_length=4096)]
     weight_version: Label | None = None
     abort_all_requests: bool = False
-    load_format: Annotated[str, Field(pattern="^(auto|safetensors)$")] | None = None
+    partial: bool = False
+    revision: Label | None = None
+    load_format: Literal["auto", "safetensors"] | None = None
+
+
+class PauseBody(BaseModel):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+class AbortBody(BaseModel):
+    rid: str | None = None
+    abort_all: bool = False
+
+
+class VersionBody(BaseModel):
+    new_version: Label
+    abort_all_requests: bool = True
+
+
+class CheckerBody(BaseModel):
+    action: Literal["checksum", "raw_checksum", "snapshot", "compare", "reset_tensors"] = "checksum"

@@ -1,19 +1,23 @@
 """The live weights, and the transaction that replaces them."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import psutil
 import torch
 import xxhash
 
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.hashing import patched_version
 from nibbleflow.engine.weights.fingerprint import Fingerprint
 from nibbleflow.engine.weights.layout import STRIPE, Image, Layout
 from nibbleflow.engine.weights.pack import Packer
 from nibbleflow.errors import NibbleflowError
 
 CHUNK_BYTES = 256 << 20
+CHECKSUM_BYTES = 16 << 20
 
 
 class UndoFailedError(Exception):
@@ -37,19 +41,23 @@ class Arena:
 
     def load(self, checkpoint: Checkpoint) -> str:
         """The first load: there are no old weights to protect, so it packs straight into the arena."""
-        self._fingerprint = Fingerprint(checkpoint)
+        self.fingerprint = Fingerprint(checkpoint)
         with self._beside_serving():
-            identity = self._packer.pack(checkpoint, self.live)
+            self._identity = self._packer.pack(checkpoint, self.live)
             self._sums = self._stripe_sums(self.live)
-        return identity
+        return self._identity
 
     def prepare(self, checkpoint: Checkpoint) -> Staged:
         """Safe to call from another thread while the live weights serve."""
-        self._fingerprint.require_match(checkpoint)
+        self.fingerprint.require_match(checkpoint)
         if self._staging is None:
             self._staging = Image(self.live.layout, self._host_buffer())
         with self._beside_serving():
+            if checkpoint.partial:
+                self._staging.buffer.copy_(self.live.buffer)
             identity = self._packer.pack(checkpoint, self._staging)
+            if checkpoint.partial:
+                identity = patched_version(self._identity, identity)
             return Staged(checkpoint, identity, self._stripe_sums(self._staging))
 
     def commit(self, staged: Staged, canary: Callable[[], None]) -> None:
@@ -72,7 +80,7 @@ class Arena:
         except Exception:
             self._undo(list(zip(live, old, strict=False)))
             raise
-        self._sums = staged.sums
+        self._sums, self._identity = staged.sums, staged.identity
 
     def release_staging(self) -> None:
         """On a CPU there is nothing to gain from keeping a second copy of the model."""
@@ -80,10 +88,12 @@ class Arena:
             self._staging = None
 
     def checksum(self) -> str:
+        """Of the live bytes as they are now. Safe to call from another thread, but not during a commit."""
         digest = xxhash.xxh3_128()
+        host = torch.empty(CHECKSUM_BYTES, dtype=torch.uint8, pin_memory=self.live.buffer.is_cuda)
         with self._beside_serving():
-            for chunk in self.live.buffer.split(16 << 20):
-                digest.update(chunk.cpu().numpy())  # type: ignore[arg-type]
+            for chunk in self.live.buffer.split(CHECKSUM_BYTES):
+                digest.update(host[: len(chunk)].copy_(chunk).numpy())  # type: ignore[arg-type]
         return digest.hexdigest()
 
     def _undo(self, chunks: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
@@ -106,9 +116,15 @@ class Arena:
         return torch.cat([chunk.view(torch.int64).view(-1, STRIPE // 8).sum(dim=1) for chunk in chunks])
 
     def _host_buffer(self) -> torch.Tensor:
-        buffer = torch.zeros(self.live.layout.size, dtype=torch.uint8)
+        size, free = self.live.layout.size, psutil.virtual_memory().available
+        if size > free:  # the system would otherwise end this process, and the old weights with it
+            raise NibbleflowError(
+                f"Staging takes {size / 1e9:.1f} GB of host memory; {free / 1e9:.1f} GB is free."
+            )
+        buffer = torch.zeros(size, dtype=torch.uint8)
         if self._device.type == "cuda":  # pin_memory would round the size up to a power of two
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), len(buffer), 0))
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0))
+            weakref.finalize(self, _unpin, buffer).atexit = False
         return buffer
 
     @contextmanager
@@ -121,3 +137,7 @@ class Arena:
                 yield
             finally:
                 self._stream.synchronize()
+
+
+def _unpin(buffer: torch.Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())

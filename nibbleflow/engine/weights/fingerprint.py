@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 
+from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError
@@ -9,11 +10,11 @@ from nibbleflow.errors import RestartNeededError
 
 class Fingerprint:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._description = checkpoint.description
+        self.description = checkpoint.description
         self._tokenizer = tokenizer_identity(checkpoint.folder)
 
     def require_match(self, checkpoint: Checkpoint) -> None:
-        ours, theirs = self._description, checkpoint.description
+        ours, theirs = self.description, checkpoint.description
         differences = [
             f"{field.name} is {new!r}, not {old!r}"
             for field in fields(ours.architecture)
@@ -24,7 +25,8 @@ class Fingerprint:
             differences.append(f"its format is {theirs.format}, not {ours.format}")
         elif not differences and (modules := ours.packed_modules ^ theirs.packed_modules):
             differences.append(f"other modules are quantized, such as {min(modules)}")
-        if tokenizer_identity(checkpoint.folder) != self._tokenizer:
+        keeps_tokenizer = checkpoint.partial and not (checkpoint.folder / TOKENIZER).exists()
+        if not keeps_tokenizer and tokenizer_identity(checkpoint.folder) != self._tokenizer:
             differences.append("its tokenizer differs")
         if differences:
             raise RestartNeededError(

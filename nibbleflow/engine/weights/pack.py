@@ -20,14 +20,15 @@ from nibbleflow.errors import CheckpointError, Fault
 class Packer:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device, self._reader = layout, device, Reader(device)
-        self._planned: tuple[object, list[Unit]] = (None, [])
+        self._plans: dict[bool, tuple[object, list[Unit]]] = {}  # the last whole one and the last partial one
 
     def pack(self, checkpoint: Checkpoint, image: Image) -> str:
-        """Returns the weights' identity. After an exception, `image` holds nothing of use."""
-        if self._planned[0] != checkpoint.shards:
-            self._planned = (checkpoint.shards, plan_units(checkpoint, self._layout, self._device))
-        units, manifest = self._planned[1], read_manifest(checkpoint.folder)
-        writer = _Writer(image, self._device)
+        """Returns the identity of the checkpoint's weights. After an exception, `image` is of no use."""
+        shards_planned, units = self._plans.get(checkpoint.partial, (None, []))
+        if shards_planned != checkpoint.shards:
+            units = plan_units(checkpoint, self._layout, self._device)
+            self._plans[checkpoint.partial] = (checkpoint.shards, units)
+        manifest, writer = read_manifest(checkpoint.folder), _Writer(image, self._device, checkpoint.partial)
         with OpenShards(checkpoint) as shards:
             with closing(self._reader.stream(shards, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
@@ -48,8 +49,8 @@ class Packer:
 class _Writer:
     """Checks values as it writes them, but reads the verdicts only at the end: each read stalls a GPU."""
 
-    def __init__(self, image: Image, device: torch.device) -> None:
-        self._image, self._device = image, device
+    def __init__(self, image: Image, device: torch.device, partial: bool) -> None:
+        self._image, self._device, self._partial = image, device, partial
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
 
     def write(self, unit: Unit, raw: torch.Tensor) -> None:
@@ -93,30 +94,43 @@ class _Writer:
                 values = dequantize(self._packed(source, raw))
             else:
                 values = self._checked(source.stacks, parameter.suffix, raw)
-            target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
+            if isinstance(source.experts, slice):  # straight into pinned staging, without a second copy
+                target[source.experts, source.rows].copy_(values.to(slot.dtype))
+            else:
+                target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
 
     def _write_packed(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
         from nibbleflow.kernels.nvfp4_gpu import repack
 
         shape = self._image.layout.packed[parameter.name]
-        count = shape.experts or 1
-        codes = raw.new_empty(count, shape.rows, shape.columns // 2)
-        scales = raw.new_empty(count, shape.rows, shape.columns // BLOCK)
-        part_scales = raw.new_empty(count, len(parameter.parts), dtype=torch.float32)
+        slots = [*self._image.nvfp4(parameter.name), self._image.tensors[f"{parameter.name}.part_scales"]]
+        codes, scales = (
+            raw.new_empty(shape.experts or 1, shape.rows, shape.columns // n) for n in (2, BLOCK)
+        )
+        part_scales = slots[-1].to(self._device, non_blocking=True, copy=True)
         for source in sources:
             packed = self._packed(source, raw)
             # Eight codes to a word: a GPU copies single bytes several times slower.
             codes.view(torch.int32)[source.experts, source.rows] = _words(packed.codes)
             scales[source.experts, source.rows] = packed.block_scales.view(torch.uint8)
             part_scales[source.experts, source.part] = packed.global_scale
+        arranged = list(repack(shape, codes, scales.view(torch.float8_e4m3fn)))
+        if self._partial:
+            # Repacking only moves bits, so a repacked mask says which of them the update brings.
+            for mask in (codes.zero_(), scales.zero_()):
+                for source in sources:
+                    mask[source.experts, source.rows] = 0xFF
+            masks = repack(shape, codes, scales.view(torch.float8_e4m3fn))
+            arranged = list(map(_blend, masks, arranged, slots))
         largest = part_scales.amax(dim=1)
-        values = (
-            *repack(shape, codes, scales.view(torch.float8_e4m3fn)),
-            largest,
-            part_scales / largest[:, None],
-        )
-        for slot, value in zip(self._image.nvfp4(parameter.name), values, strict=True):
+        values = (*arranged, largest, part_scales / largest[:, None], part_scales)
+        for slot, value in zip(slots, values, strict=True):
             slot.copy_(value, non_blocking=True)
+
+
+def _blend(mask: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    bits, new_bits, old_bits = (tensor.to(new.device).view(torch.uint8) for tensor in (mask, new, old))
+    return (new_bits & bits | old_bits & ~bits).view(new.dtype)
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:

@@ -62,10 +62,11 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     groups: list[list[tuple[Parameter, list[Source]]]] = [[]]
     size, head = 0, f"{HEAD}.weight"
     for parameter in layout.parameters:
+        if not (sources := list(_sources(parameter, checkpoint.tensors))):
+            continue  # a partial update leaves it as it is
         if size >= UNIT_BYTES:
             groups.append([])
             size = 0
-        sources = list(_sources(parameter, checkpoint.tensors))
         groups[-1].append((parameter, sources))
         size += sum(t.end - t.start for s in sources for stack in s.stacks.values() for t in stack.stored)
     has_copy = checkpoint.description.architecture.tied_head and head in checkpoint.tensors
