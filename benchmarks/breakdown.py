@@ -16,16 +16,17 @@ from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.options import EngineOptions
 
 KINDS = {
-    "skinny": "NVFP4 products, own kernel",
-    "humming": "NVFP4 products, Humming",
-    "attend_pieces": "Attention: shared prefix",
-    "attend_tails": "Attention: own tails",
+    "grouped_gemm": "Experts' products and activation, grouped",
+    "skinny": "Products with few rows",
+    "humming": "Products by Humming",
+    "widen": "Widening weights for cuBLAS",
+    "attend_|_merge": "Attention: decoding",
     "flashinfer": "Attention: prompts (FlashInfer)",
-    "nvjet|gemm|gemv|cublas|cutlass": "Head and routers (cuBLAS)",
+    "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: widened weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
     "rotate": "q/k norm, RoPE and KV write",
-    "gated_silu": "Activation",
-    "choose|align": "Routing",
+    "gated_silu": "Activation, where not fused",
+    "choose|_collect": "Routing",
     "best_of": "Sampling",
     "": "Copies and the rest",
 }

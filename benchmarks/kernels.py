@@ -14,7 +14,8 @@ from nibbleflow.kernels import routing_gpu
 from nibbleflow.kernels.attention import AttentionPlan, Spans
 from nibbleflow.kernels.attention_gpu import PromptAttention
 from nibbleflow.kernels.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, humming_kernels, layer_config
+from nibbleflow.kernels.humming_gpu import humming_kernels, launch_humming, layer_config
+from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
@@ -22,6 +23,7 @@ from nibbleflow.kernels.upload import starts_of
 
 HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS, CHOSEN, WIDTH, VOCABULARY = 2048, 32, 4, 128, 128, 8, 768, 151_936
 DENSE = {"qkv": Nvfp4Shape(0, 5120, HIDDEN), "output": Nvfp4Shape(0, HIDDEN, 4096)}
+DENSE["an 8B model's gate and up"] = Nvfp4Shape(0, 24_576, 4096)
 SPARSE = {"gate and up": Nvfp4Shape(EXPERTS, 2 * WIDTH, HIDDEN), "down": Nvfp4Shape(EXPERTS, HIDDEN, WIDTH)}
 TOKENS = (1, 16, 64, 256, 1216, 8192)
 PREFIX_PAGES, TAIL_TOKENS = 92, 160
@@ -30,7 +32,15 @@ Row = tuple[object, ...]
 
 
 def run() -> None:
-    header = ["Product", "Tokens", "nibbleflow", "Humming's own tuning", "cuBLAS bf16", "Limit"]
+    header = [
+        "Product",
+        "Tokens",
+        "nibbleflow",
+        "Humming's own tuning",
+        "Widened, then cuBLAS",
+        "cuBLAS on bf16",
+        "Limit",
+    ]
     print_table("NVFP4 products, in µs", header, [*_dense_rows(), *_expert_rows()])
     header = ["Requests", "nibbleflow", "FlashInfer", "FlashInfer in two levels, unmerged", "Limit"]
     print_table("Decoding attention behind a shared prefix, in µs", header, _attention_rows())
@@ -45,8 +55,10 @@ def random_matrices(shape: Nvfp4Shape) -> list[Nvfp4Matrix]:
     def one() -> Nvfp4Matrix:
         codes = torch.randint(-(2**31), 2**31, shape.codes, device="cuda", dtype=torch.int32)
         scales = torch.randint(112, 127, shape.scales, device="cuda", dtype=torch.uint8)
-        ones = torch.ones(shape.codes[0], device="cuda")
-        return Nvfp4Matrix(shape, Nvfp4Tensors(codes, scales.view(torch.float8_e4m3fn), ones * 5e-6, ones))
+        gains = torch.ones(shape.codes[0], 2, device="cuda")
+        return Nvfp4Matrix(
+            shape, Nvfp4Tensors(codes, scales.view(torch.float8_e4m3fn), gains[:, 0] * 5e-6, gains)
+        )
 
     return [one() for _ in range(12 if shape.experts else 24)]
 
@@ -61,18 +73,14 @@ def _dense_rows() -> Iterator[Row]:
         matrices, weights = random_matrices(shape), shape.rows * shape.columns
         plain = [normal(shape.rows, shape.columns) for _ in range(12)]
         for tokens, peer in zip(TOKENS, humming_kernels(shape, humming_tunings(shape)), strict=True):
-            inputs = normal(tokens, shape.columns)
+            inputs, out = normal(tokens, shape.columns), normal(tokens, shape.rows)
             yield (
                 *(name, tokens),
                 microseconds([partial(matrix.multiply, inputs) for matrix in matrices]),
-                microseconds(
-                    [partial(_with_locks, matrix, peer, inputs, tokens, None) for matrix in matrices]
-                ),
+                _time_humming(peer, matrices, inputs, out),
+                microseconds([partial(matrix.widened, inputs) for matrix in matrices]),
                 microseconds([partial(torch.nn.functional.linear, inputs, weight) for weight in plain]),
-                limit(
-                    weights * BYTES_PER_WEIGHT + 2 * tokens * (shape.rows + shape.columns),
-                    2 * tokens * weights,
-                ),
+                limit(weights * BYTES_PER_WEIGHT + inputs.nbytes + out.nbytes, 2 * tokens * weights),
             )
 
 
@@ -85,33 +93,39 @@ def _expert_rows() -> Iterator[Row]:
         )
         for tokens, tuning, peer in zip(TOKENS, tunings, humming_kernels(shape, tunings), strict=True):
             routing = routing_gpu.route(normal(tokens, EXPERTS, dtype=torch.float32), CHOSEN, True)
-            pairs, blocks = (
-                tokens * CHOSEN,
-                routing_gpu.align(routing.experts, EXPERTS, tuning["block_shape"][0]),
+            pairs, blocks = tokens * CHOSEN, _humming_blocks(routing.experts, tuning["block_shape"][0])
+            inputs, out = (
+                normal(pairs if name == "down" else tokens, shape.columns),
+                normal(pairs, shape.rows),
             )
-            inputs = normal(pairs if name == "down" else tokens, shape.columns)
-            moved = (
-                len(routing.experts.unique()) * weights * BYTES_PER_WEIGHT
-                + inputs.nbytes
-                + 2 * pairs * shape.rows
-            )
+            read = len(routing.experts.unique()) * weights * BYTES_PER_WEIGHT + inputs.nbytes
             yield (
                 *(f"experts' {name}", tokens),
                 microseconds([partial(matrix.multiply_experts, inputs, routing) for matrix in matrices]),
-                microseconds(
-                    [partial(_with_locks, matrix, peer, inputs, pairs, blocks) for matrix in matrices]
-                ),
-                None,
-                limit(moved, 2 * pairs * weights),
+                _time_humming(peer, matrices, inputs, out, top_k=pairs // len(inputs), **blocks),
+                *(None, None),
+                limit(read + out.nbytes, 2 * pairs * weights),
             )
 
 
-_LOCKS = torch.zeros(1 << 16, dtype=torch.int32, device="cuda")
+def _time_humming(
+    kernel: torch.Tensor, matrices: list[Nvfp4Matrix], *data: torch.Tensor, **more: Any
+) -> float:
+    more["locks"] = torch.zeros(1 << 16, dtype=torch.int32, device="cuda")  # its own tunings use stream-K
+    return microseconds(
+        [partial(launch_humming, kernel, m.shape, m.tensors, *data, **more) for m in matrices]
+    )
 
 
-def _with_locks(matrix: Nvfp4Matrix, *arguments: Any) -> torch.Tensor:
-    """Humming's own tunings use stream-K, which needs them."""
-    return matrix.humming(*arguments, locks=_LOCKS)
+def _humming_blocks(experts: torch.Tensor, size: int) -> dict[str, torch.Tensor]:
+    """Pairs sorted by expert, each expert's run padded to whole blocks. Not part of Humming's time."""
+    chosen, pairs, owners = experts.flatten().cpu(), list[int](), list[int]()
+    for expert in range(EXPERTS):
+        own = (chosen == expert).nonzero()[:, 0].tolist()
+        pairs += own + [len(chosen)] * (-len(own) % size)
+        owners += [expert] * -(-len(own) // size)
+    lists = {"sorted_ids": pairs, "expert_ids": owners, "num_tokens_padded": [len(pairs)]}
+    return {name: torch.tensor(values, dtype=torch.int32, device="cuda") for name, values in lists.items()}
 
 
 def spans(pages: np.ndarray, length: int) -> Spans:
@@ -176,7 +190,7 @@ def _fused_cases(tokens: int) -> Iterator[tuple[str, str, tuple[Any, ...], int]]
     arguments = (qkv, transform, places, places * PAGE, LayerCache(*normal(2, tokens, KV_HEADS, PAGE, DIM)))
     yield "q/k norm, RoPE and KV write", "rotate_and_store", arguments, 2 * qkv.nbytes
     logits = normal(tokens, EXPERTS, dtype=torch.float32)
-    yield "Routing and alignment (torch: routing alone)", "route", (logits, CHOSEN, True), logits.nbytes
+    yield "Routing and grouping (torch: routing alone)", "route", (logits, CHOSEN, True), logits.nbytes
     gate_up = normal(tokens * CHOSEN, 2 * WIDTH)
     yield "Activation", "gated_silu", (gate_up, None, None), gate_up.nbytes * 3 // 2
     logits = normal(tokens, VOCABULARY, dtype=torch.float32)

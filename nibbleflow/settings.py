@@ -21,6 +21,10 @@ def home() -> Path:
     return Path(os.environ.get("NIBBLEFLOW_HOME") or "~/.nibbleflow").expanduser().absolute()
 
 
+def kernel_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nibbleflow"
+
+
 def default_store() -> str:
     return os.environ.get("NIBBLEFLOW_STORE") or str(home() / "store")
 

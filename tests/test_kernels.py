@@ -93,24 +93,18 @@ def test_route_gives_distinct_real_experts_whatever_the_logits(value):
     assert all(len(set(row)) == 3 and set(row) <= set(range(5)) for row in chosen)
 
 
-@pytest.mark.parametrize(
-    ("count", "experts", "size"), [(33, 5, 8), (512, 3, 24), (5000, 7, 128), (9000, 1, 16)]
-)
-def test_align(count, experts, size):
-    chosen = torch.randint(experts, (count, 1), device=DEVICE, dtype=torch.int32)
-    blocks, pairs, owners = routing_gpu.align(chosen, experts + 1, size), [], []
-    for expert in range(experts):
-        own = (chosen[:, 0] == expert).nonzero()[:, 0].tolist()
-        pairs += own + [count] * (-len(own) % size)
-        owners += [expert] * -(-len(own) // size)
-    assert int(blocks.padded_pairs) == len(pairs)
-    assert (blocks.pairs[: len(pairs)].tolist(), blocks.experts[: len(owners)].tolist()) == (pairs, owners)
+@pytest.mark.parametrize(("tokens", "experts", "k"), [(33, 5, 3), (256, 3, 1), (2500, 9, 8), (4097, 2, 2)])
+def test_group(tokens, experts, k):
+    chosen = normal(tokens, experts, dtype=torch.float32).topk(k).indices.int()
+    groups = routing_gpu.group(chosen, experts + 1, torch.tensor([tokens - 3], device=DEVICE).int())
+    for expert, (pairs, count) in enumerate(zip(*groups, strict=True)):
+        assert pairs[:count].tolist() == (chosen[:-3].flatten() == expert).nonzero()[:, 0].tolist()
 
 
 @pytest.mark.parametrize("per_pair", [False, True])
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 100, 72), (23, 192, 128), (150, 130, 64)])
 def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
-    weight, routing = normal(3, rows, columns), FAST.route(normal(tokens, 3, dtype=torch.float32), 2, True)
+    weight, routing = normal(5, rows, columns), FAST.route(normal(tokens, 5, dtype=torch.float32), 2, True)
     inputs = normal(tokens * (1 + per_pair), columns)
     expected = DenseMatrix(exact(weight)).multiply_experts(exact(inputs), exact(routing))
     assert_close(GpuDenseMatrix(weight).multiply_experts(inputs, routing), expected)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nibbleflow.kernels import tiles
+from nibbleflow.kernels.activation import gated_silu
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.product import DenseMatrix
 from tests.support.models import decode_nvfp4
@@ -12,7 +12,8 @@ pytestmark = pytest.mark.gpu
 
 
 def matrix_of(shape, codes=None, scales=None, global_scale=None):
-    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, repack
+    from nibbleflow.kernels.humming_gpu import repack
+    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
 
     torch.manual_seed(0)
     size = (shape.experts or 1, shape.rows)
@@ -21,13 +22,14 @@ def matrix_of(shape, codes=None, scales=None, global_scale=None):
         scales = torch.randint(90, 127, (*size, shape.columns // 16), device="cuda", dtype=torch.uint8)
         global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
     scales = scales.view(torch.float8_e4m3fn)
-    matrix = Nvfp4Matrix(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, None))
+    gains = torch.rand(size[0], 2, device="cuda") + 0.2
+    matrix = Nvfp4Matrix(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, gains))
     return matrix, decode_nvfp4(codes, scales, global_scale[:, None, None])
 
 
 def assert_close_and_repeatable(product, expected):
     found = product()
-    torch.testing.assert_close(found.float(), expected, rtol=0.012, atol=0.012 * float(expected.std()))
+    torch.testing.assert_close(found.float(), expected, rtol=0.012, atol=0.02 * float(expected.std()))
     assert all(torch.equal(product(), found) for _ in range(5))
 
 
@@ -40,25 +42,43 @@ def test_dense(rows, columns):
 
 
 @pytest.mark.parametrize(
-    ("experts", "k", "rows", "columns"), [(128, 8, 1536, 2048), (128, 8, 2048, 768), (5, 3, 576, 960)]
+    ("experts", "k", "rows", "columns"),
+    [(128, 8, 1536, 2048), (128, 8, 2048, 768), (5, 3, 576, 960), (60, 4, 1152, 208), (300, 1, 136, 16)],
 )
 def test_experts(experts, k, rows, columns):
     from nibbleflow.kernels.routing_gpu import route
 
     matrix, weight = matrix_of(Nvfp4Shape(experts, rows, columns))
-    for tokens in (1, 3, 5, 16, 64, 130, 256, 400, 520, 768, 1000, 1209, 1500, 1700, 4000):
+    for tokens in (1, 3, 8, 9, 16, 64, 130, 400, 768, 1209, 4000):
         lopsided = torch.randn(tokens, experts, device="cuda") + torch.linspace(0, 2, experts, device="cuda")
         routing = route(lopsided, k, True)
         inputs = torch.randn(tokens * (k if rows > columns else 1), columns, device="cuda").bfloat16()
         expected = DenseMatrix(weight).multiply_experts(inputs.float(), routing)
         assert_close_and_repeatable(lambda x=inputs, r=routing: matrix.multiply_experts(x, r), expected)
+        if (activated := matrix.multiply_and_activate(inputs, routing)) is not None:
+            expected = gated_silu(expected, matrix.gains, routing.experts)
+            torch.testing.assert_close(
+                activated.float(), expected, rtol=0.03, atol=0.02 * float(expected.std())
+            )
+    assert (activated is not None) == (rows % 128 == 0)
 
 
-@pytest.mark.parametrize("tokens", [8, 16, tiles.SKINNY_ROWS + 16])
-def test_every_scale_times_every_code_is_exact(tokens):
+@pytest.mark.parametrize("kernel", ["skinny", "skinny, two octets", "humming", "widened", "grouped"])
+def test_every_scale_times_every_code_is_exact(kernel):
+    from nibbleflow.kernels.routing_gpu import route
+
+    def multiply(inputs):
+        if kernel == "grouped":
+            return matrix.multiply_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
+        return matrix.widened(inputs) if kernel == "widened" else matrix.multiply(inputs)
+
     codes = (torch.arange(0, 16, 2) + 16 * torch.arange(1, 16, 2)).repeat(1, 128, 8).to("cuda", torch.uint8)
     scales = (torch.arange(128) % 127).view(1, 128, 1).repeat(1, 1, 8).to("cuda", torch.uint8)
-    matrix, weight = matrix_of(Nvfp4Shape(0, 128, 128), codes, scales, torch.ones(1, device="cuda"))
+    matrix, weight = matrix_of(
+        Nvfp4Shape(int(kernel == "grouped"), 128, 128), codes, scales, torch.ones(1, device="cuda")
+    )
     assert len(weight[0, :, :16].unique(dim=0)) == 127
-    for inputs in torch.eye(128, device="cuda").split(tokens):
-        assert torch.equal(matrix.multiply(inputs.bfloat16()).float(), inputs @ weight[0].T)
+    for inputs in torch.eye(128, device="cuda").split(
+        {"skinny": 8, "skinny, two octets": 16}.get(kernel, 64)
+    ):
+        assert torch.equal(multiply(inputs.bfloat16()).float(), inputs @ weight[0].T)

@@ -19,7 +19,7 @@ from tests.support.services import answers, eventually, free_port, running
 PLACES = {
     "fetch": (reload, "locate", 1),
     "inspect": (reload, "open_checkpoint", 1),
-    "read a block": (reader.OpenShards, "read", 5),
+    "read a block": (reader.OpenShards, "record", 5),
     "pack a unit": (pack._Writer, "write", 5),
     "verify the staged values": (pack._Writer, "faults", 1),
     "sum the staged and the live bytes": (arena.Arena, "_stripe_sums", 2),
@@ -31,8 +31,8 @@ PLACES = {
 @pytest.fixture
 def in_small_pieces(monkeypatch):
     monkeypatch.setattr("nibbleflow.engine.weights.plan.UNIT_BYTES", 50_000)
-    for module in ("checkpoint.hashing", "engine.weights.plan", "engine.weights.reader"):
-        monkeypatch.setattr(f"nibbleflow.{module}.HASH_BLOCK", 1 << 16)
+    for module in ("plan", "reader"):
+        monkeypatch.setattr(f"nibbleflow.engine.weights.{module}.HASH_BLOCK", 1 << 16)
 
 
 @pytest.fixture
@@ -100,6 +100,35 @@ def test_a_file_that_is_rewritten_while_it_is_read(pair, monkeypatch):
     on_call(monkeypatch, pack._Writer, "write", 1, lambda *_: flip_byte(b / "model.safetensors"))
     assert "changed while it was being read" in driver.reload(b).message
     assert driver.checksum() == before
+
+
+def test_a_file_that_is_cut_short_while_it_is_read(pair, monkeypatch):
+    driver, b = pair
+    on_call(
+        monkeypatch, reader.OpenShards, "__init__", 0, lambda *_: os.truncate(b / "model.safetensors", 99_999)
+    )
+    assert "changed while it was being read" in driver.reload(b).message
+
+
+def test_reading_without_helper_processes(tiny, monkeypatch):
+    expected = Driver(tiny(seed=1))
+    monkeypatch.setattr(reader, "SUPPORTED", False)
+    driver = Driver(tiny())
+    assert driver.reload(tiny(seed=1)).details["weight_version"] == expected.engine.info["weight_version"]
+    assert driver.checksum() == expected.checksum()
+
+
+def test_reading_processes_that_die_are_replaced(pair, monkeypatch):
+    def kill(*_):
+        for process in driver.engine.backend.arena._packer._reader._pool._processes:
+            process.kill()
+            process.wait()
+
+    driver, b = pair
+    on_call(monkeypatch, reader.OpenShards, "stretch", 0, kill)
+    assert "has died" in driver.reload(b).message
+    kill()
+    assert driver.reload(b).success
 
 
 def test_a_retracted_request_carries_on_after_a_failed_commit(tiny, device, monkeypatch):

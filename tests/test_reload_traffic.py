@@ -1,6 +1,5 @@
 """Reloads, pauses and aborts among running requests: none is lost, and none mixes two versions."""
 
-import gc
 import random
 from functools import cache
 
@@ -251,7 +250,6 @@ def test_soak(judge, broken, placement):
         driver.run_until(lambda command=command: step() or command in driver.replies)
         assert driver.replies[command].success == (number % 4 != 3)
         if number % 10 == 9:
-            gc.collect()
             memory.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     served += [(*asked, driver.result(request)) for request, asked in active.items()]
 

@@ -18,9 +18,7 @@ class FileRecord(BaseModel, frozen=True):
 
 
 def block_digest(block: bytes | memoryview) -> bytes:
-    digest = xxhash.xxh3_128()
-    digest.update(block)  # type: ignore[arg-type]  # unlike the one-call form, this releases the GIL
-    return digest.digest()
+    return xxhash.xxh3_128_digest(block)  # type: ignore[arg-type]
 
 
 def file_digest(block_digests: Iterable[bytes]) -> str:

@@ -22,7 +22,7 @@ from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
 from nibbleflow.kernels.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, compiled_tiles
+from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, compile_products
 from nibbleflow.kernels.product import Matrix
 from nibbleflow.kernels.product_gpu import GpuDenseMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
@@ -44,9 +44,9 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
         "loading weights": partial(arena.load, checkpoint),
         "compiling FlashInfer attention": partial(_prompt_attention, model, device),
     }
-    for shape in dict.fromkeys(layout.packed.values()):
+    for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
-        jobs[f"compiling Humming for {size}"] = partial(compiled_tiles, shape)
+        jobs[f"compiling NVFP4 products for {size}"] = partial(compile_products, shape, "gate_up" in name)
     identity, prompts, *_ = _run_side_by_side(jobs)
 
     cache = torch.zeros(cache_shape(model, limits.pages), dtype=torch.bfloat16, device=device)
@@ -67,7 +67,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
         "staging": "device" if stage_on_gpu else "host",
     }
     if layout.widened:
-        path["weights"] += f"; {len(layout.widened)} partly quantized matrices in bf16"
+        path["weights"] += f"; {len(layout.widened)} partly quantized or oddly sized matrices in bf16"
     return Backend(arena, runner, limits, identity, path)
 
 

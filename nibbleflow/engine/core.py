@@ -70,7 +70,10 @@ class Engine:
         """Does a step's worth of work. False means that there is none until an order or a reload is ready."""
         draining = self._advance_jobs()
         batch = None if self._paused else self.scheduler.schedule(not draining, self._step is not None)
-        launched = self.backend.runner.launch(batch) if batch else None
+        launched = None
+        if batch:
+            with self.backend.arena.turn:
+                launched = self.backend.runner.launch(batch)
         worked = self._finish_step()
         self._step = launched
         if not self._overlap:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import traceback
 from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -90,6 +91,8 @@ class Checksum:
 
 def _explain(outcome: str, error: BaseException) -> str:
     expected = isinstance(error, NibbleflowError | OSError)
-    log.warning("%s: %s", outcome, error, exc_info=None if expected else error)
     cause = str(error) if expected else f"{type(error).__name__}: {error}"
+    log.warning("%s: %s", outcome, cause if expected else "".join(traceback.format_exception(error)))
+    # Its frames hold gigabytes of read buffers, in a cycle that would last until a full collection.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
     return cause.encode(errors="replace").decode()  # a file's name need not be valid Unicode

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from nibbleflow.engine.batch import Batch, Draws, Inputs, scratch_inputs
@@ -23,14 +24,15 @@ def graph_sizes(largest: int) -> list[int]:
         1,
         2,
         4,
+        6,
         8,
         16,
         24,
         32,
         48,
-        *range(64, 256, 32),
-        *range(256, 1024, 64),
-        *range(1024, largest, 128),
+        *range(64, 512, 32),
+        *range(512, 1536, 64),
+        *range(1536, largest, 128),
     ]
     return [*(size for size in sizes if size < largest), largest]
 
@@ -95,8 +97,12 @@ class Runner:
     def _upload(self, inputs: Inputs, rows: int) -> Step:
         length = len(inputs.tokens) + rows - inputs.decoding
         arrays = [padded(array, length) for array in (inputs.tokens, inputs.positions, inputs.cache_slots)]
-        tokens, positions, cache_slots = self._uploader.send(arrays)
-        return Step(tokens, positions, cache_slots, self._attention.prepare(inputs.attention, rows))
+        tokens, positions, cache_slots, real_rows = self._uploader.send(
+            [*arrays, np.array([len(inputs.tokens)])]
+        )
+        return Step(
+            tokens, positions, cache_slots, real_rows, self._attention.prepare(inputs.attention, rows)
+        )
 
     def _forward(self, step: Step) -> torch.Tensor:
         # A negative token names a row of the step before, whose result the host has not seen yet.

@@ -55,6 +55,7 @@ def _run(channel: Channel) -> None:
     engine = Engine(Path(start.folder), options, channel.report, start.model_path, start.weight_version)
     gc.freeze()  # a full collection of what start-up made would stall a step for 100 ms and more
     gc.enable()
+    sys.setswitchinterval(1e-4)  # a step regains the GIL a thousand times while a reload parses headers
     worked = False
     while True:
         channel.flush()

@@ -1,5 +1,6 @@
-"""Attention for decoding rows in two passes: shared prefixes as matrix products, then each row's own tail.
+"""Attention for decoding rows in two kernels: shared prefixes as matrix products, and each row's own tail.
 
+The first is bound by arithmetic and the second by memory, so they run at the same time.
 All planning is in device arrays, so one CUDA graph serves every mix of prefixes and lengths.
 """
 
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from nibbleflow.kernels import cascade_plan
 from nibbleflow.kernels.attention import AttentionPlan
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.launch_gpu import await_inputs, overlapped, release_next
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
@@ -27,8 +28,13 @@ class Schedule(NamedTuple):
     stages: int
 
 
-PIECE_HEADS, PIECE_SCHEDULE, PIECES_PER_SM = 64, Schedule(64, 4, 3), 2
-FEW_TAILS, MANY_TAILS = Schedule(128, 4, 3), Schedule(32, 2, 3)
+PIECE_HEADS, PIECE_SCHEDULE = 64, Schedule(64, 4, 5)  # one program a multiprocessor leaves room for tails
+TAIL_SCHEDULES = {
+    1: Schedule(128, 4, 3),
+    3: Schedule(32, 2, 2),
+    math.inf: Schedule(16, 1, 3),
+}  # by tails each
+MERGE_HEADS = 16
 
 
 @triton.jit
@@ -53,12 +59,12 @@ def _walk(
         seen = first + step < length
         page = tl.load(pages + (first + step) // PAGE_TOKENS, seen, 0).to(tl.int64)
         where = (page * (KV_HEADS * PAGE_TOKENS * DIM))[:, None] + in_page
-        scores = tl.dot(queries, tl.trans(tl.load(keys + where, seen[:, None], 0)))
+        scores = tl.dot(queries, tl.trans(tl.load(keys + where, seen[:, None], 0, cache_modifier=".cg")))
         scores = tl.where(seen[None, :], scores, -1e30)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
         weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
-        tile = tl.load(values + where, seen[:, None], 0)
+        tile = tl.load(values + where, seen[:, None], 0, cache_modifier=".cg")
         total = tl.dot(weights.to(tile.dtype), tile, total * decay[:, None])
     return total, peak, mass
 
@@ -102,6 +108,31 @@ def _attend_pieces(
 
 
 @triton.jit
+def _add_partials(
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    head: tl.tensor,
+    used: tl.tensor,
+    HEADS: tl.constexpr,
+) -> tl.tensor:
+    DIM: tl.constexpr = total.shape[1]
+    for partial in tl.range(first, first + count, num_stages=4):
+        place = partial * HEADS + head
+        log_mass = tl.load(log_masses + place, used, 0)
+        part = tl.load(partials + (place * DIM)[:, None] + tl.arange(0, DIM)[None, :], used[:, None], 0)
+        new_peak = tl.maximum(peak, log_mass)
+        weight, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
+        total = total * decay[:, None] + part.to(tl.float32) * weight[:, None]
+        peak, mass = new_peak, mass * decay + weight
+    return total, mass
+
+
+@triton.jit
 def _attend_tails(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -111,6 +142,7 @@ def _attend_tails(
     rows: tl.tensor,
     pages: tl.tensor,
     out: tl.tensor,
+    out_log_masses: tl.tensor,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -119,29 +151,66 @@ def _attend_tails(
     TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Starts beside `_attend_pieces`, which has already waited for the queries and the cache.
+
+    With `out_log_masses`, `_merge` does the merging: waiting programs would keep others from starting.
+    """
+    release_next(OVERLAP)
     row, kv_head = tl.program_id(1), tl.program_id(0)
     lane, column = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
     used, head, cached = lane < GROUP, kv_head * GROUP + lane, kv_head * PAGE_TOKENS * DIM
     fields = rows + row * ROW_FIELDS
     first_page, length = tl.load(fields), tl.load(fields + 1)
     first_partial, partial_count = tl.load(fields + 2), tl.load(fields + 3)
-    await_inputs(OVERLAP)
-    where = ((row * KV_HEADS * GROUP + head) * DIM)[:, None] + column
-    tile = tl.load(queries + where, used[:, None], 0)
+    place = row * KV_HEADS * GROUP + head
+    tile = tl.load(queries + (place * DIM)[:, None] + column, used[:, None], 0, cache_modifier=".cg")
     total, peak, mass = _walk(
         tile, keys + cached, values + cached, pages + first_page, length, SCALE, KV_HEADS, TOKENS
     )
-    for partial in tl.range(first_partial, first_partial + partial_count, num_stages=4):
-        place = partial * KV_HEADS * GROUP + head
-        log_mass = tl.load(log_masses + place, used, 0)
-        part = tl.load(partials + (place * DIM)[:, None] + column, used[:, None], 0).to(tl.float32)
-        new_peak = tl.maximum(peak, log_mass)
-        weight, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay[:, None] + part * weight[:, None]
-        peak, mass = new_peak, mass * decay + weight
-    tl.store(
-        out + where, total / tl.where(mass == 0, 1.0, mass)[:, None], used[:, None]
-    )  # padding has no mass
+    if out_log_masses is None:
+        await_inputs(OVERLAP)
+        total, mass = _add_partials(
+            total,
+            peak,
+            mass,
+            partials,
+            log_masses,
+            first_partial,
+            partial_count,
+            head,
+            used,
+            KV_HEADS * GROUP,
+        )
+    else:
+        tl.store(out_log_masses + place, peak + tl.log2(mass), used)
+        if row == tl.num_programs(1) - 1:  # so that this kernel's end implies that of the pieces
+            await_inputs(OVERLAP)
+    total /= tl.where(mass == 0, 1.0, mass)[:, None]  # padding has no mass
+    tl.store(out + (place * DIM)[:, None] + column, total, used[:, None])
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    out_log_masses: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(1), tl.program_id(0) * LANES + tl.arange(0, LANES)
+    first, count = tl.load(rows + row * ROW_FIELDS + 2), tl.load(rows + row * ROW_FIELDS + 3)
+    await_inputs(OVERLAP)
+    if count > 0:
+        used, place = head < HEADS, row * HEADS + head
+        own = out + (place * DIM)[:, None] + tl.arange(0, DIM)[None, :]
+        total, peak = tl.load(own, used[:, None], 0).to(tl.float32), tl.load(out_log_masses + place, used, 0)
+        mass = tl.full([LANES], 1, tl.float32)
+        total, mass = _add_partials(total, peak, mass, partials, log_masses, first, count, head, used, HEADS)
+        tl.store(own, total / mass[:, None], used[:, None])
 
 
 class CascadeAttention:
@@ -154,10 +223,11 @@ class CascadeAttention:
         self._tail_lanes = max(16, 1 << (group - 1).bit_length())
         self._piece_lanes = max(PIECE_HEADS, self._tail_lanes)
         self._tile_rows = self._piece_lanes // group
-        self._wanted = max(1, self._sms * PIECES_PER_SM // self._kv_heads)
+        self._wanted = max(1, self._sms // self._kv_heads)
         partials = cascade_plan.most_partials(max_rows, self._wanted, self._tile_rows)
         self._partials = like.new_zeros(partials, heads, dim)
         self._log_masses = like.new_zeros(partials, heads, dtype=torch.float32)
+        self._own_log_masses = like.new_zeros(max_rows, heads, dtype=torch.float32)
         tables = cascade_plan.most_pieces(max_rows, self._wanted) * cascade_plan.PIECE_FIELDS + 8 * max_rows
         self._uploader = Uploader(like.device, tables + max_rows * max_pages + 64)
 
@@ -166,12 +236,15 @@ class CascadeAttention:
     ) -> Callable[[torch.Tensor, LayerCache, torch.Tensor], None]:
         cut = cascade_plan.cut_into_pieces(plan, rows, self._tile_rows, self._wanted)
         count, pieces, members, row_table, pages = self._uploader.send(cut)
-        piece, tail = PIECE_SCHEDULE, FEW_TAILS if rows * self._kv_heads <= self._sms else MANY_TAILS
-        wide = self._constants[3] > 128  # halve the tile, or it outgrows shared memory
+        tails_each = rows * self._kv_heads / self._sms
+        piece, tail = PIECE_SCHEDULE, next(s for most, s in TAIL_SCHEDULES.items() if tails_each <= most)
+        own_masses = self._own_log_masses if tails_each > 2 else None
+        _, heads, dim = self._partials.shape
+        wide = dim > 128  # halve the tile, or it outgrows shared memory
 
         def attend(queries: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
             tensors = (queries, cache.keys, cache.values, self._partials, self._log_masses)
-            _attend_pieces[(self._sms * PIECES_PER_SM,)](
+            _attend_pieces[(self._sms,)](
                 *(*tensors, count, pieces, members, row_table, pages),
                 *(*self._constants, self._piece_lanes, piece.tokens >> wide),
                 num_warps=piece.warps,
@@ -179,10 +252,15 @@ class CascadeAttention:
                 **overlapped(),
             )
             _attend_tails[(self._kv_heads, rows)](
-                *(*tensors, row_table, pages, out, *self._constants, self._tail_lanes, tail.tokens >> wide),
+                *(*tensors, row_table, pages, out, own_masses),
+                *(*self._constants, self._tail_lanes, max(16, tail.tokens >> wide)),
                 num_warps=tail.warps,
                 num_stages=tail.stages,
                 **overlapped(),
             )
+            if own_masses is not None:
+                _merge[(-(-heads // MERGE_HEADS), rows)](
+                    *tensors[3:], row_table, out, own_masses, heads, dim, MERGE_HEADS, **overlapped()
+                )
 
         return attend

@@ -24,3 +24,10 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr) -> None:
+    """For a kernel that starts work without waiting: lets the one after it be launched."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()

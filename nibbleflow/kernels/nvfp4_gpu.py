@@ -1,40 +1,14 @@
-"""Products with weights that stay in NVFP4: Humming, and our own kernel for a few rows."""
+"""Products with weights that stay in NVFP4. `tiles` says which of four kernels takes which case."""
 
-import json
-from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import torch
-from humming import ops
-from humming.config import LayerConfig
-from humming.kernel.humming import HummingKernel
-from humming.schema.modelopt import ModeloptNvfp4WeightSchema
-from humming.transform import prepare_layer_config, transform_humming_tensors
 
 from nibbleflow.kernels import tiles
+from nibbleflow.kernels.humming_gpu import humming_kernels, launch_humming
 from nibbleflow.kernels.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.nvrtc_gpu import CudaKernel
-from nibbleflow.kernels.routing import Blocks, Routing
-
-
-@cache
-def layer_config(shape: Nvfp4Shape) -> LayerConfig:
-    schema = ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16)
-    rows, columns = shape.padded  # each is its own multiple
-    return prepare_layer_config(
-        shape.rows, shape.columns, schema, None, shape.experts, rows, columns, torch_dtype=torch.bfloat16
-    )
-
-
-def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """From a checkpoint's order, with a leading dimension for experts, to the kernels'."""
-    stored = {"weight": codes.view(torch.int32), "weight_scale": scales}
-    if not shape.experts:
-        stored = {name: tensor[0] for name, tensor in stored.items()}
-    stored["weight_scale_2"] = torch.ones(len(codes), device=codes.device)
-    packed = transform_humming_tensors(layer_config(shape), stored)
-    return packed["weight"].view(shape.codes), packed["weight_scale"].view(shape.scales)
+from nibbleflow.kernels.routing import Groups, Routing
 
 
 @cache
@@ -43,80 +17,99 @@ def _sm_count() -> int:
 
 
 @cache
-def skinny_kernel(schedule: tiles.Skinny) -> CudaKernel:
-    defines = {name.upper(): value for name, value in schedule._asdict().items()}
-    return CudaKernel("skinny_gemm", defines, threads=32 * schedule.warps)
-
-
-def humming_kernels(shape: Nvfp4Shape, tunings: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
-    """Compiles in parallel, and returns what `launch_kernel` takes for each tuning."""
-    compute = json.dumps({"gemm_type": "indexed" if shape.experts else "dense"})
-    ladder = json.dumps([[0, 1 << 30, tuning] for tuning in tunings])
-    return list(HummingKernel.prepare_kernels(layer_config(shape).to_str(), compute, ladder).view(-1, 4))
+def _skinny_kernel(schedule: tiles.Skinny) -> CudaKernel:
+    return CudaKernel("skinny_gemm", schedule._asdict(), threads=32 * schedule.warps)
 
 
 @cache
-def compiled_tiles(shape: Nvfp4Shape) -> dict[Any, torch.Tensor]:
-    tunings: dict[Any, dict[str, Any]]
+def _grouped_kernel(experts: int, gated: bool) -> CudaKernel:
+    return CudaKernel("grouped_gemm", {"experts": experts, "gated": gated}, threads=384)
+
+
+@cache
+def _widen_kernel() -> CudaKernel:
+    return CudaKernel("widen", {}, threads=256)
+
+
+@cache
+def _humming_tiles(shape: Nvfp4Shape) -> dict[tiles.HummingTile, torch.Tensor]:
+    tunings = map(tiles.humming_tuning, tiles.HUMMING_TILES)
+    return dict(zip(tiles.HUMMING_TILES, humming_kernels(shape, tunings), strict=True))
+
+
+def _can_gate(shape: Nvfp4Shape) -> bool:
+    return shape.rows % (2 * TILE_ROWS) == 0  # the up half must begin a tile
+
+
+def compile_products(shape: Nvfp4Shape, gated: bool) -> None:
+    """The kernels that take long to compile, so that start-up can do them side by side."""
     if shape.experts:
-        tunings = {size: tiles.humming_experts(size, shape.padded[0]) for size in tiles.EXPERT_BLOCKS[1:]}
+        _grouped_kernel(shape.experts, gated and _can_gate(shape))
     else:
-        tunings = {tile: tiles.humming_dense(tile) for tile in tiles.DENSE_TILES}
-    return dict(zip(tunings, humming_kernels(shape, tunings.values()), strict=True))
-
-
-_dense_tile = cache(tiles.dense_tile)
+        _humming_tiles(shape)
 
 
 class Nvfp4Matrix:
     def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors) -> None:
         self.shape, self.tensors, self.gains = shape, tensors, tensors.gains
-        lead = slice(None) if shape.experts else 0
-        self._humming = {"weight": tensors.codes[lead], "weight_scale": tensors.scales[lead]}
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        if len(inputs) <= tiles.SKINNY_ROWS:
-            return self.skinny(inputs, len(inputs), None)
-        tile = _dense_tile(len(inputs), self.shape.rows, _sm_count())
-        return self.humming(compiled_tiles(self.shape)[tile], inputs, len(inputs), None)
+        choice = tiles.dense_kernel(len(inputs), self.shape, _sm_count())
+        if choice is None:
+            return self.widened(inputs)
+        if isinstance(choice, tiles.Skinny):
+            return self.skinny(inputs, None, choice)
+        out = inputs.new_empty(len(inputs), self.shape.rows)
+        return launch_humming(_humming_tiles(self.shape)[choice], self.shape, self.tensors, inputs, out)
 
     def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        blocks, pairs = routing.blocks, routing.experts.numel()
-        assert blocks is not None
-        if blocks.size <= tiles.EXPERT_BLOCKS[0]:
-            return self.skinny(inputs, pairs, blocks)
-        return self.humming(compiled_tiles(self.shape)[blocks.size], inputs, pairs, blocks)
+        pairs = routing.experts.numel()
+        if routing.groups:
+            return self.grouped(inputs, pairs, routing.groups, False)
+        return self.skinny(inputs, routing.experts, tiles.skinny_for_experts(pairs, self.shape, _sm_count()))
 
-    def humming(
-        self, kernel: torch.Tensor, inputs: torch.Tensor, pairs: int, blocks: Blocks | None, **more: Any
-    ) -> torch.Tensor:
-        return ops.launch_kernel(
-            configs=kernel,
-            inputs=inputs,
-            outputs=inputs.new_empty(pairs, self.shape.rows),
-            weight_scale_2=self.tensors.global_scale,
-            sorted_ids=blocks and blocks.pairs,
-            expert_ids=blocks and blocks.experts,
-            num_tokens_padded=blocks and blocks.padded_pairs,
-            top_k=pairs // len(inputs),
-            **self._humming,
-            **more,
+    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        if routing.groups and _can_gate(self.shape):
+            return self.grouped(inputs, routing.experts.numel(), routing.groups, True)
+        return None
+
+    def widened(self, inputs: torch.Tensor) -> torch.Tensor:
+        (_, rows, columns), (codes, scales, global_scale, _) = self.shape, self.tensors
+        weight, steps = inputs.new_empty(rows, columns), columns // BLOCK
+        _widen_kernel().launch(
+            (-(-steps // 16), -(-rows // TILE_ROWS)),
+            (codes, scales, global_scale, weight),
+            (rows, steps, scales.shape[2] // TILE_ROWS),
         )
+        return torch.nn.functional.linear(inputs, weight)
 
     def skinny(
-        self, inputs: torch.Tensor, pairs: int, blocks: Blocks | None, schedule: tiles.Skinny | None = None
+        self, inputs: torch.Tensor, experts: torch.Tensor | None, schedule: tiles.Skinny
     ) -> torch.Tensor:
         (_, rows, columns), (codes, scales, global_scale, _) = self.shape, self.tensors
-        size = blocks.size if blocks else min(pairs, 8 * schedule.octets if schedule else 16)
-        count = len(blocks.experts) if blocks else -(-pairs // size)
-        schedule = schedule or tiles.skinny_schedule(count, size, rows, columns, _sm_count())
+        pairs, size = (
+            (len(inputs), min(len(inputs), 8 * schedule.octets)) if experts is None else (experts.numel(), 1)
+        )
         out = inputs.new_empty(pairs, rows)
-        skinny_kernel(schedule).launch(
-            (-(-rows // TILE_ROWS) * schedule.cluster, count),
-            (inputs, codes, scales, global_scale, out, *(blocks[1:] if blocks else [None] * 3)),
+        _skinny_kernel(schedule).launch(
+            (-(-rows // TILE_ROWS) * schedule.cluster, -(-pairs // size)),
+            (inputs, codes, scales, global_scale, out, experts),
             (
                 *(pairs, size, pairs // len(inputs), rows, columns // BLOCK),
                 *(codes.shape[1], scales.shape[1], scales.shape[2] // TILE_ROWS),
+            ),
+        )
+        return out
+
+    def grouped(self, inputs: torch.Tensor, pairs: int, groups: Groups, gated: bool) -> torch.Tensor:
+        (experts, rows, columns), (codes, scales, global_scale, gains) = self.shape, self.tensors
+        out = inputs.new_empty(pairs, rows // 2 if gated else rows)
+        _grouped_kernel(experts, gated).launch(
+            (_sm_count(), 1),
+            (inputs, codes, scales, global_scale, gains, out, *groups),
+            (
+                *(groups.pairs.shape[1], pairs // len(inputs), out.shape[1], columns // BLOCK),
+                *(codes.shape[1], -(-rows // TILE_ROWS), scales.shape[1], scales.shape[2] // TILE_ROWS),
             ),
         )
         return out

@@ -22,6 +22,9 @@ class Matrix(Protocol):
     def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Gives a row for each pair of token and expert, from a row for each token or each pair."""
 
+    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        """`multiply_experts` and then `gated_silu`, or None if no one kernel does both for this case."""
+
 
 class DenseMatrix:
     gains = None
@@ -40,6 +43,9 @@ class DenseMatrix:
             if len(pairs):
                 out[pairs] = torch.nn.functional.linear(inputs[pairs // (len(out) // len(inputs))], weight)
         return out
+
+    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> None:
+        return None
 
 
 def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

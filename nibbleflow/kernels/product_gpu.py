@@ -10,16 +10,18 @@ from nibbleflow.kernels.routing import Routing
 TILE_COLUMNS, TILE_DEPTH = 128, 64
 
 
-@triton.jit(do_not_specialize=["pair_count", "size"])
+@triton.jit(do_not_specialize=["pair_count", "capacity"])
 def _multiply_experts(
     inputs: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    experts: tl.tensor,
     pairs: tl.tensor,
-    block_experts: tl.tensor,
-    padded_pairs: tl.tensor,
+    counts: tl.tensor,
     pair_count: int,
-    size: int,
+    capacity: int,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -29,14 +31,20 @@ def _multiply_experts(
 ) -> None:
     block, row = tl.program_id(1), tl.arange(0, ROWS)
     if pairs is not None:
-        if block * size >= tl.load(padded_pairs):
+        lane = tl.arange(0, LANES)
+        blocks = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS)
+        earlier = tl.cumsum(blocks) <= block
+        expert = tl.sum(earlier.to(tl.int32))
+        if expert >= EXPERTS:
             return
-        pair = tl.load(pairs + block * size + row, row < size, pair_count)
+        row += (block - tl.sum(tl.where(earlier, blocks, 0))) * ROWS
+        pair = tl.load(pairs + expert * capacity + row, row < tl.load(counts + expert), pair_count)
     else:
+        expert = tl.load(experts + block)
         pair = tl.where(row == 0, block, pair_count)
     pair = pair.to(tl.int64)[:, None]
     column, step = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
-    weight += tl.load(block_experts + block).to(tl.int64) * N * K + column * K
+    weight += expert.to(tl.int64) * N * K + column * K
     inputs += pair // PAIRS_PER_INPUT * K
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for first in range(0, K, DEPTH):
@@ -49,12 +57,13 @@ def _multiply_experts(
 
 class GpuDenseMatrix(DenseMatrix):
     def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        assert routing.blocks is not None
-        (size, pairs, experts, padded_pairs), count = routing.blocks, routing.experts.numel()
-        _, columns, depth = self.weight.shape
-        out, rows = inputs.new_empty(count, columns), 16 if size <= 16 else 64 if size <= 64 else 128
-        _multiply_experts[(-(-columns // TILE_COLUMNS), len(experts))](
-            *(inputs, self.weight, out, pairs, experts, padded_pairs, count, size, count // len(inputs)),
+        (experts, columns, depth), count = self.weight.shape, routing.experts.numel()
+        out, load = inputs.new_empty(count, columns), count / experts
+        rows = 16 if load <= 12 else 64 if load <= 56 else 128
+        blocks = min(count, count // rows + experts) if routing.groups else count
+        _multiply_experts[(-(-columns // TILE_COLUMNS), blocks)](
+            *(inputs, self.weight, out, routing.experts, *(routing.groups or (None, None))),
+            *(count, len(routing.experts), experts, 1 << (experts - 1).bit_length(), count // len(inputs)),
             *(columns, depth, rows, TILE_COLUMNS, TILE_DEPTH),
             num_warps=8 if rows > 64 else 4,
         )

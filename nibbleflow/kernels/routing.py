@@ -5,21 +5,22 @@ from typing import NamedTuple
 import torch
 
 
-class Blocks(NamedTuple):
-    """Pairs (token * k + choice) sorted by expert, each expert's run padded to whole blocks."""
+class Groups(NamedTuple):
+    """The pairs (token * k + choice) that each expert was given."""
 
-    size: int
-    pairs: torch.Tensor | None  # padding is the number of pairs; None when block i is just pair i
-    experts: torch.Tensor  # each block's expert
-    padded_pairs: torch.Tensor | None  # how much of `pairs` is in use
+    pairs: torch.Tensor  # [experts, tokens]; only the first `counts` of a row are set
+    counts: torch.Tensor
 
 
 class Routing(NamedTuple):
     experts: torch.Tensor  # [tokens, k]
     mix: torch.Tensor  # [tokens, k], float32
-    blocks: Blocks | None = None  # for GPU products
+    groups: Groups | None = None  # for GPU products, when there are enough pairs to be worth grouping
 
 
-def route(logits: torch.Tensor, per_token: int, normalize: bool) -> Routing:
+def route(
+    logits: torch.Tensor, per_token: int, normalize: bool, real_rows: torch.Tensor | None = None
+) -> Routing:
+    """Rows from `real_rows` on are padding, which a GPU sends to no expert."""
     mix, experts = logits.softmax(dim=-1).topk(per_token, dim=-1)
     return Routing(experts, mix / mix.sum(dim=-1, keepdim=True) if normalize else mix)

@@ -1,12 +1,11 @@
-"""Softmax with top-k, and the sort by expert that grouped products need. No atomics: the order is fixed."""
+"""Softmax with top-k, and each expert's list of pairs. No atomics: the order is fixed."""
 
 import torch
 import triton
 import triton.language as tl
 
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
-from nibbleflow.kernels.routing import Blocks, Routing
-from nibbleflow.kernels.tiles import expert_block
+from nibbleflow.kernels.routing import Groups, Routing
 
 
 @triton.jit
@@ -42,67 +41,48 @@ def _choose(
     tl.store(mix + token * K + choice, chosen_weight / total, choice < K)
 
 
-@triton.jit(do_not_specialize=["count", "size"])
-def _align(
+@triton.jit(do_not_specialize=["tokens"])
+def _collect(
     experts: tl.tensor,
     pairs: tl.tensor,
-    block_experts: tl.tensor,
-    padded_pairs: tl.tensor,
-    count: int,
-    size: int,
-    LANES: tl.constexpr,
+    counts: tl.tensor,
+    real_rows: tl.tensor,
+    tokens: int,
+    K: tl.constexpr,
+    K_LANES: tl.constexpr,
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program an expert."""
+    real = tokens
+    if real_rows is not None:
+        real = tl.load(real_rows)
     await_inputs(OVERLAP)
-    expert, lane, step = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, CHUNK)
-    counts = tl.zeros([LANES], tl.int32)
-    for first in range(0, count, CHUNK):
-        counts += tl.histogram(tl.load(experts + first + step, first + step < count, 0), LANES)
-    counts -= tl.where(lane == 0, tl.cdiv(count, CHUNK) * CHUNK - count, 0)  # the last chunk's filler
-    blocks = tl.cdiv(counts, size)
-    first_block = tl.sum(tl.where(lane < expert, blocks, 0))
-    own_blocks = tl.sum(tl.where(lane == expert, blocks, 0))
-    if expert == 0:
-        tl.store(padded_pairs, tl.sum(blocks) * size)
-    if own_blocks > 0:
-        cursor = first_block * size
-        for first in range(0, count, CHUNK):
-            mine = (tl.load(experts + first + step, first + step < count, -1) == expert).to(tl.int32)
-            tl.store(pairs + cursor + tl.cumsum(mine) - 1, first + step, mine == 1)
-            cursor += tl.sum(mine)
-        filler = cursor + tl.arange(0, 256)
-        tl.store(pairs + filler, count, filler < (first_block + own_blocks) * size)
-        for first in range(0, own_blocks, 256):
-            block = first + tl.arange(0, 256)
-            tl.store(block_experts + first_block + block, expert, block < own_blocks)
+    expert, choice, count = tl.program_id(0), tl.arange(0, K_LANES)[None, :], 0
+    for first in range(0, real, CHUNK):
+        token = first + tl.arange(0, CHUNK)[:, None]
+        chosen = tl.load(experts + token * K + choice, (token < real) & (choice < K), -1)
+        pair = tl.max(tl.where(chosen == expert, token * K + choice, -1), axis=1)  # a token has at most one
+        mine = (pair >= 0).to(tl.int32)
+        tl.store(pairs + expert * tokens + count + tl.cumsum(mine) - 1, pair, pair >= 0)
+        count += tl.sum(mine)
+    tl.store(counts + expert, count)
 
 
-def align(experts: torch.Tensor, expert_count: int, size: int) -> Blocks:
-    count = experts.numel()
-    if size == 1:
-        return Blocks(1, None, experts.view(-1), None)
-    most_blocks = min(count, (count + expert_count * (size - 1)) // size)
-    pairs, block_experts, padded_pairs = (experts.new_empty(n) for n in (most_blocks * size, most_blocks, 1))
-    lanes = max(32, 1 << (expert_count - 1).bit_length())
-    chunk, warps = (512, 4) if count <= 1024 else (4096, 16)
-    _align[(expert_count,)](
-        experts,
-        pairs,
-        block_experts,
-        padded_pairs,
-        count,
-        size,
-        lanes,
-        chunk,
-        num_warps=warps,
-        **overlapped(),
+def group(experts: torch.Tensor, expert_count: int, real_rows: torch.Tensor | None = None) -> Groups:
+    tokens, per_token = experts.shape
+    groups = Groups(experts.new_empty(expert_count, tokens), experts.new_empty(expert_count))
+    chunk, warps = (512, 8) if tokens <= 1536 else (2048, 16)
+    lanes = 1 << (per_token - 1).bit_length()
+    _collect[(expert_count,)](
+        experts, *groups, real_rows, tokens, per_token, lanes, chunk, num_warps=warps, **overlapped()
     )
-    return Blocks(size, pairs, block_experts, padded_pairs)
+    return groups
 
 
-def route(logits: torch.Tensor, per_token: int, normalize: bool) -> Routing:
+def route(
+    logits: torch.Tensor, per_token: int, normalize: bool, real_rows: torch.Tensor | None = None
+) -> Routing:
     tokens, count = logits.shape
     experts = torch.empty(tokens, per_token, dtype=torch.int32, device=logits.device)
     mix = torch.empty(tokens, per_token, dtype=torch.float32, device=logits.device)
@@ -110,4 +90,5 @@ def route(logits: torch.Tensor, per_token: int, normalize: bool) -> Routing:
     _choose[(tokens,)](
         logits, experts, mix, count, lanes, per_token, choice_lanes, normalize, num_warps=1, **overlapped()
     )
-    return Routing(experts, mix, align(experts, count, expert_block(tokens * per_token, count)))
+    # So few pairs rarely share an expert, and grouping them would cost more than it saves.
+    return Routing(experts, mix, group(experts, count, real_rows) if 2 * experts.numel() > count else None)

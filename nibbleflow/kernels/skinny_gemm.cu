@@ -4,24 +4,7 @@
 // in a fixed order, so results repeat bit for bit. The weights are the MMA's 16-row operand and the tokens
 // its 8-column one. WARPS, UNROLL, CLUSTER and OCTETS (groups of 8 tokens) are defined by the caller.
 
-typedef unsigned int u32;
-
-__device__ __forceinline__ u32 multiply_bf16x2(u32 a, u32 b) {
-  u32 product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
-// Two E2M1 codes, 16 bits apart, as bf16 values times 2^-126. The multiplication makes two copies of each
-// code: one puts the sign at bit 15, the other the magnitude at bits 6 to 8.
-__device__ __forceinline__ u32 low_codes(u32 word) { return ((word & 0x000F000Fu) * 0x1040u) & 0x81C081C0u; }
-__device__ __forceinline__ u32 high_codes(u32 word) { return ((word & 0x00F000F0u) * 0x0104u) & 0x81C081C0u; }
-
-// Two E4M3 scales, in the low bytes of the halves, as bf16 values times 2^119. A weight times its scale
-// is then exact, and 2^-7 of its true value.
-__device__ __forceinline__ u32 widen_scales(u32 bytes) {
-  return multiply_bf16x2(multiply_bf16x2(bytes << 4, 0x7B807B80u), 0x7B007B00u);
-}
+#include "nvfp4.cuh"
 
 __device__ __forceinline__ float read_from_block(const float* address, u32 rank) {
 #if CLUSTER > 1
@@ -43,10 +26,6 @@ __device__ __forceinline__ void synchronize_cluster() {
 #endif
 }
 
-__device__ __forceinline__ void await_inputs() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
-
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
@@ -57,29 +36,23 @@ skinny_gemm(
     const uint2* scales,        // [experts, scale_steps, scale_tiles, 8 lane groups]
     const float* global_scale,  // [experts]
     unsigned short* out,        // [pair_count, columns] bf16
-    const int* pairs,           // null: block b holds the next block_size rows
-    const int* block_experts,   // null: not a mixture of experts
-    const int* padded_pairs,    // null: every block is in use
+    const int* block_experts,   // null: not a mixture of experts. Block b holds the next block_size rows
     int pair_count, int block_size, int pairs_per_input,
     int columns, int steps, int code_steps, int scale_steps, int scale_tiles) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4;
   const int rank = blockIdx.x % CLUSTER, tile = blockIdx.x / CLUSTER, tiles = gridDim.x / CLUSTER;
   const int block = blockIdx.y;
 
-  auto pair_at = [&](int row) {
-    if (row >= block_size) return pair_count;
-    return pairs ? __ldcg(pairs + block * block_size + row) : block * block_size + row;
-  };
+  auto pair_at = [&](int row) { return row < block_size ? block * block_size + row : pair_count; };
 
   int expert = 0;
   if (block_experts) {
     await_inputs();
     expert = __ldcg(block_experts + block);
-    if (padded_pairs && block * block_size >= __ldcg(padded_pairs)) return;
   }
   codes += ((size_t)expert * code_steps * tiles + tile) * 32 + lane;
   scales += ((size_t)expert * scale_steps * scale_tiles + tile) * 8 + group;
-  const float final_scale = __ldg(global_scale + expert) * 128.0f;
+  const float final_scale = __ldg(global_scale + expert) * DECODED_SHORTFALL;
 
   const int share = (steps + WARPS * CLUSTER - 1) / (WARPS * CLUSTER);
   const int begin = (rank * WARPS + warp) * share, end = min(begin + share, steps);
@@ -123,20 +96,14 @@ skinny_gemm(
       const u32 words[4] = {code[slot].x, code[slot].y, code[slot].z, code[slot].w};
 #pragma unroll
       for (int part = 0; part < 4; part++) {  // 16 of the 64 columns
-        const u32 bytes = part < 2 ? scale[slot].x : scale[slot].y;
-        const u32 both = widen_scales(__byte_perm(bytes, 0, part % 2 ? 0x4342 : 0x4140));
-        u32 upper, lower;  // the scales of this lane's two columns, each in both halves
-        asm("{.reg .b16 u, l; mov.b32 {u, l}, %2; mov.b32 %0, {u, u}; mov.b32 %1, {l, l};}"
-            : "=r"(upper), "=r"(lower) : "r"(both));
-        const u32 word = words[part];
-        const u32 a0 = multiply_bf16x2(low_codes(word), upper), a2 = multiply_bf16x2(high_codes(word), upper);
-        const u32 a1 = multiply_bf16x2(low_codes(word >> 8), lower), a3 = multiply_bf16x2(high_codes(word >> 8), lower);
+        u32 a[4];
+        decode(words[part], part < 2 ? scale[slot].x : scale[slot].y, part, a);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
           float* c = sum[octet][part];
           asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-              : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(input[slot][octet][0]), "r"(input[slot][octet][1]));
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(input[slot][octet][0]), "r"(input[slot][octet][1]));
         }
       }
       load_weights(slot, first + slot + UNROLL);

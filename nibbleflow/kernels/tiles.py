@@ -1,12 +1,10 @@
-"""Which kernel, with which tile sizes, multiplies a given shape."""
+"""Which kernel, with which tile sizes, multiplies a given shape. The constants were measured on Hopper."""
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
-DIRECT_PAIRS = 32  # so few pairs rarely share an expert, and sorting them would cost more than it saves
-EXPERT_BLOCKS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128)
-SKINNY_ROWS = 32
-DENSE_TILES = ((16, 128), (32, 128), (64, 128), (96, 128), (128, 128), (128, 256), (160, 256), (176, 256))
+from nibbleflow.kernels.nvfp4_layout import TILE_ROWS, Nvfp4Shape
 
 
 class Skinny(NamedTuple):
@@ -16,50 +14,56 @@ class Skinny(NamedTuple):
     octets: int
 
 
-def expert_block(pairs: int, experts: int) -> int:
-    """Rows in a block: the size that pads least, if each expert's load scatters as by chance."""
-    if pairs <= DIRECT_PAIRS:
-        return 1
-    load = pairs / experts
-    load += 1.5 * math.sqrt(load)
-    # Dequantizing a block's weights costs as much as about 32 more rows.
-    return min(EXPERT_BLOCKS, key=lambda size: math.ceil(load / size) * (size + 32))
+class HummingTile(NamedTuple):
+    tokens: int
+    columns: int
+    depth: int
+    stages: int
+    microseconds: float  # for one wave of tiles, 2,048 deep
 
 
-def skinny_schedule(blocks: int, block_size: int, columns: int, depth: int, sms: int) -> Skinny:
-    tiles, octets = blocks * -(-columns // 64), -(-block_size // 8)
-    if tiles >= 4 * sms or depth < 1024:
-        return Skinny(4, 4, 1, octets)
-    return Skinny(8, 4, 4 if 4 * tiles <= sms else 1, octets)
+HUMMING_TILES = (
+    HummingTile(32, 128, 128, 6, 10.5),
+    HummingTile(64, 128, 128, 5, 11.8),
+    HummingTile(96, 128, 128, 4, 14.6),
+    HummingTile(128, 256, 64, 4, 28.5),
+)
+WIDENED_PER_MICROSECOND, CUBLAS_READS_PER_MICROSECOND, CUBLAS_PRODUCTS_PER_MICROSECOND = 1.4e6, 1.5e6, 3.6e8
 
 
-def dense_tile(rows: int, columns: int, sms: int) -> tuple[int, int]:
-    def cost(tile: tuple[int, int]) -> float:
-        waves = math.ceil(math.ceil(rows / tile[0]) * math.ceil(columns / tile[1]) / sms)
-        return waves * (tile[0] + 32) * (tile[1] + 64)
+@cache
+def dense_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTile | None:
+    """None is to widen the weights for cuBLAS."""
+    tiles, weights = math.ceil(shape.rows / TILE_ROWS), shape.rows * shape.columns
+    if 4 * tiles <= sms and shape.columns >= 1024 and tokens <= 64:  # too few tiles, so the depth is split
+        return Skinny(8, 8, 4 if tokens <= 8 else 2, 1) if tokens <= 16 else Skinny(8, 4, 2, 2)
+    if tokens <= 8:
+        return Skinny(8, 4, 1, 1) if tiles > sms else Skinny(16, 8 if tokens == 1 else 4, 1, 1)
+    if tokens <= 16:
+        return Skinny(8, 4, 1, 2)
 
-    return min(DENSE_TILES, key=cost)
+    def cost(tile: HummingTile) -> float:
+        waves = math.ceil(math.ceil(tokens / tile.tokens) * math.ceil(shape.rows / tile.columns) / sms)
+        return waves * tile.microseconds * shape.columns / 2048
+
+    cublas = 4 + weights * max(1 / CUBLAS_READS_PER_MICROSECOND, tokens / CUBLAS_PRODUCTS_PER_MICROSECOND)
+    best = min(HUMMING_TILES, key=cost)
+    return best if cost(best) < weights / WIDENED_PER_MICROSECOND + cublas else None
 
 
-def humming_dense(tile: tuple[int, int]) -> dict[str, Any]:
-    rows, columns = tile
-    return _humming(rows, columns) | {"num_ctas_per_sm": 2 if columns == 128 else 1}
+def skinny_for_experts(pairs: int, shape: Nvfp4Shape, sms: int) -> Skinny:
+    warps = 4 if pairs * shape.rows // TILE_ROWS > 8 * sms else 8
+    return Skinny(warps, 4 if shape.columns >= 1024 else 2, 1, 1)
 
 
-def humming_experts(block: int, columns: int) -> dict[str, Any]:
-    wide = block <= 64 and columns % 512 == 0
-    gathered = {"use_tma_a": False, "use_tma_c": False}  # rows are picked by index, which TMA cannot do
-    extra = gathered | {"smem_reuse_mode": "none", "producer_stage_unroll": 1, "wgmma_split_issue_wait": True}
-    return _humming(block, 512 if wide else 256) | extra | {"num_ctas_per_sm": 1}
-
-
-def _humming(rows: int, columns: int) -> dict[str, Any]:
+def humming_tuning(tile: HummingTile) -> dict[str, Any]:
     # Stream-K adds partial sums atomically in bf16, so equal inputs would give unequal logits.
     return {
         "mma_type": "wgmma",
-        "block_shape": (rows, columns, 64),
-        "warp_shape": (rows, 32, 64),
-        "num_stages": 4,
+        "block_shape": (tile.tokens, tile.columns, tile.depth),
+        "warp_shape": (tile.tokens, 32, 64),
+        "num_stages": tile.stages,
+        "num_ctas_per_sm": 1,
         "use_stream_k": False,
         "use_warp_spec": True,
         "use_tma": True,

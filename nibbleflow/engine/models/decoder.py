@@ -16,6 +16,7 @@ class Step(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     cache_slots: torch.Tensor
+    real_rows: torch.Tensor  # the rest pad a graph's batch, and their results may be anything
     attend: Attend
 
 
@@ -48,17 +49,19 @@ class Layer:
         out = self.output.multiply(step.attend(queries, cache).flatten(1))
         return out if self.output_bias is None else out.add_(self.output_bias)
 
-    def feed_forward(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def feed_forward(self, hidden: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
         """With experts: a row for each token and expert, and the weights that `add_norm` sums them by."""
         if self.experts is None or self.router is None:
             inner = self.kernels.gated_silu(self.gate_up.multiply(hidden), self.gate_up.gains, None)
             return self.down.multiply(inner), None
         routing = self.kernels.route(
-            scores(hidden, self.router), self.experts.per_token, self.experts.normalize
+            scores(hidden, self.router), self.experts.per_token, self.experts.normalize, step.real_rows
         )
-        gate_up = self.gate_up.multiply_experts(hidden, routing)
-        inner = self.kernels.gated_silu(gate_up, self.gate_up.gains, routing.experts)
-        return self.down.multiply_experts(inner, routing), routing.mix
+        activated = self.gate_up.multiply_and_activate(hidden, routing)
+        if activated is None:
+            gate_up = self.gate_up.multiply_experts(hidden, routing)
+            activated = self.kernels.gated_silu(gate_up, self.gate_up.gains, routing.experts)
+        return self.down.multiply_experts(activated, routing), routing.mix
 
 
 class Decoder:
@@ -76,7 +79,7 @@ class Decoder:
             hidden = add_norm(
                 residual, layer.attention(hidden, step, cache), None, layer.mlp_norm, self.epsilon
             )
-            update, mix = layer.feed_forward(hidden)
+            update, mix = layer.feed_forward(hidden, step)
         return add_norm(residual, update, mix, self.norm, self.epsilon)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """The live weights, and the transaction that replaces them."""
 
-import weakref
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import psutil
@@ -14,6 +14,7 @@ from nibbleflow.checkpoint.hashing import patched_version
 from nibbleflow.engine.weights.fingerprint import Fingerprint
 from nibbleflow.engine.weights.layout import STRIPE, Image, Layout
 from nibbleflow.engine.weights.pack import Packer
+from nibbleflow.engine.weights.pinning import pin
 from nibbleflow.errors import NibbleflowError
 
 CHUNK_BYTES = 256 << 20
@@ -32,7 +33,9 @@ class Staged(NamedTuple):
 
 class Arena:
     def __init__(self, layout: Layout, device: torch.device, stage_on_gpu: bool) -> None:
-        self._device, self._packer = device, Packer(layout, device)
+        # Held while launching kernels. Two threads that do so at once trade the GIL at every call.
+        self.turn = threading.Lock() if device.type == "cuda" else nullcontext()
+        self._device, self._packer = device, Packer(layout, device, self.turn)
         self.live = Image(layout, torch.zeros(layout.size, dtype=torch.uint8, device=device))
         self._staging = Image(layout, torch.zeros_like(self.live.buffer)) if stage_on_gpu else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -122,9 +125,8 @@ class Arena:
                 f"Staging takes {size / 1e9:.1f} GB of host memory; {free / 1e9:.1f} GB is free."
             )
         buffer = torch.zeros(size, dtype=torch.uint8)
-        if self._device.type == "cuda":  # pin_memory would round the size up to a power of two
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0))
-            weakref.finalize(self, _unpin, buffer).atexit = False
+        if self._device.type == "cuda":
+            pin(buffer, self)
         return buffer
 
     @contextmanager
@@ -137,7 +139,3 @@ class Arena:
                 yield
             finally:
                 self._stream.synchronize()
-
-
-def _unpin(buffer: torch.Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())

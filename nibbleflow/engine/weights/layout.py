@@ -34,7 +34,10 @@ class Layout:
         self._end, stored_packed = 0, description.packed_modules
         for parameter in self.parameters:
             flags = {parameter.quantizable and module in stored_packed for module, _ in parameter.modules()}
-            if keep_packed and flags == {True}:
+            storable = (
+                not parameter.experts or parameter.rows % 8 == 0
+            )  # that kernel writes 8 outputs at once
+            if keep_packed and storable and flags == {True}:
                 self._add_packed(parameter)
                 continue
             if True in flags:

@@ -1,6 +1,6 @@
 """Turns a checkpoint into an image of the arena. Start-up and reload both load through here."""
 
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 
 import torch
 
@@ -18,8 +18,9 @@ from nibbleflow.errors import CheckpointError, Fault
 
 
 class Packer:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._layout, self._device, self._reader = layout, device, Reader(device)
+    def __init__(self, layout: Layout, device: torch.device, turn: AbstractContextManager[object]) -> None:
+        self._turn = turn
+        self._layout, self._device, self._reader = layout, device, Reader(device, layout.size)
         self._plans: dict[bool, tuple[object, list[Unit]]] = {}  # the last whole one and the last partial one
 
     def pack(self, checkpoint: Checkpoint, image: Image) -> str:
@@ -32,7 +33,8 @@ class Packer:
         with OpenShards(checkpoint) as shards:
             with closing(self._reader.stream(shards, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
-                    writer.write(unit, raw)
+                    with self._turn:
+                        writer.write(unit, raw)
             digests = shards.digests()
         faults = writer.faults()
         if manifest:
@@ -100,7 +102,7 @@ class _Writer:
                 target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
 
     def _write_packed(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
-        from nibbleflow.kernels.nvfp4_gpu import repack
+        from nibbleflow.kernels.humming_gpu import repack
 
         shape = self._image.layout.packed[parameter.name]
         slots = [*self._image.nvfp4(parameter.name), self._image.tensors[f"{parameter.name}.part_scales"]]

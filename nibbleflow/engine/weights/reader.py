@@ -1,23 +1,24 @@
-"""Reads shards onto the device with many threads, hashing each block while it is in the CPU's cache."""
+"""Streams a checkpoint's bytes onto the device, hashing each block on the way."""
 
 import os
-import queue
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from itertools import cycle, islice
 from types import TracebackType
 
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, block_digest, file_digest
+from nibbleflow.checkpoint.hashing import HASH_BLOCK, file_digest
 from nibbleflow.engine.weights.plan import Block
+from nibbleflow.engine.weights.read_pool import SUPPORTED, InlineReads, ReadPool, Stretch
+from nibbleflow.engine.weights.read_process import ENDED_EARLY
 from nibbleflow.errors import CheckpointError, Fault
 
-BLOCKS_PER_TASK = 2
-UNITS_AHEAD = 2
-MAX_THREADS = 16
+MAX_PROCESSES = 16
+BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device
+SLABS = 6
 
 
 class OpenShards:
@@ -43,17 +44,15 @@ class OpenShards:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self._close()
 
-    def read(self, block: Block, into: memoryview) -> None:
+    def stretch(self, block: Block, place: int) -> Stretch:
         name, start = block[0], block[1] * HASH_BLOCK
-        into = into[: min(HASH_BLOCK, self._sizes[name] - start)]
-        done = 0
-        while done < len(into):
-            if not (count := os.preadv(self._files[name], [into[done:]], start + done)):
-                raise self._changed(name)
-            done += count
-        digest = block_digest(into)
-        if self._digests.setdefault(block, digest) != digest:
-            raise self._changed(name)
+        return Stretch(self._files[name], start, min(HASH_BLOCK, self._sizes[name] - start), place)
+
+    def record(self, block: Block, status: int, digest: bytes) -> None:
+        if status not in (0, ENDED_EARLY):
+            raise OSError(status, os.strerror(status), str(self._checkpoint.folder / block[0]))
+        if status or self._digests.setdefault(block, digest) != digest:
+            raise self._changed(block[0])
 
     def digests(self) -> dict[str, str]:
         """Of each shard, once all of its blocks have been read."""
@@ -75,61 +74,40 @@ class OpenShards:
 
 
 class Reader:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        threads = min(MAX_THREADS, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(threads, "read")
-        self._lanes = queue.SimpleQueue[tuple[torch.Tensor, torch.cuda.Stream]]()
-        for _ in range(threads if device.type == "cuda" else 0):
-            pinned = torch.empty(BLOCKS_PER_TASK * HASH_BLOCK, dtype=torch.uint8, pin_memory=True)
-            self._lanes.put((pinned, torch.cuda.Stream(device)))
+    def __init__(self, device: torch.device, expected_bytes: int) -> None:
+        processes = min(MAX_PROCESSES, os.cpu_count() or 1, 1 + expected_bytes // (64 << 20))
+        self._device, self._slab_blocks = device, BLOCKS_PER_PROCESS * processes
+        size = SLABS * self._slab_blocks * HASH_BLOCK
+        self._pool = ReadPool(size, processes, device.type == "cuda") if SUPPORTED else InlineReads(size)
 
     def stream(self, shards: OpenShards, units: Sequence[list[Block]]) -> Generator[torch.Tensor, None, None]:
         """Yields each unit's blocks end to end, while the next ones are being read."""
-        size = max(map(len, units)) * HASH_BLOCK
-        count = min(len(units), UNITS_AHEAD + 1)
-        buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)]
-        reading: deque[list[Future[None]]] = deque()
+        raw = torch.empty(max(map(len, units)) * HASH_BLOCK, dtype=torch.uint8, device=self._device)
+        pool, step = self._pool, self._slab_blocks
+        batches = (blocks[first : first + step] for blocks in units for first in range(0, len(blocks), step))
+        slabs = zip(batches, cycle(range(0, len(pool.memory), step * HASH_BLOCK)))
+        reading: deque[tuple[list[Block], int, list[int]]] = deque()
 
-        def begin(unit: int) -> None:
-            if self._device.type == "cuda":
-                torch.cuda.current_stream().synchronize()  # the buffer's last reader must be done
-            blocks, raw = units[unit], buffers[unit % count]
-            reading.append(
-                [
-                    self._pool.submit(
-                        self._read, shards, blocks[i : i + BLOCKS_PER_TASK], raw[i * HASH_BLOCK :]
-                    )
-                    for i in range(0, len(blocks), BLOCKS_PER_TASK)
-                ]
-            )
+        def begin(count: int) -> None:
+            for blocks, place in islice(slabs, count):
+                stretches = [shards.stretch(block, place + i * HASH_BLOCK) for i, block in enumerate(blocks)]
+                reading.append((blocks, place, pool.submit(stretches)))
 
+        pool.revive()
         try:
-            for unit in range(count):
-                begin(unit)
-            for unit in range(len(units)):
-                for future in reading[0]:
-                    future.result()
-                reading.popleft()
-                yield buffers[unit % count]
-                if unit + count < len(units):
-                    begin(unit + count)
-        finally:  # no thread may touch the buffers or the files after this
-            wait([future for futures in reading for future in futures if not future.cancel()])
-
-    def _read(self, shards: OpenShards, blocks: list[Block], raw: torch.Tensor) -> None:
-        def fill(host: torch.Tensor) -> None:
-            view = memoryview(host.numpy())  # type: ignore[arg-type]
-            for index, block in enumerate(blocks):
-                shards.read(block, view[index * HASH_BLOCK :])
-
-        if not raw.is_cuda:
-            fill(raw)
-            return
-        pinned, stream = lane = self._lanes.get()
-        try:
-            fill(pinned)
-            with torch.cuda.stream(stream):
-                raw[: len(blocks) * HASH_BLOCK].copy_(pinned[: len(blocks) * HASH_BLOCK])
+            begin(SLABS - 1)
+            for unit in units:
+                for start in range(0, len(unit) * HASH_BLOCK, step * HASH_BLOCK):
+                    blocks, place, tickets = reading[0]
+                    for block, outcome in zip(blocks, pool.collect(tickets), strict=True):
+                        shards.record(block, *outcome)
+                    reading.popleft()
+                    if raw.is_cuda:  # the slab before this one must have left before it is filled again
+                        torch.cuda.current_stream().synchronize()
+                    size = len(blocks) * HASH_BLOCK
+                    raw[start : start + size].copy_(pool.memory[place : place + size], non_blocking=True)
+                    begin(1)
+                yield raw
         finally:
-            self._lanes.put(lane)
+            if reading:
+                pool.abandon()
