@@ -3,9 +3,9 @@
 import asyncio
 import json
 import random
-import statistics
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import synthetic
@@ -13,14 +13,14 @@ from benchmarks.report import print_table
 from benchmarks.serving import post, request_body, session
 from nibbleflow.engine.launch import EngineProcess
 
-RELOADS = {"device": 6, "host": 2}
+RELOADS = {"device": 4, "host": 2}
 CLIENTS = 8
 SETTLE_SECONDS = 0.3
 PHASES = ("inspect", "stage", "drain", "commit")
 
 
 def run(a: Path, b: Path) -> None:
-    header = ["Staging", "Reload", "Reply", *PHASES, "Usual request", "Slowest request", "Stop"]
+    header = ["Staging", "Reload", "Reply", *PHASES, "Longest silence before", "Longest silence during"]
     rows = (row for staging in RELOADS for row in _rows(a, b, staging))
     print_table(f"Reloads beside {CLIENTS} clients, in ms", header, rows)
 
@@ -34,23 +34,25 @@ def _rows(a: Path, b: Path, staging: str) -> Iterator[tuple[object, ...]]:
 
 
 async def _reload_under_load(url: str, checkpoint: Path) -> list[float]:
-    """The stop is what the unluckiest request took beyond the usual, less the wait for others to end."""
-    latencies: list[float] = []
+    """Clients ask for one token at a time, so every step answers some. A silence is a time with no answer."""
+    answered: list[float] = []
     versions, stopping = set(), asyncio.Event()
 
     async def keep_asking(seed: int) -> None:
-        body = request_body(synthetic.Question(synthetic.token_ids(random.Random(seed), 8), 2))
+        body = request_body(synthetic.Question(synthetic.token_ids(random.Random(seed), 8), 1))
         while not stopping.is_set():
-            started = time.perf_counter()
             versions.add((await post(http, "/generate", body))["meta_info"]["weight_version"])
-            latencies.append(time.perf_counter() - started)
+            answered.append(time.perf_counter())
+
+    def longest_silence() -> float:
+        return max(later - earlier for earlier, later in pairwise(answered))
 
     async with session(url) as http, asyncio.TaskGroup() as clients:
         for seed in range(CLIENTS):
             clients.create_task(keep_asking(seed))
         await asyncio.sleep(2 * SETTLE_SECONDS)
-        usual, started = statistics.median(latencies), time.perf_counter()
-        latencies.clear()
+        usual, started = longest_silence(), time.perf_counter()
+        del answered[:-1]
         order = json.dumps({"model_path": str(checkpoint.absolute())}).encode()
         phases = (await post(http, "/update_weights_from_disk", order))["seconds"]
         seconds = time.perf_counter() - started
@@ -58,5 +60,4 @@ async def _reload_under_load(url: str, checkpoint: Path) -> list[float]:
         stopping.set()
     if len(versions) != 2:
         raise RuntimeError(f"the clients saw the versions {versions}, not an old and a new one")
-    slowest = max(latencies)
-    return [seconds, *(phases[name] for name in PHASES), usual, slowest, slowest - usual - phases["drain"]]
+    return [seconds, *(phases[name] for name in PHASES), usual, longest_silence()]

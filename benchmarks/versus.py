@@ -43,6 +43,7 @@ def _generate_with_transformers(
 ) -> tuple[list[str], float]:
     """With what a careful user would do: prompts sorted by length, and stopping at the stop string."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
     stop = transformers.StoppingCriteriaList([transformers.StopStringCriteria(tokenizer, NEXT_QUESTION)])

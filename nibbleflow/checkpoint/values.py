@@ -18,7 +18,6 @@ def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str
     if suffix == "weight_scale":
         return rows.view(torch.uint8).amax(dim=1) >= 0x7F, "holds a block scale that is NaN or negative"
     least, most = rows.aminmax(dim=1)
-    finite = least.isfinite() & most.isfinite()
     if suffix in ("weight_scale_2", "input_scale"):
-        return ~(finite & (least > 0)), "is not a finite, positive scale"
-    return ~finite, "holds NaN or infinity"
+        return ~((least > 0) & (most < torch.inf)), "is not a finite, positive scale"
+    return ~((least > -torch.inf) & (most < torch.inf)), "holds NaN or infinity"

@@ -10,7 +10,7 @@ import xxhash
 JOB = struct.Struct("5q")  # a ticket, the parent's file descriptor, offset, length, place in shared memory
 RESULT = struct.Struct("2q16s")  # the ticket, an errno or 0, the digest
 ENDED_EARLY = -1
-PIECE_BYTES = 512 << 10  # hashed while it is still in the core's cache
+PIECE_BYTES = 256 << 10  # hashed while it is still in the core's cache
 
 
 def copy_and_hash(path: str, offset: int, into: memoryview) -> tuple[int, bytes]:

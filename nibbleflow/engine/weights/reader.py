@@ -3,7 +3,9 @@
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from itertools import cycle, islice
 from types import TracebackType
 
@@ -18,7 +20,7 @@ from nibbleflow.errors import CheckpointError, Fault
 
 MAX_PROCESSES = 16
 BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device
-SLABS = 6
+SLABS, UNITS_AHEAD = 4, 2
 
 
 class OpenShards:
@@ -74,40 +76,70 @@ class OpenShards:
 
 
 class Reader:
+    """Three stages at once: processes read, a thread copies to the device, and the caller packs."""
+
     def __init__(self, device: torch.device, expected_bytes: int) -> None:
-        processes = min(MAX_PROCESSES, os.cpu_count() or 1, 1 + expected_bytes // (64 << 20))
+        cores = os.cpu_count() or 1
+        processes = min(MAX_PROCESSES, cores - cores // 4, 1 + expected_bytes // (64 << 20))
         self._device, self._slab_blocks = device, BLOCKS_PER_PROCESS * processes
         size = SLABS * self._slab_blocks * HASH_BLOCK
         self._pool = ReadPool(size, processes, device.type == "cuda") if SUPPORTED else InlineReads(size)
+        own_stream = (
+            partial(torch.cuda.set_stream, torch.cuda.Stream(device)) if device.type == "cuda" else None
+        )
+        self._copier = ThreadPoolExecutor(1, "copy", own_stream)
 
     def stream(self, shards: OpenShards, units: Sequence[list[Block]]) -> Generator[torch.Tensor, None, None]:
-        """Yields each unit's blocks end to end, while the next ones are being read."""
-        raw = torch.empty(max(map(len, units)) * HASH_BLOCK, dtype=torch.uint8, device=self._device)
+        """Yields each unit's blocks end to end, while the next ones are on their way."""
+        size, count = max(map(len, units)) * HASH_BLOCK, min(len(units), UNITS_AHEAD + 1)
+        buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)]
+        slabs, filling = self._slabs(shards, units), deque[Future[None]]()
+
+        def fill(raw: torch.Tensor, blocks: int, last_use: torch.cuda.Event | None) -> None:
+            if last_use:
+                last_use.synchronize()
+            for start, slab in zip(
+                range(0, blocks * HASH_BLOCK, self._slab_blocks * HASH_BLOCK), slabs, strict=False
+            ):
+                raw[start : start + len(slab)].copy_(slab)
+
+        def begin(unit: int) -> None:
+            last_use = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+            filling.append(self._copier.submit(fill, buffers[unit % count], len(units[unit]), last_use))
+
+        try:
+            for unit in range(count):
+                begin(unit)
+            for unit in range(len(units)):
+                filling.popleft().result()
+                yield buffers[unit % count]
+                if unit + count < len(units):
+                    begin(unit + count)
+        finally:  # nothing may touch the buffers or the files after this
+            wait([future for future in filling if not future.cancel()])
+            slabs.close()
+
+    def _slabs(self, shards: OpenShards, units: Sequence[list[Block]]) -> Generator[torch.Tensor, None, None]:
+        """Each is good until the next is asked for."""
         pool, step = self._pool, self._slab_blocks
         batches = (blocks[first : first + step] for blocks in units for first in range(0, len(blocks), step))
-        slabs = zip(batches, cycle(range(0, len(pool.memory), step * HASH_BLOCK)))
+        unread = zip(batches, cycle(range(0, len(pool.memory), step * HASH_BLOCK)))
         reading: deque[tuple[list[Block], int, list[int]]] = deque()
-
-        def begin(count: int) -> None:
-            for blocks, place in islice(slabs, count):
-                stretches = [shards.stretch(block, place + i * HASH_BLOCK) for i, block in enumerate(blocks)]
-                reading.append((blocks, place, pool.submit(stretches)))
-
         pool.revive()
         try:
-            begin(SLABS - 1)
-            for unit in units:
-                for start in range(0, len(unit) * HASH_BLOCK, step * HASH_BLOCK):
-                    blocks, place, tickets = reading[0]
-                    for block, outcome in zip(blocks, pool.collect(tickets), strict=True):
-                        shards.record(block, *outcome)
-                    reading.popleft()
-                    if raw.is_cuda:  # the slab before this one must have left before it is filled again
-                        torch.cuda.current_stream().synchronize()
-                    size = len(blocks) * HASH_BLOCK
-                    raw[start : start + size].copy_(pool.memory[place : place + size], non_blocking=True)
-                    begin(1)
-                yield raw
+            while True:
+                for blocks, place in islice(unread, SLABS - len(reading)):
+                    stretches = [
+                        shards.stretch(block, place + i * HASH_BLOCK) for i, block in enumerate(blocks)
+                    ]
+                    reading.append((blocks, place, pool.submit(stretches)))
+                if not reading:
+                    return
+                blocks, place, tickets = reading[0]
+                for block, outcome in zip(blocks, pool.collect(tickets), strict=True):
+                    shards.record(block, *outcome)
+                reading.popleft()
+                yield pool.memory[place : place + len(blocks) * HASH_BLOCK]
         finally:
             if reading:
                 pool.abandon()
