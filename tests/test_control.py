@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -11,8 +12,9 @@ from safetensors.torch import save_file
 from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.launch import EngineProcess
-from nibbleflow.engine.messages import Finished, Generate
+from nibbleflow.engine.messages import Abort, Finished, Generate
 from nibbleflow.engine.server.generation import Generation, Presentation
+from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.schema import SamplingParams
 from nibbleflow.engine.server.text import Detokenizer
 from tests.support.driver import Driver
@@ -138,6 +140,22 @@ def test_aborting_by_name_spares_the_others(client, http, in_background):
     assert (reasons(named.result()), reasons(spared.result())) == ({"abort"}, {"length"})
 
 
+def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
+    async def race():
+        async def intake():
+            link.abort_named("late")
+            return [
+                SimpleNamespace(rid=rid, order=Generate(i, [5], 9)) for i, rid in enumerate(["other", "late"])
+            ], True
+
+        link, sent = Link(), []
+        link.info, link.send = {}, sent.extend
+        await link.admit(intake())
+        return sent
+
+    assert asyncio.run(race())[-1] == Abort([1])
+
+
 def test_flushing_can_wait(http, in_background):
     running = in_background(GREEDY | {"max_new_tokens": 500})
     assert http.post("/flush_cache?timeout=50").text.startswith("Cache flushed.")
@@ -206,6 +224,9 @@ def test_a_model_path_may_be_a_hub_id_a_prefix_or_an_alias(tiny, hub, bucket, tm
         assert client.checksum() == on_b
         client.reload(f"s3://{bucket.name}/step-2", partial=True)
         assert client.checksum() not in (on_a, on_b)
+        bucket.upload_file(b / "model.safetensors", f"store/models/m/versions/{version}/model.safetensors")
+        with pytest.raises(NibbleflowError, match="differs from the hash"):  # though a sound copy is cached
+            client.reload(f"{store}/models/m/versions/{version}")
         client.reload("owner/model")
         assert client.checksum() == on_a
     assert not list((tmp_path / "home").glob("*/s3-*")) and not list((tmp_path / "home" / "work").iterdir())

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.cli import demo
 from nibbleflow.registry.registry import Registry
-from tests.support.models import VOCABULARY, copy_of, editing_tensors
+from tests.support.models import VOCABULARY, copy_of, editing_tensors, write_model
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli, running
 
@@ -160,3 +161,14 @@ get_client(sync_client=True).create_work_pool(pool)"""
         )
     assert Registry(str(tmp_path / "store")).resolve("m", "production").provenance.source == str(tiny())
     assert "engine: Ready at" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("has_gsm8k", [True, False])
+def test_the_demo_says_which_questions_it_asked(prefect, hub, tmp_path, has_gsm8k):
+    hub.publish(demo.MODEL, write_model(tmp_path / "model", max_position_embeddings=2048))
+    if has_gsm8k:
+        publish_questions(hub, "openai/gsm8k", tmp_path / "gsm8k", train=sums(50, 4), test=sums(0, 30))
+    outcome = cli("demo", "--device", "cpu", "--json")
+    assert outcome["candidate"]["dataset"] == ("gsm8k" if has_gsm8k else "word-problems")
+    assert ("did not serve GSM8K" in outcome["data"]) != has_gsm8k
+    assert outcome["reload"]["from_weights"] not in (None, outcome["candidate"]["weight_version"])

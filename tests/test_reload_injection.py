@@ -60,7 +60,7 @@ def on_call(patch, owner, name, number, damage):
     return fired
 
 
-def explode(*_):
+def explode(*_, **__):
     raise RuntimeError("injected")
 
 
@@ -128,6 +128,9 @@ def test_reading_processes_that_die_are_replaced(pair, monkeypatch):
     on_call(monkeypatch, reader.OpenShards, "stretch", 0, kill)
     assert "has died" in driver.reload(b).message
     kill()
+    with monkeypatch.context() as patch:
+        patch.setattr("subprocess.Popen", explode)
+        assert not driver.reload(b).success
     assert driver.reload(b).success
 
 

@@ -95,6 +95,25 @@ def test_a_bad_partial_update_changes_nothing(tiny, tmp_path, cause):
     assert (driver.checksum(), driver.engine.info) == before
 
 
+def test_no_file_is_passed_over(tiny, tmp_path):
+    a, b = tiny("qwen2"), all_tensors(tiny("qwen2", 1))
+    one, two = Driver(a), Driver(a)
+    folder = write_partial(tmp_path / "two", {NORM: b[NORM]})
+    save_file({"lm_head.weight": b["lm_head.weight"]}, folder / "model.safetensors")
+    assert one.reload(write_partial(tmp_path / "one", all_tensors(folder)), partial=True).success
+    assert two.reload(folder, partial=True).success and one.checksum() == two.checksum()
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x.weight": "some.safetensors"}}')
+    assert "some.safetensors, which lacks it" in two.reload(folder, partial=True).message
+
+
+def test_end_tokens_change_only_with_a_generation_config(tiny, tmp_path):
+    driver, folder = Driver(tiny()), copy_of(tiny(), tmp_path / "b")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 4294967295]}')
+    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.end_tokens == (7, 256)
+    (folder / "generation_config.json").unlink()
+    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.end_tokens == (7, 256)
+
+
 def test_it_must_be_asked_for(tiny, tmp_path):
     driver, folder = Driver(tiny()), write_partial(tmp_path / "norm", {NORM: torch.ones(128)})
     assert not driver.reload(folder).success and driver.reload(folder, partial=True).success

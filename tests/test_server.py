@@ -107,6 +107,27 @@ def test_a_leading_space_survives_sentencepiece_decoding():
     assert Detokenizer(tokenizer).continuation([0], [1], True) == " world"
 
 
+@pytest.mark.parametrize("before", ["a😀", "a猫狗", "猫狗鸟鱼é"])
+def test_text_and_stops_survive_byte_fallback(before):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    detokenizer, ids = Detokenizer(tokenizer), lambda text: tokenizer.encode(text).ids
+    assert detokenizer.continuation(ids(before), ids("\n鸟a"), True) == "\n鸟a"
+    for stop in ("\n", "鸟", "\n\n"):
+        assert (
+            detokenizer.stop_finder((stop,)).completed_by_last(
+                ids("a"), ids("😀😀" + before.replace("鸟", "") + stop)
+            )
+            == stop
+        )
+
+
+def test_the_smallest_top_p_is_greedy(http):
+    sampled = generate(http, {"temperature": 1, "top_p": 1e-50, "max_new_tokens": 5}, text="a")
+    assert sampled["text"] == generate(http, {"max_new_tokens": 5}, text="a")["text"]
+
+
 def test_log_probabilities(http, tiny):
     prompt = list(range(40, 80))
     generate(http, {"max_new_tokens": 0}, input_ids=prompt)  # a cached prefix must not hide any of them

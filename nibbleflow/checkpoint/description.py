@@ -13,6 +13,7 @@ from nibbleflow.checkpoint.formats import Nvfp4, read_quantization
 from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.errors import CheckpointError, Fault, summarize
 
+MAX_END_TOKENS = 32
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -99,4 +100,7 @@ def describe(folder: Path) -> Description:
     for source in (config, read_json(folder, GENERATION_CONFIG) or {}):
         ids = source.get("eos_token_id")
         stop_ids.update(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
-    return Description(architecture, quantization, tuple(sorted(stop_ids)))
+    possible = sorted(i for i in stop_ids if 0 <= i < architecture.vocab_size)
+    if len(possible) > MAX_END_TOKENS:
+        raise CheckpointError(folder, [Fault("eos_token_id", f"has more than {MAX_END_TOKENS} entries")])
+    return Description(architecture, quantization, tuple(possible))

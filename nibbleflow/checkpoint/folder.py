@@ -1,11 +1,19 @@
 """Opens a model folder, refusing it unless its structure is whole. No weight is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import CONFIG, TOKENIZER, Description, describe, unreadable
+from nibbleflow.checkpoint.description import (
+    CONFIG,
+    GENERATION_CONFIG,
+    QUANT_CONFIG,
+    TOKENIZER,
+    Description,
+    describe,
+    unreadable,
+)
 from nibbleflow.checkpoint.inventory import inventory_faults
 from nibbleflow.checkpoint.shards import (
     INDEX,
@@ -16,6 +24,7 @@ from nibbleflow.checkpoint.shards import (
     read_index,
     read_shard,
     shard_names,
+    weight_files,
 )
 from nibbleflow.errors import CheckpointError, Fault
 
@@ -39,12 +48,18 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 def open_partial(folder: Path, base: Description) -> Checkpoint:
     """Some of the tensors of a model like `base`. The folder needs no configuration and no tokenizer."""
-    return _open(folder, describe(folder) if (folder / CONFIG).exists() else base, partial=True)
+    configured = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
+    description = describe(folder) if configured else base
+    if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
+        description = replace(description, stop_token_ids=())
+    return _open(folder, description, partial=True)
 
 
 def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
     shards, faults = [], []
-    for name in shard_names(folder, [path.name for path in folder.iterdir()]):
+    present = [path.name for path in folder.iterdir()]
+    # No inventory would notice a file of a partial update that was passed over.
+    for name in sorted({*shard_names(folder, present), *(weight_files(present) if partial else ())}):
         try:
             shards.append(read_shard(folder / name))
         except ValueError as error:
@@ -80,4 +95,6 @@ def _take_stock(
     for name, shard_name in parse_index(index).shard_of.items() if index else ():
         if name in tensors and tensors[name].shard != shard_name:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))
+        elif partial and name not in tensors:
+            faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, which lacks it"))
     return tensors, faults

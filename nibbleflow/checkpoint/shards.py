@@ -69,12 +69,16 @@ def shard_names(folder: Path, present: Collection[str]) -> list[str]:
     elif SINGLE in present:
         names = {SINGLE}
     else:
-        names = {name for name in present if name.endswith(".safetensors") and not name.startswith(".")}
+        names = weight_files(present)
     if not names:
         pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in present)
         problem = "missing; pickled weights are never loaded, so convert them" if pickled else "missing"
         raise CheckpointError(folder, [Fault(SINGLE, problem)])
     return sorted(names | _implied_by_numbering(names))
+
+
+def weight_files(present: Collection[str]) -> set[str]:
+    return {name for name in present if name.endswith(".safetensors") and not name.startswith(".")}
 
 
 def _implied_by_numbering(names: set[str]) -> set[str]:

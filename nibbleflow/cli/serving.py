@@ -1,6 +1,6 @@
 """serve and eval."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from enum import StrEnum
 from typing import Annotated
 
@@ -65,7 +65,7 @@ def serve(
 ) -> None:
     """Run the engine behind SGLang's HTTP routes."""
     from nibbleflow.engine.options import EngineOptions
-    from nibbleflow.engine.server import serve as server
+    from nibbleflow.engine.server.worker_process import WorkerProcess
 
     engine = EngineOptions(
         device=device.value,
@@ -82,13 +82,16 @@ def serve(
         cache_dir=str(cache_dir.absolute()) if cache_dir else None,
         offline=offline,
     )
-    hub = options.hub_options(revision, cache_dir, offline, token)
-    server.serve(
-        model_path,
-        hub,
-        engine,
-        server.ServerOptions(host, port, weight_version, admin_api_key, inherited_socket),
-    )
+    options.use_token(token)
+    with closing(
+        WorkerProcess()
+    ) as worker:  # first, so that it imports torch while this process imports the rest
+        from nibbleflow.engine.server import serve as server
+
+        listening = server.ServerOptions(host, port, weight_version, admin_api_key, inherited_socket)
+        server.serve(
+            worker, model_path, options.hub_options(revision, cache_dir, offline, token), engine, listening
+        )
 
 
 def evaluate(

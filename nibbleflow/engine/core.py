@@ -9,7 +9,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.engine.backend import start_backend
-from nibbleflow.engine.messages import MAX_STOP_TOKENS, Abort, Command, Generate, Reply, Report, Serving
+from nibbleflow.engine.messages import Abort, Command, Generate, Reply, Report, Serving
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.reload import Checksum, Reload, ReloadOrder
 from nibbleflow.engine.runner import RunningStep
@@ -68,6 +68,8 @@ class Engine:
 
     def advance(self) -> bool:
         """Does a step's worth of work. False means that there is none until an order or a reload is ready."""
+        if self._step and self._step.finished:  # running ahead would now only delay its answers
+            return self._finish_step()
         draining = self._advance_jobs()
         batch = None if self._paused else self.scheduler.schedule(not draining, self._step is not None)
         launched = None
@@ -171,6 +173,8 @@ class Engine:
         self.scheduler.restart_started()
         version = order.weight_version or staged.identity
         if staged.checkpoint.partial:
+            if staged.checkpoint.description.stop_token_ids:
+                self.scheduler.end_tokens = staged.checkpoint.description.stop_token_ids
             self._announce(model_path=order.model_path, weight_version=version)
         else:
             self._publish(staged.checkpoint, order.model_path, version)
@@ -183,7 +187,7 @@ class Engine:
 
     def _publish(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         description, limits = checkpoint.description, self.backend.limits
-        self.scheduler.end_tokens = description.stop_token_ids[:MAX_STOP_TOKENS]
+        self.scheduler.end_tokens = description.stop_token_ids
         self.info = {
             "model_path": model_path,
             "tokenizer_path": str(checkpoint.folder) if checkpoint.folder.exists() else model_path,

@@ -75,7 +75,10 @@ class RequestTable:
         self.stop_tokens[slot, : len(stop_tokens)] = stop_tokens
         self.temperature[slot], self.seed[slot] = order.temperature, order.seed
         self.top_k[slot] = min(order.top_k, 2**31 - 1) if order.top_k > 0 else 2**31 - 1
-        self.top_p[slot], self.min_p[slot] = order.top_p, order.min_p
+        self.top_p[slot], self.min_p[slot] = (
+            max(order.top_p, 1e-30),
+            order.min_p,
+        )  # float32 must not make it 0
         self.truncates[slot] = order.temperature > 0 and (
             order.top_k > 0 or order.top_p < 1 or order.min_p > 0
         )

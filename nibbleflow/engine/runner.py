@@ -43,6 +43,10 @@ class RunningStep(NamedTuple):
     scores: list[PendingScores]
     done: torch.cuda.Event | None
 
+    @property
+    def finished(self) -> bool:
+        return self.done is not None and self.done.query()
+
     def wait(self) -> tuple[Ints, list[Scores]]:
         if self.done:
             self.done.synchronize()

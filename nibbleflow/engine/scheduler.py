@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nibbleflow.checkpoint.description import MAX_END_TOKENS
 from nibbleflow.engine.batch import Batch, Draws, build_batch, choose_prefixes
 from nibbleflow.engine.messages import MAX_STOP_TOKENS, Finished, Generate, Report, Restarted, Tokens
 from nibbleflow.engine.pages import PagePool
@@ -25,7 +26,7 @@ class Limits(NamedTuple):
 class Scheduler:
     def __init__(self, limits: Limits, share_prefixes: bool, report: Callable[[Report], None]) -> None:
         self.pool = PagePool(limits.pages, share_prefixes)
-        self.table = RequestTable(limits.running, limits.context, 2 * MAX_STOP_TOKENS)
+        self.table = RequestTable(limits.running, limits.context, MAX_STOP_TOKENS + MAX_END_TOKENS)
         self.waiting: deque[Request] = deque()
         self.weight_version = ""
         self.end_tokens: tuple[int, ...] = ()

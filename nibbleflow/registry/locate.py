@@ -1,7 +1,6 @@
 """Finds MODEL: a folder, NAME@ALIAS or NAME@VERSION in the store, an s3:// prefix, or a hub id."""
 
-import hashlib
-import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,21 +8,21 @@ from nibbleflow.checkpoint.atomic import new_folder
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe
 from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.checkpoint.hub import HubOptions
-from nibbleflow.checkpoint.manifest import MANIFEST, parse_manifest
+from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
 from nibbleflow.checkpoint.shards import INDEX, shard_names
 from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.registry.names import split_reference
-from nibbleflow.registry.registry import Registry, cached_copy
+from nibbleflow.registry.registry import Registry
 from nibbleflow.registry.storage import S3_SCHEME, open_storage
-from nibbleflow.registry.transfer import download_files
-from nibbleflow.settings import home
+from nibbleflow.registry.transfer import download_checkpoint, download_files
+from nibbleflow.settings import home, work_folder
 
 
 def locate(
     model: str, store: str | None = None, hub: HubOptions | None = None, scratch: Path | None = None
 ) -> Snapshot:
-    """A download that could never be used again goes under `scratch`, if that is given."""
+    """An s3:// prefix is downloaded under `scratch`, if that is given, instead of being kept."""
     hub = hub or HubOptions()
     if not model or "\0" in model:
         raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
@@ -77,18 +76,26 @@ def _from_bucket(url: str, scratch_folder: Path | None) -> Path:
             wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
-    if content := storage.read(MANIFEST):
-        return cached_copy(storage, "", parse_manifest(content, url))
-    # With no hashes to compare, an earlier download cannot be trusted to be current.
-    folder = (
-        scratch_folder or home() / "checkpoints"
-    ) / f"s3-{hashlib.sha256(url.encode()).hexdigest()[:12]}"
-    shutil.rmtree(folder, ignore_errors=True)
-    sizes = {name: sizes[name] for name in wanted if name in sizes}
-    with new_folder(folder, sum(sizes.values())) as draft:
-        download_files(storage, "", sizes, draft)
+    # Unlike a stored version, a prefix can be overwritten, so an earlier download is never trusted.
+    with nullcontext(scratch_folder) if scratch_folder else work_folder() as work:
+        folder = work / "download"
+        if content := storage.read(MANIFEST):
+            download_checkpoint(storage, "", manifest := parse_manifest(content, url), folder)
+            return folder if scratch_folder else _keep(folder, manifest)
+        sizes = {name: sizes[name] for name in wanted if name in sizes}
+        with new_folder(folder, sum(sizes.values())) as draft:
+            download_files(storage, "", sizes, draft)
         try:
-            open_checkpoint(draft)
+            checkpoint = open_checkpoint(folder)
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
-    return folder
+        return folder if scratch_folder else _keep(folder, build_manifest(checkpoint, Provenance()))
+
+
+def _keep(folder: Path, manifest: Manifest) -> Path:
+    """Named by content and replaced file by file, so another process that is using it is not disturbed."""
+    kept = home() / "checkpoints" / f"s3-{manifest.version}"
+    kept.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        path.replace(kept / path.name)
+    return kept

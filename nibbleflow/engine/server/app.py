@@ -22,8 +22,7 @@ def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_
     app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
 
     async def generate(body: GenerateBody, request: Request) -> Response:
-        generations, as_list = await take_in(body, link.serving(), detokenizer, link.ids)
-        link.submit(generations)
+        generations, as_list = await link.admit(take_in(body, link.serving(), detokenizer, link.ids))
         watcher = asyncio.create_task(_abort_on_disconnect(request, link, generations))
         try:
             await asyncio.gather(*(generation.done for generation in generations))

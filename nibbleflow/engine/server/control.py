@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
-from nibbleflow.engine.messages import Abort, Reply
+from nibbleflow.engine.messages import Reply
 from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
@@ -54,12 +54,9 @@ def _traffic_routes(link: Link) -> APIRouter:
     @router.post("/abort_request")
     async def abort_request(body: AbortBody) -> Response:
         link.serving()
-        if body.abort_all:
-            link.send([Abort(None)])
-        elif body.rid:
-            link.abort(link.named(body.rid))
-        else:
+        if not (body.abort_all or body.rid):
             raise UsageError("Give a rid, or abort_all: true.")
+        link.abort_named(None if body.abort_all else body.rid)
         return Response()
 
     return router

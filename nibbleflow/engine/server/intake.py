@@ -13,6 +13,7 @@ from nibbleflow.errors import UsageError
 
 T = TypeVar("T")
 MAX_CHARACTERS_PER_TOKEN = 64  # beyond this a text cannot fit, and is refused without tokenizing it
+MAX_PROMPT_TOKENS = 16_000_000
 SEED_STRIDE = 0xD1B54A32D192ED03
 
 
@@ -34,6 +35,11 @@ async def take_in(
     samplings: list[SamplingParams] = each("sampling_params", body.sampling_params)
     if sum(sampling.n for sampling in samplings) > MAX_GENERATIONS:
         raise UsageError(f"One request may ask for at most {MAX_GENERATIONS} generations.")
+    if (
+        sum(len(prompt) * sampling.n for prompt, sampling in zip(prompts, samplings, strict=True))
+        > MAX_PROMPT_TOKENS
+    ):
+        raise UsageError(f"One request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens.")
     columns: Iterator[Any] = zip(
         prompts,
         samplings,

@@ -1,13 +1,7 @@
 """The front process's end of the connection to the worker."""
 
 import asyncio
-import os
-import signal
-import socket
-import subprocess
-import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Iterable
 from itertools import count
 from typing import Any
 
@@ -15,37 +9,10 @@ from nibbleflow.engine import messages
 from nibbleflow.engine.messages import Abort, Command, Finished, Order, Reply, Report
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.settings import child_environment
-
-SOCKET_BUFFER_BYTES = 4 << 20
 
 
 class EngineDownError(NibbleflowError):
     pass
-
-
-class WorkerProcess:
-    def __init__(self) -> None:
-        self.connection, theirs = socket.socketpair()
-        with theirs:
-            for end in (self.connection, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
-            # -P: a stray module in the working folder must not shadow a library.
-            command = [sys.executable, "-P", "-m", "nibbleflow.engine.worker", str(theirs.fileno())]
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=2,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=child_environment(),
-            )
-
-    def stop(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.communicate()
-        self.connection.close()
 
 
 class Link(asyncio.Protocol):
@@ -56,6 +23,7 @@ class Link(asyncio.Protocol):
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._decoder = messages.Decoder()
         self._generations: dict[int, Generation] = {}
+        self._admissions: list[set[str | None]] = []
         self._commands: dict[int, asyncio.Future[Reply]] = {}
 
     def serving(self) -> dict[str, Any]:
@@ -80,8 +48,23 @@ class Link(asyncio.Protocol):
         ]:
             self.send([Abort(ids)])
 
-    def named(self, rid: str) -> list[Generation]:
-        return [generation for generation in self._generations.values() if generation.rid == rid]
+    def abort_named(self, rid: str | None) -> None:
+        """None is every request."""
+        for missed in self._admissions:
+            missed.add(rid)
+        self.abort(generation for generation in self._generations.values() if rid in (None, generation.rid))
+
+    async def admit(self, intake: Awaitable[tuple[list[Generation], bool]]) -> tuple[list[Generation], bool]:
+        """Submits what `intake` gives, and applies the aborts that came while it was tokenizing."""
+        missed: set[str | None] = set()
+        self._admissions.append(missed)
+        try:
+            generations, as_list = await intake
+        finally:
+            self._admissions = [other for other in self._admissions if other is not missed]
+        self.submit(generations)
+        self.abort(generation for generation in generations if missed & {None, generation.rid})
+        return generations, as_list
 
     async def command(self, name: str, **arguments: Any) -> Reply:
         self.serving()

@@ -24,8 +24,9 @@ from nibbleflow.engine.client import describe_path
 from nibbleflow.engine.messages import Start, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
-from nibbleflow.engine.server.link import Link, WorkerProcess
+from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.engine.server.worker_process import WorkerProcess
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.registry.locate import locate
 
@@ -42,19 +43,17 @@ class ServerOptions:
     inherited_socket: int | None = None  # from a parent, which the server then must not outlive
 
 
-def serve(model_path: str, hub: HubOptions, engine: EngineOptions, server: ServerOptions) -> None:
-    started = time.monotonic()
+def serve(
+    worker: WorkerProcess, model_path: str, hub: HubOptions, engine: EngineOptions, server: ServerOptions
+) -> None:
     _allow_many_connections()
     with _bind(server) as listener:
-        worker = WorkerProcess()  # first, so that it imports torch while the model is being found
-        try:
-            folder = locate(model_path, engine.store, hub).path
-            describe(folder)
-            start = Start(asdict(engine), model_path, str(folder), server.weight_version)
-            worker.connection.sendall(encode(start))
-            asyncio.run(_answer(listener, worker, Detokenizer(load_tokenizer(folder)), server, started))
-        finally:
-            worker.stop()
+        folder = locate(model_path, engine.store, hub).path
+        describe(folder)
+        worker.connection.sendall(
+            encode(Start(asdict(engine), model_path, str(folder), server.weight_version))
+        )
+        asyncio.run(_answer(listener, worker, Detokenizer(load_tokenizer(folder)), server))
 
 
 class _Server(uvicorn.Server):
@@ -68,7 +67,6 @@ async def _answer(
     worker: WorkerProcess,
     detokenizer: Detokenizer,
     options: ServerOptions,
-    started: float,
 ) -> None:
     _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=worker.connection)
     host, port = listener.getsockname()[:2]
@@ -90,7 +88,10 @@ async def _answer(
         await link.ready.wait()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info(
-            "Ready at %s after %.1f s: %s", url, time.monotonic() - started, describe_path(link.serving())
+            "Ready at %s after %.1f s: %s",
+            url,
+            time.monotonic() - worker.started,
+            describe_path(link.serving()),
         )
 
     announcing = asyncio.create_task(announce())

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 CONTEXT_TOKENS = 4  # of the prompt; some tokenizers drop a leading space when there is nothing before it
 BROKEN_CHARACTER = "\ufffd"
+MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
@@ -15,10 +16,18 @@ class Detokenizer:
         self.stop_finder = lru_cache(maxsize=64)(self._stop_finder)
 
     def continuation(self, before: Sequence[int], tokens: Sequence[int], skip_special: bool) -> str:
-        before = before[-CONTEXT_TOKENS:]
-        start = self.tokenizer.decode(before, skip_special)
+        before, start = self.from_whole_character(before[-CONTEXT_TOKENS:], skip_special)
         whole = self.tokenizer.decode([*before, *tokens], skip_special)
         return whole[len(start) :] if whole.startswith(start) else self.tokenizer.decode(tokens, skip_special)
+
+    def from_whole_character(self, tokens: Sequence[int], skip_special: bool) -> tuple[Sequence[int], str]:
+        """Without leading pieces of a character: byte-fallback decoders lose every byte that follows one."""
+        for skipped in range(MAX_CHARACTER_BYTES):
+            if not (text := self.tokenizer.decode(tokens[skipped:], skip_special)).startswith(
+                BROKEN_CHARACTER
+            ):
+                break
+        return tokens[skipped:], text
 
     def piece(self, token: int) -> str:
         return self.tokenizer.decode([token], False)
@@ -30,7 +39,9 @@ class Detokenizer:
 class StopFinder:
     def __init__(self, detokenizer: Detokenizer, stops: tuple[str, ...]) -> None:
         self._detokenizer, self._stops = detokenizer, stops
-        self._window = max(len(stop.encode()) for stop in stops) + 1  # a token holds at least one byte
+        self._window = (
+            max(len(stop.encode()) for stop in stops) + MAX_CHARACTER_BYTES
+        )  # a token has a byte or more
         self._endings = {stop[-1] for stop in stops} | {BROKEN_CHARACTER}
         self._could_end: dict[int, bool] = {}
 
@@ -41,6 +52,8 @@ class StopFinder:
             possible = self._could_end[tokens[-1]] = not self._endings.isdisjoint(piece + " ")
         if not possible:
             return None
-        before = tokens[-self._window - CONTEXT_TOKENS : -self._window] or prompt_end
-        text = self._detokenizer.continuation(before, tokens[-self._window :], skip_special=False)
+        if len(tokens) <= self._window:
+            text = self._detokenizer.continuation(prompt_end, tokens, skip_special=False)
+        else:
+            _, text = self._detokenizer.from_whole_character(tokens[-self._window :], skip_special=False)
         return min((stop for stop in self._stops if stop in text), key=text.find, default=None)

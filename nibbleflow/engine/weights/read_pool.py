@@ -92,7 +92,7 @@ class ReadPool:
             self.abandon()
 
     def _is_whole(self) -> bool:
-        return all(process.poll() is None for process in self._processes)
+        return sum(process.poll() is None for process in self._processes) == self._count
 
     def _have(self, tickets: list[int]) -> bool:
         with suppress(BlockingIOError):
