@@ -10,6 +10,7 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
+from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.settings import DEFAULT_RECIPE
 from tests.support.models import (
     CHAT_TEMPLATE,
@@ -26,7 +27,7 @@ TEXT = Calibration("test", ["A short text to measure activations on.", "And 1 + 
 
 
 def quantize(source, out, recipe=DEFAULT_RECIPE, calibration=TEXT, device="cpu"):
-    return run.quantize(Snapshot(str(source), source), out, recipe, calibration, device)
+    return run.quantize(Snapshot(str(source), source), out, Recipe(recipe), calibration, device)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])

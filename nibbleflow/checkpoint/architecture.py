@@ -34,6 +34,8 @@ class Experts:
     width: int
     normalize: bool
     layers: tuple[int, ...]
+    module: str = "mlp"
+    router: str = "gate"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,23 @@ class Architecture:
     output_bias: bool
     qk_norm: bool = False
     experts: Experts | None = None
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier or self.head_dim**-0.5
+
+    @property
+    def embedding_gain(self) -> float:
+        """The residual stream is kept divided by `residual_multiplier`, so that layers simply add to it."""
+        return self.embedding_multiplier / self.residual_multiplier
+
+    @property
+    def residual_epsilon(self) -> float:
+        return self.norm_epsilon / self.residual_multiplier**2
 
     @property
     def usable_context(self) -> int:
@@ -94,6 +113,15 @@ class _ExpertConfig(BaseModel):
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
+
+
+class _GraniteConfig(BaseModel):
+    num_local_experts: int = Field(gt=0, le=1024)
+    num_experts_per_tok: PositiveInt
+    embedding_multiplier: PositiveFloat = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
 
 
 def _llama(config: dict[str, Any]) -> Architecture:
@@ -150,11 +178,20 @@ def _qwen3_moe(config: dict[str, Any]) -> Architecture:
     return replace(dense, qk_norm=True, experts=experts)
 
 
+def _granite_moe(config: dict[str, Any]) -> Architecture:
+    dense, read = _llama(config), _GraniteConfig.model_validate(config).model_dump()
+    count, per_token = read.pop("num_local_experts"), read.pop("num_experts_per_tok")
+    layers = tuple(range(dense.layers))
+    experts = Experts(count, per_token, dense.mlp_width, True, layers, "block_sparse_moe", "router.layer")
+    return replace(dense, experts=experts, **read)
+
+
 FAMILIES: dict[str, tuple[str, Callable[[dict[str, Any]], Architecture]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "qwen2": ("Qwen2ForCausalLM", _qwen2),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
+    "granitemoe": ("GraniteMoeForCausalLM", _granite_moe),
 }
 FAMILY_NAMES = {model_type: name for model_type, (name, _) in FAMILIES.items()}
 

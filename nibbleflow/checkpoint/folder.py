@@ -26,6 +26,7 @@ from nibbleflow.checkpoint.shards import (
     shard_names,
     weight_files,
 )
+from nibbleflow.checkpoint.stacked import unstack
 from nibbleflow.errors import CheckpointError, Fault
 
 
@@ -91,10 +92,10 @@ def _take_stock(
         tensors |= held
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return tensors, faults
-    faults = inventory_faults(description, tensors, partial)
     for name, shard_name in parse_index(index).shard_of.items() if index else ():
         if name in tensors and tensors[name].shard != shard_name:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))
         elif partial and name not in tensors:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, which lacks it"))
-    return tensors, faults
+    tensors = unstack(tensors) if description.architecture.experts else tensors
+    return tensors, inventory_faults(description, tensors, partial) + faults

@@ -68,7 +68,8 @@ def _feed_forward(model: Architecture, layer: int) -> Iterator[Parameter]:
     width, count = model.mlp_width, 0
     yield Parameter(f"{layer}.mlp_norm", ((f"model.layers.{layer}.post_attention_layernorm", hidden),))
     if experts := model.experts_in(layer):
-        yield Parameter(f"{layer}.router", ((f"{root}.gate", experts.count),), hidden)
+        root = f"model.layers.{layer}.{experts.module}"
+        yield Parameter(f"{layer}.router", ((f"{root}.{experts.router}", experts.count),), hidden)
         root, width, count = root + ".experts.{}", experts.width, experts.count
     gate_up = ((f"{root}.gate_proj", width), (f"{root}.up_proj", width))
     yield Parameter(f"{layer}.gate_up", gate_up, hidden, count, quantizable=True)

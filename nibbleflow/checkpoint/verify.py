@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
-
 from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import manifest_faults, read_manifest
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD
+from nibbleflow.checkpoint.tensors import read_pieces
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.checkpoint.values import UNTIED_HEAD, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
 
-def verify(folder: Path) -> Checkpoint:
-    """Raises CheckpointError with every fault found."""
+def verify(folder: Path, check_layers: bool = True) -> Checkpoint:
+    """Raises CheckpointError with every fault found. `check_layers` is about the layers' values."""
     faults: list[Fault] = []
     try:
         if folder.is_dir() and (manifest := read_manifest(folder)):
@@ -26,7 +24,7 @@ def verify(folder: Path) -> Checkpoint:
         faults += error.faults
     try:
         checkpoint = open_checkpoint(folder)
-        faults += [*_value_faults(checkpoint), *_tokenizer_faults(checkpoint)]
+        faults += [*_value_faults(checkpoint, check_layers), *_tokenizer_faults(checkpoint)]
     except CheckpointError as error:
         faults += error.faults
     if faults:
@@ -34,20 +32,22 @@ def verify(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _value_faults(checkpoint: Checkpoint) -> Iterator[Fault]:
-    files = {shard.name: safe_open(checkpoint.folder / shard.name, "pt") for shard in checkpoint.shards}
-
-    def read(name: str) -> torch.Tensor:
-        return files[checkpoint.tensors[name].shard].get_tensor(name)
-
+def _value_faults(checkpoint: Checkpoint, check_layers: bool) -> Iterator[Fault]:
     for name, _ in needed_tensors(checkpoint.description):
-        if checkpoint.tensors[name].dtype != "U8":  # every 4-bit code is a number
-            flag, problem = find_unusable(name.rpartition(".")[2], read(name)[None])
-            if flag:
+        is_codes = checkpoint.tensors[name].dtype == "U8"  # every 4-bit code is a number
+        if not is_codes and (check_layers or not name.startswith("model.layers.")):
+            verdicts = (
+                find_unusable(name.rpartition(".")[2], p[None]) for p in read_pieces(checkpoint, name)
+            )
+            if problem := next((problem for flag, problem in verdicts if flag), None):
                 yield Fault(name, problem)
     head, tied = f"{HEAD}.weight", checkpoint.description.architecture.tied_head
-    if tied and head in checkpoint.tensors and not (read(head) == read(f"{EMBEDDING}.weight")).all():
-        yield Fault(head, UNTIED_HEAD)
+    if tied and head in checkpoint.tensors:
+        pairs = zip(
+            read_pieces(checkpoint, head), read_pieces(checkpoint, f"{EMBEDDING}.weight"), strict=True
+        )
+        if not all((ours == theirs).all() for ours, theirs in pairs):
+            yield Fault(head, UNTIED_HEAD)
 
 
 def _tokenizer_faults(checkpoint: Checkpoint) -> Iterator[Fault]:

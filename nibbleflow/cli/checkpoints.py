@@ -63,6 +63,9 @@ def quantize(
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
     recipe: options.Recipe = DEFAULT_RECIPE,
     calibration: options.Calibration = None,
+    calibration_tokens: options.CalibrationTokens = None,
+    exclude: options.Exclude = None,
+    weight_only: options.WeightOnly = False,
     device: options.Device = options.DeviceName.auto,
     revision: options.Revision = None,
     cache_dir: options.CacheDir = None,
@@ -74,22 +77,30 @@ def quantize(
     """Write a verified, self-contained NVFP4 checkpoint."""
     from nibbleflow.checkpoint.atomic import require_vacant
     from nibbleflow.quantize.calibration import load_calibration
-    from nibbleflow.quantize.recipes import modelopt_config_name
+    from nibbleflow.quantize.recipes import Recipe
+    from nibbleflow.quantize.report import REPORT, read_report
     from nibbleflow.registry.locate import locate
 
-    modelopt_config_name(recipe)
+    wanted = Recipe(recipe, tuple(exclude or ()), weight_only)
     require_vacant(out)
-    text = load_calibration(calibration)
-    source = locate(model, store, options.hub_options(revision, cache_dir, offline, token))
+    hub = options.hub_options(revision, cache_dir, offline, token)
+    text, source = load_calibration(calibration, calibration_tokens, hub), locate(model, store, hub)
 
     from nibbleflow.quantize import run
 
-    manifest = run.quantize(source, out, recipe, text, device.value)
+    manifest = run.quantize(source, out, wanted, text, device.value)
     document = {
         "path": str(out.absolute()),
         "bytes": manifest.size,
         "weight_version": manifest.weight_version,
     }
     rows = [("Checkpoint", str(out.absolute())), ("Size", megabytes(manifest.size)), ("Recipe", recipe)]
+    if report := read_report(out):
+        document["report"] = str(out.absolute() / REPORT)
+        rows += [
+            ("Hurt most", f"{entry.output_error:.1%} of the output of {entry.module}")
+            for entry in report.worst(3)
+        ]
+        rows += [("Every tensor", str(document["report"]))]
     rows += [("Note", note) for note in manifest.provenance.notes]
     show(as_json, document | manifest.provenance.model_dump(), rows)

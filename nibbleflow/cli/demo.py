@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
 MARGIN = 15.0
 SEEDED = "the demo needs an older version to reload from"
+QUICK_RECIPE = {"calibration_tokens": 1280}
 GSM8K = {"dataset": "gsm8k", "num_shots": 3, "num_questions": 20, "max_new_tokens": 128}
 GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 40, "max_new_tokens": 48}
 
@@ -33,7 +34,14 @@ def demo(
     log.info(note)
     commit = _put_older_version_in_production(store)
     outcome = run_release(
-        model=MODEL, name=NAME, revision=commit, margin=MARGIN, store=store, device=device.value, **questions
+        model=MODEL,
+        name=NAME,
+        revision=commit,
+        margin=MARGIN,
+        store=store,
+        device=device.value,
+        **QUICK_RECIPE,
+        **questions,
     )
     policy = (
         f"a {MARGIN:g}-point margin, not the usual {settings.DEFAULT_MARGIN:g}: "

@@ -10,7 +10,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from nibbleflow.checkpoint.hub import HubOptions
 
-HUB, QUESTIONS = "Hub", "Evaluation"
+HUB, WEIGHTS, QUESTIONS = "Hub", "Quantization", "Evaluation"
 
 
 class DeviceName(StrEnum):
@@ -37,9 +37,24 @@ Token = Annotated[
     str | None, Option(help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HUB)
 ]
 
-Recipe = Annotated[str, Option(help="modelopt:CONFIG, for one of ModelOpt's NVFP4 configurations.")]
+Recipe = Annotated[str, Option(help="gptq, search, max, or modelopt:CONFIG.", rich_help_panel=WEIGHTS)]
 Calibration = Annotated[
-    Path | None, Option(help="A text, JSONL or Parquet file.", show_default="built-in text")
+    str | None,
+    Option(
+        help="A text, JSONL or Parquet file, or hf://datasets/OWNER/NAME.",
+        show_default="built-in text",
+        rich_help_panel=WEIGHTS,
+    ),
+]
+CalibrationTokens = Annotated[
+    int | None, Option(min=1, help="Use only the first so many.", show_default="all", rich_help_panel=WEIGHTS)
+]
+Exclude = Annotated[
+    list[str] | None,
+    Option(help="Keep in 16 bits: a module, a glob or re:PATTERN. Repeatable.", rich_help_panel=WEIGHTS),
+]
+WeightOnly = Annotated[
+    bool, Option("--weight-only", help="Write no activation scales.", rich_help_panel=WEIGHTS)
 ]
 
 Dataset = Annotated[

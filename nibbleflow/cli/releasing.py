@@ -21,6 +21,9 @@ def release(
     name: options.Name,
     recipe: options.Recipe = settings.DEFAULT_RECIPE,
     calibration: options.Calibration = None,
+    calibration_tokens: options.CalibrationTokens = None,
+    exclude: options.Exclude = None,
+    weight_only: options.WeightOnly = False,
     dataset: options.Dataset = settings.DEFAULT_DATASET,
     shots: options.Shots = None,
     num_shots: options.NumShots = settings.DEFAULT_NUM_SHOTS,
@@ -39,12 +42,12 @@ def release(
     as_json: options.Json = False,
 ) -> None:
     """Quantize, evaluate and store a model, and promote it if it passes."""
-    from nibbleflow.quantize.recipes import modelopt_config_name
+    from nibbleflow.quantize.recipes import Recipe
     from nibbleflow.registry.names import check_alias, check_name
 
     check_name(name)  # the flow checks these too, but only after Prefect has started
     check_alias(alias)
-    modelopt_config_name(recipe)
+    Recipe(recipe, tuple(exclude or ()), weight_only)
     options.use_token(token)
     outcome = run_release(
         model=model,
@@ -53,7 +56,10 @@ def release(
         cache_dir=str(cache_dir) if cache_dir else None,
         offline=offline,
         recipe=recipe,
-        calibration=str(calibration) if calibration else None,
+        calibration=calibration,
+        calibration_tokens=calibration_tokens,
+        exclude=exclude,
+        weight_only=weight_only,
         dataset=dataset,
         shots=shots,
         num_shots=num_shots,

@@ -112,7 +112,7 @@ def _start_on_cpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     cache = torch.from_numpy(
         np.zeros(cache_shape(model, limits.pages), np.float32)
     )  # takes memory only as used
-    attention = TorchAttention(model.kv_heads, model.head_dim**-0.5)
+    attention = TorchAttention(model.kv_heads, model.attention_scale)
     path: dict[str, Any] = {
         "device": "cpu",
         "weights": "NVFP4, dequantized to fp32" if layout.widened else "fp32",

@@ -53,7 +53,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     angles = angle_table(model, limits.context).to(device)
     decoder = Decoder(Parts(model, arena.live.tensors, partial(_matrix, arena.live), angles, gpu_kernels()))
     most_pages = -(-limits.context // PAGE)
-    decoding = CascadeAttention(cache[0, 0], model.heads, model.head_dim**-0.5, limits.running, most_pages)
+    decoding = CascadeAttention(cache[0, 0], model.heads, model.attention_scale, limits.running, most_pages)
     runner = Runner(decoder, GpuAttention(prompts, decoding), [LayerCache(*layer) for layer in cache], limits)
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not options.disable_cuda_graph:
@@ -87,7 +87,7 @@ def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
 
 
 def _prompt_attention(model: Architecture, device: torch.device) -> PromptAttention:
-    attention = PromptAttention(device, model.heads, model.kv_heads, model.head_dim, model.head_dim**-0.5)
+    attention = PromptAttention(device, model.heads, model.kv_heads, model.head_dim, model.attention_scale)
     attention.prepare(scratch_inputs(0, prompts=1).attention)  # the first plan compiles
     return attention
 

@@ -12,7 +12,7 @@ from nibbleflow.engine.options import Device
 from nibbleflow.evaluate.gate import check_margin, judge
 from nibbleflow.evaluate.results import RejectedError, Release, Result
 from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes import modelopt_config_name
+from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.tasks import checkpoints, engines, evaluation, storage
 
 
@@ -26,6 +26,9 @@ def release(
     offline: bool = False,
     recipe: str = settings.DEFAULT_RECIPE,
     calibration: str | None = None,
+    calibration_tokens: int | None = None,
+    exclude: list[str] | None = None,
+    weight_only: bool = False,
     dataset: str = settings.DEFAULT_DATASET,
     shots: str | None = None,
     num_shots: int = settings.DEFAULT_NUM_SHOTS,
@@ -44,8 +47,11 @@ def release(
         revision: A hub branch, tag or commit.
         cache_dir: The hub cache, if not the standard one.
         offline: Use only what is cached.
-        recipe: How to quantize.
-        calibration: A file of calibration text, if not the built-in text.
+        recipe: gptq, search, max, or modelopt:CONFIG.
+        calibration: A file or hf://datasets/OWNER/NAME, if not the built-in text.
+        calibration_tokens: Use only the first so many.
+        exclude: Modules, globs or re:PATTERNs to keep in 16 bits.
+        weight_only: Write no activation scales.
         dataset: gsm8k, gsm8k-platinum, word-problems or a file.
         shots: A file of worked examples, if not GSM8K's train split.
         num_shots: Worked examples in each prompt.
@@ -57,17 +63,17 @@ def release(
         device: auto, cpu or cuda.
     """
     # Whatever can be refused cheaply is refused before the download.
-    modelopt_config_name(recipe)
+    wanted = Recipe(recipe, tuple(exclude or ()), weight_only)
     check_margin(margin)
-    text = load_calibration(Path(calibration).expanduser() if calibration else None)
     hub = HubOptions(revision, Path(cache_dir) if cache_dir else None, offline)
+    text = load_calibration(calibration, calibration_tokens, hub)
     production = storage.find_production(store, name, alias)
     exam = evaluation.load_exam(dataset, shots, num_shots, num_questions, hub)
 
     source = checkpoints.snapshot(model, store, hub)
     with settings.work_folder() as work:
         candidate = work / "candidate"
-        manifest = checkpoints.quantize(source, candidate, recipe, text, device)
+        manifest = checkpoints.quantize(source, candidate, wanted, text, device)
         with engines.engine_on(source.path, device) as client:
             before = evaluation.evaluate(client, exam, max_new_tokens)
         with engines.engine_on_candidate(candidate, production, device) as (client, handover):

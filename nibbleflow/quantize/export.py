@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from nibbleflow import __version__
+from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import BLOCK, Nvfp4, declare
+from nibbleflow.checkpoint.formats import Nvfp4, declare
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
-from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, Parameter, parameters
+from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, parameters
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
 
 
-def too_narrow(source: Checkpoint) -> list[Parameter]:
-    """Projections whose input width is not a whole number of blocks. They stay in 16 bits."""
-    found = parameters(source.description.architecture)
-    return [entry for entry in found if entry.quantizable and entry.columns and entry.columns % BLOCK]
+def declared_as(model: Architecture, algorithm: str, packed: Collection[str]) -> Nvfp4:
+    modules = {module for entry in parameters(model) if entry.columns for module, _ in entry.modules()}
+    return Nvfp4(algorithm, tuple(sorted({HEAD, EMBEDDING, *modules}.difference(packed))))
 
 
 def library_versions(*names: str) -> dict[str, str]:
@@ -33,9 +33,7 @@ def finish_export(
     """`packed` names the modules that the shards in `folder` hold in 4 bits."""
     if not packed:
         raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
-    matrices = (entry for entry in parameters(source.description.architecture) if entry.columns)
-    modules = {module for entry in matrices for module, _ in entry.modules()}
-    quantization = Nvfp4(algorithm, tuple(sorted({HEAD, EMBEDDING, *modules}.difference(packed))))
+    quantization = declared_as(source.description.architecture, algorithm, packed)
     used_modelopt = provenance.libraries.get("nvidia-modelopt")
     inline, sidecar = declare(quantization, {"name": "modelopt", "version": used_modelopt or "0"})
     # The source's own spelling of its configuration is kept: older engines do not know transformers' newest.

@@ -21,10 +21,10 @@ from nibbleflow.checkpoint.parameters import EMBEDDING
 from nibbleflow.checkpoint.shards import INDEX
 from nibbleflow.checkpoint.values import DTYPES
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.quantize.export import too_narrow
+from nibbleflow.quantize.selection import too_narrow
+from nibbleflow.quantize.solve import SMALLEST_RANGE
 
 log = logging.getLogger(__name__)
-SMALLEST_RANGE = 2.0**-20  # in place of zero, from which ModelOpt derives NaN scales
 
 
 def run_modelopt(
@@ -58,7 +58,7 @@ def _configuration(name: str, source: Checkpoint, device: str) -> dict[str, Any]
         raise UsageError(f"ModelOpt has no configuration {name}. It has {', '.join(known)}.")
     if device == "cpu" and config.get("algorithm") not in ("max", {"method": "max"}):
         raise UsageError(f"ModelOpt's {name} needs a CUDA GPU. Its max-scaling configurations run on a CPU.")
-    for parameter in too_narrow(source):
+    for parameter in too_narrow(source.description.architecture):
         for part, _ in parameter.parts:
             # transformers holds a layer's experts as two stacked tensors, gate_up_proj and down_proj.
             stacked = part.replace(".{}.", ".").replace("gate_proj", "gate_up_proj")
@@ -93,7 +93,9 @@ def _calibrate_and_export(
         device_map=device,
         use_safetensors=True,
         trust_remote_code=False,
-        experts_implementation="eager" if too_narrow(source) else None,  # grouped products need aligned rows
+        experts_implementation="eager"
+        if too_narrow(source.description.architecture)
+        else None,  # grouped products need aligned rows
     )
 
     def read_calibration(model: Any) -> None:
@@ -104,7 +106,7 @@ def _calibrate_and_export(
         mtq.quantize(model, config, read_calibration)
         for module in model.modules():
             if isinstance(module, mtq.nn.TensorQuantizer) and module.is_enabled and module.amax is not None:
-                module.amax.masked_fill_(module.amax == 0, SMALLEST_RANGE)
+                module.amax.masked_fill_(module.amax == 0, SMALLEST_RANGE)  # or its scales would be NaN
         log.info("Calibrated; exporting")
         export_hf_checkpoint(model.to(stored), dtype=stored, export_dir=out)
 

@@ -3,17 +3,21 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.atomic import new_folder
 from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES, W4A16
+from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
-from nibbleflow.checkpoint.nvfp4 import MAX_CODE, MIN_SCALE, Packed, encode
+from nibbleflow.checkpoint.nvfp4 import Packed
 from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.checkpoint.shards import SINGLE
 from nibbleflow.checkpoint.snapshot import Snapshot
-from nibbleflow.quantize.export import finish_export, library_versions, too_narrow
+from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.kernels.packing import MAX_CODE, MIN_SCALE, encode
+from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.run import open_source
+from nibbleflow.quantize.selection import too_narrow
 
 LARGEST_POWER = 256.0  # of two that E4M3 holds
 
@@ -22,10 +26,11 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     """Every block scale is a power of two, which is valid NVFP4 and less exact than ModelOpt's."""
     source = open_source(snapshot)
     tensors = {
-        name: t for shard in source.shards for name, t in load_file(source.folder / shard.name).items()
+        name: torch.cat([*read_pieces(source, name)]).view(need.shape)
+        for name, need in needed_tensors(source.description)
     }
     packed: list[str] = []
-    narrow = too_narrow(source)
+    narrow = too_narrow(source.description.architecture)
     for parameter in parameters(source.description.architecture):
         if not parameter.quantizable or parameter in narrow:
             continue
@@ -52,5 +57,5 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
 
 def _round(weight: torch.Tensor, global_scale: torch.Tensor) -> Packed:
     needed = weight.abs().unflatten(1, (-1, BLOCK)).amax(dim=2).float() / (MAX_CODE * global_scale)
-    scales = needed.clamp(MIN_SCALE, LARGEST_POWER).log2().ceil().exp2()
-    return encode(weight, scales.to(torch.float8_e4m3fn), global_scale)
+    scales = needed.clamp(MIN_SCALE, LARGEST_POWER).log2().ceil().exp2().to(torch.float8_e4m3fn)
+    return Packed(encode(weight[None], scales[None], global_scale[None])[0], scales, global_scale)

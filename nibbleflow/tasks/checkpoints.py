@@ -7,6 +7,7 @@ from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.engine.options import Device
 from nibbleflow.quantize.calibration import Calibration
+from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.registry.locate import locate
 from nibbleflow.tasks.policy import stage
 
@@ -17,7 +18,9 @@ def snapshot(model: str, store: str | None, hub: HubOptions) -> Snapshot:
 
 
 @stage("quantize")
-def quantize(source: Snapshot, out: Path, recipe: str, calibration: Calibration, device: Device) -> Manifest:
+def quantize(
+    source: Snapshot, out: Path, recipe: Recipe, calibration: Calibration, device: Device
+) -> Manifest:
     from nibbleflow.quantize import run  # imports torch, which deploying a flow has no need of
 
     return run.quantize(source, out, recipe, calibration, device)

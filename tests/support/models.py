@@ -39,6 +39,18 @@ FAMILIES = {
         "moe_intermediate_size": 128,
         "norm_topk_prob": True,
     },
+    "granitemoe": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 128,
+        "hidden_size": 256,
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 1.5,
+        "attention_multiplier": 0.07,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+        "rms_norm_eps": 1e-3,
+    },
 }
 
 
@@ -153,6 +165,15 @@ def reference_model(folder):
         ]
         tensors[f"{module}.weight"] = decode_nvfp4(*stored)
         tensors.pop(f"{module}.input_scale", None)
+    for root in {name.partition(".experts.")[0] for name in tensors if "block_sparse_moe.experts." in name}:
+        experts = range(len(tensors[f"{root}.router.layer.weight"]))
+        for stacked, parts in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
+            tensors[f"{root}.{stacked}.weight"] = torch.stack(
+                [
+                    torch.cat([tensors.pop(f"{root}.experts.{e}.{part}_proj.weight") for part in parts])
+                    for e in experts
+                ]
+            )
     config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as plain:

@@ -1,4 +1,4 @@
-"""The decoder that Llama, Qwen2, Qwen3 and Qwen3-MoE are variants of."""
+"""The decoder that Llama, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE are variants of."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -66,13 +66,16 @@ class Layer:
 
 class Decoder:
     def __init__(self, parts: Parts) -> None:
-        self.kernels, self.epsilon = parts.kernels, parts.model.norm_epsilon
+        self.kernels, self.epsilon = parts.kernels, parts.model.residual_epsilon
+        self.embedding_gain, self.logits_scaling = parts.model.embedding_gain, parts.model.logits_scaling
         self.embedding, self.norm = parts.tensors["embedding"], parts.tensors["norm"]
         self.head = self.embedding if parts.model.tied_head else parts.tensors["head"]
         self.layers = [Layer(parts, index) for index in range(parts.model.layers)]
 
     def hidden_states(self, step: Step, caches: Sequence[LayerCache]) -> torch.Tensor:
         add_norm, residual = self.kernels.add_norm, self.embedding.index_select(0, step.tokens)
+        if self.embedding_gain != 1:
+            residual *= self.embedding_gain
         update = mix = None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden = add_norm(residual, update, mix, layer.attention_norm, self.epsilon)
@@ -83,4 +86,5 @@ class Decoder:
         return add_norm(residual, update, mix, self.norm, self.epsilon)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return scores(hidden, self.head)
+        logits = scores(hidden, self.head)
+        return logits if self.logits_scaling == 1 else logits.div_(self.logits_scaling)

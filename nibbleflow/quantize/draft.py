@@ -1,0 +1,87 @@
+"""The unfinished output of a streaming run, from which an interrupted run carries on."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from nibbleflow.checkpoint.atomic import require_room, require_vacant
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.quantize.report import Report
+
+log = logging.getLogger(__name__)
+PROGRESS = ".progress"
+
+
+class Progress(NamedTuple):
+    layers_done: int
+    streams: torch.Tensor
+    report: Report
+
+
+class Draft:
+    """`key` covers all that decides the output's bytes. Work done under another key is thrown away."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self.folder, self._key, self.saved = folder, key, None
+        try:
+            with safe_open(folder / PROGRESS, "pt") as file:
+                if (notes := file.metadata())["key"] == key:
+                    report = Report.model_validate_json(notes["report"])
+                    self.saved = Progress(
+                        int(notes["layers_done"]), file.get_tensor("streams").clone(), report
+                    )
+                    return
+            log.info("Starting again: the interrupted run had other inputs")
+        except (FileNotFoundError, SafetensorError):
+            pass
+        for path in folder.iterdir():
+            path.unlink()
+
+    def save(self, progress: Progress) -> None:
+        notes = {"key": self._key, "layers_done": str(progress.layers_done)}
+        pending = self.folder / f"{PROGRESS}.new"
+        save_file(
+            {"streams": progress.streams}, pending, notes | {"report": progress.report.model_dump_json()}
+        )
+        with pending.open("r+b") as file:
+            os.fsync(file)
+        pending.replace(self.folder / PROGRESS)
+
+
+@contextmanager
+def open_draft(target: Path, key: str, size: int) -> Iterator[Draft]:
+    """Becomes `target` if nothing is raised. It is kept if there is progress that a rerun could use."""
+    require_vacant(target)
+    target = target.resolve()
+    folder = target.with_name(f".{target.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NibbleflowError(f"Another process is writing {target}.") from None
+        try:
+            draft = Draft(folder, key)
+            require_room(target, size - sum(path.stat().st_blocks * 512 for path in folder.iterdir()))
+            yield draft
+        except BaseException as error:
+            if isinstance(error, NibbleflowError) or not (folder / PROGRESS).exists():
+                shutil.rmtree(folder)
+            else:
+                log.info("The same command will carry on from %s", folder)
+            raise
+        for path in folder.glob(f"{PROGRESS}*"):
+            path.unlink()
+        folder.rename(target)
+    finally:
+        os.close(lock)

@@ -1,0 +1,165 @@
+"""Takes the calibration tokens through one layer, quantizing each matrix as they reach it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import torch
+from torch.nn import functional
+
+from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.engine.models.rotary import angle_table
+from nibbleflow.kernels.activation import gated_silu
+from nibbleflow.quantize.moments import Sample
+
+CHUNK_TOKENS = 2048
+BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Gram matrices
+SPARE_IMPORTANCE = 0.25  # of a token that an expert is shown though it was not routed there
+Samples = Callable[[], Iterator[Sample]]
+
+
+class Fit(Protocol):
+    def __call__(
+        self, name: str, first: int, weights: torch.Tensor, samples: Sequence[Samples], tokens: Sequence[int]
+    ) -> torch.Tensor:
+        """Quantizes the matrices of experts `first` on, and returns what they have become."""
+
+
+class Share(NamedTuple):
+    """The tokens that one expert sees. The first `routed` of them are its own."""
+
+    tokens: torch.Tensor
+    routed: int
+    mix: torch.Tensor
+    importance: torch.Tensor
+
+
+class LayerPass:
+    """`streams` [1 or 2, tokens, hidden] is updated in place. A second stream meets the quantized weights."""
+
+    def __init__(
+        self,
+        model: Architecture,
+        index: int,
+        tensors: Mapping[str, torch.Tensor],
+        streams: torch.Tensor,
+        fit: Fit,
+    ) -> None:
+        self._model, self._index, self._tensors, self._streams, self._fit = (
+            model,
+            index,
+            tensors,
+            streams,
+            fit,
+        )
+        self._epsilon, self._everyone = (
+            model.residual_epsilon,
+            torch.arange(streams.shape[1], device=streams.device),
+        )
+
+    def attention(self, lengths: list[int]) -> None:
+        hidden = self._normalized("attention_norm")
+        qkv = self._fit_dense("qkv", hidden, torch.ones_like(hidden[0, :, 0]), None)
+        angles = angle_table(self._model, max(lengths, default=1)).to(hidden.device)
+        attended = hidden.new_empty(*hidden.shape[:2], self._model.heads * self._model.head_dim)
+        for sequence, out in zip(hidden.split(lengths, dim=1), attended.split(lengths, dim=1), strict=True):
+            out.copy_(self._attend(sequence @ qkv.mT + self._vector("qkv_bias"), angles))
+        output = self._fit_dense("output", attended, self._importance(), self._streams[0] - self._streams[-1])
+        self._streams.baddbmm_(attended, output.mT).add_(self._vector("output_bias"))
+
+    def feed_forward(self, spare_tokens: int) -> None:
+        """An expert with fewer than `spare_tokens` is also shown those that it came closest to getting."""
+        hidden = self._normalized("mlp_norm")
+        shares = self._shares(hidden[0], spare_tokens)
+        # Several experts add to one token, so none of them is asked to make up for its drift.
+        drift = self._streams[0] - self._streams[-1] if len(shares) == 1 else None
+        _, rows, columns = self._tensors["gate_up"].shape
+        step = max(1, BATCH_BYTES // (4 * columns * (rows + columns)))
+        for first in range(0, len(shares), step):
+            batch = shares[first : first + step]
+            samples = [partial(_samples, hidden, share, None, None) for share in batch]
+            gate_up = self._fit_all("gate_up", first, batch, samples)
+            samples = [partial(_samples, hidden, *pair, drift) for pair in zip(batch, gate_up, strict=True)]
+            down = self._fit_all("down", first, batch, samples)
+            for share, expanding, contracting in zip(batch, gate_up, down, strict=True):
+                for tokens, mix in _chunks(share.tokens[: share.routed], share.mix):
+                    update = _activated(hidden[:, tokens], expanding) @ contracting.mT
+                    self._streams[:, tokens] += update * mix[:, None]
+
+    def _shares(self, hidden: torch.Tensor, spare_tokens: int) -> list[Share]:
+        importance = self._importance()
+        if not (experts := self._model.experts_in(self._index)):
+            return [Share(self._everyone, len(hidden), torch.ones_like(importance), importance)]
+        odds = (hidden @ self._tensors["router"][0].float().T).softmax(dim=1)
+        mix, chosen = odds.topk(experts.per_token, dim=1)
+        mix = mix / mix.sum(dim=1, keepdim=True) if experts.normalize else mix
+        mixes, is_routed = (
+            torch.zeros_like(odds).scatter_(1, chosen, value) for value in (mix, torch.ones_like(mix))
+        )
+        ranked = (odds + is_routed).T.argsort(dim=1, descending=True, stable=True)
+        weights = (
+            mixes.square().where(is_routed > 0, SPARE_IMPORTANCE * mix[:, -1:].square()) * importance[:, None]
+        )
+        shares = []
+        for expert, routed in enumerate(is_routed.sum(dim=0).int().tolist()):
+            tokens = ranked[expert, : max(routed, spare_tokens)]
+            shares.append(Share(tokens, routed, mixes[tokens[:routed], expert], weights[tokens, expert]))
+        return shares
+
+    def _fit_dense(
+        self, name: str, inputs: torch.Tensor, importance: torch.Tensor, drift: torch.Tensor | None
+    ) -> torch.Tensor:
+        share = Share(self._everyone, len(importance), importance, importance)
+        return self._fit_all(name, 0, [share], [partial(_samples, inputs, share, None, drift)])[0]
+
+    def _fit_all(
+        self, name: str, first: int, shares: list[Share], samples: Sequence[Samples]
+    ) -> torch.Tensor:
+        """[matrices, streams, rows, columns]"""
+        weights = self._tensors[name][first : first + len(shares)].float()
+        restored = self._fit(name, first, weights, samples, [share.routed for share in shares])
+        return weights[:, None] if len(self._streams) == 1 else torch.stack([weights, restored], dim=1)
+
+    def _importance(self) -> torch.Tensor:
+        """An error counts relative to the residual that it joins, because the next norm divides by that."""
+        return 1 / (self._streams[0].square().mean(dim=1) + self._epsilon)
+
+    def _normalized(self, name: str) -> torch.Tensor:
+        weight = self._tensors[name][0].float()
+        return functional.rms_norm(self._streams, weight.shape, weight, self._epsilon)
+
+    def _vector(self, name: str) -> torch.Tensor | float:
+        return self._tensors[name][0].float() if name in self._tensors else 0.0
+
+    def _attend(self, qkv: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+        model, (cos, sin) = self._model, angles[: qkv.shape[1]].chunk(2, dim=1)
+        heads = qkv.unflatten(2, (-1, model.head_dim)).transpose(1, 2)
+        *turned, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
+        for place, part in enumerate(turned):
+            if model.qk_norm:
+                gain = self._tensors["qk_norm"].view(2, -1)[place].float()
+                part = functional.rms_norm(part, gain.shape, gain, model.norm_epsilon)
+            low, high = part.chunk(2, dim=3)
+            turned[place] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=3)
+        out = functional.scaled_dot_product_attention(
+            turned[0], turned[1], values, is_causal=True, scale=model.attention_scale, enable_gqa=True
+        )
+        return out.transpose(1, 2).flatten(2)
+
+
+def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    for start in range(0, len(tensors[0]), CHUNK_TOKENS):
+        yield [tensor[start : start + CHUNK_TOKENS] for tensor in tensors]
+
+
+def _activated(hidden: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
+    return gated_silu((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
+
+
+def _samples(
+    inputs: torch.Tensor, share: Share, gate_up: torch.Tensor | None, drift: torch.Tensor | None
+) -> Iterator[Sample]:
+    """With `gate_up`, its activations. They are made again for each use, being too wide to keep."""
+    for tokens, importance in _chunks(share.tokens, share.importance):
+        seen = inputs[:, tokens] if gate_up is None else _activated(inputs[:, tokens], gate_up)
+        yield Sample(seen, importance, None if drift is None else drift[tokens])

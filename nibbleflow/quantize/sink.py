@@ -1,0 +1,69 @@
+"""Solves one layer's matrices as they are reached, and writes them and their errors down."""
+
+from collections.abc import Sequence
+
+import torch
+
+from nibbleflow.checkpoint.formats import PACKED_SUFFIXES
+from nibbleflow.checkpoint.parameters import Parameter
+from nibbleflow.checkpoint.writer import ShardWriter
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.quantize.layer import Samples
+from nibbleflow.quantize.moments import measure
+from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.report import Report, TensorError
+from nibbleflow.quantize.solve import Solution, scale_for, solve
+
+
+class LayerSink:
+    def __init__(
+        self, recipe: Recipe, chosen: dict[str, Parameter], writer: ShardWriter, report: Report
+    ) -> None:
+        """`chosen` are the layer's parameters to quantize, by their names within it."""
+        self._recipe, self._chosen, self._writer, self._report = recipe, chosen, writer, report
+        self._largest: dict[str, list[torch.Tensor]] = {name: [] for name in chosen}
+
+    def fit(
+        self, name: str, first: int, weights: torch.Tensor, samples: Sequence[Samples], tokens: Sequence[int]
+    ) -> torch.Tensor:
+        if name not in self._chosen:
+            return weights
+        full = self._recipe.name == "gptq"
+        moments = [measure(some(), weight, full) for some, weight in zip(samples, weights, strict=True)]
+        if not torch.stack([entry.squares for entry in moments]).isfinite().all():
+            module = self._chosen[name].parts[0][0].format("*")
+            raise NibbleflowError(f"On the calibration text, the inputs of {module} are not finite.")
+        self._largest[name] += [entry.largest for entry in moments]
+        solution = solve(self._recipe.name, weights, moments)
+        self._write(self._chosen[name], first, solution, tokens)
+        return solution.restored
+
+    def finish(self) -> None:
+        """Engines take one activation scale for a fused matrix, and for all of a layer's experts."""
+        for name, parameter in () if self._recipe.weight_only else self._chosen.items():
+            scale = scale_for(torch.stack(self._largest[name]).amax()).cpu()
+            for module, _ in parameter.modules():
+                self._writer.write(f"{module}.input_scale", scale)
+
+    def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:
+        codes, scales, global_scale = (tensor.cpu() for tensor in solution.packed)
+        start = 0
+        for part, count in parameter.parts:
+            rows, start = slice(start, start + count), start + count
+            sums = solution.errors[:, :, rows].sum(dim=2)
+            errors = (sums[0::2].clamp(min=0) / sums[1::2].clamp(min=1e-30)).sqrt().T.tolist()
+            for place, (of_weights, of_outputs) in enumerate(errors):
+                module, stored = (
+                    part.format(first + place),
+                    (codes[place, rows], scales[place, rows], global_scale[place]),
+                )
+                for suffix, tensor in zip(PACKED_SUFFIXES, stored, strict=True):
+                    self._writer.write(f"{module}.{suffix}", tensor)
+                self._report.tensors.append(
+                    TensorError(
+                        module=module,
+                        weight_error=round(of_weights, 5),
+                        output_error=round(of_outputs, 5),
+                        tokens=tokens[place],
+                    )
+                )

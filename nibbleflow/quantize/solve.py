@@ -1,0 +1,60 @@
+"""Applies a recipe to a batch of matrices [matrices, rows, columns], and measures what it cost each row."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
+from nibbleflow.kernels import packing
+from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE
+from nibbleflow.quantize import gptq
+from nibbleflow.quantize.moments import Moments
+
+SEARCH_SCALE = 256.0  # the largest block's max scale, which leaves the search room above it
+SMALLEST_RANGE = 2.0**-20  # in place of zero, from which no scale follows
+
+
+class Solution(NamedTuple):
+    packed: Packed
+    restored: torch.Tensor
+    errors: torch.Tensor  # [4, matrices, rows]: squared error and size of the weights, then of the outputs
+
+
+def scale_for(largest: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
+    # By a tensor, because CUDA divides by a number through its reciprocal, which rounds differently.
+    return largest.where(largest > 0, SMALLEST_RANGE) / torch.full_like(largest, MAX_CODE * top_scale)
+
+
+def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solution:
+    """A matrix holds all fused parts, so they share its global scale, as other engines need."""
+    pack, target, gram = _packer(weight.device), weight, None
+    squares = torch.stack([entry.squares for entry in moments])
+    # The floor keeps inputs that calibration never saw from being rounded carelessly.
+    mean = squares.mean(dim=1, keepdim=True)
+    importance = (squares / mean).where(mean > 0, 1) + 1e-3
+    if recipe == "gptq":
+        gram, pull = (torch.stack([getattr(entry, name) for entry in moments]) for name in ("gram", "pull"))
+        target = gptq.refit(weight, gram, pull)
+    global_scale = scale_for(target.abs().amax(dim=(1, 2)), MAX_SCALE if recipe == "max" else SEARCH_SCALE)
+    codes, scales = pack(target, global_scale, None if recipe == "max" else importance)
+    if gram is not None:
+        rounded = gptq.round_with_feedback(target, gram, scales.float() * global_scale[:, None, None])
+        codes = packing.encode(rounded, scales, global_scale)
+    restored = dequantize(packed := Packed(codes, scales, global_scale))
+
+    def output_size(matrix: torch.Tensor) -> torch.Tensor:
+        return (matrix * (matrix * importance[:, None] if gram is None else matrix @ gram)).sum(dim=2)
+
+    sizes = [(restored - weight).square().sum(dim=2), weight.square().sum(dim=2)]
+    return Solution(
+        packed, restored, torch.stack([*sizes, output_size(restored - target), output_size(target)])
+    )
+
+
+def _packer(device: torch.device) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    if device.type == "cpu":
+        return packing.pack
+    from nibbleflow.kernels import packing_gpu
+
+    return packing_gpu.pack

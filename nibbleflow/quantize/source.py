@@ -1,0 +1,56 @@
+"""Reads a 16-bit checkpoint a layer at a time."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.parameters import EMBEDDING, Parameter
+from nibbleflow.checkpoint.tensors import read_into, read_pieces
+from nibbleflow.checkpoint.values import DTYPES, find_unusable
+from nibbleflow.errors import CheckpointError, Fault
+
+READERS, EMBEDDING_ROWS = 8, 4096
+
+
+def read_parameter(source: Checkpoint, parameter: Parameter, device: torch.device) -> torch.Tensor:
+    """[experts or 1, rows, columns], or [1, rows] for a vector. Raises if a value is not finite."""
+    places, first = {}, 0
+    for part, rows in parameter.parts:
+        for expert, module in enumerate(parameter.modules_of(part)):
+            places[f"{module}.{parameter.suffix}"] = (expert, slice(first, first + rows))
+        first += rows
+    dtypes = {name: DTYPES[source.tensors[name].dtype] for name in places}
+    common = set(dtypes.values())
+    shape = (parameter.experts or 1, parameter.rows, *filter(None, [parameter.columns]))
+    host = torch.empty(
+        shape, dtype=common.pop() if len(common) == 1 else torch.float32, pin_memory=device.type == "cuda"
+    )
+
+    def read(name: str) -> None:
+        if (target := host[places[name]]).dtype == dtypes[name]:
+            read_into(source, name, target)
+        else:
+            target.copy_(read_into(source, name, torch.empty(target.shape, dtype=dtypes[name])))
+
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(read, places))
+    values = host.to(device)
+    flags, problem = find_unusable(parameter.suffix, values)
+    if flags.any():
+        names = [name for name, place in places.items() if not values[place].isfinite().all()]
+        raise CheckpointError(source.folder, [Fault(name, problem) for name in names])
+    return values
+
+
+def embed(source: Checkpoint, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+    model = source.description.architecture
+    tokens = torch.tensor([token for sequence in sequences for token in sequence], dtype=torch.int64)
+    out = torch.empty(len(tokens), model.hidden_size)
+    for number, piece in enumerate(
+        read_pieces(source, f"{EMBEDDING}.weight", EMBEDDING_ROWS * model.hidden_size)
+    ):
+        here = tokens // EMBEDDING_ROWS == number
+        out[here] = piece.view(-1, model.hidden_size)[tokens[here] % EMBEDDING_ROWS].float()
+    return out * model.embedding_gain

@@ -1,0 +1,141 @@
+"""Quantizes a layer at a time, so that memory follows the largest layer and not the model."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.formats import W4A4, W4A16
+from nibbleflow.checkpoint.inventory import FLOATS, needed_tensors
+from nibbleflow.checkpoint.manifest import Manifest, Provenance
+from nibbleflow.checkpoint.parameters import Parameter, parameters
+from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.checkpoint.writer import Entry, ShardWriter, size_of
+from nibbleflow.quantize.draft import Draft, Progress, open_draft
+from nibbleflow.quantize.export import declared_as, finish_export
+from nibbleflow.quantize.layer import LayerPass
+from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.report import REPORT, Report
+from nibbleflow.quantize.sink import LayerSink
+from nibbleflow.quantize.source import embed, read_parameter
+
+log = logging.getLogger(__name__)
+SAVE_SECONDS = 20
+SPARE_TOKENS = {"max": 0, "search": 256, "gptq": 1024}
+
+
+class StreamingRun:
+    def __init__(
+        self,
+        source: Checkpoint,
+        recipe: Recipe,
+        chosen: list[Parameter],
+        sequences: list[list[int]],
+        device: str,
+    ) -> None:
+        self._source, self._recipe, self._chosen, self._sequences = source, recipe, chosen, sequences
+        self._model, self._device = source.description.architecture, torch.device(device)
+        self._packed = {module for parameter in chosen for module, _ in parameter.modules()}
+        self._algorithm = W4A16 if recipe.weight_only else W4A4
+
+    def write(self, out: Path, provenance: Provenance) -> Manifest:
+        entries = self._entries()
+        with open_draft(out, self._key(provenance), sum(map(size_of, entries.values()))) as draft:
+            writer = ShardWriter(draft.folder, entries)
+            with torch.no_grad(), _fast_products(self._device):
+                report = self._all_layers(draft, writer, draft.saved or self._begin(writer, entries))
+            (draft.folder / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
+            if self._sequences and (idle := report.unreached_experts()):
+                note = f"{len(idle)} experts got no calibration token, such as {idle[0]}; {REPORT} lists them"
+                provenance = provenance.model_copy(update={"notes": [*provenance.notes, note]})
+            return finish_export(draft.folder, self._source, self._algorithm, self._packed, provenance)
+
+    def _entries(self) -> dict[str, Entry]:
+        description = replace(
+            self._source.description, quantization=declared_as(self._model, self._algorithm, self._packed)
+        )
+        return {
+            name: (self._source.tensors[name].dtype if need.dtypes == FLOATS else need.dtypes[0], need.shape)
+            for name, need in needed_tensors(description)
+        }
+
+    def _key(self, provenance: Provenance) -> str:
+        source, cuda = self._source, self._device.type == "cuda"
+        files = [(shard, (source.folder / shard.name).stat().st_mtime_ns) for shard in source.shards]
+        machine = torch.cuda.get_device_name() if cuda else torch.get_num_threads()
+        inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+    def _begin(self, writer: ShardWriter, entries: dict[str, Entry]) -> Progress:
+        for name in entries:
+            module, _, suffix = name.rpartition(".")
+            if module not in self._packed or suffix == "bias":
+                first = 0
+                for piece in read_pieces(self._source, name):
+                    writer.write(name, piece, first)
+                    first += len(piece)
+        streams = embed(self._source, self._sequences).repeat(2 if self._recipe.name == "gptq" else 1, 1, 1)
+        return Progress(0, streams, Report())
+
+    def _all_layers(self, draft: Draft, writer: ShardWriter, start: Progress) -> Report:
+        streams, report, total = start.streams.to(self._device), start.report, self._model.layers
+        if start.layers_done:
+            log.info("Carrying on after layer %d of %d", start.layers_done, total)
+        began = saved = time.monotonic()
+        bar = tqdm(
+            range(start.layers_done, total),
+            "Quantizing",
+            total,
+            False,
+            disable=None,
+            initial=start.layers_done,
+        )
+        for index in bar:
+            self._one_layer(index, streams, writer, report)
+            if (now := time.monotonic()) - saved >= SAVE_SECONDS:
+                writer.make_durable()
+                draft.save(Progress(index + 1, streams, report))
+                saved, left = (
+                    time.monotonic(),
+                    (now - began) / (index + 1 - start.layers_done) * (total - index - 1),
+                )
+                if bar.disable:
+                    log.info(
+                        "Layer %d of %d is done; about %s left", index + 1, total, tqdm.format_interval(left)
+                    )
+        return report
+
+    def _one_layer(self, index: int, streams: torch.Tensor, writer: ShardWriter, report: Report) -> None:
+        def own(among: list[Parameter]) -> dict[str, Parameter]:
+            return {
+                entry.name.partition(".")[2]: entry for entry in among if entry.name.startswith(f"{index}.")
+            }
+
+        needed = own(parameters(self._model))
+        tensors = {name: read_parameter(self._source, entry, self._device) for name, entry in needed.items()}
+        sink = LayerSink(self._recipe, own(self._chosen), writer, report)
+        layer = LayerPass(self._model, index, tensors, streams, sink.fit)
+        layer.attention([len(sequence) for sequence in self._sequences])
+        layer.feed_forward(SPARE_TOKENS[self._recipe.name])
+        sink.finish()
+        if len(streams) == 2:
+            drift = (streams[1] - streams[0]).norm(dim=1) / streams[0].norm(dim=1).clamp(min=1e-30)
+            report.drift.append(round(float(drift.mean()), 5))
+
+
+@contextmanager
+def _fast_products(device: torch.device) -> Iterator[None]:
+    """TF32 on a GPU: its error is far below that of 4-bit weights."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = before or device.type == "cuda"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
