@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.formats import Nvfp4
-from nibbleflow.checkpoint.nvfp4 import Packed, dequantize, encode
+from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
+from nibbleflow.kernels.packing import encode
 from tests.support.models import copy_of, decode_nvfp4, editing_json, editing_tensors, flip_byte
 from tests.support.services import cli
 
@@ -41,7 +42,8 @@ def test_every_code_and_scale_dequantizes_as_defined():
 
 def test_ties_go_to_the_even_code():
     values = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 9, -0.1, -0.26, -2.6, -5.1, 0, 1, 2.4, 4.9]])
-    packed = encode(values, torch.ones(1, 1).to(torch.float8_e4m3fn), torch.tensor(1.0))
+    scales = torch.ones(1, 1).to(torch.float8_e4m3fn)
+    packed = Packed(encode(values[None], scales[None], torch.ones(1))[0], scales, torch.tensor(1.0))
     assert dequantize(packed)[0].tolist() == [0, 1, 1, 2, 2, 4, 4, 6, 0, -0.5, -3, -6, 0, 1, 2, 4]
     assert packed.codes[0, 4] & 15 == 8
 

@@ -13,7 +13,7 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.datasets import load_exam
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.run import evaluate
-from nibbleflow.evaluate.scoring import extract_answer
+from nibbleflow.evaluate.scoring import extract_answer, gold_answer
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli
 
@@ -199,3 +199,14 @@ def test_a_real_model_answers_easy_problems(smollm):
     result = cli("eval", smollm, *flags, "--json")
     assert result["total"] == 10 and result["accuracy"] == result["correct"] / 10 >= 0.2
     assert not any("Question:" in answer["output"] for answer in result["answers"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"),
+    [
+        *[("$1,205.50", 1205.5), ("1.205E+03", 1205), ("\u22123", -3), ("3/4", 0.75), ("18.", 18)],
+        *[(cell, None) for cell in ("(3)", "3-", "#DIV/0!", "4,5", "5k", "2 million", "12%")],
+    ],
+)
+def test_a_bare_gold_answer_is_read_whole_or_refused(cell, number):
+    assert gold_answer(cell) == number

@@ -20,6 +20,7 @@ _REWRITES = [
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/[1-9]\d*)?"
 )
+_EXPONENT = re.compile(r"-?\d(?:\.\d{1,20})?[eE][-+]?\d\d?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 MAX_DIGITS = 100  # beyond this a model is only repeating itself
 
@@ -29,9 +30,7 @@ def extract_answer(text: str) -> Fraction | None:
     text = text.rpartition("</think>")[2]
     if "<think>" in text:
         return None
-    text = text.partition(NEXT_QUESTION)[0]
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+    text = _plain(text.partition(NEXT_QUESTION)[0])
     # A Markdown heading such as "#### Step 1" is not the marker.
     marked = (match[0] for part in text.split("####")[1:] if (match := _NUMBER.match(part.lstrip(" :#\n"))))
     boxed = [number for box in _BOXED.findall(text) for number in _NUMBER.findall(box)[-1:]]
@@ -44,8 +43,17 @@ def extract_answer(text: str) -> Fraction | None:
 
 def gold_answer(text: str) -> Fraction | None:
     """Stricter than for a model: a worked answer must mark its result, or be nothing but the number."""
-    if "####" in text or "\\boxed" in text or len(re.findall(r"\d[\d,./\u00a0\u2009\u202f]*", text)) == 1:
+    if "####" in text or "\\boxed" in text:
         result = text.rpartition("####")[2]
         # "1,5" or "1.234,5" may be a decimal comma; guessing would score against the wrong number.
         return None if re.search(r"\d,(?!\d{3}(?!\d))\d|\.\d+[.,]\d", result) else extract_answer(text)
-    return None
+    if _EXPONENT.fullmatch(text):
+        return Fraction(Decimal(text))
+    # A spreadsheet's (3) and 3- are negative, and its #DIV/0! is no number: none may be read as its digits.
+    return extract_answer(text) if _NUMBER.fullmatch(_plain(text).removesuffix(".").strip()) else None
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text

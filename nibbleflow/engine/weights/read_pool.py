@@ -3,6 +3,7 @@
 Threads would do, but for the GIL: every read and every hash takes it from the thread that serves.
 """
 
+import ctypes
 import mmap
 import os
 import subprocess
@@ -22,6 +23,7 @@ from nibbleflow.engine.weights.read_process import JOB, RESULT, copy_and_hash
 from nibbleflow.errors import NibbleflowError
 
 POLL_SECONDS = 0.001
+CLOSE_ON_EXEC = 1
 SUPPORTED = sys.platform == "linux"
 
 
@@ -58,7 +60,7 @@ class InlineReads:
 
 class ReadPool:
     def __init__(self, size: int, processes: int, pinned: bool) -> None:
-        self._file, self._count, self._tickets = os.memfd_create("nibbleflow-reads"), processes, count()
+        self._file, self._count, self._tickets = _memory_file(), processes, count()
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, size)
         mapping = mmap.mmap(self._file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -116,6 +118,14 @@ class ReadPool:
         finally:
             os.close(jobs)
             os.close(results)
+
+
+def _memory_file() -> int:
+    """From libc, because conda's Python has no os.memfd_create, and a container's /dev/shm is too small."""
+    file = ctypes.CDLL(None, use_errno=True).memfd_create(b"nibbleflow-reads", CLOSE_ON_EXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _stop(processes: list[subprocess.Popen[bytes]], *pipes: int) -> None:
