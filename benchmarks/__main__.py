@@ -16,7 +16,7 @@ from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
-SECTIONS = ("kernels", "serving", "reload", "breakdown", "versus")
+SECTIONS = ("kernels", "serving", "reload", "breakdown", "quantizer", "versus")
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
     if section != "versus" and not ON_GPU:
         raise SystemExit(f"The section {section} needs a GPU.")
     run = import_module(f"benchmarks.{section}").run
-    if section == "kernels":
+    if section in ("kernels", "quantizer"):
         run()
     elif section == "versus":
         exam = load_exam(arguments.dataset, arguments.shots, 8, arguments.num_questions, HubOptions())

@@ -3,18 +3,24 @@
 import json
 import math
 import random
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from tokenizers import Tokenizer, models
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.formats import W4A4, Nvfp4, declare
 from nibbleflow.checkpoint.inventory import Need, needed_tensors
-from nibbleflow.checkpoint.shards import ITEM_BYTES
+from nibbleflow.checkpoint.tensors import as_bytes
+from nibbleflow.checkpoint.writer import ShardWriter
+from nibbleflow.quantize.background import Backlog
 
-CONFIG = {
+CONFIG: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "dtype": "bfloat16",
     "model_type": "qwen3_moe",
     "vocab_size": 151_936,
     "hidden_size": 2048,
@@ -29,8 +35,8 @@ CONFIG = {
     "max_position_embeddings": 40_960,
     "rope_theta": 1e6,
 }
-SHARDS, PREFIX_TOKENS, REQUESTS = 4, 1486, 1209
-NOISE_BYTES = 32 << 20
+PREFIX_TOKENS, REQUESTS = 1486, 1209
+NOISE_BYTES, BATCH = 32 << 20, 128
 
 
 class Question(NamedTuple):
@@ -50,37 +56,26 @@ def questions(count: int) -> list[Question]:
     return [Question(prefix + token_ids(rng, round(asked)), min(round(said), 400)) for asked, said in lengths]
 
 
-def write_checkpoint(folder: Path, seed: int, layers: int) -> Path:
+def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: int) -> Path:
     """Embeddings outweigh the layers' outputs, so tokens spread evenly over experts: the costliest case."""
     folder.mkdir(parents=True)
-    inline, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"})
-    config = CONFIG | {"num_hidden_layers": layers, "quantization_config": inline}
-    (folder / "config.json").write_text(json.dumps(config))
-    Tokenizer(models.WordLevel({f"w{i}": i for i in range(151_936)}, "w0")).save(
-        str(folder / "tokenizer.json")
-    )
-    needs, values = list(needed_tensors(describe(folder))), _Values(seed)
-    share = math.ceil(len(needs) / SHARDS)
-    for shard in range(SHARDS):
-        # In the order that safetensors itself writes: by falling item size, then by name.
-        held = sorted(
-            needs[shard * share :][:share], key=lambda item: (-ITEM_BYTES[item[1].dtypes[0]], item[0])
+    config = CONFIG | {"num_hidden_layers": layers} | changes
+    if packed:
+        config["quantization_config"], _ = declare(
+            Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"}
         )
-        _write_shard(folder / f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors", held, values)
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    needs, values = dict(needed_tensors(describe(folder))), _Values(seed)
+    writer = ShardWriter(folder, {name: (need.dtypes[0], need.shape) for name, need in needs.items()})
+    names = list(needs)
+    with Backlog() as backlog:
+        for start in range(0, len(names), BATCH):
+            contents = {name: values.of(name, needs[name]) for name in names[start : start + BATCH]}
+            backlog.add(partial(writer.write, contents))
     return folder
-
-
-def _write_shard(path: Path, held: list[tuple[str, Need]], values: "_Values") -> None:
-    header, end = {}, 0
-    for name, need in held:
-        start, end = end, end + math.prod(need.shape) * ITEM_BYTES[need.dtypes[0]]
-        header[name] = {"dtype": need.dtypes[0], "shape": need.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name, need in held:
-            file.write(values.of(name, need))
 
 
 class _Values:
@@ -95,12 +90,12 @@ class _Values:
         }
         self._scale = torch.tensor([5e-6]).numpy()
 
-    def of(self, name: str, need: Need) -> memoryview:
+    def of(self, name: str, need: Need) -> NDArray[Any]:
         if (pool := self._pools.get(need.dtypes[0])) is not None:
             start = self._rng.randrange(NOISE_BYTES - math.prod(need.shape))
-            return pool[start : start + math.prod(need.shape)].data
+            return pool[start : start + math.prod(need.shape)]
         if not need.shape:
-            return self._scale.data
+            return self._scale
         tensor = torch.ones(need.shape) if "norm" in name else torch.randn(need.shape, device=self._device)
         tensor *= 1 if "norm" in name or "embed" in name else 0.03
-        return tensor.bfloat16().cpu().view(torch.uint8).numpy().data
+        return as_bytes(tensor.bfloat16().cpu())

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.engine.batch import all_decoding
+from nibbleflow.engine.runner import Runner
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import (
     FAMILIES,
@@ -18,11 +20,11 @@ from tests.support.models import (
 )
 
 
-def assert_matches_transformers(folder, device):
+def assert_matches_transformers(folder, device, **options):
     """Prompts in chunks, then decoding behind a shared prefix. The reference reads the same tokens."""
     model, prefix = reference_model(folder), random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
-    driver = Driver(folder, device, chunked_prefill_size=70)
+    driver = Driver(folder, device, chunked_prefill_size=70, **options)
     scored = driver.submit(prompts[0], 12, logprobs=True, logprob_start=0)
     outputs = [*driver.generate(prompts[1:], 12, logprobs=True), driver.result(scored)]
     errors = []
@@ -43,6 +45,14 @@ def assert_matches_transformers(folder, device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family(tiny, family, nvfp4, device):
     assert_matches_transformers(tiny(family, nvfp4=nvfp4), device)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+def test_short_prompts_run_as_decoding_rows(tiny, family, device, monkeypatch):
+    if device == "cpu":  # it has no graphs, and so no need to
+        forward = Runner.hidden_states
+        monkeypatch.setattr(Runner, "hidden_states", lambda self, inputs: forward(self, all_decoding(inputs)))
+    assert_matches_transformers(tiny(family, nvfp4=True), device, max_running_requests=80)
 
 
 def rope(kind, **parameters):
@@ -98,7 +108,15 @@ def test_a_fused_matrix_that_is_only_partly_quantized(tiny, tmp_path, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama/bf16", "llama/modelopt", "llama/modelopt-w4a16", "qwen3-moe/bf16", "qwen3-moe/modelopt"]
+    "name",
+    [
+        "llama/modelopt-w4a16",
+        *(
+            f"{model}/{form}"
+            for model in ("llama", "qwen3-moe", "granite-moe")
+            for form in ("bf16", "modelopt")
+        ),
+    ],
 )
 def test_reference_checkpoints(shared, name):
     folder = shared / "checkpoints" / name

@@ -72,11 +72,13 @@ def test_the_gpu_kernel(columns):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)  # two scales may tie
 
 
-def test_feedback_is_gptq_as_published():
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(("kernel", "where"), [("feedback", "cpu"), ("feedback_gpu", DEVICE)])
+def test_feedback_is_gptq_as_published(kernel, where):
     """One column at a time, with the inverse Hessian updated by elimination."""
     torch.manual_seed(0)
-    weight, inputs = torch.randn(2, 8, 80), torch.randn(2, 300, 80) @ torch.randn(80, 80)
-    gram, scales = inputs.mT @ inputs, torch.rand(2, 8, 5) * 0.3 + 0.3
+    weight, inputs = torch.randn(2, 40, 80), torch.randn(2, 300, 80) @ torch.randn(80, 80)
+    gram, scales = inputs.mT @ inputs, torch.rand(2, 40, 5) * 0.3 + 0.3
     lower = gptq._cholesky(gram, gptq.DAMPING).double()
     expected, inverses = weight.double(), (lower @ lower.mT).inverse()
     for matrix, inverse, own_gram, units in zip(expected, inverses, gram, scales, strict=True):
@@ -85,4 +87,6 @@ def test_feedback_is_gptq_as_published():
             error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / unit) * unit
             matrix -= error[:, None] * inverse[column] / inverse[column, column]
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
-    torch.testing.assert_close(gptq.round_with_feedback(weight, gram, scales), expected.float())
+    round_panel = pytest.importorskip(f"nibbleflow.kernels.{kernel}").round_panel
+    found = gptq.round_with_feedback(weight.to(where), gram.to(where), scales.to(where), round_panel)
+    torch.testing.assert_close(found.cpu(), expected.float())

@@ -42,6 +42,10 @@ class Checkpoint:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    def changed(self, shard: str) -> CheckpointError:
+        fault = Fault(shard, "changed while it was being read")
+        return CheckpointError(self.folder, [fault], "Finish writing it before you use it.")
+
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     return _open(folder, describe(folder), partial=False)

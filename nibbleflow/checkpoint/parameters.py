@@ -24,6 +24,12 @@ class Parameter:
     def rows(self) -> int:
         return sum(rows for _, rows in self.parts)
 
+    def part_rows(self) -> Iterator[tuple[str, slice]]:
+        """Each part, and where it lies among the rows."""
+        end = 0
+        for part, rows in self.parts:
+            yield part, slice(end, end := end + rows)
+
     def modules_of(self, part: str) -> list[str]:
         return [part.format(expert) for expert in range(self.experts or 1)]
 

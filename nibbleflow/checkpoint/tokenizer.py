@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, read from tokenizer.json alone so that no code from the folder runs."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import xxhash
@@ -8,23 +9,29 @@ from tokenizers import Tokenizer
 from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.errors import CheckpointError, Fault
 
-_identities: dict[bytes, str] = {}
-
 
 def load_tokenizer(folder: Path) -> Tokenizer:
+    """Shared between callers, so it must not be changed."""
     try:
-        tokenizer = Tokenizer.from_str((folder / TOKENIZER).read_text(encoding="utf-8-sig"))
+        return _parse((folder / TOKENIZER).read_bytes())
     except Exception as error:  # tokenizers raises nothing narrower
         raise CheckpointError(folder, [Fault(TOKENIZER, f"cannot be loaded ({error})")]) from None
+
+
+def tokenizer_identity(folder: Path) -> str:
+    """Equal for files that differ only in spelling, as when another library version saved them."""
+    return _identity(load_tokenizer(folder))
+
+
+@lru_cache(maxsize=2)
+def _parse(content: bytes) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
     # Training scripts leave these settings in the file, and they would cut or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def tokenizer_identity(folder: Path) -> str:
-    """Equal for files that differ only in spelling, as when another library version saved them."""
-    key = xxhash.xxh3_128_digest((folder / TOKENIZER).read_bytes())
-    if key not in _identities:
-        _identities[key] = xxhash.xxh3_64_hexdigest(load_tokenizer(folder).to_str().encode())
-    return _identities[key]
+@lru_cache(maxsize=2)
+def _identity(tokenizer: Tokenizer) -> str:
+    return xxhash.xxh3_64_hexdigest(tokenizer.to_str().encode())

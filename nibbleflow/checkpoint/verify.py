@@ -1,6 +1,9 @@
 """The full check of a model folder: structure, values, tokenizer, and hashes where a manifest has them."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nibbleflow.checkpoint.description import TOKENIZER
@@ -8,7 +11,7 @@ from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import manifest_faults, read_manifest
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD
-from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.checkpoint.tensors import PIECE_ELEMENTS, READERS, read_pieces, read_stretch
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.checkpoint.values import UNTIED_HEAD, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
@@ -32,15 +35,34 @@ def verify(folder: Path, check_layers: bool = True) -> Checkpoint:
     return checkpoint
 
 
+def unusable_values(checkpoint: Checkpoint, names: list[str]) -> list[Fault]:
+    """Small tensors are checked many at a time, and large ones in pieces."""
+    alike, jobs = defaultdict(list), []
+    for name in names:
+        stored = checkpoint.tensors[name]
+        alike[name.rpartition(".")[2], stored.dtype, math.prod(stored.shape)].append(name)
+    for (suffix, _, size), group in alike.items():
+        step = max(1, PIECE_ELEMENTS // (size or 1))
+        for start in range(0, len(group), step):
+            jobs += [(suffix, group[start : start + step], first) for first in range(0, size, PIECE_ELEMENTS)]
+
+    def check(suffix: str, some: list[str], first: int) -> dict[str, str]:
+        flags, problem = find_unusable(suffix, read_stretch(checkpoint, some, first, PIECE_ELEMENTS))
+        return {name: problem for name, flag in zip(some, flags.tolist(), strict=True) if flag}
+
+    with ThreadPoolExecutor(READERS) as pool:
+        problems = dict(item for found in pool.map(lambda job: check(*job), jobs) for item in found.items())
+    return [Fault(name, problems[name]) for name in names if name in problems]
+
+
 def _value_faults(checkpoint: Checkpoint, check_layers: bool) -> Iterator[Fault]:
-    for name, _ in needed_tensors(checkpoint.description):
-        is_codes = checkpoint.tensors[name].dtype == "U8"  # every 4-bit code is a number
-        if not is_codes and (check_layers or not name.startswith("model.layers.")):
-            verdicts = (
-                find_unusable(name.rpartition(".")[2], p[None]) for p in read_pieces(checkpoint, name)
-            )
-            if problem := next((problem for flag, problem in verdicts if flag), None):
-                yield Fault(name, problem)
+    names = [
+        name
+        for name, _ in needed_tensors(checkpoint.description)
+        if checkpoint.tensors[name].dtype != "U8"  # every 4-bit code is a number
+        and (check_layers or not name.startswith("model.layers."))
+    ]
+    yield from unusable_values(checkpoint, names)
     head, tied = f"{HEAD}.weight", checkpoint.description.architecture.tied_head
     if tied and head in checkpoint.tensors:
         pairs = zip(

@@ -4,9 +4,11 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-import torch
+from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.shards import INDEX, ITEM_BYTES, SINGLE
 
@@ -32,14 +34,15 @@ class ShardWriter:
             index = {"metadata": {"total_size": sum(map(size_of, entries.values()))}, "weight_map": shard_of}
             (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
-    def write(self, name: str, tensor: torch.Tensor, first: int = 0) -> None:
-        """`tensor` is on the CPU, and holds the elements from `first` on."""
-        (path, start, end), data = self._places[name], tensor.reshape(-1).view(torch.uint8).numpy().data
-        start += first * tensor.itemsize
-        assert start + len(data) <= end, name
-        with path.open("r+b") as file:
-            file.seek(start)
-            file.write(data)
+    def write(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
+        """Each contiguous array holds its tensor's bytes from byte `skip` on. Threads may call it at once."""
+        for path, names in groupby(contents, lambda name: self._places[name][0]):
+            with path.open("r+b") as file:
+                for name in names:
+                    _, start, end = self._places[name]
+                    assert start + skip + contents[name].nbytes <= end, name
+                    file.seek(start + skip)
+                    file.write(contents[name].data)
 
     def make_durable(self) -> None:
         for path in {path for path, *_ in self._places.values()}:

@@ -1,6 +1,7 @@
 """Chooses the device, and builds the arena, the model and the KV cache on it."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -44,8 +45,9 @@ def start_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
         )
     if choose_device(options.device, model) == "cpu":
         return _start_on_cpu(checkpoint, options)
-    from nibbleflow.engine.backend_gpu import start_on_gpu
-
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(torch.cuda.mem_get_info)  # makes the CUDA context while the GPU libraries are imported
+        from nibbleflow.engine.backend_gpu import start_on_gpu
     return start_on_gpu(checkpoint, options)
 
 

@@ -94,6 +94,26 @@ def scratch_inputs(decoding: int, prompts: int = 0) -> Inputs:
     return Inputs(np.zeros_like(offsets), offsets, SCRATCH_PAGE * PAGE + offsets, plan)
 
 
+def all_decoding(inputs: Inputs) -> Inputs:
+    """The same step with each prompt token as a decoding row, which a CUDA graph can run."""
+    plan, prompts = inputs.attention, inputs.attention.prompts
+    chunks = np.diff(plan.prompt_starts)
+    owner, before = runs(chunks)[0], (prompts.lengths - chunks) // PAGE
+    grouped = (before >= MIN_SHARED_PAGES) & (chunks >= MIN_SHARERS)  # such a chunk reads those pages once
+    depth, leaders = np.where(grouped, before, 0), np.flatnonzero(grouped)
+    own = _parts_of(prompts, owner, depth[owner], inputs.positions[inputs.decoding :] + 1)
+    shared = _parts_of(prompts, leaders, np.zeros_like(leaders), depth[leaders] * PAGE)
+    joined = AttentionPlan(
+        _joined(plan.own, own),
+        _joined(plan.shared, shared),
+        np.concatenate([plan.members, inputs.decoding + np.flatnonzero(grouped[owner])]),
+        starts_of(np.concatenate([np.diff(plan.member_starts), chunks[leaders]])),
+        _NO_SPANS,
+        _NO_SPANS.starts,
+    )
+    return inputs._replace(attention=joined)
+
+
 def choose_prefixes(table: RequestTable, slots: Ints, users: Ints) -> None:
     """Gives each row the prefix that saves most reading: its length times the other rows that hold it."""
     pages = table.pages
@@ -118,6 +138,22 @@ def _spans(table: RequestTable, slots: Ints, first_pages: Ints, ends: Ints) -> S
     owner, place = runs(counts)
     return Spans(
         table.pages[slots[owner], first_pages[owner] + place], starts_of(counts), ends - first_pages * PAGE
+    )
+
+
+def _parts_of(spans: Spans, which: Ints, first_pages: Ints, ends: Ints) -> Spans:
+    counts = -(-ends // PAGE) - first_pages
+    owner, place = runs(counts)
+    pages = spans.pages[(spans.starts[which] + first_pages)[owner] + place]
+    return Spans(pages, starts_of(counts), ends - first_pages * PAGE)
+
+
+def _joined(first: Spans, second: Spans) -> Spans:
+    return Spans(
+        *map(
+            np.concatenate,
+            zip(first, second._replace(starts=second.starts[1:] + len(first.pages)), strict=True),
+        )
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs steps on the device, under CUDA graphs where all rows are decoding."""
+"""Runs steps on the device, under CUDA graphs unless they hold many prompt tokens."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, Draws, Inputs, scratch_inputs
+from nibbleflow.engine.batch import Batch, Draws, Inputs, all_decoding, scratch_inputs
 from nibbleflow.engine.messages import Scores
 from nibbleflow.engine.models.decoder import Decoder, Step
 from nibbleflow.engine.sampler import PendingScores, Sampler
@@ -17,23 +17,13 @@ from nibbleflow.kernels.attention import Attention
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Ints, Uploader, padded
 
+GRAPHED_PROMPT_TOKENS = 512  # with more, attention made for prompts gains more than a graph saves
+
 
 def graph_sizes(largest: int) -> list[int]:
     """Steps grow with the size, so that padding stays near a twentieth of a large batch."""
-    sizes = [
-        1,
-        2,
-        4,
-        6,
-        8,
-        16,
-        24,
-        32,
-        48,
-        *range(64, 512, 32),
-        *range(512, 1536, 64),
-        *range(1536, largest, 128),
-    ]
+    sizes = [1, 2, 4, 6, 8, 16, 24, 32, 48]
+    sizes += [*range(64, 512, 32), *range(512, 1536, 64), *range(1536, largest, 128)]
     return [*(size for size in sizes if size < largest), largest]
 
 
@@ -71,10 +61,13 @@ class Runner:
 
     def hidden_states(self, inputs: Inputs) -> torch.Tensor:
         """There may be padding rows after the real ones."""
-        size = bisect_left(self.graph_sizes, inputs.decoding)
-        if inputs.decoding < len(inputs.tokens) or size == len(self.graph_sizes):
+        size, prompted = (
+            bisect_left(self.graph_sizes, len(inputs.tokens)),
+            len(inputs.tokens) - inputs.decoding,
+        )
+        if prompted > GRAPHED_PROMPT_TOKENS or size == len(self.graph_sizes):
             return self._forward(self._upload(inputs, inputs.decoding))
-        self._upload(inputs, self.graph_sizes[size])
+        self._upload(all_decoding(inputs) if prompted else inputs, self.graph_sizes[size])
         graph, hidden = self._graphs[self.graph_sizes[size]]
         graph.replay()
         return hidden
@@ -85,12 +78,12 @@ class Runner:
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
 
     def capture(self, sizes: Sequence[int]) -> None:
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream, abridged = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), self.model.abridged()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
                 step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
-                self._forward(step)  # compiles what this size needs
+                abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
                 graph.capture_begin(pool)
                 hidden = self._forward(step)
                 graph.capture_end()

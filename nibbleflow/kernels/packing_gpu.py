@@ -12,7 +12,7 @@ FIRST_STEP, LAST_STEP = tl.constexpr(packing.FIRST_STEP), tl.constexpr(packing.L
 
 
 @triton.jit
-def _round(value: tl.tensor, SMALLEST_POWER: tl.constexpr, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+def round_to_float(value: tl.tensor, SMALLEST_POWER: tl.constexpr, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
     """To a small float format, ties to even."""
     power = (value.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     big = tl.maximum(power, SMALLEST_POWER) * (1.5 * 2.0 ** (23 - MANTISSA_BITS))
@@ -41,7 +41,7 @@ def _pack(
     sizes, outer = tl.abs(values), tl.load(global_scale + matrix)
     largest = tl.max(sizes, axis=1)
     # Divisions are IEEE's, or ties would fall otherwise than in ModelOpt.
-    scale = _round(tl.clamp(tl.div_rn(largest, 6 * outer), 2.0**-9, 448.0), 2.0**-6, 3)
+    scale = round_to_float(tl.clamp(tl.div_rn(largest, 6 * outer), 2.0**-9, 448.0), 2.0**-6, 3)
     scale = tl.where(largest > 0, scale, 1.0)
     normal = (scale.to(tl.int32, bitcast=True) >> 20) - (120 << 3)
     byte = tl.where(scale < 2.0**-6, (scale * 512).to(tl.int32), normal)
@@ -51,10 +51,10 @@ def _pack(
         for step in tl.static_range(FIRST_STEP, LAST_STEP + 1):
             tried = tl.minimum(tl.maximum(centre + step, 1), 0x7E)
             unit = (_scale_of(tried) * outer)[:, None]
-            missed = _round(tl.minimum(sizes * (1 / unit), 6.0), 1.0, 1) * unit - sizes
+            missed = round_to_float(tl.minimum(sizes * (1 / unit), 6.0), 1.0, 1) * unit - sizes
             error = tl.sum(missed * missed * counts, axis=1)
             byte, least = tl.where(error < least, tried, byte), tl.minimum(error, least)
-    size = _round(tl.minimum(tl.div_rn(sizes, (_scale_of(byte) * outer)[:, None]), 6.0), 1.0, 1)
+    size = round_to_float(tl.minimum(tl.div_rn(sizes, (_scale_of(byte) * outer)[:, None]), 6.0), 1.0, 1)
     code = (
         tl.minimum(tl.minimum(size * 2, size + 2), size / 2 + 4).to(tl.int32) | (values < 0).to(tl.int32) << 3
     )

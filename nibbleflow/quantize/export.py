@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from nibbleflow import __version__
 from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
-from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.formats import Nvfp4, declare
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, parameters
@@ -44,7 +45,10 @@ def finish_export(
             shutil.copyfile(source.folder / name, folder / name)
     for shard in folder.glob("*.safetensors"):
         shutil.copymode(folder / CONFIG, shard)  # safetensors writes files that only their owner can read
-    manifest = build_manifest(verify(folder), provenance)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(build_manifest, open_checkpoint(folder), provenance)
+        verify(folder)
+    manifest = hashing.result()
     (folder / MANIFEST).write_bytes(manifest.to_bytes())
     return manifest
 

@@ -1,14 +1,15 @@
 """Rounding with error compensation (GPTQ), for a batch of matrices [matrices, rows, columns]."""
 
+from collections.abc import Callable
+
 import torch
 
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.feedback import PANEL, Columns
 from nibbleflow.kernels.nvfp4_layout import BLOCK
-from nibbleflow.kernels.packing import nearest_value
 
 # Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
 DAMPING, REFIT_DAMPING, REFIT_SHARE = 0.5, 2.0, 0.7
-PANEL = 64  # columns between two large products
 
 
 def refit(weight: torch.Tensor, gram: torch.Tensor, pull: torch.Tensor) -> torch.Tensor:
@@ -16,7 +17,9 @@ def refit(weight: torch.Tensor, gram: torch.Tensor, pull: torch.Tensor) -> torch
     return weight + REFIT_SHARE * torch.cholesky_solve(pull, _cholesky(gram, REFIT_DAMPING)).mT
 
 
-def round_with_feedback(weight: torch.Tensor, gram: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def round_with_feedback(
+    weight: torch.Tensor, gram: torch.Tensor, scales: torch.Tensor, round_panel: Callable[..., None]
+) -> torch.Tensor:
     """Weights on the grid of `scales` [matrices, rows, blocks]. Columns with larger inputs go first."""
     count, _, columns = weight.shape
     order = gram.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
@@ -24,17 +27,13 @@ def round_with_feedback(weight: torch.Tensor, gram: torch.Tensor, scales: torch.
     # With gram = R Rᵀ for an upper triangular R, column j takes R[i, j] / R[j, j] of column i's error.
     upper = _cholesky(gram[batch[..., None], backwards[..., None], backwards[:, None]], DAMPING).flip(1, 2)
     feedback = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    wanted, units = weight.mT[batch, order], scales.mT[batch, order // BLOCK]
-    rounded, errors = torch.empty_like(wanted), torch.empty_like(wanted)
+    wanted, units = weight.mT[batch, order].contiguous(), scales.mT[batch, order // BLOCK].contiguous()
+    every = Columns(wanted, units, torch.empty_like(wanted), torch.empty_like(wanted))
     for start in range(0, columns, PANEL):
         panel = slice(start, start + PANEL)
-        targets = wanted[:, panel].baddbmm(feedback[:, panel, :start], errors[:, :start])
-        for place, target in enumerate(targets.split(1, dim=1), start):
-            one, earlier = slice(place, place + 1), slice(start, place)
-            target = target.baddbmm(feedback[:, one, earlier], errors[:, earlier])
-            rounded[:, one] = value = nearest_value(target.div_(units[:, one])).mul_(units[:, one])
-            errors[:, one] = wanted[:, one] - value
-    return rounded[batch, order.argsort(dim=1)].mT
+        targets = wanted[:, panel].baddbmm(feedback[:, panel, :start], every.errors[:, :start])
+        round_panel(targets, feedback[:, panel, panel], Columns(*(part[:, panel] for part in every)))
+    return every.rounded[batch, order.argsort(dim=1)].mT
 
 
 def _cholesky(gram: torch.Tensor, damping: float) -> torch.Tensor:

@@ -45,17 +45,9 @@ class LayerPass:
         streams: torch.Tensor,
         fit: Fit,
     ) -> None:
-        self._model, self._index, self._tensors, self._streams, self._fit = (
-            model,
-            index,
-            tensors,
-            streams,
-            fit,
-        )
-        self._epsilon, self._everyone = (
-            model.residual_epsilon,
-            torch.arange(streams.shape[1], device=streams.device),
-        )
+        self._model, self._index, self._tensors = model, index, tensors
+        self._streams, self._fit, self._epsilon = streams, fit, model.residual_epsilon
+        self._everyone = torch.arange(streams.shape[1], device=streams.device)
 
     def attention(self, lengths: list[int]) -> None:
         hidden = self._normalized("attention_norm")
@@ -74,7 +66,7 @@ class LayerPass:
         # Several experts add to one token, so none of them is asked to make up for its drift.
         drift = self._streams[0] - self._streams[-1] if len(shares) == 1 else None
         _, rows, columns = self._tensors["gate_up"].shape
-        step = max(1, BATCH_BYTES // (4 * columns * (rows + columns)))
+        step = max(1, _batch_bytes(hidden.device) // (4 * columns * (rows + columns)))
         for first in range(0, len(shares), step):
             batch = shares[first : first + step]
             samples = [partial(_samples, hidden, share, None, None) for share in batch]
@@ -145,6 +137,13 @@ class LayerPass:
             turned[0], turned[1], values, is_causal=True, scale=model.attention_scale, enable_gqa=True
         )
         return out.transpose(1, 2).flatten(2)
+
+
+def _batch_bytes(device: torch.device) -> int:
+    """By the card and not by its free memory, so that a rerun gives the same bytes."""
+    return (
+        torch.cuda.get_device_properties(device).total_memory // 64 if device.type == "cuda" else BATCH_BYTES
+    )
 
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:

@@ -1,12 +1,14 @@
 """Solves one layer's matrices as they are reached, and writes them and their errors down."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.formats import PACKED_SUFFIXES
 from nibbleflow.checkpoint.parameters import Parameter
-from nibbleflow.checkpoint.writer import ShardWriter
+from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.quantize.layer import Samples
 from nibbleflow.quantize.moments import measure
@@ -14,13 +16,13 @@ from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.report import Report, TensorError
 from nibbleflow.quantize.solve import Solution, scale_for, solve
 
+Store = Callable[[Mapping[str, NDArray[Any]]], None]
+
 
 class LayerSink:
-    def __init__(
-        self, recipe: Recipe, chosen: dict[str, Parameter], writer: ShardWriter, report: Report
-    ) -> None:
+    def __init__(self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: Report) -> None:
         """`chosen` are the layer's parameters to quantize, by their names within it."""
-        self._recipe, self._chosen, self._writer, self._report = recipe, chosen, writer, report
+        self._recipe, self._chosen, self._store, self._report = recipe, chosen, store, report
         self._largest: dict[str, list[torch.Tensor]] = {name: [] for name in chosen}
 
     def fit(
@@ -41,24 +43,24 @@ class LayerSink:
     def finish(self) -> None:
         """Engines take one activation scale for a fused matrix, and for all of a layer's experts."""
         for name, parameter in () if self._recipe.weight_only else self._chosen.items():
-            scale = scale_for(torch.stack(self._largest[name]).amax()).cpu()
-            for module, _ in parameter.modules():
-                self._writer.write(f"{module}.input_scale", scale)
+            scale = as_bytes(scale_for(torch.stack(self._largest[name]).amax()).cpu())
+            self._store({f"{module}.input_scale": scale for module, _ in parameter.modules()})
 
     def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:
-        codes, scales, global_scale = (tensor.cpu() for tensor in solution.packed)
-        start = 0
-        for part, count in parameter.parts:
-            rows, start = slice(start, start + count), start + count
+        codes, scales, global_scale = solution.packed
+        arrays, contents = (
+            [as_bytes(_on_host(tensor)) for tensor in (codes, scales, global_scale[:, None])],
+            {},
+        )
+        for part, rows in parameter.part_rows():
             sums = solution.errors[:, :, rows].sum(dim=2)
             errors = (sums[0::2].clamp(min=0) / sums[1::2].clamp(min=1e-30)).sqrt().T.tolist()
             for place, (of_weights, of_outputs) in enumerate(errors):
-                module, stored = (
-                    part.format(first + place),
-                    (codes[place, rows], scales[place, rows], global_scale[place]),
-                )
-                for suffix, tensor in zip(PACKED_SUFFIXES, stored, strict=True):
-                    self._writer.write(f"{module}.{suffix}", tensor)
+                module = part.format(first + place)
+                for suffix, array, some in zip(
+                    PACKED_SUFFIXES, arrays, (rows, rows, slice(None)), strict=True
+                ):
+                    contents[f"{module}.{suffix}"] = array[place, some]
                 self._report.tensors.append(
                     TensorError(
                         module=module,
@@ -67,3 +69,8 @@ class LayerSink:
                         tokens=tokens[place],
                     )
                 )
+        self._store(contents)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda).copy_(tensor)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
-from nibbleflow.kernels import packing
+from nibbleflow.kernels import feedback, packing
 from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE
 from nibbleflow.quantize import gptq
 from nibbleflow.quantize.moments import Moments
@@ -28,7 +28,7 @@ def scale_for(largest: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tens
 
 def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solution:
     """A matrix holds all fused parts, so they share its global scale, as other engines need."""
-    pack, target, gram = _packer(weight.device), weight, None
+    (pack, round_panel), target, gram = _kernels(weight.device), weight, None
     squares = torch.stack([entry.squares for entry in moments])
     # The floor keeps inputs that calibration never saw from being rounded carelessly.
     mean = squares.mean(dim=1, keepdim=True)
@@ -39,7 +39,8 @@ def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solu
     global_scale = scale_for(target.abs().amax(dim=(1, 2)), MAX_SCALE if recipe == "max" else SEARCH_SCALE)
     codes, scales = pack(target, global_scale, None if recipe == "max" else importance)
     if gram is not None:
-        rounded = gptq.round_with_feedback(target, gram, scales.float() * global_scale[:, None, None])
+        units = scales.float() * global_scale[:, None, None]
+        rounded = gptq.round_with_feedback(target, gram, units, round_panel)
         codes = packing.encode(rounded, scales, global_scale)
     restored = dequantize(packed := Packed(codes, scales, global_scale))
 
@@ -52,9 +53,11 @@ def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solu
     )
 
 
-def _packer(device: torch.device) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+def _kernels(
+    device: torch.device,
+) -> tuple[Callable[..., tuple[torch.Tensor, torch.Tensor]], Callable[..., None]]:
     if device.type == "cpu":
-        return packing.pack
-    from nibbleflow.kernels import packing_gpu
+        return packing.pack, feedback.round_panel
+    from nibbleflow.kernels import feedback_gpu, packing_gpu
 
-    return packing_gpu.pack
+    return packing_gpu.pack, feedback_gpu.round_panel

@@ -2,40 +2,37 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.parameters import EMBEDDING, Parameter
-from nibbleflow.checkpoint.tensors import read_into, read_pieces
+from nibbleflow.checkpoint.tensors import READERS, as_bytes, read_into, read_pieces
 from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
-READERS, EMBEDDING_ROWS = 8, 4096
+EMBEDDING_ROWS = 4096
 
 
 def read_parameter(source: Checkpoint, parameter: Parameter, device: torch.device) -> torch.Tensor:
     """[experts or 1, rows, columns], or [1, rows] for a vector. Raises if a value is not finite."""
-    places, first = {}, 0
-    for part, rows in parameter.parts:
-        for expert, module in enumerate(parameter.modules_of(part)):
-            places[f"{module}.{parameter.suffix}"] = (expert, slice(first, first + rows))
-        first += rows
-    dtypes = {name: DTYPES[source.tensors[name].dtype] for name in places}
-    common = set(dtypes.values())
+    places = {
+        f"{module}.{parameter.suffix}": (expert, rows)
+        for part, rows in parameter.part_rows()
+        for expert, module in enumerate(parameter.modules_of(part))
+    }
+    dtype, *others = {DTYPES[source.tensors[name].dtype] for name in places}
     shape = (parameter.experts or 1, parameter.rows, *filter(None, [parameter.columns]))
-    host = torch.empty(
-        shape, dtype=common.pop() if len(common) == 1 else torch.float32, pin_memory=device.type == "cuda"
-    )
-
-    def read(name: str) -> None:
-        if (target := host[places[name]]).dtype == dtypes[name]:
-            read_into(source, name, target)
-        else:
-            target.copy_(read_into(source, name, torch.empty(target.shape, dtype=dtypes[name])))
-
-    with ThreadPoolExecutor(READERS) as pool:
-        list(pool.map(read, places))
+    host = torch.empty(shape, dtype=torch.float32 if others else dtype, pin_memory=device.type == "cuda")
+    if others:
+        for name, place in places.items():
+            host[place] = torch.cat([*read_pieces(source, name)]).view_as(host[place])
+    else:
+        stored = as_bytes(host.unsqueeze(2))  # a vector's elements stay rows
+        targets = [(name, stored[place]) for name, place in places.items()]
+        with ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(partial(read_into, source), (targets[first::READERS] for first in range(READERS))))
     values = host.to(device)
     flags, problem = find_unusable(parameter.suffix, values)
     if flags.any():

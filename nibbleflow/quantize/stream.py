@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,14 +18,15 @@ from nibbleflow.checkpoint.formats import W4A4, W4A16
 from nibbleflow.checkpoint.inventory import FLOATS, needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.parameters import Parameter, parameters
-from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.checkpoint.tensors import as_bytes, read_pieces
 from nibbleflow.checkpoint.writer import Entry, ShardWriter, size_of
+from nibbleflow.quantize.background import Backlog, one_ahead
 from nibbleflow.quantize.draft import Draft, Progress, open_draft
 from nibbleflow.quantize.export import declared_as, finish_export
 from nibbleflow.quantize.layer import LayerPass
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.report import REPORT, Report
-from nibbleflow.quantize.sink import LayerSink
+from nibbleflow.quantize.sink import LayerSink, Store
 from nibbleflow.quantize.source import embed, read_parameter
 
 log = logging.getLogger(__name__)
@@ -40,8 +43,9 @@ class StreamingRun:
         sequences: list[list[int]],
         device: str,
     ) -> None:
-        self._source, self._recipe, self._chosen, self._sequences = source, recipe, chosen, sequences
+        self._source, self._recipe, self._sequences = source, recipe, sequences
         self._model, self._device = source.description.architecture, torch.device(device)
+        self._needed, self._chosen = _by_layer(parameters(self._model)), _by_layer(chosen)
         self._packed = {module for parameter in chosen for module, _ in parameter.modules()}
         self._algorithm = W4A16 if recipe.weight_only else W4A4
 
@@ -49,8 +53,9 @@ class StreamingRun:
         entries = self._entries()
         with open_draft(out, self._key(provenance), sum(map(size_of, entries.values()))) as draft:
             writer = ShardWriter(draft.folder, entries)
-            with torch.no_grad(), _fast_products(self._device):
-                report = self._all_layers(draft, writer, draft.saved or self._begin(writer, entries))
+            with torch.no_grad(), _fast_products(self._device), Backlog() as backlog:
+                start = draft.saved or self._begin(writer, backlog, entries)
+                report = self._all_layers(draft, writer, backlog, start)
             (draft.folder / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
             if self._sequences and (idle := report.unreached_experts()):
                 note = f"{len(idle)} experts got no calibration token, such as {idle[0]}; {REPORT} lists them"
@@ -73,54 +78,58 @@ class StreamingRun:
         inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
-    def _begin(self, writer: ShardWriter, entries: dict[str, Entry]) -> Progress:
-        for name in entries:
-            module, _, suffix = name.rpartition(".")
-            if module not in self._packed or suffix == "bias":
-                first = 0
+    def _begin(self, writer: ShardWriter, backlog: Backlog, entries: dict[str, Entry]) -> Progress:
+        def copy(names: list[str]) -> None:
+            for name in names:
+                done = 0
                 for piece in read_pieces(self._source, name):
-                    writer.write(name, piece, first)
-                    first += len(piece)
-        streams = embed(self._source, self._sequences).repeat(2 if self._recipe.name == "gptq" else 1, 1, 1)
-        return Progress(0, streams, Report())
+                    writer.write({name: as_bytes(piece)}, done)
+                    done += piece.nbytes
 
-    def _all_layers(self, draft: Draft, writer: ShardWriter, start: Progress) -> Report:
+        kept = [n for n in entries if n.rpartition(".")[0] not in self._packed or n.endswith(".bias")]
+        for half in (kept[: len(kept) // 2], kept[len(kept) // 2 :]):  # the embedding's, and the head's
+            backlog.add(partial(copy, half))
+        streams = embed(self._source, self._sequences).to(self._device)
+        return Progress(0, streams.repeat(2 if self._recipe.name == "gptq" else 1, 1, 1), Report())
+
+    def _all_layers(self, draft: Draft, writer: ShardWriter, backlog: Backlog, start: Progress) -> Report:
         streams, report, total = start.streams.to(self._device), start.report, self._model.layers
-        if start.layers_done:
-            log.info("Carrying on after layer %d of %d", start.layers_done, total)
+        if first := start.layers_done:
+            log.info("Carrying on after layer %d of %d", first, total)
         began = saved = time.monotonic()
-        bar = tqdm(
-            range(start.layers_done, total),
-            "Quantizing",
-            total,
-            False,
-            disable=None,
-            initial=start.layers_done,
-        )
-        for index in bar:
-            self._one_layer(index, streams, writer, report)
-            if (now := time.monotonic()) - saved >= SAVE_SECONDS:
-                writer.make_durable()
-                draft.save(Progress(index + 1, streams, report))
-                saved, left = (
-                    time.monotonic(),
-                    (now - began) / (index + 1 - start.layers_done) * (total - index - 1),
+        bar = tqdm(range(first, total), "Quantizing", total, False, disable=None, initial=first)
+        with closing(one_ahead(self._read_layer, range(first, total))) as layers:
+            for index in bar:
+                self._one_layer(
+                    index,
+                    next(layers),
+                    streams,
+                    lambda some: backlog.add(partial(writer.write, some)),
+                    report,
                 )
+                if (now := time.monotonic()) - saved < SAVE_SECONDS:
+                    continue
+                backlog.finish()
+                writer.make_durable()
+                draft.save(Progress(done := index + 1, streams, report))
+                saved, left = time.monotonic(), (now - began) / (done - first) * (total - done)
                 if bar.disable:
-                    log.info(
-                        "Layer %d of %d is done; about %s left", index + 1, total, tqdm.format_interval(left)
-                    )
+                    log.info("Layer %d of %d is done; about %s left", done, total, tqdm.format_interval(left))
         return report
 
-    def _one_layer(self, index: int, streams: torch.Tensor, writer: ShardWriter, report: Report) -> None:
-        def own(among: list[Parameter]) -> dict[str, Parameter]:
-            return {
-                entry.name.partition(".")[2]: entry for entry in among if entry.name.startswith(f"{index}.")
-            }
+    def _read_layer(self, index: int) -> dict[str, torch.Tensor]:
+        needed = self._needed[str(index)]
+        return {name: read_parameter(self._source, entry, self._device) for name, entry in needed.items()}
 
-        needed = own(parameters(self._model))
-        tensors = {name: read_parameter(self._source, entry, self._device) for name, entry in needed.items()}
-        sink = LayerSink(self._recipe, own(self._chosen), writer, report)
+    def _one_layer(
+        self,
+        index: int,
+        tensors: dict[str, torch.Tensor],
+        streams: torch.Tensor,
+        store: Store,
+        report: Report,
+    ) -> None:
+        sink = LayerSink(self._recipe, self._chosen[str(index)], store, report)
         layer = LayerPass(self._model, index, tensors, streams, sink.fit)
         layer.attention([len(sequence) for sequence in self._sequences])
         layer.feed_forward(SPARE_TOKENS[self._recipe.name])
@@ -128,6 +137,14 @@ class StreamingRun:
         if len(streams) == 2:
             drift = (streams[1] - streams[0]).norm(dim=1) / streams[0].norm(dim=1).clamp(min=1e-30)
             report.drift.append(round(float(drift.mean()), 5))
+
+
+def _by_layer(entries: list[Parameter]) -> dict[str, dict[str, Parameter]]:
+    layers: dict[str, dict[str, Parameter]] = defaultdict(dict)
+    for entry in entries:
+        layer, _, name = entry.name.partition(".")
+        layers[layer][name] = entry
+    return layers
 
 
 @contextmanager

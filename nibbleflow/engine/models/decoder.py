@@ -1,5 +1,6 @@
 """The decoder that Llama, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE are variants of."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,11 @@ class Layer:
         )
         self.heads = HeadTransform(self.qkv.gains, qkv_bias, qk_norm, parts.model.norm_epsilon, parts.angles)
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Layers of one kind launch the same kernels."""
+        return self.experts, *map(type, (self.qkv, self.output, self.gate_up, self.down))
+
     def attention(self, hidden: torch.Tensor, step: Step, cache: LayerCache) -> torch.Tensor:
         qkv = self.qkv.multiply(hidden)
         queries = self.kernels.rotate_and_store(qkv, self.heads, step.positions, step.cache_slots, cache)
@@ -71,6 +77,12 @@ class Decoder:
         self.embedding, self.norm = parts.tensors["embedding"], parts.tensors["norm"]
         self.head = self.embedding if parts.model.tied_head else parts.tensors["head"]
         self.layers = [Layer(parts, index) for index in range(parts.model.layers)]
+
+    def abridged(self) -> "Decoder":
+        """With one layer of each kind, for warming up."""
+        short = copy.copy(self)
+        short.layers = list({layer.kind: layer for layer in self.layers}.values())
+        return short
 
     def hidden_states(self, step: Step, caches: Sequence[LayerCache]) -> torch.Tensor:
         add_norm, residual = self.kernels.add_norm, self.embedding.index_select(0, step.tokens)

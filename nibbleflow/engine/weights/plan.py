@@ -81,8 +81,7 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
 
 
 def _sources(parameter: Parameter, stored: Mapping[str, StoredTensor]) -> Iterator[Source]:
-    first_row = 0
-    for number, (part, rows) in enumerate(parameter.parts):
+    for number, (part, rows) in enumerate(parameter.part_rows()):
         modules = parameter.modules_of(part)
         alike = defaultdict(list)
         for expert, module in enumerate(modules):
@@ -94,8 +93,7 @@ def _sources(parameter: Parameter, stored: Mapping[str, StoredTensor]) -> Iterat
                 suffix: Stack([f"{modules[e]}.{suffix}" for e in experts], stored) for suffix in suffixes
             }
             which = slice(None) if len(experts) == len(modules) else experts
-            yield Source(number, slice(first_row, first_row + rows), which, stacks)
-        first_row += rows
+            yield Source(number, rows, which, stacks)
 
 
 def _unit(group: list[tuple[Parameter, list[Source]]], head: Stack | None, device: torch.device) -> Unit:

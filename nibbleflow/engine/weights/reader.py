@@ -16,7 +16,6 @@ from nibbleflow.checkpoint.hashing import HASH_BLOCK, file_digest
 from nibbleflow.engine.weights.plan import Block
 from nibbleflow.engine.weights.read_pool import SUPPORTED, InlineReads, ReadPool, Stretch
 from nibbleflow.engine.weights.read_process import ENDED_EARLY
-from nibbleflow.errors import CheckpointError, Fault
 
 MAX_PROCESSES = 16
 BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device
@@ -37,7 +36,7 @@ class OpenShards:
             self._stamps = {name: self._stamp(name) for name in self._sizes}
             for name, size, header in checkpoint.shards:
                 if self._stamps[name][0] != size or os.pread(self._files[name], len(header), 8) != header:
-                    raise self._changed(name)
+                    raise self._checkpoint.changed(name)
             self._close = stack.pop_all().close
 
     def __enter__(self) -> "OpenShards":
@@ -54,13 +53,13 @@ class OpenShards:
         if status not in (0, ENDED_EARLY):
             raise OSError(status, os.strerror(status), str(self._checkpoint.folder / block[0]))
         if status or self._digests.setdefault(block, digest) != digest:
-            raise self._changed(block[0])
+            raise self._checkpoint.changed(block[0])
 
     def digests(self) -> dict[str, str]:
         """Of each shard, once all of its blocks have been read."""
         for name, stamp in self._stamps.items():
             if self._stamp(name) != stamp:
-                raise self._changed(name)
+                raise self._checkpoint.changed(name)
         return {
             name: file_digest(self._digests[name, index] for index in range(-(-size // HASH_BLOCK)))
             for name, size in self._sizes.items()
@@ -69,10 +68,6 @@ class OpenShards:
     def _stamp(self, name: str) -> tuple[int, int]:
         status = os.fstat(self._files[name])
         return status.st_size, status.st_mtime_ns
-
-    def _changed(self, name: str) -> CheckpointError:
-        fault = Fault(name, "changed while it was being read")
-        return CheckpointError(self._checkpoint.folder, [fault], "Finish writing it before you load it.")
 
 
 class Reader:

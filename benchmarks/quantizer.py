@@ -1,0 +1,89 @@
+"""The quantizer beside ModelOpt, from folder to folder, and its packing kernel beside the memory limit."""
+
+import contextlib
+import io
+import random
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import modelopt.torch.quantization as mtq
+import torch
+import transformers
+from modelopt.torch.export import export_hf_checkpoint
+
+from benchmarks import synthetic
+from benchmarks.report import print_table
+from benchmarks.timing import limit, microseconds
+from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.kernels import packing, packing_gpu
+from nibbleflow.quantize.calibration import Calibration
+from nibbleflow.quantize.recipes import STREAMING, Recipe
+from nibbleflow.quantize.run import quantize
+from nibbleflow.quantize.solve import scale_for
+
+LAYERS, SEQUENCES, TOKENS, MODELOPT_BATCH = 8, 64, 512, 16
+ROWS, COLUMNS = 12_288, 4096
+
+
+def run() -> None:
+    header = ["Scales", "nibbleflow", "torch", "Limit"]
+    print_table(f"Packing {ROWS} x {COLUMNS} bf16 weights, in µs", header, _packing_rows())
+    with TemporaryDirectory() as scratch:
+        title = f"Quantizing {LAYERS} layers on {SEQUENCES} x {TOKENS} tokens"
+        print_table(title, ["Recipe", "Seconds"], _recipe_rows(Path(scratch)))
+
+
+def _packing_rows() -> Iterator[tuple[object, ...]]:
+    weights = [torch.randn(1, ROWS, COLUMNS, device="cuda").bfloat16() for _ in range(4)]
+    outer, floor = scale_for(weights[0].float().abs().amax()[None]), limit(ROWS * COLUMNS * (2 + 9 / 16))
+    for name, importance in (("max", None), ("searched", torch.rand(1, COLUMNS, device="cuda"))):
+        calls = (
+            [partial(form.pack, w, outer, importance) for w in weights] for form in (packing_gpu, packing)
+        )
+        yield name, *map(microseconds, calls), floor
+
+
+def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
+    rng = random.Random(0)
+    sequences = [synthetic.token_ids(rng, TOKENS) for _ in range(SEQUENCES)]
+    small = synthetic.write_checkpoint(scratch / "small", 0, 1, False, num_experts=8, vocab_size=49_000)
+    source = synthetic.write_checkpoint(scratch / "source", 0, LAYERS, False)
+    tools: dict[str, Callable[..., None]] = {recipe: partial(_ours, recipe) for recipe in STREAMING}
+    for name, tool in (tools | {"ModelOpt": _modelopt}).items():
+        tool(small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH])  # imports and compiles
+        started = time.perf_counter()
+        tool(source, scratch / name, sequences)
+        yield name, time.perf_counter() - started
+    _compare_weights(scratch / "max", scratch / "ModelOpt")
+
+
+def _ours(recipe: str, source: Path, out: Path, sequences: list[list[int]]) -> None:
+    """With verification and hashing, which ModelOpt's time does not include."""
+    texts = [" ".join(f"w{token}" for token in sequence) for sequence in sequences]
+    quantize(Snapshot(source.name, source), out, Recipe(recipe), Calibration("random", texts), "cuda")
+
+
+def _modelopt(source: Path, out: Path, sequences: list[list[int]]) -> None:
+    def calibrate(model: torch.nn.Module) -> None:
+        for batch in torch.tensor(sequences, device="cuda").split(MODELOPT_BATCH):
+            model(batch, use_cache=False, logits_to_keep=1)
+
+    transformers.logging.disable_progress_bar()
+    with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16", device_map="cuda")
+        export_hf_checkpoint(mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, calibrate), export_dir=out)
+
+
+def _compare_weights(ours: Path, theirs: Path) -> None:
+    (theirs / "tokenizer.json").symlink_to(ours / "tokenizer.json")
+    pair = open_checkpoint(ours), open_checkpoint(theirs)
+    differing = total = 0
+    for name in (name for name in pair[0].tensors if name.endswith("_proj.weight")):
+        for one, other in zip(*(read_pieces(checkpoint, name) for checkpoint in pair), strict=True):
+            differing, total = differing + int((one != other).sum()), total + len(one)
+    print(f"\nmax differs from ModelOpt in {differing:,} of {total:,} bytes of packed weights.")

@@ -1,0 +1,49 @@
+"""A whole panel of GPTQ in one launch, with its rows held in registers."""
+
+import torch
+import triton
+import triton.language as tl
+
+from nibbleflow.kernels.feedback import PANEL, Columns
+from nibbleflow.kernels.packing_gpu import round_to_float
+
+ROWS_PER_PROGRAM = 32
+
+
+@triton.jit(do_not_specialize=["width", "rows", "columns"])
+def _round_panel(
+    targets: tl.tensor,
+    feedback: tl.tensor,
+    wanted: tl.tensor,
+    units: tl.tensor,
+    rounded: tl.tensor,
+    errors: tl.tensor,
+    width: int,
+    rows: int,
+    columns: int,
+    PANEL: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    matrix, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column, inside = tl.arange(0, PANEL), row < rows
+    cells = (matrix * width + column[:, None]) * rows + row[None, :]
+    tile = tl.load(targets + cells, (column < width)[:, None] & inside[None, :], 0)
+    for now in range(width):
+        place = (matrix * columns + now) * rows + row
+        unit = tl.load(units + place, inside, 1)
+        target = tl.sum(tl.where(column[:, None] == now, tile, 0), axis=0) / unit
+        size = round_to_float(tl.minimum(tl.abs(target), 6.0), 1.0, 1) * unit
+        value = tl.where(target < 0, -size, size)
+        error = tl.load(wanted + place, inside, 0) - value
+        tl.store(rounded + place, value, inside)
+        tl.store(errors + place, error, inside)
+        shares = tl.load(feedback + (matrix * columns + column) * columns + now, column < width, 0)
+        tile += shares[:, None] * error[None, :]
+
+
+def round_panel(targets: torch.Tensor, feedback: torch.Tensor, panel: Columns) -> None:
+    """`feedback` and `panel` are slices of contiguous tensors."""
+    (count, width, rows), columns = targets.shape, feedback.stride(1)
+    _round_panel[(-(-rows // ROWS_PER_PROGRAM), count)](
+        targets.contiguous(), feedback, *panel, width, rows, columns, PANEL, ROWS_PER_PROGRAM, num_warps=1
+    )
