@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-DEFAULT_RECIPE = "modelopt:NVFP4_DEFAULT_CFG"
+DEFAULT_RECIPE = "gptq"
 DEFAULT_DATASET = "gsm8k"
 DEFAULT_NUM_SHOTS = 8
 DEFAULT_MAX_NEW_TOKENS = 512

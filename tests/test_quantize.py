@@ -7,13 +7,13 @@ import torch
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.verify import verify
-from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError, UsageError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.recipes import Recipe
-from nibbleflow.settings import DEFAULT_RECIPE
 from tests.support.models import (
     CHAT_TEMPLATE,
+    FAMILIES,
     all_tensors,
     copy_of,
     decode_nvfp4,
@@ -23,10 +23,11 @@ from tests.support.models import (
 from tests.support.services import cli
 from tests.test_models import assert_matches_transformers
 
+MODELOPT = "modelopt:NVFP4_DEFAULT_CFG"
 TEXT = Calibration("test", ["A short text to measure activations on.", "And 1 + 1 = 2."])
 
 
-def quantize(source, out, recipe=DEFAULT_RECIPE, calibration=TEXT, device="cpu"):
+def quantize(source, out, recipe=MODELOPT, calibration=TEXT, device="cpu"):
     return run.quantize(Snapshot(str(source), source), out, Recipe(recipe), calibration, device)
 
 
@@ -46,12 +47,12 @@ def test_the_output_is_near_its_source_and_served_exactly(tiny, tmp_path, family
 
 def test_from_the_hub_the_output_is_self_contained_and_repeatable(hub, tiny, tmp_path):
     commit, out = hub.publish("owner/tiny", tiny()), tmp_path / "deep" / "out"
-    made = cli("quantize", "owner/tiny", out, "--device", "cpu", "--json")
+    made = cli("quantize", "owner/tiny", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
     provenance = json.loads((out / "nibbleflow.json").read_text())["provenance"]
     assert [provenance[key] for key in ("source", "source_commit", "recipe")] == [
         "owner/tiny",
         commit,
-        DEFAULT_RECIPE,
+        MODELOPT,
     ]
     assert (out / "chat_template.jinja").read_text() == CHAT_TEMPLATE
     assert (out / "tokenizer.json").read_bytes() == (tiny() / "tokenizer.json").read_bytes()
@@ -63,6 +64,34 @@ def test_from_the_hub_the_output_is_self_contained_and_repeatable(hub, tiny, tmp
 def test_weight_only(tiny, tmp_path):
     quantize(tiny(), tmp_path, "modelopt:W4A16_NVFP4_CFG")
     assert verify(tmp_path).description.format == "W4A16_NVFP4"
+
+
+def test_modelopts_recipe_files(tiny, tmp_path):
+    quantize(tiny(), tmp_path / "mlp", "modelopt:nvfp4_mlp_only-kv_fp8_cast")
+    assert {module.split(".")[3] for module in verify(tmp_path / "mlp").description.packed_modules} == {"mlp"}
+    (note,) = quantize(tiny(), tmp_path / "wide", "modelopt:nvfp4_mlp_weight_only").provenance.notes
+    assert "cannot serve the format W4A16_NVFP4 in blocks of 32" in note
+
+
+def test_an_architecture_that_only_transformers_knows(hub, tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "olmo2", {"pad_token_id": None})
+    source, out = write_model(tmp_path / "source", "olmo2", intermediate_size=100), tmp_path / "out"
+    hub.publish("owner/olmo", source)
+    assert "Olmo2ForCausalLM" in cli("quantize", "owner/olmo", out, status=1) and len(hub.downloads) < 6
+    made = cli("quantize", "owner/olmo", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
+    assert "cannot serve this architecture" in made["notes"][0] and (out / "tokenizer.json").exists()
+    stored, original, name = all_tensors(out), all_tensors(source), "model.layers.1.mlp.up_proj.weight"
+    restored = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
+    assert (restored - original[name]).norm() < 0.11 * original[name].float().norm()
+    assert stored[name.replace("up", "down")].dtype == torch.bfloat16
+    with pytest.raises(UnsupportedError, match="modelopt:NVFP4_DEFAULT_CFG takes"):
+        quantize(source, tmp_path / "streamed", "gptq")
+    with pytest.raises(UnsupportedError, match="Olmo2"):
+        quantize(out, tmp_path / "twice")
+    with editing_tensors(source) as tensors:
+        del tensors[name]
+    with pytest.raises(CheckpointError, match=f"{name}: missing"):
+        quantize(source, tmp_path / "lacking")
 
 
 def test_zero_tensors_and_unreached_experts_get_sound_scales(tiny, tmp_path):

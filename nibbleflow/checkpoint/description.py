@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from nibbleflow.checkpoint.architecture import Architecture, read_architecture
 from nibbleflow.checkpoint.formats import Nvfp4, read_quantization
 from nibbleflow.checkpoint.parameters import parameters
-from nibbleflow.errors import CheckpointError, Fault, summarize
+from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
 
 MAX_END_TOKENS = 32
 CONFIG = "config.json"
@@ -83,6 +83,17 @@ def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
 def read_json(folder: Path, name: str) -> dict[str, Any] | None:
     content = read_small_file(folder, name)
     return None if content is None else parse_json(folder, name, content)
+
+
+def foreign_because(folder: Path) -> str | None:
+    """Why nibbleflow cannot run this 16-bit model, which ModelOpt may still be able to quantize."""
+    try:
+        describe(folder)
+    except UnsupportedError as error:
+        if (read_json(folder, CONFIG) or {}).get("quantization_config") or (folder / QUANT_CONFIG).exists():
+            raise
+        return str(error)
+    return None
 
 
 def describe(folder: Path) -> Description:

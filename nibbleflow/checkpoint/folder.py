@@ -31,12 +31,10 @@ from nibbleflow.errors import CheckpointError, Fault
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Weights:
     folder: Path
-    description: Description
     shards: tuple[Shard, ...]
     tensors: Mapping[str, StoredTensor]
-    partial: bool = False
 
     @property
     def size(self) -> int:
@@ -45,6 +43,23 @@ class Checkpoint:
     def changed(self, shard: str) -> CheckpointError:
         fault = Fault(shard, "changed while it was being read")
         return CheckpointError(self.folder, [fault], "Finish writing it before you use it.")
+
+
+@dataclass(frozen=True)
+class Checkpoint(Weights):
+    """Weights that are known to be those of `description`."""
+
+    description: Description
+    partial: bool = False
+
+
+def open_weights(folder: Path) -> Weights:
+    """Of any architecture."""
+    shards, faults = _read_shards(folder, False)
+    tensors, found = _merge_headers(shards)
+    if faults + found:
+        raise CheckpointError(folder, faults + found)
+    return Weights(folder, shards, tensors)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -60,7 +75,7 @@ def open_partial(folder: Path, base: Description) -> Checkpoint:
     return _open(folder, description, partial=True)
 
 
-def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
+def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[Fault]]:
     shards, faults = [], []
     present = [path.name for path in folder.iterdir()]
     # No inventory would notice a file of a partial update that was passed over.
@@ -69,20 +84,21 @@ def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
             shards.append(read_shard(folder / name))
         except ValueError as error:
             faults.append(Fault(name, str(error)))
-    tensors, found = _take_stock(description, tuple(shards), read_index(folder), not faults, partial)
+    return tuple(shards), faults
+
+
+def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
+    shards, faults = _read_shards(folder, partial)
+    tensors, found = _take_stock(description, shards, read_index(folder), not faults, partial)
     faults += found
     if not partial and (problem := unreadable(folder / TOKENIZER)):
         faults.append(Fault(TOKENIZER, problem))
     if faults:
         raise CheckpointError(folder, faults)
-    return Checkpoint(folder, description, tuple(shards), tensors, partial)
+    return Checkpoint(folder, shards, tensors, description, partial)
 
 
-@lru_cache(maxsize=3)
-def _take_stock(
-    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
-) -> tuple[dict[str, StoredTensor], list[Fault]]:
-    """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
+def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], list[Fault]]:
     tensors: dict[str, StoredTensor] = {}
     faults = []
     for shard in shards:
@@ -94,6 +110,15 @@ def _take_stock(
         repeated = sorted(held.keys() & tensors.keys())
         faults += [Fault(name, f"stored in both {tensors[name].shard} and {shard.name}") for name in repeated]
         tensors |= held
+    return tensors, faults
+
+
+@lru_cache(maxsize=3)
+def _take_stock(
+    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
+) -> tuple[dict[str, StoredTensor], list[Fault]]:
+    """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
+    tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return tensors, faults
     for name, shard_name in parse_index(index).shard_of.items() if index else ():

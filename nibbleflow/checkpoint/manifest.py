@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from nibbleflow.checkpoint.description import parse_json, read_small_file, unreadable
-from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.folder import Weights
 from nibbleflow.checkpoint.hashing import FileRecord, record_files, weight_version
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
 
@@ -51,7 +51,7 @@ class Manifest(BaseModel):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
 
-def build_manifest(checkpoint: Checkpoint, provenance: Provenance) -> Manifest:
+def build_manifest(checkpoint: Weights, provenance: Provenance) -> Manifest:
     files = record_files(checkpoint.folder, model_files(checkpoint.folder))
     identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
     return Manifest(weight_version=identity, files=files, provenance=provenance)

@@ -1,10 +1,11 @@
 """Fetches what a model needs from the hub, small files first, and proves it whole."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe
-from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, foreign_because
+from nibbleflow.checkpoint.folder import Weights, open_checkpoint, open_weights
 from nibbleflow.checkpoint.hub import HubOptions, HubRepository
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.checkpoint.shards import INDEX, shard_names
@@ -20,14 +21,22 @@ class Snapshot:
     fetched: tuple[str, ...] = ()
 
 
-def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
+def vet(folder: Path, any_architecture: bool) -> Callable[[Path], Weights]:
+    """Refuses a foreign model from its small files, and returns what will open it once it is whole."""
+    if any_architecture and foreign_because(folder):
+        return open_weights
+    describe(folder)
+    return open_checkpoint
+
+
+def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = False) -> Snapshot:
     repository = HubRepository(repo_id, options)
     folder, listed = repository.folder, [name for name in repository.files if "/" not in name]
     repository.ensure([CONFIG, *(name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in listed)])
     repository.ensure(name for name in COMPANIONS if name in listed)
-    describe(folder)  # refuses a foreign architecture or format before the large files
+    open_whole = vet(folder, any_architecture)
     manifest = read_manifest(folder)
     others = manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS} if manifest else set()
     repository.ensure(sorted({*shard_names(folder, listed), *others}))
-    open_checkpoint(folder)
+    open_whole(folder)
     return Snapshot(repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.folder import Weights
 from nibbleflow.checkpoint.values import DTYPES
 
 PIECE_ELEMENTS = 4 << 20
@@ -21,7 +21,7 @@ def as_bytes(tensor: torch.Tensor) -> NDArray[Any]:
     return torch.atleast_1d(tensor).view(torch.uint8).numpy()
 
 
-def read_into(checkpoint: Checkpoint, targets: Sequence[tuple[str, NDArray[Any]]], skip: int = 0) -> None:
+def read_into(checkpoint: Weights, targets: Sequence[tuple[str, NDArray[Any]]], skip: int = 0) -> None:
     """Fills each contiguous array with its tensor's bytes, from byte `skip` on."""
     for shard, some in groupby(targets, lambda target: checkpoint.tensors[target[0]].shard):
         with (checkpoint.folder / shard).open("rb") as file:
@@ -31,7 +31,7 @@ def read_into(checkpoint: Checkpoint, targets: Sequence[tuple[str, NDArray[Any]]
                     raise checkpoint.changed(shard)
 
 
-def read_stretch(checkpoint: Checkpoint, names: Sequence[str], first: int, length: int) -> torch.Tensor:
+def read_stretch(checkpoint: Weights, names: Sequence[str], first: int, length: int) -> torch.Tensor:
     """[tensors, up to `length` elements], of tensors that have one type and size."""
     stored = checkpoint.tensors[names[0]]
     out = torch.empty(len(names), min(length, math.prod(stored.shape) - first), dtype=DTYPES[stored.dtype])
@@ -39,7 +39,7 @@ def read_stretch(checkpoint: Checkpoint, names: Sequence[str], first: int, lengt
     return out
 
 
-def read_pieces(checkpoint: Checkpoint, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
+def read_pieces(checkpoint: Weights, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
     """The flattened tensor, `length` elements at a time."""
     length = length or PIECE_ELEMENTS
     for first in range(0, math.prod(checkpoint.tensors[name].shape), length):

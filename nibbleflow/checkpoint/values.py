@@ -15,9 +15,9 @@ UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; s
 def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str]:
     """A flag for each of the stacked tensors, and what a raised flag means. Never waits for a GPU."""
     rows = stacked.reshape(len(stacked), -1)
-    if suffix == "weight_scale":
+    if stacked.dtype == torch.float8_e4m3fn:
         return rows.view(torch.uint8).amax(dim=1) >= 0x7F, "holds a block scale that is NaN or negative"
     least, most = rows.aminmax(dim=1)
-    if suffix in ("weight_scale_2", "input_scale"):
+    if suffix in ("weight_scale", "weight_scale_2", "input_scale"):
         return ~((least > 0) & (most < torch.inf)), "is not a finite, positive scale"
     return ~((least > -torch.inf) & (most < torch.inf)), "holds NaN or infinity"

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nibbleflow.checkpoint.description import TOKENIZER
-from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
+from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_checkpoint
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import manifest_faults, read_manifest
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD
@@ -35,7 +35,7 @@ def verify(folder: Path, check_layers: bool = True) -> Checkpoint:
     return checkpoint
 
 
-def unusable_values(checkpoint: Checkpoint, names: list[str]) -> list[Fault]:
+def unusable_values(checkpoint: Weights, names: list[str]) -> list[Fault]:
     """Small tensors are checked many at a time, and large ones in pieces."""
     alike, jobs = defaultdict(list), []
     for name in names:

@@ -84,7 +84,8 @@ def quantize(
     wanted = Recipe(recipe, tuple(exclude or ()), weight_only)
     require_vacant(out)
     hub = options.hub_options(revision, cache_dir, offline, token)
-    text, source = load_calibration(calibration, calibration_tokens, hub), locate(model, store, hub)
+    text = load_calibration(calibration, calibration_tokens, hub)
+    source = locate(model, store, hub, any_architecture=bool(wanted.modelopt_config))
 
     from nibbleflow.quantize import run
 

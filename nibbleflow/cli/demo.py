@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
 MARGIN = 15.0
 SEEDED = "the demo needs an older version to reload from"
-QUICK_RECIPE = {"calibration_tokens": 1280}
+QUICK_RECIPE = {"recipe": "search", "calibration_tokens": 1280}
 GSM8K = {"dataset": "gsm8k", "num_shots": 3, "num_questions": 20, "max_new_tokens": 128}
 GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 40, "max_new_tokens": 48}
 

@@ -40,15 +40,22 @@ def finish_export(
     # The source's own spelling of its configuration is kept: older engines do not know transformers' newest.
     _write_json(folder / CONFIG, (read_json(source.folder, CONFIG) or {}) | {"quantization_config": inline})
     _write_json(folder / QUANT_CONFIG, sidecar)
-    for name in COMPANIONS:
-        if (source.folder / name).is_file():
-            shutil.copyfile(source.folder / name, folder / name)
-    for shard in folder.glob("*.safetensors"):
-        shutil.copymode(folder / CONFIG, shard)  # safetensors writes files that only their owner can read
+    copy_companions(source.folder, folder)
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(build_manifest, open_checkpoint(folder), provenance)
         verify(folder)
-    manifest = hashing.result()
+    return write_manifest(folder, hashing.result())
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    for name in COMPANIONS:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, folder / name)
+    for shard in folder.glob("*.safetensors"):
+        shutil.copymode(folder / CONFIG, shard)  # safetensors writes files that only their owner can read
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     (folder / MANIFEST).write_bytes(manifest.to_bytes())
     return manifest
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nibbleflow.errors import UsageError
 
 STREAMING = ("max", "search", "gptq")
-MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*)")
+MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*|nvfp4[\w-]*)")
 
 
 @dataclass(frozen=True)

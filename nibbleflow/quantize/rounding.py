@@ -10,14 +10,13 @@ from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES, W4A16
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.nvfp4 import Packed
-from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.checkpoint.shards import SINGLE
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
 from nibbleflow.kernels.packing import MAX_CODE, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.run import open_source
-from nibbleflow.quantize.selection import too_narrow
+from nibbleflow.quantize.selection import select
 
 LARGEST_POWER = 256.0  # of two that E4M3 holds
 
@@ -30,10 +29,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
         for name, need in needed_tensors(source.description)
     }
     packed: list[str] = []
-    narrow = too_narrow(source.description.architecture)
-    for parameter in parameters(source.description.architecture):
-        if not parameter.quantizable or parameter in narrow:
-            continue
+    for parameter in select(source.description.architecture, ())[0]:
         for fused in zip(*(parameter.modules_of(part) for part, _ in parameter.parts), strict=True):
             largest = max(float(tensors[f"{module}.weight"].abs().max()) for module in fused) or 1.0
             for module in fused:

@@ -4,19 +4,21 @@ import logging
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from nibbleflow.checkpoint.atomic import new_folder, require_vacant
-from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.description import describe, foreign_because
+from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_weights
+from nibbleflow.checkpoint.formats import W4A4, W4A16
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
+from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
-from nibbleflow.quantize.calibration import Calibration
+from nibbleflow.quantize.calibration import MAX_TOKENS_EACH, Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
+from nibbleflow.quantize.foreign import finish_foreign, open_foreign, scaled_modules
 from nibbleflow.quantize.modelopt_recipe import run_modelopt
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.selection import select
@@ -33,14 +35,21 @@ def quantize(
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("PyTorch sees no CUDA device. Use --device cpu.")
     where = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-    # The quick recipes check values as they read them, because a pass of its own would double their time.
-    source = open_source(snapshot, check_layers=recipe.name not in ("max", "search"))
-    model = source.description.architecture
-    chosen, notes = select(model, recipe.exclude)
+    foreign = foreign_because(snapshot.path)
+    if foreign and not recipe.modelopt_config:
+        raise UnsupportedError(
+            f"{foreign} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
+        )
+    chosen, notes = list[Parameter](), list[str]()
+    if foreign:
+        source, context = open_foreign(snapshot.path), MAX_TOKENS_EACH
+    else:
+        # The quick recipes check values as they read them, because a pass of its own would double their time.
+        source = open_source(snapshot, check_layers=recipe.name not in ("max", "search"))
+        model = source.description.architecture
+        (chosen, notes), context = select(model, recipe.exclude), model.context_length
     needs_text = not (recipe.name == "max" and recipe.weight_only)
-    sequences = (
-        calibration.tokenize(load_tokenizer(source.folder), model.context_length) if needs_text else []
-    )
+    sequences = calibration.tokenize(load_tokenizer(source.folder), context) if needs_text else []
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
@@ -52,23 +61,17 @@ def quantize(
     log.info(
         "Quantizing with %s on the %s, %d calibration tokens", recipe.name, where, sum(map(len, sequences))
     )
-    if not recipe.modelopt_config:
-        try:
-            return StreamingRun(source, recipe, chosen, sequences, where).write(out, provenance)
-        except torch.OutOfMemoryError:
-            raise NibbleflowError(
-                "One layer did not fit in the GPU's free memory. Use --device cpu."
-            ) from None
-        finally:
-            torch.cuda.empty_cache()  # an engine needs the card next
-    with new_folder(out, source.size // 2) as draft:
-        algorithm = run_modelopt(source, recipe.modelopt_config, sequences, where, draft)
-        try:
-            return finish_export(draft, source, algorithm, _packed_modules(draft), provenance)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"The output of {recipe.name}", error.faults, "Nothing was written."
-            ) from None
+    if recipe.modelopt_config:
+        with new_folder(out, source.size // 2) as draft:
+            algorithm = run_modelopt(source, recipe.modelopt_config, sequences, where, draft)
+            return _finish_modelopt(draft, source, algorithm, provenance)
+    assert isinstance(source, Checkpoint)
+    try:
+        return StreamingRun(source, recipe, chosen, sequences, where).write(out, provenance)
+    except torch.OutOfMemoryError:
+        raise NibbleflowError("One layer did not fit in the GPU's free memory. Use --device cpu.") from None
+    finally:
+        torch.cuda.empty_cache()  # an engine needs the card next
 
 
 def open_source(snapshot: Snapshot, check_layers: bool = True) -> Checkpoint:
@@ -79,7 +82,17 @@ def open_source(snapshot: Snapshot, check_layers: bool = True) -> Checkpoint:
     return verify(snapshot.path, check_layers)
 
 
-def _packed_modules(folder: Path) -> set[str]:
-    """Read from the shards, because ModelOpt's own list of excluded modules leaves out experts."""
-    names = (name for path in folder.glob("*.safetensors") for name in safe_open(path, "pt").keys())  # noqa: SIM118
-    return {name.removesuffix(".weight_scale") for name in names if name.endswith(".weight_scale")}
+def _finish_modelopt(draft: Path, source: Weights, algorithm: str, provenance: Provenance) -> Manifest:
+    try:
+        if isinstance(source, Checkpoint) and algorithm in (W4A4, W4A16):
+            # From the shards, because ModelOpt's own list of excluded modules leaves out experts.
+            return finish_export(draft, source, algorithm, scaled_modules(open_weights(draft)), provenance)
+        what = f"the format {algorithm}" if isinstance(source, Checkpoint) else "this architecture"
+        provenance.notes.append(
+            f"nibbleflow cannot serve {what}; only shards, values and scales were checked"
+        )
+        return finish_foreign(draft, source.folder, algorithm, provenance)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"The output of {provenance.recipe}", error.faults, "Nothing was written."
+        ) from None

@@ -5,12 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from nibbleflow.checkpoint.atomic import new_folder
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe
-from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
-from nibbleflow.checkpoint.shards import INDEX, shard_names
-from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot
+from nibbleflow.checkpoint.shards import INDEX, shard_names, weight_files
+from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, vet
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry
@@ -20,14 +19,19 @@ from nibbleflow.settings import home, work_folder
 
 
 def locate(
-    model: str, store: str | None = None, hub: HubOptions | None = None, scratch: Path | None = None
+    model: str,
+    store: str | None = None,
+    hub: HubOptions | None = None,
+    scratch: Path | None = None,
+    *,
+    any_architecture: bool = False,
 ) -> Snapshot:
     """An s3:// prefix is downloaded under `scratch`, if that is given, instead of being kept."""
     hub = hub or HubOptions()
     if not model or "\0" in model:
         raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
     if is_bucket(model):
-        found = Snapshot(model, _from_bucket(model, scratch))
+        found = Snapshot(model, _from_bucket(model, scratch, any_architecture))
     elif (path := Path(model).expanduser()).is_dir():
         found = Snapshot(str(path.absolute()), path.absolute())
     elif path.exists():
@@ -40,7 +44,7 @@ def locate(
         manifest = registry.resolve(name, selector)
         found = Snapshot(f"{name}@{manifest.version}", registry.checkout(name, manifest))
     else:
-        return fetch_snapshot(model, hub)
+        return fetch_snapshot(model, hub, any_architecture)
     if hub.revision:
         raise UsageError(f"--revision is for hub models, and {model} is not one.")
     return found
@@ -55,16 +59,14 @@ def download_partial(url: str, folder: Path) -> Path:
     storage = open_storage(url)
     sizes = storage.files("")
     described = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
-    wanted = [
-        name for name in sizes if name in described or ("/" not in name and name.endswith(".safetensors"))
-    ]
+    wanted = sorted(sizes.keys() & described | weight_files(sizes))
     if not wanted:
         raise NibbleflowError(f"{url} holds no safetensors file.")
     download_files(storage, "", {name: sizes[name] for name in wanted}, folder)
     return folder
 
 
-def _from_bucket(url: str, scratch_folder: Path | None) -> Path:
+def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) -> Path:
     storage = open_storage(url)
     if CONFIG not in (sizes := storage.files("")):
         raise NibbleflowError(f"{url} holds no {CONFIG}. Give the prefix of a model folder.")
@@ -72,7 +74,7 @@ def _from_bucket(url: str, scratch_folder: Path | None) -> Path:
     with TemporaryDirectory() as scratch:
         download_files(storage, "", small, Path(scratch))
         try:
-            describe(Path(scratch))  # refuses a foreign model before the large files
+            open_whole = vet(Path(scratch), any_architecture)
             wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
@@ -86,7 +88,7 @@ def _from_bucket(url: str, scratch_folder: Path | None) -> Path:
         with new_folder(folder, sum(sizes.values())) as draft:
             download_files(storage, "", sizes, draft)
         try:
-            checkpoint = open_checkpoint(folder)
+            checkpoint = open_whole(folder)
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
         return folder if scratch_folder else _keep(folder, build_manifest(checkpoint, Provenance()))
