@@ -17,7 +17,7 @@ from modelopt.torch.export import export_hf_checkpoint
 from benchmarks import synthetic
 from benchmarks.report import print_table
 from benchmarks.timing import limit, microseconds
-from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
 from nibbleflow.kernels import packing, packing_gpu
@@ -80,8 +80,7 @@ def _modelopt(source: Path, out: Path, sequences: list[list[int]]) -> None:
 
 
 def _compare_weights(ours: Path, theirs: Path) -> None:
-    (theirs / "tokenizer.json").symlink_to(ours / "tokenizer.json")
-    pair = open_checkpoint(ours), open_checkpoint(theirs)
+    pair = open_weights(ours), open_weights(theirs)
     differing = total = 0
     for name in (name for name in pair[0].tensors if name.endswith("_proj.weight")):
         for one, other in zip(*(read_pieces(checkpoint, name) for checkpoint in pair), strict=True):

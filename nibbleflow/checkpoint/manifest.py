@@ -51,8 +51,12 @@ class Manifest(BaseModel):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
 
-def build_manifest(checkpoint: Weights, provenance: Provenance) -> Manifest:
-    files = record_files(checkpoint.folder, model_files(checkpoint.folder))
+def build_manifest(
+    checkpoint: Weights, provenance: Provenance, hashed: dict[str, FileRecord] | None = None
+) -> Manifest:
+    """The files in `hashed` are not read again."""
+    rest = record_files(checkpoint.folder, set(model_files(checkpoint.folder)).difference(hashed or ()))
+    files = dict(sorted((rest | (hashed or {})).items()))
     identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
     return Manifest(weight_version=identity, files=files, provenance=provenance)
 

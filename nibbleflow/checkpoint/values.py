@@ -9,6 +9,7 @@ DTYPES = {
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
 }
+NOT_FINITE = "holds NaN or infinity"
 UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; set that to false to use it"
 
 
@@ -20,4 +21,4 @@ def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str
     least, most = rows.aminmax(dim=1)
     if suffix in ("weight_scale", "weight_scale_2", "input_scale"):
         return ~((least > 0) & (most < torch.inf)), "is not a finite, positive scale"
-    return ~((least > -torch.inf) & (most < torch.inf)), "holds NaN or infinity"
+    return ~((least > -torch.inf) & (most < torch.inf)), NOT_FINITE

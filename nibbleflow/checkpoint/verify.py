@@ -17,8 +17,8 @@ from nibbleflow.checkpoint.values import UNTIED_HEAD, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
 
-def verify(folder: Path, check_layers: bool = True) -> Checkpoint:
-    """Raises CheckpointError with every fault found. `check_layers` is about the layers' values."""
+def verify(folder: Path, check_values: bool = True) -> Checkpoint:
+    """Raises CheckpointError with every fault found. `check_values` is about NaN and the like."""
     faults: list[Fault] = []
     try:
         if folder.is_dir() and (manifest := read_manifest(folder)):
@@ -27,7 +27,7 @@ def verify(folder: Path, check_layers: bool = True) -> Checkpoint:
         faults += error.faults
     try:
         checkpoint = open_checkpoint(folder)
-        faults += [*_value_faults(checkpoint, check_layers), *_tokenizer_faults(checkpoint)]
+        faults += [*_value_faults(checkpoint, check_values), *_tokenizer_faults(checkpoint)]
     except CheckpointError as error:
         faults += error.faults
     if faults:
@@ -55,12 +55,11 @@ def unusable_values(checkpoint: Weights, names: list[str]) -> list[Fault]:
     return [Fault(name, problems[name]) for name in names if name in problems]
 
 
-def _value_faults(checkpoint: Checkpoint, check_layers: bool) -> Iterator[Fault]:
+def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]:
     names = [
         name
         for name, _ in needed_tensors(checkpoint.description)
-        if checkpoint.tensors[name].dtype != "U8"  # every 4-bit code is a number
-        and (check_layers or not name.startswith("model.layers."))
+        if check_values and checkpoint.tensors[name].dtype != "U8"  # every 4-bit code is a number
     ]
     yield from unusable_values(checkpoint, names)
     head, tied = f"{HEAD}.weight", checkpoint.description.architecture.tied_head

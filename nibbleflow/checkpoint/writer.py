@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import threading
 from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.shards import INDEX, ITEM_BYTES, SINGLE
 
-SHARD_BYTES = 1 << 30  # small enough that hashing and uploading a checkpoint go in parallel
+# Shards are small, because one file is written, hashed and uploaded by one thread.
+SHARD_BYTES, MOST_SHARDS = 256 << 20, 128
 Entry = tuple[str, tuple[int, ...]]  # type and shape
 
 
@@ -25,6 +27,7 @@ class ShardWriter:
 
     def __init__(self, folder: Path, entries: Mapping[str, Entry]) -> None:
         self._places: dict[str, tuple[Path, int, int]] = {}
+        self._unwritten, self._lock = dict[Path, int](), threading.Lock()
         groups = _group(entries)
         for number, names in enumerate(groups, 1):
             file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
@@ -34,15 +37,24 @@ class ShardWriter:
             index = {"metadata": {"total_size": sum(map(size_of, entries.values()))}, "weight_map": shard_of}
             (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
-    def write(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
-        """Each contiguous array holds its tensor's bytes from byte `skip` on. Threads may call it at once."""
-        for path, names in groupby(contents, lambda name: self._places[name][0]):
+    def write(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> list[Path]:
+        """Each contiguous array holds its tensor's bytes from byte `skip` on. Threads may call it at once.
+
+        Returns the shards that this completes, if all of their bytes came through this writer.
+        """
+        completed = []
+        for path, some in groupby(contents, lambda name: self._places[name][0]):
+            names = list(some)
             with path.open("r+b") as file:
                 for name in names:
                     _, start, end = self._places[name]
                     assert start + skip + contents[name].nbytes <= end, name
                     file.seek(start + skip)
                     file.write(contents[name].data)
+            with self._lock:
+                self._unwritten[path] -= sum(contents[name].nbytes for name in names)
+                completed += [] if self._unwritten[path] else [path]
+        return completed
 
     def make_durable(self) -> None:
         for path in {path for path, *_ in self._places.values()}:
@@ -60,6 +72,7 @@ class ShardWriter:
         header += b" " * (-len(header) % 8)
         base = 8 + len(header)
         self._places |= {name: (path, base + start, base + stop) for name, (start, stop) in spans.items()}
+        self._unwritten[path] = end
         path.touch()
         with path.open("r+b") as file:
             file.write(len(header).to_bytes(8, "little") + header)
@@ -70,9 +83,10 @@ def _group(entries: Mapping[str, Entry]) -> list[list[str]]:
     """A module's tensors stay together, because converters read one shard at a time."""
     groups: list[list[str]] = [[]]
     size, last_module = 0, ""
+    limit = max(SHARD_BYTES, sum(map(size_of, entries.values())) // MOST_SHARDS)
     for name, entry in entries.items():
         module = name.rpartition(".")[0]
-        if size and module != last_module and size + size_of(entry) > SHARD_BYTES:
+        if size and module != last_module and size + size_of(entry) > limit:
             groups.append([])
             size = 0
         groups[-1].append(name)

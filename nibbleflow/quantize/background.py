@@ -1,31 +1,41 @@
 """Reading ahead and writing behind, so that the device does not wait for the disk."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from numpy.typing import NDArray
+
+from nibbleflow.checkpoint.hashing import FileRecord, record_file
+from nibbleflow.checkpoint.writer import ShardWriter
 
 T = TypeVar("T")
 R = TypeVar("R")
-WRITERS = 6
+WRITERS = 8
 
 
-def one_ahead(make: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
-    """Like `map`, with the next result being made while this one is used."""
+@contextmanager
+def one_ahead(make: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+    """Like `map`, with the next result being made while this one is used. The first is begun at once."""
     with ThreadPoolExecutor(1) as pool:
-        pending: list[Future[R]] = []
-        for item in items:
-            pending.append(pool.submit(make, item))
-            if len(pending) == 2:
+        jobs = (pool.submit(make, item) for item in items)
+        pending = list(islice(jobs, 1))
+
+        def results() -> Iterator[R]:
+            while pending:
+                pending.extend(islice(jobs, 1))
                 yield pending.pop(0).result()
-        if pending:
-            yield pending.pop().result()
+
+        yield results()
 
 
 class Backlog:
     """Holds only a few jobs, and so only a few jobs' data. A job's error is raised by a later call."""
 
     def __init__(self) -> None:
-        self._pool, self._pending = ThreadPoolExecutor(WRITERS), set[Future[None]]()
+        self._pool, self._pending = ThreadPoolExecutor(WRITERS), set[Future[object]]()
 
     def __enter__(self) -> Self:
         return self
@@ -35,7 +45,7 @@ class Backlog:
             if kind is None:
                 self.finish()
 
-    def add(self, job: Callable[[], None]) -> None:
+    def add(self, job: Callable[[], object]) -> None:
         self._wait_until(WRITERS - 1)
         self._pending.add(self._pool.submit(job))
 
@@ -47,3 +57,22 @@ class Backlog:
             done, self._pending = wait(self._pending, return_when=FIRST_COMPLETED)
             for future in done:
                 future.result()
+
+
+class Output(Backlog):
+    """Writes shards, and hashes each as soon as it is whole."""
+
+    def __init__(self, writer: ShardWriter) -> None:
+        super().__init__()
+        self._writer, self.hashed = writer, dict[str, FileRecord]()
+
+    def write(self, contents: Mapping[str, NDArray[Any]]) -> None:
+        self.add(lambda: self.write_now(contents))
+
+    def write_now(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
+        for shard in self._writer.write(contents, skip):
+            self.hashed[shard.name] = record_file(shard)
+
+    def make_durable(self) -> None:
+        self.finish()
+        self._writer.make_durable()

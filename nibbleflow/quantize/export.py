@@ -13,6 +13,7 @@ from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.formats import Nvfp4, declare
+from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, parameters
 from nibbleflow.checkpoint.verify import verify
@@ -29,7 +30,12 @@ def library_versions(*names: str) -> dict[str, str]:
 
 
 def finish_export(
-    folder: Path, source: Checkpoint, algorithm: str, packed: Collection[str], provenance: Provenance
+    folder: Path,
+    source: Checkpoint,
+    algorithm: str,
+    packed: Collection[str],
+    provenance: Provenance,
+    hashed: dict[str, FileRecord] | None = None,
 ) -> Manifest:
     """`packed` names the modules that the shards in `folder` hold in 4 bits."""
     if not packed:
@@ -42,7 +48,7 @@ def finish_export(
     _write_json(folder / QUANT_CONFIG, sidecar)
     copy_companions(source.folder, folder)
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(build_manifest, open_checkpoint(folder), provenance)
+        hashing = pool.submit(build_manifest, open_checkpoint(folder), provenance, hashed)
         verify(folder)
     return write_manifest(folder, hashing.result())
 

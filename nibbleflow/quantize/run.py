@@ -45,7 +45,7 @@ def quantize(
         source, context = open_foreign(snapshot.path), MAX_TOKENS_EACH
     else:
         # The quick recipes check values as they read them, because a pass of its own would double their time.
-        source = open_source(snapshot, check_layers=recipe.name not in ("max", "search"))
+        source = open_source(snapshot, check_values=recipe.name not in ("max", "search"))
         model = source.description.architecture
         (chosen, notes), context = select(model, recipe.exclude), model.context_length
     needs_text = not (recipe.name == "max" and recipe.weight_only)
@@ -74,12 +74,12 @@ def quantize(
         torch.cuda.empty_cache()  # an engine needs the card next
 
 
-def open_source(snapshot: Snapshot, check_layers: bool = True) -> Checkpoint:
+def open_source(snapshot: Snapshot, check_values: bool = True) -> Checkpoint:
     if (description := describe(snapshot.path)).quantization:
         raise NibbleflowError(
             f"{snapshot.model} is already quantized ({description.format}). Give its 16-bit source."
         )
-    return verify(snapshot.path, check_layers)
+    return verify(snapshot.path, check_values)
 
 
 def _finish_modelopt(draft: Path, source: Weights, algorithm: str, provenance: Provenance) -> Manifest:

@@ -1,6 +1,6 @@
 """Reads a 16-bit checkpoint a layer at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,8 +8,8 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.parameters import EMBEDDING, Parameter
-from nibbleflow.checkpoint.tensors import READERS, as_bytes, read_into, read_pieces
-from nibbleflow.checkpoint.values import DTYPES, find_unusable
+from nibbleflow.checkpoint.tensors import READERS, as_bytes, read_into, read_pieces, read_stretch
+from nibbleflow.checkpoint.values import DTYPES, NOT_FINITE, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
 EMBEDDING_ROWS = 4096
@@ -41,13 +41,23 @@ def read_parameter(source: Checkpoint, parameter: Parameter, device: torch.devic
     return values
 
 
-def embed(source: Checkpoint, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
-    model = source.description.architecture
-    tokens = torch.tensor([token for sequence in sequences for token in sequence], dtype=torch.int64)
-    out = torch.empty(len(tokens), model.hidden_size)
-    for number, piece in enumerate(
-        read_pieces(source, f"{EMBEDDING}.weight", EMBEDDING_ROWS * model.hidden_size)
-    ):
+def read_checked(source: Checkpoint, name: str) -> Iterator[torch.Tensor]:
+    """The flattened tensor in pieces. Raises if a value is not finite."""
+    for piece in read_pieces(source, name):
+        flags, problem = find_unusable(name.rpartition(".")[2], piece[None])
+        if flags.any():
+            raise CheckpointError(source.folder, [Fault(name, problem)])
+        yield piece
+
+
+def embed(source: Checkpoint, sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
+    model, name = source.description.architecture, f"{EMBEDDING}.weight"
+    tokens = torch.tensor([t for sequence in sequences for t in sequence], dtype=torch.int64, device=device)
+    out, width = torch.empty(len(tokens), model.hidden_size, device=device), model.hidden_size
+    for number in (tokens // EMBEDDING_ROWS).unique().tolist():
+        piece = read_stretch(source, [name], number * EMBEDDING_ROWS * width, EMBEDDING_ROWS * width)
         here = tokens // EMBEDDING_ROWS == number
-        out[here] = piece.view(-1, model.hidden_size)[tokens[here] % EMBEDDING_ROWS].float()
-    return out * model.embedding_gain
+        out[here] = piece.to(device).view(-1, width)[tokens[here] % EMBEDDING_ROWS].float()
+    if not out.isfinite().all():
+        raise CheckpointError(source.folder, [Fault(name, NOT_FINITE)])
+    return out.mul_(model.embedding_gain)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,16 +18,16 @@ from nibbleflow.checkpoint.formats import W4A4, W4A16
 from nibbleflow.checkpoint.inventory import FLOATS, needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.parameters import Parameter, parameters
-from nibbleflow.checkpoint.tensors import as_bytes, read_pieces
+from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.checkpoint.writer import Entry, ShardWriter, size_of
-from nibbleflow.quantize.background import Backlog, one_ahead
+from nibbleflow.quantize.background import Output, one_ahead
 from nibbleflow.quantize.draft import Draft, Progress, open_draft
 from nibbleflow.quantize.export import declared_as, finish_export
 from nibbleflow.quantize.layer import LayerPass
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.report import REPORT, Report
 from nibbleflow.quantize.sink import LayerSink, Store
-from nibbleflow.quantize.source import embed, read_parameter
+from nibbleflow.quantize.source import embed, read_checked, read_parameter
 
 log = logging.getLogger(__name__)
 SAVE_SECONDS = 20
@@ -52,15 +52,21 @@ class StreamingRun:
     def write(self, out: Path, provenance: Provenance) -> Manifest:
         entries = self._entries()
         with open_draft(out, self._key(provenance), sum(map(size_of, entries.values()))) as draft:
-            writer = ShardWriter(draft.folder, entries)
-            with torch.no_grad(), _fast_products(self._device), Backlog() as backlog:
-                start = draft.saved or self._begin(writer, backlog, entries)
-                report = self._all_layers(draft, writer, backlog, start)
+            left = range(draft.saved.layers_done if draft.saved else 0, self._model.layers)
+            with (
+                torch.no_grad(),
+                _fast_products(self._device),
+                one_ahead(self._read_layer, left) as layers,
+                Output(ShardWriter(draft.folder, entries)) as output,
+            ):
+                report = self._all_layers(draft, output, layers, draft.saved or self._begin(output, entries))
             (draft.folder / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
             if self._sequences and (idle := report.unreached_experts()):
                 note = f"{len(idle)} experts got no calibration token, such as {idle[0]}; {REPORT} lists them"
                 provenance = provenance.model_copy(update={"notes": [*provenance.notes, note]})
-            return finish_export(draft.folder, self._source, self._algorithm, self._packed, provenance)
+            return finish_export(
+                draft.folder, self._source, self._algorithm, self._packed, provenance, output.hashed
+            )
 
     def _entries(self) -> dict[str, Entry]:
         description = replace(
@@ -78,43 +84,37 @@ class StreamingRun:
         inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
-    def _begin(self, writer: ShardWriter, backlog: Backlog, entries: dict[str, Entry]) -> Progress:
+    def _begin(self, output: Output, entries: dict[str, Entry]) -> Progress:
         def copy(names: list[str]) -> None:
             for name in names:
                 done = 0
-                for piece in read_pieces(self._source, name):
-                    writer.write({name: as_bytes(piece)}, done)
+                for piece in read_checked(self._source, name):
+                    output.write_now({name: as_bytes(piece)}, done)
                     done += piece.nbytes
 
         kept = [n for n in entries if n.rpartition(".")[0] not in self._packed or n.endswith(".bias")]
         for half in (kept[: len(kept) // 2], kept[len(kept) // 2 :]):  # the embedding's, and the head's
-            backlog.add(partial(copy, half))
-        streams = embed(self._source, self._sequences).to(self._device)
+            output.add(partial(copy, half))
+        streams = embed(self._source, self._sequences, self._device)
         return Progress(0, streams.repeat(2 if self._recipe.name == "gptq" else 1, 1, 1), Report())
 
-    def _all_layers(self, draft: Draft, writer: ShardWriter, backlog: Backlog, start: Progress) -> Report:
+    def _all_layers(
+        self, draft: Draft, output: Output, layers: Iterator[dict[str, torch.Tensor]], start: Progress
+    ) -> Report:
         streams, report, total = start.streams.to(self._device), start.report, self._model.layers
         if first := start.layers_done:
             log.info("Carrying on after layer %d of %d", first, total)
         began = saved = time.monotonic()
         bar = tqdm(range(first, total), "Quantizing", total, False, disable=None, initial=first)
-        with closing(one_ahead(self._read_layer, range(first, total))) as layers:
-            for index in bar:
-                self._one_layer(
-                    index,
-                    next(layers),
-                    streams,
-                    lambda some: backlog.add(partial(writer.write, some)),
-                    report,
-                )
-                if (now := time.monotonic()) - saved < SAVE_SECONDS:
-                    continue
-                backlog.finish()
-                writer.make_durable()
-                draft.save(Progress(done := index + 1, streams, report))
-                saved, left = time.monotonic(), (now - began) / (done - first) * (total - done)
-                if bar.disable:
-                    log.info("Layer %d of %d is done; about %s left", done, total, tqdm.format_interval(left))
+        for index in bar:
+            self._one_layer(index, next(layers), streams, output.write, report)
+            if (now := time.monotonic()) - saved < SAVE_SECONDS:
+                continue
+            output.make_durable()
+            draft.save(Progress(done := index + 1, streams, report))
+            saved, left = time.monotonic(), (now - began) / (done - first) * (total - done)
+            if bar.disable:
+                log.info("Layer %d of %d is done; about %s left", done, total, tqdm.format_interval(left))
         return report
 
     def _read_layer(self, index: int) -> dict[str, torch.Tensor]:

@@ -79,7 +79,7 @@ class Driver:
     def await_preparation(self):
         """The next step will find the first queued reload staged."""
         job = self.engine._jobs[0]
-        if job.work is None:
+        while job.work is None:
             self.engine.advance()
         job.work.exception()
 
