@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/nibbleflow demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import synthetic
 from nibbleflow.checkpoint.hub import HubOptions
-from nibbleflow.evaluate.datasets import load_exam
+from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
@@ -55,9 +55,9 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
     if section in ("kernels", "quantizer"):
         run()
     elif section == "versus":
-        exam = load_exam(arguments.dataset, arguments.shots, 8, arguments.num_questions, HubOptions())
+        exam = ExamOptions(**vars(arguments), fidelity_texts=0).load(HubOptions())
         device = "cuda" if ON_GPU else "cpu"
-        run(locate(arguments.model).path, exam, arguments.max_new_tokens, device, arguments.batch_size)
+        run(locate(arguments.model).path, exam, device, arguments.batch_size)
     elif section == "reload":
         run(checkpoint(0), checkpoint(1))
     else:

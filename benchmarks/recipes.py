@@ -12,7 +12,7 @@ from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.evaluate.datasets import load_exam
+from nibbleflow.evaluate.datasets import load_problems
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.recipes import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize
@@ -24,7 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def judge_for(model: Path, dataset: str, prose: list[Path]) -> Judge:
-    problems = load_exam(dataset, None, 0, PROBLEMS, HubOptions()).problems
+    problems = load_problems(dataset, None, 0, HubOptions())[1][:PROBLEMS]
     texts = {"GSM8K": [f"Question: {p.question}\nAnswer: {p.solution}" for p in problems], "prose": []}
     for text in (" ".join(read_text(path).split()) for path in prose):
         count = PASSAGES // len(prose)

@@ -9,15 +9,16 @@ from scipy.stats import binomtest
 
 from benchmarks.report import print_table
 from nibbleflow.engine.launch import EngineProcess
-from nibbleflow.evaluate.datasets import Exam
+from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
+from nibbleflow.evaluate.servers import Server
 
 
-def run(model: Path, exam: Exam, max_new_tokens: int, device: str, batch_size: int) -> None:
+def run(model: Path, exam: Exam, device: str, batch_size: int) -> None:
     """Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU."""
-    with EngineProcess(model, device) as engine:
-        ours = evaluate(engine.wait_until_ready(), exam, max_new_tokens)
+    with EngineProcess(model, device) as engine, Server(engine.wait_until_ready().url) as server:
+        ours, max_new_tokens = evaluate(server, exam), exam.max_new_tokens
     texts, seconds = _generate_with_transformers(model, exam.prompts(), max_new_tokens, device, batch_size)
     theirs = [
         extract_answer(text) == problem.answer for text, problem in zip(texts, exam.problems, strict=True)

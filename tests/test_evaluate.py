@@ -1,4 +1,4 @@
-"""Questions in, scores out."""
+"""Reading questions, and reading answers."""
 
 import json
 import re
@@ -10,14 +10,18 @@ from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.datasets import load_exam
-from nibbleflow.evaluate.gate import judge
-from nibbleflow.evaluate.run import evaluate
+from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.scoring import extract_answer, gold_answer
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli
 
 HUB = HubOptions()
+
+
+def load_exam(dataset, shots, num_shots, num_questions, hub):
+    return ExamOptions(dataset=dataset, shots=shots, num_shots=num_shots, num_questions=num_questions).load(
+        hub
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,9 @@ def test_any_integer_is_read_back(number, template):
 def test_every_gsm8k_answer_is_read_as_its_last_line(shared, split):
     path = shared / "gsm8k" / f"{split}.jsonl"
     gold = [int(json.loads(line)["answer"].split("####")[1].replace(",", "")) for line in path.open()]
-    assert [problem.answer for problem in load_exam(str(path), None, 0, None, HUB).problems] == gold
+    exam = load_exam(str(path), None, 0, None, HUB)
+    assert [problem.answer for problem in exam.problems] == gold
+    assert [exam.protocol.given(problem.solution, truncated=False) for problem in exam.problems] == gold
 
 
 def test_gsm8k_and_platinum_come_from_the_hub_with_train_shots(hub, tmp_path):
@@ -134,68 +140,9 @@ def test_a_bad_row_is_named_by_line(tmp_path, name, content, cause):
         load_exam(str(tmp_path / name), None, 0, None, HUB)
 
 
-class Scripted:
-    """Answers `n + 1?` rightly for n below `knows`."""
-
-    def __init__(self, knows, last=None):
-        self.knows, self.last = knows, last or {}
-
-    def model_info(self):
-        return {"weight_version": "v1"}
-
-    def generate(self, prompts, sampling):
-        meta = {"finish_reason": {"type": "stop"}, "weight_version": "v1", "completion_tokens": 2}
-        numbers = [int(re.findall(r"(\d+) \+", prompt)[-1]) for prompt in prompts]
-        return [
-            {
-                "text": f"#### {n + 1}" if n < self.knows else "?",
-                "meta_info": meta | (self.last if n == 99 else {}),
-            }
-            for n in numbers
-        ]
-
-
-@pytest.fixture
-def exam(tmp_path):
-    return load_exam(str(write_jsonl(tmp_path / "q.jsonl", sums(0, 100))), None, 0, None, HUB)
-
-
-def test_counts(exam):
-    result = evaluate(Scripted(70, {"finish_reason": {"type": "length"}}), exam, 8)
-    assert (result.accuracy, result.correct, result.total, result.invalid, result.truncated) == (
-        0.7,
-        70,
-        100,
-        30,
-        1,
-    )
-
-
-@pytest.mark.parametrize(
-    ("last", "cause"),
-    [({"weight_version": "v2"}, "changed"), ({"finish_reason": {"type": "abort"}}, "aborted")],
-)
-def test_trouble_fails_the_run_instead_of_costing_a_point(exam, last, cause):
-    with pytest.raises(NibbleflowError, match=cause):
-        evaluate(Scripted(70, last), exam, 8)
-
-
-@pytest.mark.parametrize(
-    ("source", "candidate", "outcome"), [(58, 55, "pass"), (58, 54, "fail"), (58, 90, "pass"), (3, 0, "pass")]
-)
-def test_the_gate(exam, source, candidate, outcome):
-    verdict = judge(*(evaluate(Scripted(knows), exam, 8) for knows in (source, candidate)), margin=3.0)
-    assert (verdict.outcome, verdict.drop) == (outcome, source - candidate)
-    assert bool(verdict.warning) == (source <= 3)
-
-
-def test_different_settings_are_not_compared(exam):
-    with pytest.raises(NibbleflowError, match="cannot be compared"):
-        judge(evaluate(Scripted(5), exam, 8), evaluate(Scripted(5), exam, 9), 3.0)
-
-
 def test_a_real_model_answers_easy_problems(smollm):
     flags = ["--dataset", "word-problems", "--num-shots", 5, "--num-questions", 10, "--max-new-tokens", 40]
+    flags += ["--fidelity-texts", 0]
     result = cli("eval", smollm, *flags, "--json")
     assert result["total"] == 10 and result["accuracy"] == result["correct"] / 10 >= 0.2
     assert not any("Question:" in answer["output"] for answer in result["answers"])

@@ -9,7 +9,9 @@ import pytest
 from nibbleflow.checkpoint.manifest import read_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError, UsageError
+from nibbleflow.registry.documents import fresh_key
 from nibbleflow.registry.locate import locate
+from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from nibbleflow.registry.storage import open_storage
 from tests.support.models import editing_json, flip_byte
@@ -37,7 +39,7 @@ def contents(folder):
 
 def test_a_version_comes_back_whole_by_any_name(store, tiny, tmp_path):
     manifest, registry = push(store, tiny(nvfp4=True)), Registry(store)
-    registry.promote("m", manifest.version, "production", "first")
+    promote(registry, "m", manifest.version, "production", "first")
     registry.pull("m", registry.resolve("m", "production"), tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tiny(nvfp4=True))
     for model in (f"m@{manifest.version}", "m@production", registry.location("m", manifest.version)):
@@ -52,7 +54,7 @@ def test_a_flipped_stored_bit_is_caught_and_pushing_again_mends_it(store, tiny, 
         Path(shutil.copy(tiny(nvfp4=True) / "model.safetensors", tmp_path)),
     )
     flip_byte(bad)
-    open_storage(store).upload(f"models/m/versions/{manifest.version}/model.safetensors", bad)
+    open_storage(store).write(f"models/m/versions/{manifest.version}/model.safetensors", bad.read_bytes())
     with pytest.raises(CheckpointError, match=r"model.safetensors: its content differs"):
         Registry(store).pull("m", manifest, tmp_path / "out")
     assert not list(tmp_path.glob("*out*"))
@@ -68,20 +70,28 @@ def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):
     assert Registry(store).versions("m") == []
 
 
-def test_promotion_needs_a_pass_or_a_reason_and_keeps_its_history(store, tiny):
-    registry, (one, two) = (
-        Registry(store),
-        (push(store, tiny(seed=seed, nvfp4=True)).version for seed in (0, 1)),
-    )
-    evidence = registry.add_result("m", one, {"verdict": {"outcome": "pass"}})
-    for outcome in ("pass", "fail"):
-        registry.add_result("m", two, {"verdict": {"outcome": outcome}})
-    with pytest.raises(NibbleflowError, match="--force"):
-        registry.promote("m", two, "production")
-    for version, reason in ((one, None), (one, None), (two, "urgent"), (one, None)):
-        registry.promote("m", version, "production", reason)
+def add_result(registry, version, outcome, against):
+    kept, name = registry.results("m", version), fresh_key()
+    kept.write(name, {"verdict": {"outcome": outcome}, "reload": {"production": against}})
+    return f"{kept.root}/{name}.json"
+
+
+def test_promotion_needs_a_pass_against_the_current_version_or_a_reason(store, tiny):
+    registry = Registry(store)
+    one, two = (push(store, tiny(seed=seed, nvfp4=True)).version for seed in (0, 1))
+    first = add_result(registry, one, "pass", None)
+    for outcome in ("pass", "inconclusive"):
+        add_result(registry, two, outcome, one)
+    with pytest.raises(NibbleflowError, match="not a pass"):
+        promote(registry, "m", two, "production")
+    for version, reason in ((one, None), (one, None), (two, "urgent")):
+        promote(registry, "m", version, "production", reason)
+    with pytest.raises(NibbleflowError, match=f"has not passed the gate against {two}"):
+        promote(registry, "m", one, "production")
+    second = add_result(registry, one, "pass", two)
+    promote(registry, "m", one, "production")
     moves = [(move.previous, move.version, move.evidence) for move in registry.aliases("m").history()]
-    assert moves == [(None, one, evidence), (one, two, None), (two, one, evidence)]
+    assert moves == [(None, one, first), (one, two, None), (two, one, second)]
 
 
 def test_racing_promotions_have_one_winner(store):

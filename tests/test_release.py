@@ -10,6 +10,7 @@ import pytest
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.cli import demo
+from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from tests.support.models import VOCABULARY, copy_of, editing_tensors, write_model
 from tests.support.questions import publish_questions, sums, write_jsonl
@@ -32,30 +33,27 @@ def prefect(prefect_server, monkeypatch, tmp_path):
 def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path):
     publish_questions(hub, "openai/gsm8k", tmp_path / "gsm8k", train=sums(50, 4), test=sums(0, 6))
     store, releases = f"s3://{bucket.name}/team", []
-    for seed in (0, 1):
+    flags = ["--name", "Moe.v1", "--store", store, "--margin", 100, "--max-kl", 1, *SHORT, "--json"]
+    for seed, recipes in ((0, ["--recipe", "search"]), (1, ["--recipe", "max", "--recipe", "gptq"])):
         commit = hub.publish("owner/moe", tiny("qwen3_moe", seed))
-        releases.append(
-            cli(
-                "release",
-                "owner/moe",
-                "--name",
-                "Moe.v1",
-                "--store",
-                store,
-                "--margin",
-                100,
-                *SHORT,
-                "--json",
-            )
-        )
+        releases.append(cli("release", "owner/moe", *flags, *recipes))
     first, second = releases
     assert first["reload"]["seconds"] is None and "first release" in first["reload"]["cold_start_reason"]
+    assert second["production"] == first["candidate"]  # reused: the times are the same too
+    best, other = second["rivals"]
+    assert (best["recipe"], best["version"]) == ("gptq", second["version"]) and best["kl"] < other["kl"]
     assert (
-        second["reload"]["from_weights"]
-        == first["candidate"]["weight_version"]
-        != second["candidate"]["weight_version"]
+        second["reload"]["from_weights"] == Registry(store).resolve("Moe.v1", other["version"]).weight_version
     )
+    report = bucket.Object(second["report_url"].split("/", 3)[3]).get()["Body"].read().decode()
+    assert "gptq, put forward" in report and "Layer 1: " in report and "Against production" in report
     assert second["commit"] == commit and second["promoted"] and second["candidate"]["total"] == 6
+
+    again = cli("release", "owner/moe", *flags, *recipes)
+    assert (
+        again["candidate"] == second["candidate"]
+        and "evaluated before" in again["reload"]["cold_start_reason"]
+    )
 
     moves = Registry(store).aliases("Moe.v1").history()
     assert [move.version for move in moves] == [first["version"], second["version"]]
@@ -90,7 +88,7 @@ def test_a_worse_candidate_is_stored_but_not_promoted(prefect, tiny, tmp_path):
         tmp_path / "q.jsonl", [{"question": a["question"], "answer": a["given"]} for a in said if a["given"]]
     )
     old = cli("push", tiny(nvfp4=True), "--name", "m", "--store", store, "--json")["version"]
-    Registry(str(store)).promote("m", old, "production", "another architecture")
+    promote(Registry(str(store)), "m", old, "production", "another architecture")
 
     release = cli("release", source, "--name", "m", "--store", store, *flags, "--json", status=1)
     assert (
@@ -135,6 +133,7 @@ get_client(sync_client=True).create_work_pool(pool)"""
         "dataset": "word-problems",
     }
     parameters |= {"num_shots": 1, "num_questions": 3, "max_new_tokens": 4, "margin": 100, "device": "cpu"}
+    parameters["max_kl"] = 1
     worker = [
         sys.executable,
         "-m",

@@ -11,6 +11,7 @@ from nibbleflow.errors import UnsupportedError
 BLOCK = 16  # weights that share one FP8 scale
 W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
 PACKED_SUFFIXES = ("weight", "weight_scale", "weight_scale_2")  # codes, block scales, global scale
+INPUT_SCALE = "input_scale"
 SUPPORTED = "nibbleflow reads 16-bit and ModelOpt NVFP4 checkpoints."
 
 

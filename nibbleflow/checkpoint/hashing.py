@@ -35,14 +35,27 @@ def patched_version(base: str, patch: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{base}+{patch}".encode())
 
 
+class Recorder:
+    """Takes a file's blocks in order."""
+
+    def __init__(self) -> None:
+        self._sha256, self._blocks, self._size = hashlib.sha256(), list[bytes](), 0
+
+    def add(self, block: bytes) -> None:
+        self._sha256.update(block)
+        self._blocks.append(block_digest(block))
+        self._size += len(block)
+
+    def record(self) -> FileRecord:
+        return FileRecord(size=self._size, sha256=self._sha256.hexdigest(), xxh3=file_digest(self._blocks))
+
+
 def record_file(path: Path) -> FileRecord:
-    sha256, blocks, size = hashlib.sha256(), [], 0
+    recorder = Recorder()
     with path.open("rb") as file:
         while block := file.read(HASH_BLOCK):
-            sha256.update(block)
-            blocks.append(block_digest(block))
-            size += len(block)
-    return FileRecord(size=size, sha256=sha256.hexdigest(), xxh3=file_digest(blocks))
+            recorder.add(block)
+    return recorder.record()
 
 
 def record_files(folder: Path, names: Iterable[str]) -> dict[str, FileRecord]:

@@ -14,7 +14,7 @@ from nibbleflow.errors import NibbleflowError
 
 log = logging.getLogger(__name__)
 MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
-MARGIN = 15.0
+MARGIN, FIDELITY_TEXTS = 15.0, 3
 SEEDED = "the demo needs an older version to reload from"
 QUICK_RECIPE = {"recipe": "search", "calibration_tokens": 1280}
 GSM8K = {"dataset": "gsm8k", "num_shots": 3, "num_questions": 20, "max_new_tokens": 128}
@@ -38,6 +38,7 @@ def demo(
         name=NAME,
         revision=commit,
         margin=MARGIN,
+        fidelity_texts=FIDELITY_TEXTS,
         store=store,
         device=device.value,
         **QUICK_RECIPE,
@@ -62,10 +63,10 @@ def demo(
 
 def _choose_questions() -> tuple[dict[str, Any], str]:
     from nibbleflow.checkpoint.hub import HubOptions
-    from nibbleflow.evaluate.datasets import load_exam
+    from nibbleflow.evaluate.datasets import load_problems
 
     try:
-        load_exam("gsm8k", None, 1, 1, HubOptions())
+        load_problems("gsm8k", None, 1, HubOptions())
     except NibbleflowError as error:
         log.info(error)
         return GENERATED, "the hub did not serve GSM8K, so these are easy generated word problems"
@@ -76,6 +77,7 @@ def _put_older_version_in_production(store: str) -> str | None:
     """A reload needs something to replace. Returns the source's commit."""
     from nibbleflow.quantize.rounding import round_coarsely
     from nibbleflow.registry.locate import locate
+    from nibbleflow.registry.promotion import promote
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(store)
@@ -88,5 +90,5 @@ def _put_older_version_in_production(store: str) -> str | None:
     with settings.work_folder() as work:
         manifest = round_coarsely(source, work / "older")
         registry.push(work / "older", NAME, manifest)
-    registry.promote(NAME, manifest.version, settings.PRODUCTION, forced_because=SEEDED)
+    promote(registry, NAME, manifest.version, settings.PRODUCTION, forced_because=SEEDED)
     return source.commit

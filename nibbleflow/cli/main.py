@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nibbleflow import __version__
-from nibbleflow.cli import checkpoints, demo, registry, releasing, serving
+from nibbleflow.cli import checkpoints, demo, evaluating, registry, releasing, serving
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import log_to_stderr
 
@@ -19,7 +19,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": checkpoints.verify,
     "quantize": checkpoints.quantize,
     "serve": serving.serve,
-    "eval": serving.evaluate,
+    "eval": evaluating.evaluate,
+    "compare": evaluating.compare,
     "push": registry.push,
     "pull": registry.pull,
     "promote": registry.promote,

@@ -10,7 +10,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from nibbleflow.checkpoint.hub import HubOptions
 
-HUB, WEIGHTS, QUESTIONS = "Hub", "Quantization", "Evaluation"
+HUB, WEIGHTS = "Hub", "Quantization"
 
 
 class DeviceName(StrEnum):
@@ -25,6 +25,9 @@ Name = Annotated[str, Option(help="The model's name in the store.", show_default
 Alias = Annotated[str, Option(help="The alias to move.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[DeviceName, Option(help="Where to compute.")]
+EmulateW4A4 = Annotated[
+    bool, Option("--emulate-w4a4", help="Round activations to 4 bits too, as Blackwell serves them.")
+]
 Store = Annotated[
     str | None,
     Option(help="A folder or s3://BUCKET/PREFIX.", show_default="$NIBBLEFLOW_STORE or ~/.nibbleflow/store"),
@@ -56,20 +59,6 @@ Exclude = Annotated[
 WeightOnly = Annotated[
     bool, Option("--weight-only", help="Write no activation scales.", rich_help_panel=WEIGHTS)
 ]
-
-Dataset = Annotated[
-    str, Option(help="gsm8k, gsm8k-platinum, word-problems or a file.", rich_help_panel=QUESTIONS)
-]
-Shots = Annotated[
-    str | None,
-    Option(help="A file of worked examples.", show_default="GSM8K's train split", rich_help_panel=QUESTIONS),
-]
-NumShots = Annotated[int, Option(min=0, help="Worked examples in each prompt.", rich_help_panel=QUESTIONS)]
-NumQuestions = Annotated[
-    int | None,
-    Option(min=1, help="Ask only the first so many.", show_default="all", rich_help_panel=QUESTIONS),
-]
-MaxNewTokens = Annotated[int, Option(min=1, help="The longest answer.", rich_help_panel=QUESTIONS)]
 
 
 def use_token(token: str | None) -> None:

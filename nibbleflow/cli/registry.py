@@ -64,12 +64,13 @@ def promote(
     as_json: options.Json = False,
 ) -> None:
     """Point an alias at a version that has passed the gate."""
+    from nibbleflow.registry import promotion
     from nibbleflow.registry.registry import Registry
 
     if force != (reason is not None):
         raise UsageError("--force and --reason TEXT go together.")
     name, selector = split_reference(reference)
-    move = Registry(store).promote(name, selector, alias, reason)
+    move = promotion.promote(Registry(store), name, selector, alias, reason)
     show(as_json, {"name": name} | move.model_dump(mode="json"), [[f"{name}@{alias} is now {move.version}"]])
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from nibbleflow import settings
-from nibbleflow.cli import options
+from nibbleflow.cli import groups, options
+from nibbleflow.cli.groups import Values, takes
 from nibbleflow.cli.output import show
 
 if TYPE_CHECKING:
@@ -16,60 +17,45 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@takes(exam=groups.exam, gate=groups.gate, place=groups.place)
 def release(
     model: options.Model,
     name: options.Name,
-    recipe: options.Recipe = settings.DEFAULT_RECIPE,
+    exam: Values,
+    gate: Values,
+    place: Values,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="gptq, search, max, or modelopt:CONFIG. Of several, the best is put forward.",
+            show_default=settings.DEFAULT_RECIPE,
+            rich_help_panel=options.WEIGHTS,
+        ),
+    ] = None,
     calibration: options.Calibration = None,
     calibration_tokens: options.CalibrationTokens = None,
     exclude: options.Exclude = None,
     weight_only: options.WeightOnly = False,
-    dataset: options.Dataset = settings.DEFAULT_DATASET,
-    shots: options.Shots = None,
-    num_shots: options.NumShots = settings.DEFAULT_NUM_SHOTS,
-    num_questions: options.NumQuestions = None,
-    max_new_tokens: options.MaxNewTokens = settings.DEFAULT_MAX_NEW_TOKENS,
-    margin: Annotated[
-        float, typer.Option(min=0, max=100, help="Points of accuracy that the candidate may lose.")
-    ] = settings.DEFAULT_MARGIN,
     alias: options.Alias = settings.PRODUCTION,
-    device: options.Device = options.DeviceName.auto,
-    revision: options.Revision = None,
-    cache_dir: options.CacheDir = None,
-    offline: options.Offline = False,
     token: options.Token = None,
-    store: options.Store = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize, evaluate and store a model, and promote it if it passes."""
-    from nibbleflow.quantize.recipes import Recipe
-    from nibbleflow.registry.names import check_alias, check_name
+    from nibbleflow.tasks.plan import Plan
 
-    check_name(name)  # the flow checks these too, but only after Prefect has started
-    check_alias(alias)
-    Recipe(recipe, tuple(exclude or ()), weight_only)
     options.use_token(token)
-    outcome = run_release(
+    plan = Plan(  # the flow checks it too, but only after Prefect has started
         model=model,
         name=name,
-        revision=revision,
-        cache_dir=str(cache_dir) if cache_dir else None,
-        offline=offline,
-        recipe=recipe,
+        recipe=",".join(recipe or [settings.DEFAULT_RECIPE]),
         calibration=calibration,
         calibration_tokens=calibration_tokens,
         exclude=exclude,
         weight_only=weight_only,
-        dataset=dataset,
-        shots=shots,
-        num_shots=num_shots,
-        num_questions=num_questions,
-        max_new_tokens=max_new_tokens,
-        margin=margin,
         alias=alias,
-        store=store,
-        device=device.value,
+        **exam | gate | place,
     )
+    outcome = run_release(**plan.model_dump())
     show(as_json, outcome.brief(), outcome.summary())
     raise typer.Exit(0 if outcome.promoted else 1)
 

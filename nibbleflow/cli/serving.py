@@ -1,14 +1,12 @@
-"""serve and eval."""
+"""serve."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from enum import StrEnum
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from nibbleflow import settings
 from nibbleflow.cli import options
-from nibbleflow.cli.output import show
 
 TUNING = "Engine"
 
@@ -56,6 +54,7 @@ def serve(
     disable_radix_cache: Annotated[
         bool, Option("--disable-radix-cache", help="Share no prefixes.", rich_help_panel=TUNING)
     ] = False,
+    emulate_w4a4: options.EmulateW4A4 = False,
     revision: options.Revision = None,
     cache_dir: options.CacheDir = None,
     offline: options.Offline = False,
@@ -78,6 +77,7 @@ def serve(
         disable_cuda_graph=disable_cuda_graph,
         disable_radix_cache=disable_radix_cache,
         staging=staging.value,
+        emulate_w4a4=emulate_w4a4,
         store=store,
         cache_dir=str(cache_dir.absolute()) if cache_dir else None,
         offline=offline,
@@ -92,43 +92,3 @@ def serve(
         server.serve(
             worker, model_path, options.hub_options(revision, cache_dir, offline, token), engine, listening
         )
-
-
-def evaluate(
-    model_or_url: Annotated[str, Argument(help=f"A running engine's URL, or a model. {options.MODEL_HELP}")],
-    dataset: options.Dataset = settings.DEFAULT_DATASET,
-    shots: options.Shots = None,
-    num_shots: options.NumShots = settings.DEFAULT_NUM_SHOTS,
-    num_questions: options.NumQuestions = None,
-    max_new_tokens: options.MaxNewTokens = settings.DEFAULT_MAX_NEW_TOKENS,
-    device: options.Device = options.DeviceName.auto,
-    revision: options.Revision = None,
-    cache_dir: options.CacheDir = None,
-    offline: options.Offline = False,
-    token: options.Token = None,
-    store: options.Store = None,
-    as_json: options.Json = False,
-) -> None:
-    """Score a model, or a running engine, on GSM8K or your own questions."""
-    from nibbleflow.engine.client import EngineClient
-    from nibbleflow.engine.launch import EngineProcess
-    from nibbleflow.evaluate import datasets, run
-    from nibbleflow.registry.locate import locate
-
-    hub = options.hub_options(revision, cache_dir, offline, token)
-    exam = datasets.load_exam(dataset, shots, num_shots, num_questions, hub)
-    with ExitStack() as stack:
-        if model_or_url.lower().startswith(("http://", "https://")):
-            client = stack.enter_context(EngineClient(model_or_url))
-        else:
-            folder = locate(model_or_url, store, hub).path
-            client = stack.enter_context(EngineProcess(folder, device.value)).wait_until_ready()
-        result = run.evaluate(client, exam, max_new_tokens)
-    rows = [
-        ("Accuracy", f"{result.accuracy:.1%} ({result.correct} of {result.total})"),
-        ("Questions", f"{result.dataset}, {result.num_shots} shots"),
-        ("Answers", f"{result.invalid} without a number, {result.truncated} cut off"),
-        ("Speed", f"{result.output_tokens / result.seconds:,.0f} output tokens/s, {result.seconds:.1f} s"),
-        ("Engine", result.engine),
-    ]
-    show(as_json, result.model_dump(), rows)

@@ -62,6 +62,11 @@ def choose_device(wanted: Device, model: Architecture) -> str:
     return "cpu"
 
 
+def device_kind(wanted: Device) -> str:
+    """What an engine started now would run on, if the model suits it."""
+    return "cpu" if wanted == "cpu" or gpu_obstacle(GPU_HEAD_DIMS[0]) else torch.cuda.get_device_name()
+
+
 def gpu_obstacle(head_dim: int) -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device"
@@ -97,7 +102,8 @@ def bytes_per_token(model: Architecture, dtype: torch.dtype) -> int:
 
 
 def _start_on_cpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
-    model, layout = checkpoint.description.architecture, Layout(checkpoint.description, torch.float32, False)
+    model = checkpoint.description.architecture
+    layout = Layout(checkpoint.description, torch.float32, False, options.emulate_w4a4)
     spare = psutil.virtual_memory().available - layout.size
     if spare < 0:
         raise NibbleflowError(

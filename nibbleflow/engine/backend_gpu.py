@@ -36,7 +36,9 @@ PROGRESS_SECONDS = 10
 
 def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
     model, device = checkpoint.description.architecture, torch.device("cuda", torch.cuda.current_device())
-    layout = Layout(checkpoint.description, torch.bfloat16, keep_packed=True)
+    layout = Layout(
+        checkpoint.description, torch.bfloat16, keep_packed=True, rounds_inputs=options.emulate_w4a4
+    )
     stage_on_gpu, cache_bytes = _divide_memory(layout, options)
     limits = fit_limits(model, options, (2048, 8192), cache_bytes // bytes_per_token(model, torch.bfloat16))
     arena = Arena(layout, device, stage_on_gpu)

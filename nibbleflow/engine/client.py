@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import httpx
-
-from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
+from nibbleflow.engine.connection import Connection
+from nibbleflow.errors import UsageError
 
 PauseMode = Literal["abort", "retract", "in_place"]
 
@@ -27,25 +26,15 @@ def describe_path(info: Mapping[str, Any]) -> str:
         return "an external server"
     graphs = f", {len(path['cuda_graphs'])} CUDA graphs" if path["cuda_graphs"] else ""
     parts = (f"{part}: {path[part]}" for part in ("weights", "products", "attention"))
-    return "; ".join([path["device"] + graphs, *parts])
+    emulated = ["activations: rounded to NVFP4"] if info.get("emulate_w4a4") else []
+    return "; ".join([path["device"] + graphs, *parts, *emulated])
 
 
 class EngineClient:
     """Safe to share between threads."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise UsageError(f"{url!r} is not a URL ({error}).") from None
-        self.url = url
-        self._http = httpx.Client(
-            base_url=address,
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(timeout, connect=30),
-            limits=httpx.Limits(max_connections=None),
-            trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy for this machine
-        )
+        self.url, self._http = url, Connection(url, api_key, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -54,13 +43,10 @@ class EngineClient:
         self._http.close()
 
     def is_healthy(self, timeout: float = 5) -> bool:
-        try:
-            return self._http.get("/health", timeout=timeout).status_code == 200
-        except httpx.TransportError:
-            return False
+        return self._http.answers("/health", timeout)
 
     def model_info(self) -> dict[str, Any]:
-        return self._json(self._request("GET", "/get_model_info"))
+        return self._http.json("GET", "/get_model_info")
 
     def generate(
         self, prompts: Sequence[str] | Sequence[Sequence[int]], sampling: Mapping[str, Any], **options: Any
@@ -70,10 +56,10 @@ class EngineClient:
             raise UsageError("prompts must be a non-empty list of texts or of token lists.")
         field = "text" if isinstance(prompts[0], str) else "input_ids"
         body = {field: prompts, "sampling_params": sampling, **options}
-        return self._json(self._request("POST", "/generate", body))
+        return self._http.json("POST", "/generate", body)
 
     def flush_cache(self) -> None:
-        self._request("POST", "/flush_cache")
+        self._http.request("POST", "/flush_cache")
 
     def reload(
         self,
@@ -94,17 +80,17 @@ class EngineClient:
             "abort_all_requests": abort_requests,
         }
         started = time.perf_counter()
-        reply = self._json(self._request("POST", "/update_weights_from_disk", body))
+        reply = self._http.json("POST", "/update_weights_from_disk", body)
         seconds = time.perf_counter() - started
         version = reply.get("weight_version") or self.model_info()["weight_version"]
         return Reloaded(version, seconds, reply.get("seconds", {}))
 
     def pause(self, mode: PauseMode = "retract") -> None:
         """New requests wait until `resume`. Running ones are aborted, queued again, or frozen in place."""
-        self._request("POST", "/pause_generation", {"mode": mode})
+        self._http.request("POST", "/pause_generation", {"mode": mode})
 
     def resume(self) -> None:
-        self._request("POST", "/continue_generation", {})
+        self._http.request("POST", "/continue_generation", {})
 
     @contextmanager
     def paused(self, mode: PauseMode = "retract") -> Iterator[None]:
@@ -116,32 +102,9 @@ class EngineClient:
 
     def abort(self, rid: str | None = None) -> None:
         """The requests sent with this `rid`, or all of them."""
-        self._request("POST", "/abort_request", {"abort_all": True} if rid is None else {"rid": rid})
+        self._http.request("POST", "/abort_request", {"abort_all": True} if rid is None else {"rid": rid})
 
     def checksum(self) -> str:
         """Of the weights in the engine's memory."""
-        reply = self._json(self._request("POST", "/weights_checker", {"action": "checksum"}))
+        reply = self._http.json("POST", "/weights_checker", {"action": "checksum"})
         return reply["per_engine_checksum"]
-
-    def _request(self, method: str, route: str, body: Any = None) -> httpx.Response:
-        try:
-            response = self._http.request(method, route, json=body)
-        except httpx.TransportError as error:
-            raise UnreachableError(f"The engine at {self.url} did not answer {route} ({error}).") from None
-        if response.status_code == 200:
-            return response
-        try:
-            content = response.json()
-            message = content.get("message") or content["error"]["message"]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            content, message = {}, response.text[:300].strip()
-        if content.get("restart_needed"):
-            raise RestartNeededError(message)
-        kind = UnreachableError if response.status_code in (502, 503, 504) else NibbleflowError
-        raise kind(f"The engine at {self.url} refused {route} (HTTP {response.status_code}): {message}")
-
-    def _json(self, response: httpx.Response) -> Any:
-        try:
-            return response.json()
-        except ValueError:
-            raise NibbleflowError(f"{response.url} did not answer with JSON. Is it an engine?") from None

@@ -4,9 +4,11 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.engine.backend import start_backend
 from nibbleflow.engine.messages import Abort, Command, Generate, Reply, Report, Serving
@@ -48,6 +50,7 @@ class Engine:
         if self._overlap:
             self._warm_up()
         self.scheduler = Scheduler(self.backend.limits, not options.disable_radix_cache, report)
+        self._chat = read_chat(folder)
         self._publish(checkpoint, model_path or str(folder), weight_version or self.backend.identity)
 
     @property
@@ -163,6 +166,7 @@ class Engine:
             except Exception as failure:
                 error = failure
             else:
+                self._chat = reload.chat or self._chat
                 self._switch_to(reload.work.result(), order)
                 reload.mark("commit")
         arena.release_staging()
@@ -183,7 +187,7 @@ class Engine:
     def _announce(self, **changes: str) -> None:
         self.info: dict[str, Any] = self.info | changes
         self.scheduler.weight_version = self.info["weight_version"]
-        self._report(Serving(self.info))
+        self._report(Serving(self.info, asdict(self._chat)))
 
     def _publish(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         description, limits = checkpoint.description, self.backend.limits
@@ -202,6 +206,8 @@ class Engine:
             "max_running_requests": limits.running,
             "max_total_tokens": (limits.pages - 1) * PAGE,
             "weight_bytes": self.backend.arena.live.layout.size,
+            "tokenizer_identity": self.backend.arena.fingerprint.tokenizer,
+            "emulate_w4a4": self._options.emulate_w4a4,
             "execution": self.backend.path,
         }
         self._announce()

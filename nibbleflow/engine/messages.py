@@ -60,6 +60,7 @@ class Serving:
     """Sent when the engine is ready, and again whenever what it serves changes."""
 
     info: dict[str, Any]
+    chat: dict[str, Any]
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ class EngineOptions:
     disable_cuda_graph: bool = False
     disable_radix_cache: bool = False
     staging: Staging = "auto"
+    emulate_w4a4: bool = False
     # Where a reload looks for a model that is not a folder.
     store: str | None = None
     cache_dir: str | None = None

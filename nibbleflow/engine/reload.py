@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from nibbleflow.checkpoint.chat import Chat, read_chat
 from nibbleflow.checkpoint.folder import open_checkpoint, open_partial
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.engine.messages import Reply
@@ -33,6 +34,7 @@ class Reload:
     def __init__(self, command_id: int, order: ReloadOrder, options: EngineOptions) -> None:
         self._command_id, self.order, self._options = command_id, order, options
         self.work: Future[Staged] | None = None
+        self.chat: Chat | None = None  # a partial update keeps the old one
         self._seconds: dict[str, float] = {}
         self._received = self._marked = time.perf_counter()
 
@@ -47,6 +49,7 @@ class Reload:
             self.mark("fetch")
             base = arena.fingerprint.description
             checkpoint = open_partial(folder, base) if self.order.partial else open_checkpoint(folder)
+            self.chat = None if self.order.partial else read_chat(folder)
             self.mark("inspect")
             staged = arena.prepare(checkpoint)
         self.mark("stage")

@@ -1,4 +1,4 @@
-"""The stored record of a release, and its summary."""
+"""The record of a judgement, and of the release that it decided."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -6,8 +6,11 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.gate import Verdict
-from nibbleflow.evaluate.run import Evaluation
+from nibbleflow.evaluate.evaluation import BULKY, Evaluation
+from nibbleflow.evaluate.gate import Outcome, Verdict
+
+Rows = list[tuple[str, str]]
+EVALUATIONS = ("source", "production", "candidate")
 
 
 class Handover(BaseModel):
@@ -19,8 +22,44 @@ class Handover(BaseModel):
     cold_start_reason: str | None = None
 
 
-class Result(BaseModel):
-    format_version: Literal[1] = 1
+class Rival(BaseModel):
+    recipe: str
+    version: str
+    outcome: Outcome
+    accuracy: float
+    kl: float | None
+
+
+class Judgement(BaseModel):
+    verdict: Verdict
+    source: Evaluation
+    candidate: Evaluation
+    production: Evaluation | None = None
+    rivals: list[Rival] = []  # every recipe that was tried, the one put forward first
+    layer_errors: dict[str, list[float]] = {}  # by part of a layer
+    worst_tensors: dict[str, float] = {}
+
+    @property
+    def references(self) -> dict[str, Evaluation]:
+        """By the names that the verdict calls them."""
+        return dict(zip(self.verdict.comparisons, filter(None, (self.source, self.production)), strict=False))
+
+    def brief(self) -> dict[str, Any]:
+        """Without each question's answer."""
+        return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATIONS, BULKY))
+
+    def verdict_rows(self) -> Rows:
+        verdict = self.verdict
+        rows = [("Verdict", verdict.outcome.upper())]
+        rows += [(f"  {check.outcome}", check.reason) for check in verdict.checks]
+        if verdict.divergences:
+            shares = (f"{found.top1.value:.1%} on {kind}" for kind, found in verdict.divergences.items())
+            rows.append(("Same top token", ", ".join(shares)))
+        return rows + ([("Warning", verdict.warning)] if verdict.warning else [])
+
+
+class Result(Judgement):
+    format_version: Literal[1, 2] = 2
     time: datetime
     name: str
     version: str
@@ -31,13 +70,29 @@ class Result(BaseModel):
     source_bytes: int
     candidate_bytes: int
     reload: Handover
-    verdict: Verdict
-    source: Evaluation
-    candidate: Evaluation
+    parameters: dict[str, Any] = {}  # of the release flow
 
-    def brief(self) -> dict[str, Any]:
-        """Without each question's answer."""
-        return self.model_dump(mode="json", exclude={"source": {"answers"}, "candidate": {"answers"}})
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={name: {"probe"} for name in EVALUATIONS})
+
+    def facts(self) -> Rows:
+        handover = self.reload
+        reload = f"none: {handover.cold_start_reason}"
+        if handover.seconds is not None:
+            reload = f"{handover.seconds:.2f} s in place, weights {handover.from_weights} -> "
+            reload += str(self.candidate.weight_version)
+        production = (
+            [("Production", f"{handover.production}, {self.production.score()}")] if self.production else []
+        )
+        return [
+            ("Model", self.model + (f" at {self.commit[:12]}" if self.commit else "")),
+            ("Questions", self.source.questions()),
+            ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.score()}"),
+            *production,
+            ("NVFP4", f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.score()}"),
+            ("Engine", self.candidate.engine),
+            ("Reload", reload),
+        ]
 
 
 class Release(BaseModel):
@@ -45,40 +100,31 @@ class Release(BaseModel):
     promoted: bool
     checkpoint_url: str
     result_url: str
+    report_url: str
 
     def brief(self) -> dict[str, Any]:
         return self.result.brief() | self.model_dump(exclude={"result"})
 
-    def summary(self) -> list[tuple[str, str]]:
-        result, handover = self.result, self.result.reload
-
-        def score(run: Evaluation, size: int) -> str:
-            cut = f", {run.truncated} cut off" if run.truncated else ""
-            return f"{size / 1e6:,.1f} MB, {run.accuracy:.1%} ({run.correct} of {run.total}{cut})"
-
-        reload = f"none: {handover.cold_start_reason}"
-        if handover.seconds is not None:
-            reload = f"{handover.seconds:.2f} s in place, weights {handover.from_weights} -> "
-            reload += str(result.candidate.weight_version)
-        alias = f"{result.name}@{result.alias}"
-        kept = f"stays at {handover.production}" if handover.production else "is not set"
+    def summary(self) -> Rows:
+        result, before = self.result, self.result.reload.production
+        alias, kept = f"{result.name}@{result.alias}", f"stays at {before}" if before else "is not set"
+        others = [
+            ("Also tried", f"{rival.recipe}, {rival.accuracy:.1%}, KL {rival.kl or 0:.3f}: {rival.outcome}")
+            for rival in result.rivals[1:]
+        ]
         return [
-            ("Model", result.model + (f" at {result.commit[:12]}" if result.commit else "")),
-            ("Questions", f"{result.source.dataset}, {result.source.num_shots} shots"),
-            ("Source", score(result.source, result.source_bytes)),
-            ("NVFP4", score(result.candidate, result.candidate_bytes)),
-            ("Engine", result.candidate.engine),
-            ("Reload", reload),
-            ("Verdict", f"{result.verdict.outcome.upper()}: {result.verdict.reason}"),
-            *([("Warning", result.verdict.warning)] if result.verdict.warning else []),
+            *result.verdict_rows(),
+            *result.facts(),
+            *others,
             ("Alias", f"{alias} is now {result.version}" if self.promoted else f"{alias} {kept}"),
             ("Checkpoint", self.checkpoint_url),
             ("Results", self.result_url),
+            ("Report", self.report_url),
         ]
 
 
 class RejectedError(NibbleflowError):
-    """The lifecycle ran and everything is stored, but the candidate failed the gate."""
+    """The lifecycle ran and everything is stored, but the candidate did not pass the gate."""
 
     def __init__(self, release: Release) -> None:
         super().__init__(release)
@@ -87,3 +133,8 @@ class RejectedError(NibbleflowError):
     def __str__(self) -> str:
         result = self.release.result
         return f"{result.name}@{result.version} was not promoted: {result.verdict.reason}."
+
+
+def best_first(rivals: list[Rival]) -> list[Rival]:
+    """By KL, among those that did not fail. Choosing by accuracy would hand the gate the luckiest one."""
+    return sorted(rivals, key=lambda rival: (rival.outcome == "fail", rival.kl is None, rival.kl))

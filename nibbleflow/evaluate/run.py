@@ -1,107 +1,167 @@
-"""Runs an exam against an engine."""
+"""Runs an exam against a server."""
 
 import logging
 import time
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
-from pydantic import BaseModel
+import numpy as np
 from tqdm import tqdm
 
-from nibbleflow.engine.client import EngineClient, describe_path
-from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.datasets import Exam, Problem
-from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
+from nibbleflow.engine.connection import RefusedError
+from nibbleflow.errors import NibbleflowError, UnreachableError
+from nibbleflow.evaluate.evaluation import Answer, Evaluation
+from nibbleflow.evaluate.exam import Exam
+from nibbleflow.evaluate.fidelity import Probe, Reading
+from nibbleflow.evaluate.protocols import Problem, digest
+from nibbleflow.evaluate.servers import Ask, Reply, Server
 
 log = logging.getLogger(__name__)
-PROMPTS_PER_REQUEST, REQUESTS_AT_ONCE = 32, 64
+T = TypeVar("T")
+R = TypeVar("R")
+BATCHED_AT_ONCE, SINGLY_AT_ONCE, TEXTS_AT_ONCE = 2048, 256, 8
+RETRY_SECONDS = (0.5, 2.0, 8.0)
+TEXT_BYTES = 1000
 
 
-class Answer(BaseModel):
-    question: str
-    expected: str
-    given: str | None
-    correct: bool
-    truncated: bool
-    output: str
-
-
-class Evaluation(BaseModel):
-    dataset: str
-    exam: str
-    num_shots: int
-    max_new_tokens: int
-    weight_version: str | None
-    engine: str
-    accuracy: float
-    correct: int
-    total: int
-    invalid: int
-    truncated: int
-    output_tokens: int
-    seconds: float
-    answers: list[Answer]
-
-    def brief(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"answers"})
-
-
-def evaluate(client: EngineClient, exam: Exam, max_new_tokens: int) -> Evaluation:
-    """A request that fails, or weights that change meanwhile, fail the run: neither is scored as wrong."""
-    info, prompts = client.model_info(), exam.prompts()
-    sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, "stop": [NEXT_QUESTION]}
-    batches = [
-        prompts[start : start + PROMPTS_PER_REQUEST] for start in range(0, len(prompts), PROMPTS_PER_REQUEST)
-    ]
-    log.info("Asking %d questions of %s with %d shots", len(prompts), exam.name, len(exam.shots))
-    started, replies = time.perf_counter(), []
-    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE)
-    try:
-        with tqdm(total=len(prompts), desc="Evaluating", disable=None, leave=False) as bar:
-            for batch in pool.map(lambda some: client.generate(some, sampling), batches):
-                replies += batch
-                bar.update(len(batch))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def evaluate(server: Server, exam: Exam, model: str | None = None, parallel: int | None = None) -> Evaluation:
+    """A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point."""
+    protocol, size, weights = exam.protocol, server.batch_size(exam), _Weights(server)
+    parallel = parallel or (BATCHED_AT_ONCE if size > 1 else SINGLY_AT_ONCE)
+    size, trials = min(size, parallel), range(protocol.trials)
+    asks = [Ask(prompt, protocol.seed_for(prompt, trial)) for prompt in exam.prompts() for trial in trials]
+    log.info(
+        "Asking %d questions of %s with %d shots (%s)",
+        len(exam.problems),
+        exam.name,
+        len(exam.shots),
+        protocol,
+    )
+    batches = (asks[start : start + size] for start in range(0, len(asks), size))
+    started, replies = time.perf_counter(), list[Reply]()
+    with tqdm(total=len(asks), desc="Evaluating", disable=None, leave=False) as bar:
+        for batch in _in_parallel(partial(server.ask, exam=exam), batches, parallel // size):
+            replies += batch
+            weights.require_same(reply.weight_version for reply in batch)
+            bar.update(len(batch))
     seconds = time.perf_counter() - started
-    version = info.get("weight_version")
-    answers = [_grade(problem, reply, version) for problem, reply in zip(exam.problems, replies, strict=True)]
+    asked = ((problem, trial) for problem in exam.problems for trial in trials)
+    answers = [_grade(exam, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)]
     correct = sum(answer.correct for answer in answers)
     log.info("%d of %d correct, in %.1f s", correct, len(answers), seconds)
-    return Evaluation(
+    probe = _probe(server, exam, weights, min(parallel, TEXTS_AT_ONCE)) if exam.texts else None
+    weights.require_still_served()
+    median, p95 = np.quantile([reply.seconds for reply in replies], [0.5, 0.95]).round(3).tolist()
+    evaluation = Evaluation(
+        model=model or server.url,
         dataset=exam.name,
         exam=exam.identity,
         num_shots=len(exam.shots),
-        max_new_tokens=max_new_tokens,
-        weight_version=version,
-        engine=describe_path(info),
+        max_new_tokens=exam.max_new_tokens,
+        protocol=protocol,
+        weight_version=weights.version,
+        tokenizer=server.info.get("tokenizer_identity"),
+        engine=server.engine,
         accuracy=correct / len(answers),
         correct=correct,
         total=len(answers),
         invalid=sum(answer.given is None for answer in answers),
         truncated=sum(answer.truncated for answer in answers),
-        output_tokens=sum(reply["meta_info"]["completion_tokens"] for reply in replies),
+        output_tokens=sum(reply.tokens for reply in replies),
         seconds=round(seconds, 3),
+        latency={"median": median, "p95": p95},
         answers=answers,
+        probe=probe,
     )
+    evaluation.interval = (evaluation.estimate.low, evaluation.estimate.high)
+    return evaluation
 
 
-def _grade(problem: Problem, reply: dict[str, Any], version: str | None) -> Answer:
-    meta = reply["meta_info"]
-    if meta["finish_reason"]["type"] == "abort":
-        raise NibbleflowError(
-            "The engine aborted a question, so there is no score. Run the evaluation again."
-        )
-    if meta.get("weight_version") != version:
-        raise NibbleflowError(
-            f"The engine's weights changed in mid-run, from {version} to {meta.get('weight_version')}."
-        )
-    given = extract_answer(reply["text"])
+class _Weights:
+    """The version that the server stated or, if it states none, that its first reply carried."""
+
+    def __init__(self, server: Server) -> None:
+        self._server, self._seen = server, {server.info.get("weight_version")} - {None}
+
+    @property
+    def version(self) -> str | None:
+        return next(iter(self._seen), None)
+
+    def require_same(self, versions: Iterable[str | None]) -> None:
+        for version in versions:
+            if self._seen and version not in self._seen:
+                raise NibbleflowError(
+                    f"The engine's weights changed in mid-run, from {self.version} to {version}."
+                )
+            self._seen = {version}
+
+    def require_still_served(self) -> None:
+        """SGLang keeps its version through a reload that names none, but not its path."""
+        if self._server.info:
+            before, after = (
+                self._server.info["model_path"],
+                _retried(self._server.model_info).get("model_path"),
+            )
+            if before != after:
+                raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
+
+
+def _grade(exam: Exam, problem: Problem, trial: int, ask: Ask, reply: Reply) -> Answer:
+    given, expected = exam.protocol.given(reply.text, reply.truncated), exam.protocol.expected(problem)
     return Answer(
         question=problem.question,
-        expected=str(problem.answer),
+        expected=str(expected),
         given=None if given is None else str(given),
-        correct=given == problem.answer,
-        truncated=meta["finish_reason"]["type"] == "length",
-        output=reply["text"],
+        correct=given is not None and given == expected,
+        truncated=reply.truncated,
+        output=reply.text.encode(errors="replace").decode(),
+        prompt_sha256=digest(ask.prompt),
+        trial=trial,
+        seconds=round(reply.seconds, 3),
     )
+
+
+def _probe(server: Server, exam: Exam, weights: _Weights, parallel: int) -> Probe:
+    probe = Probe(route="generate" if server.info else "openai")
+    room = min(
+        TEXT_BYTES, server.info.get("context_length", TEXT_BYTES + 2) - 2
+    )  # a token has a byte or more
+    log.info("Reading %d texts for fidelity", sum(map(len, exam.texts.values())))
+    try:
+        for kind, whole in exam.texts.items():
+            texts = [text.encode()[:room].decode(errors="ignore") for text in whole]
+            found = list(_in_parallel(server.read, texts, parallel))
+            weights.require_same(version for _, version in found)
+            probe.readings[kind] = [
+                Reading.of(text, some) for text, (some, _) in zip(texts, found, strict=True) if some
+            ]
+    except RefusedError as error:
+        log.warning("No fidelity: %s", error)
+        return Probe(route=probe.route, problem=f"the server cannot score a text ({error})")
+    return probe
+
+
+def _in_parallel(call: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    pool = ThreadPoolExecutor(workers)
+    try:
+        yield from pool.map(lambda item: _retried(partial(call, item)), items)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _retried(call: Callable[[], R]) -> R:
+    pauses = iter(RETRY_SECONDS)
+    while True:
+        try:
+            return call()
+        except UnreachableError as error:
+            if (pause := next(pauses, None)) is None:
+                error.add_note(f"It was tried {len(RETRY_SECONDS) + 1} times, so there is no score.")
+                raise
+            time.sleep(pause)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            raise RefusedError(
+                f"The server's reply is not in the shape of its protocol ({error!r})."
+            ) from None

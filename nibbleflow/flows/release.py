@@ -1,19 +1,13 @@
 """From a 16-bit model to a stored, evaluated and perhaps promoted NVFP4 checkpoint."""
 
-from datetime import UTC, datetime
-from pathlib import Path
-
 from prefect import flow
 
 from nibbleflow import settings
-from nibbleflow.checkpoint.folder import open_checkpoint
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.engine.options import Device
-from nibbleflow.evaluate.gate import check_margin, judge
-from nibbleflow.evaluate.results import RejectedError, Release, Result
-from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes import Recipe
-from nibbleflow.tasks import checkpoints, engines, evaluation, storage
+from nibbleflow.evaluate.protocols import ProtocolName
+from nibbleflow.evaluate.results import RejectedError, Release
+from nibbleflow.tasks import assessment, checkpoints, evaluation, storage
+from nibbleflow.tasks.plan import Plan
 
 
 @flow(name="release", flow_run_name="release-{name}", persist_result=False)
@@ -31,10 +25,23 @@ def release(
     weight_only: bool = False,
     dataset: str = settings.DEFAULT_DATASET,
     shots: str | None = None,
-    num_shots: int = settings.DEFAULT_NUM_SHOTS,
+    num_shots: int | None = None,
     num_questions: int | None = None,
-    max_new_tokens: int = settings.DEFAULT_MAX_NEW_TOKENS,
+    max_new_tokens: int | None = None,
+    protocol: ProtocolName | None = None,
+    thinking: bool | None = None,
+    temperature: float = 0,
+    top_p: float = 1,
+    top_k: int | None = None,
+    seed: int = 0,
+    trials: int = 1,
+    fidelity_texts: int | None = None,
+    other_text: str | None = None,
+    emulate_w4a4: bool = False,
     margin: float = settings.DEFAULT_MARGIN,
+    confidence: float = settings.DEFAULT_CONFIDENCE,
+    max_kl: float = settings.DEFAULT_MAX_KL,
+    max_truncated: float = settings.DEFAULT_MAX_TRUNCATED,
     alias: str = settings.PRODUCTION,
     store: str | None = None,
     device: Device = "auto",
@@ -47,54 +54,40 @@ def release(
         revision: A hub branch, tag or commit.
         cache_dir: The hub cache, if not the standard one.
         offline: Use only what is cached.
-        recipe: gptq, search, max, or modelopt:CONFIG.
+        recipe: gptq, search, max, or modelopt:CONFIG. Of several (with commas), the best is put forward.
         calibration: A file or hf://datasets/OWNER/NAME, if not the built-in text.
         calibration_tokens: Use only the first so many.
         exclude: Modules, globs or re:PATTERNs to keep in 16 bits.
         weight_only: Write no activation scales.
         dataset: gsm8k, gsm8k-platinum, word-problems or a file.
         shots: A file of worked examples, if not GSM8K's train split.
-        num_shots: Worked examples in each prompt.
+        num_shots: Worked examples in each prompt; by default 8.
         num_questions: Ask only the first so many.
-        max_new_tokens: The longest answer.
+        max_new_tokens: The longest answer; by default 512, or 4096 with thinking.
+        protocol: completion (the default), chat or sglang.
+        thinking: Switch a chat template's thinking on or off.
+        temperature: 0 is greedy.
+        top_p: For sampling.
+        top_k: For sampling.
+        seed: For sampling.
+        trials: Samples of each question.
+        fidelity_texts: Texts of each kind on which KL is measured; by default up to 24. 0 judges without KL.
+        other_text: A file of passages to measure KL on, if not the built-in ones.
+        emulate_w4a4: Judge with 4-bit activations, as Blackwell serves them.
         margin: Points of accuracy that the candidate may lose.
+        confidence: Of the gate's one-sided bounds.
+        max_kl: The largest KL divergence from the source, on each kind of text.
+        max_truncated: Points by which the share of cut-off answers may rise.
         alias: The alias to move on a pass.
         store: A folder or s3://BUCKET/PREFIX.
         device: auto, cpu or cuda.
     """
-    # Whatever can be refused cheaply is refused before the download.
-    wanted = Recipe(recipe, tuple(exclude or ()), weight_only)
-    check_margin(margin)
-    hub = HubOptions(revision, Path(cache_dir) if cache_dir else None, offline)
-    text = load_calibration(calibration, calibration_tokens, hub)
-    production = storage.find_production(store, name, alias)
-    exam = evaluation.load_exam(dataset, shots, num_shots, num_questions, hub)
-
-    source = checkpoints.snapshot(model, store, hub)
-    with settings.work_folder() as work:
-        candidate = work / "candidate"
-        manifest = checkpoints.quantize(source, candidate, wanted, text, device)
-        with engines.engine_on(source.path, device) as client:
-            before = evaluation.evaluate(client, exam, max_new_tokens)
-        with engines.engine_on_candidate(candidate, production, device) as (client, handover):
-            after = evaluation.evaluate(client, exam, max_new_tokens, manifest.weight_version)
-        result = Result(
-            time=datetime.now(UTC),
-            name=name,
-            version=manifest.version,
-            alias=alias,
-            model=source.model,
-            commit=source.commit,
-            recipe=recipe,
-            source_bytes=open_checkpoint(source.path).size,
-            candidate_bytes=open_checkpoint(candidate).size,
-            reload=handover,
-            verdict=judge(before, after, margin),
-            source=before,
-            candidate=after,
-        )
-        evidence = storage.store_candidate(store, candidate, manifest, result)
-    outcome = storage.promote_if_passed(store, result, evidence, production)
+    plan = Plan(**locals())
+    base = storage.find_production(plan)
+    exam = evaluation.load_exam(plan)  # whatever can be refused cheaply is refused before the download
+    candidates = checkpoints.make_candidates(plan)
+    results = assessment.assess(plan, exam, candidates, base.version if base else None)
+    outcome = storage.promote_if_passed(plan, *storage.store_results(plan, candidates, results), base)
     if not outcome.promoted:
         raise RejectedError(outcome)
     return outcome

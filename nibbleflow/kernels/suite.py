@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nibbleflow.kernels import activation, norm, rope, routing, sampling
+from nibbleflow.kernels import activation, input_rounding, norm, rope, routing, sampling
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,18 @@ class Kernels:
     gated_silu: Callable[..., torch.Tensor] = activation.gated_silu
     route: Callable[..., routing.Routing] = routing.route
     sample: Callable[..., None] = sampling.sample
+    round_inputs: Callable[..., torch.Tensor] = input_rounding.round_inputs
 
 
 def gpu_kernels() -> Kernels:
-    from nibbleflow.kernels import activation_gpu, norm_gpu, rope_gpu, routing_gpu, sampling_gpu
+    from nibbleflow.kernels import (
+        activation_gpu,
+        input_rounding_gpu,
+        norm_gpu,
+        rope_gpu,
+        routing_gpu,
+        sampling_gpu,
+    )
 
     return Kernels(
         add_norm=norm_gpu.add_norm,
@@ -26,4 +34,5 @@ def gpu_kernels() -> Kernels:
         gated_silu=activation_gpu.gated_silu,
         route=routing_gpu.route,
         sample=sampling_gpu.sample,
+        round_inputs=input_rounding_gpu.round_inputs,
     )

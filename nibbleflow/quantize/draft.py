@@ -1,9 +1,7 @@
 """The unfinished output of a streaming run, from which an interrupted run carries on."""
 
-import fcntl
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from nibbleflow.checkpoint.atomic import require_room, require_vacant
+from nibbleflow.checkpoint.atomic import draft_of, lasting_draft, require_room
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.quantize.report import Report
 
@@ -60,28 +58,13 @@ class Draft:
 @contextmanager
 def open_draft(target: Path, key: str, size: int) -> Iterator[Draft]:
     """Becomes `target` if nothing is raised. It is kept if there is progress that a rerun could use."""
-    require_vacant(target)
-    target = target.resolve()
-    folder = target.with_name(f".{target.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NibbleflowError(f"Another process is writing {target}.") from None
-        try:
-            draft = Draft(folder, key)
-            require_room(target, size - sum(path.stat().st_blocks * 512 for path in folder.iterdir()))
-            yield draft
-        except BaseException as error:
-            if isinstance(error, NibbleflowError) or not (folder / PROGRESS).exists():
-                shutil.rmtree(folder)
-            else:
-                log.info("The same command will carry on from %s", folder)
-            raise
+
+    def has_progress(error: BaseException) -> bool:
+        return not isinstance(error, NibbleflowError) and (draft_of(target) / PROGRESS).exists()
+
+    with lasting_draft(target, has_progress, wait=False) as folder:
+        draft = Draft(folder, key)
+        require_room(target.resolve(), size - sum(path.stat().st_blocks * 512 for path in folder.iterdir()))
+        yield draft
         for path in folder.glob(f"{PROGRESS}*"):
             path.unlink()
-        folder.rename(target)
-    finally:
-        os.close(lock)

@@ -1,6 +1,8 @@
 """quantization_report.json: what quantizing cost each tensor."""
 
+from collections import defaultdict
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import BaseModel
@@ -22,6 +24,19 @@ class Report(BaseModel):
 
     def worst(self, count: int) -> list[TensorError]:
         return sorted(self.tensors, key=lambda entry: -entry.output_error)[:count]
+
+    def by_layer(self) -> dict[str, list[float]]:
+        """The output error of each layer's attention and MLP, with experts weighted by their tokens."""
+        groups: dict[tuple[str, int], list[TensorError]] = defaultdict(list)
+        for entry in self.tensors:
+            part = "attention" if ".self_attn." in entry.module else "MLP"
+            groups[part, int(entry.module.split(".")[2])].append(entry)
+        layers = max((layer + 1 for _, layer in groups), default=0)
+        errors = {f"{part} outputs": [0.0] * layers for part, _ in groups}
+        for (part, layer), entries in groups.items():
+            mean = fmean([entry.output_error for entry in entries], [entry.tokens + 1 for entry in entries])
+            errors[f"{part} outputs"][layer] = round(mean, 5)
+        return errors | ({"hidden states after the layer": self.drift} if self.drift else {})
 
     def unreached_experts(self) -> list[str]:
         idle = (entry.module for entry in self.tensors if not entry.tokens and ".experts." in entry.module)

@@ -3,7 +3,7 @@
 import getpass
 import socket
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -22,11 +22,19 @@ class Move(BaseModel):
     by: str
     reason: str
     evidence: str | None  # the key of the passing result; None for a forced move
+    restores: int | None = None  # for a rollback, the number of the promotion that stands again
+
+
+class Cause(NamedTuple):
+    reason: str
+    evidence: str | None = None
+    restores: int | None = None
 
 
 class Aliases:
     def __init__(self, storage: Storage, name: str) -> None:
         self._storage, self._name, self._root = storage, name, f"models/{check_name(name)}/aliases"
+        self._known: dict[str, Move] = {}  # a move never changes
 
     def names(self) -> list[str]:
         return self._storage.folders(self._root)
@@ -35,11 +43,24 @@ class Aliases:
         entries = self._entries(alias)
         return self._read(alias, entries[-1]) if entries else None
 
+    def before(self, move: Move) -> Move | None:
+        """What stood before the promotion that `move` is, or restores."""
+        number = (move.restores or move.number) - 1
+        return self._read(move.alias, _entry(number)) if number else None
+
     def history(self) -> list[Move]:
         moves = [self._read(alias, entry) for alias in self.names() for entry in self._entries(alias)]
         return sorted(moves, key=lambda move: (move.time, move.number))
 
-    def move(self, alias: str, version: str, base: Move | None, reason: str, evidence: str | None) -> Move:
+    def move(
+        self,
+        alias: str,
+        version: str,
+        base: Move | None,
+        reason: str,
+        evidence: str | None,
+        restores: int | None = None,
+    ) -> Move:
         """Fails if the alias has moved since `base` was read."""
         move = Move(
             alias=check_alias(alias),
@@ -50,8 +71,9 @@ class Aliases:
             by=_who(),
             reason=reason,
             evidence=evidence,
+            restores=restores,
         )
-        key = f"{self._root}/{alias}/{move.number:08}.json"
+        key = f"{self._root}/{alias}/{_entry(move.number)}"
         if not self._storage.create(key, move.model_dump_json(indent=2).encode() + b"\n"):
             raise NibbleflowError(
                 f"Someone else moved {self._name}@{alias} meanwhile, so it was not moved to {version}. "
@@ -66,11 +88,17 @@ class Aliases:
     def _read(self, alias: str, entry: str) -> Move:
         key = f"{self._root}/{alias}/{entry}"
         try:
-            return Move.model_validate_json(self._storage.read(key) or b"")
+            if key not in self._known:
+                self._known[key] = Move.model_validate_json(self._storage.read(key) or b"")
+            return self._known[key]
         except ValidationError as error:
             raise NibbleflowError(
                 f"{self._storage.url(key)} is damaged, or from a later nibbleflow ({summarize(error)})."
             ) from None
+
+
+def _entry(number: int) -> str:
+    return f"{number:08}.json"
 
 
 def _who() -> str:

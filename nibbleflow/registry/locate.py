@@ -11,11 +11,12 @@ from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build
 from nibbleflow.checkpoint.shards import INDEX, shard_names, weight_files
 from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, vet
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.registry.copies import copy_folder
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry
-from nibbleflow.registry.storage import S3_SCHEME, open_storage
+from nibbleflow.registry.storage import S3_SCHEME, Storage, open_storage
 from nibbleflow.registry.transfer import download_checkpoint, download_files
-from nibbleflow.settings import home, work_folder
+from nibbleflow.settings import work_folder
 
 
 def locate(
@@ -57,22 +58,22 @@ def is_bucket(model: str) -> bool:
 def download_partial(url: str, folder: Path) -> Path:
     """A prefix that holds only some of a model's tensors, and perhaps none of its other files."""
     storage = open_storage(url)
-    sizes = storage.files("")
+    sizes = _sizes(storage)
     described = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
     wanted = sorted(sizes.keys() & described | weight_files(sizes))
     if not wanted:
         raise NibbleflowError(f"{url} holds no safetensors file.")
-    download_files(storage, "", {name: sizes[name] for name in wanted}, folder)
+    download_files(storage, {name: sizes[name] for name in wanted}, folder)
     return folder
 
 
 def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) -> Path:
     storage = open_storage(url)
-    if CONFIG not in (sizes := storage.files("")):
+    if CONFIG not in (sizes := _sizes(storage)):
         raise NibbleflowError(f"{url} holds no {CONFIG}. Give the prefix of a model folder.")
     small = {name: sizes[name] for name in (CONFIG, QUANT_CONFIG, INDEX) if name in sizes}
     with TemporaryDirectory() as scratch:
-        download_files(storage, "", small, Path(scratch))
+        download_files(storage, small, Path(scratch))
         try:
             open_whole = vet(Path(scratch), any_architecture)
             wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
@@ -86,7 +87,7 @@ def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) 
             return folder if scratch_folder else _keep(folder, manifest)
         sizes = {name: sizes[name] for name in wanted if name in sizes}
         with new_folder(folder, sum(sizes.values())) as draft:
-            download_files(storage, "", sizes, draft)
+            download_files(storage, sizes, draft)
         try:
             checkpoint = open_whole(folder)
         except CheckpointError as error:
@@ -94,9 +95,13 @@ def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) 
         return folder if scratch_folder else _keep(folder, build_manifest(checkpoint, Provenance()))
 
 
+def _sizes(storage: Storage) -> dict[str, int]:
+    return {name: stored.size for name, stored in storage.files("").items()}
+
+
 def _keep(folder: Path, manifest: Manifest) -> Path:
     """Named by content and replaced file by file, so another process that is using it is not disturbed."""
-    kept = home() / "checkpoints" / f"s3-{manifest.version}"
+    kept = copy_folder(f"s3-{manifest.version}")
     kept.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
         path.replace(kept / path.name)

@@ -1,37 +1,56 @@
 """Immutable versions of named models, with their results and aliases."""
 
-import json
+import hashlib
 import shutil
-from collections.abc import Mapping
-from datetime import UTC, datetime
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
 
-from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, manifest_faults, parse_manifest
-from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
-from nibbleflow.registry.aliases import Aliases, Move
+from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, changed, manifest_faults, parse_manifest
+from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
+from nibbleflow.registry.aliases import Aliases
+from nibbleflow.registry.copies import copy_folder, copy_of
+from nibbleflow.registry.documents import Documents, content_key
+from nibbleflow.registry.marks import DRAFT, PUSHED, UPLOAD, Marks
 from nibbleflow.registry.names import VERSION, check_name
-from nibbleflow.registry.storage import Storage, open_storage
-from nibbleflow.registry.transfer import download_checkpoint, for_each_file
-from nibbleflow.settings import default_store, home
+from nibbleflow.registry.storage import Upload, open_storage
+from nibbleflow.registry.transfer import DAMAGED, Transfer, download_checkpoint, size_faults, transfer
+from nibbleflow.settings import default_store
+
+PARALLEL_READS = 16
+WORTH_COPYING = 1 << 20
 
 
 class Registry:
     def __init__(self, store: str | None = None) -> None:
-        self._storage = open_storage(default_store() if store is None else store)
-        self.url = self._storage.url("")
+        self.storage = open_storage(default_store() if store is None else store)
+        self.url = self.storage.url("")
 
     def names(self) -> list[str]:
-        return self._storage.folders("models")
+        return self.storage.folders("models")
+
+    def require_name(self, name: str) -> None:
+        if not self.storage.folders(model_key(name)):
+            raise NibbleflowError(f"{name} is not in the store {self.url}. See `nibbleflow list`.")
 
     def versions(self, name: str) -> list[Manifest]:
         """A version exists once its manifest does."""
-        begun = filter(VERSION.fullmatch, self._storage.folders(f"models/{check_name(name)}/versions"))
-        return [manifest for version in begun if (manifest := self._manifest(name, version))]
+        begun = filter(VERSION.fullmatch, self.storage.folders(model_key(name, "versions")))
+        with ThreadPoolExecutor(PARALLEL_READS) as pool:
+            return list(filter(None, pool.map(partial(self._manifest, name), begun)))
 
     def aliases(self, name: str) -> Aliases:
-        return Aliases(self._storage, name)
+        return Aliases(self.storage, name)
+
+    def documents(self, name: str, kind: str) -> Documents:
+        return Documents(self.storage, model_key(name, kind))
+
+    def results(self, name: str, version: str) -> Documents:
+        return self.documents(name, f"results/{version}")
+
+    def marks(self, name: str, version: str) -> Marks:
+        return Marks(self.storage, model_key(name, "marks", version))
 
     def resolve(self, name: str, selector: str) -> Manifest:
         """`selector` is a version or an alias."""
@@ -42,90 +61,108 @@ class Registry:
         return manifest
 
     def location(self, name: str, version: str) -> str:
-        return self._storage.url(_version_key(name, version))
+        return self.storage.url(version_key(name, version))
 
-    def push(self, folder: Path, name: str, manifest: Manifest) -> None:
+    def push(self, folder: Path, name: str, manifest: Manifest, resend: bool = False) -> None:
         """`manifest` must be true of `folder`. Pushing a version again mends its stored files."""
-        prefix = _version_key(name, manifest.version)
-        sizes = {file: record.size for file, record in manifest.files.items()}
-        stored = self._storage.local_path(prefix)
-        if stored:
-            sizes = {fault.subject: sizes[fault.subject] for fault in manifest_faults(stored, manifest.files)}
-        for_each_file(lambda file: self._storage.upload(f"{prefix}/{file}", folder / file), sizes, "Pushing")
-        if faults := manifest_faults(stored or folder, {file: manifest.files[file] for file in sizes}):
-            raise CheckpointError(folder, faults, "It changed while it was being pushed. Push it again.")
-        self._storage.create(f"{prefix}/{MANIFEST}", manifest.to_bytes())
+        with self.marks(name, manifest.version).pinned():
+            self._upload(folder, name, manifest, resend)
+            self._seal(name, manifest)
+
+    def upload_draft(self, folder: Path, name: str, manifest: Manifest, resend: bool = False) -> None:
+        """The files alone, which gc leaves for a day or until `end_draft`. `publish` makes them a version."""
+        with (marks := self.marks(name, manifest.version)).pinned():
+            marks.put(DRAFT)
+            self._upload(folder, name, manifest, resend)
+
+    def resume_draft(self, name: str, manifest: Manifest) -> None:
+        """Raises unless the files are all there, with their hashes."""
+        with (marks := self.marks(name, manifest.version)).pinned():
+            marks.put(DRAFT)
+        self.require_whole(name, manifest)
+        if faults := manifest_faults(self.checkout(name, manifest), manifest.files):
+            raise CheckpointError(self.location(name, manifest.version), faults)
+
+    def publish(self, name: str, manifest: Manifest) -> None:
+        with self.marks(name, manifest.version).pinned():
+            self._seal(name, manifest)
+
+    def end_draft(self, name: str, version: str) -> None:
+        self.marks(name, version).remove(DRAFT)
+
+    def require_whole(self, name: str, manifest: Manifest) -> None:
+        """By the files' sizes, which is quick."""
+        if faults := size_faults(self.storage, version_key(name, manifest.version), manifest):
+            raise CheckpointError(self.location(name, manifest.version), faults, DAMAGED)
 
     def pull(self, name: str, manifest: Manifest, out: Path) -> None:
-        download_checkpoint(self._storage, _version_key(name, manifest.version), manifest, out)
+        download_checkpoint(self.storage, version_key(name, manifest.version), manifest, out)
 
     def checkout(self, name: str, manifest: Manifest) -> Path:
         """A folder on this machine that holds the version. Loading it checks it against its manifest."""
-        prefix = _version_key(name, manifest.version)
-        return self._storage.local_path(prefix) or cached_copy(self._storage, prefix, manifest)
+        prefix = version_key(name, manifest.version)
+        return self.storage.local_path(prefix) or copy_of(self.storage, prefix, manifest)
 
-    def add_result(self, name: str, version: str, result: Mapping[str, Any]) -> str:
-        """Returns its key."""
-        key = f"{_results_key(name, version)}/{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{uuid4().hex[:6]}.json"
-        if not self._storage.create(key, json.dumps(result, indent=1).encode() + b"\n"):
-            raise NibbleflowError(f"{self._storage.url(key)} exists already.")
-        return key
+    def keep_as_copy(self, folder: Path, manifest: Manifest) -> None:
+        """Takes a folder that has been uploaded, to save a later checkout its download."""
+        if not self.storage.local_path(""):
+            with suppress(OSError):  # there is a copy already
+                folder.rename(copy_folder(manifest.version))
+        shutil.rmtree(folder, ignore_errors=True)
 
-    def result_url(self, key: str) -> str:
-        return self._storage.url(key)
-
-    def promote(self, name: str, version: str, alias: str, forced_because: str | None = None) -> Move:
-        """Needs the version's latest result to be a pass, or else a reason."""
-        aliases, version = self.aliases(name), self.resolve(name, version).version
-        base = aliases.current(alias)
-        if base and base.version == version:
-            return base
-        if forced_because is not None:
-            if not forced_because.strip():
-                raise UsageError("A forced promotion needs a reason.")
-            return aliases.move(alias, version, base, forced_because, None)
-        if (evidence := self._latest_pass(name, version)) is None:
-            raise NibbleflowError(
-                f"The latest result of {name}@{version} is not a pass, or it has none. "
-                "Release it, or add --force --reason TEXT."
-            )
-        return aliases.move(alias, version, base, "passed the gate", evidence)
-
-    def _latest_pass(self, name: str, version: str) -> str | None:
-        if not (results := self._storage.files(prefix := _results_key(name, version))):
+    def read_file(self, name: str, manifest: Manifest, file: str) -> bytes | None:
+        """None if the version has no such file."""
+        if file not in manifest.files:
             return None
-        key = f"{prefix}/{max(results)}"
-        try:
-            return key if json.loads(self._storage.read(key) or b"")["verdict"]["outcome"] == "pass" else None
-        except (ValueError, KeyError, TypeError):
-            raise NibbleflowError(f"{self._storage.url(key)} is not a readable result.") from None
+        content = self.storage.read(f"{version_key(name, manifest.version)}/{file}") or b""
+        if hashlib.sha256(content).hexdigest() != manifest.files[file].sha256:
+            raise CheckpointError(self.location(name, manifest.version), [changed(file)], DAMAGED)
+        return content
+
+    def _upload(self, folder: Path, name: str, manifest: Manifest, resend: bool) -> None:
+        with transfer("Pushing", manifest.size) as work:
+            send = partial(self._upload_file, folder, name, manifest, resend, work)
+            list(work.files.map(send, sorted(manifest.files, key=lambda file: -manifest.files[file].size)))
+
+    def _upload_file(
+        self, folder: Path, name: str, manifest: Manifest, resend: bool, work: Transfer, file: str
+    ) -> None:
+        storage, record = self.storage, manifest.files[file]
+        key, twin_note = (
+            f"{version_key(name, manifest.version)}/{file}",
+            model_key(name, "files", record.sha256),
+        )
+        may_copy = record.size >= WORTH_COPYING and not storage.local_path("")
+        twin = (storage.read(twin_note) or b"").decode(errors="replace") if may_copy and not resend else ""
+        if not resend and storage.holds(key, record):
+            work.progress(record.size)
+            return
+        if twin and storage.copy(model_key(name, "versions", twin), key, record):
+            work.progress(record.size)
+        else:
+            note = f"{self.marks(name, manifest.version).root}/{UPLOAD}{content_key(file)}"
+            storage.upload(key, Upload(folder / file, record, note, work.parts, work.progress))
+        if may_copy:
+            storage.write(twin_note, f"{manifest.version}/{file}".encode())
+
+    def _seal(self, name: str, manifest: Manifest) -> None:
+        self.require_whole(name, manifest)
+        if not self.storage.create(f"{version_key(name, manifest.version)}/{MANIFEST}", manifest.to_bytes()):
+            self.marks(name, manifest.version).put(PUSHED)  # so that gc counts its age from now
 
     def _manifest(self, name: str, version: str) -> Manifest | None:
-        prefix = _version_key(name, version)
-        if (content := self._storage.read(f"{prefix}/{MANIFEST}")) is None:
+        prefix = version_key(name, version)
+        if (content := self.storage.read(f"{prefix}/{MANIFEST}")) is None:
             return None
-        manifest = parse_manifest(content, self._storage.url(prefix))
+        manifest = parse_manifest(content, self.storage.url(prefix))
         if manifest.version != version:
-            raise NibbleflowError(f"The manifest in {self._storage.url(prefix)} describes another version.")
+            raise CheckpointError(self.storage.url(prefix), [Fault(MANIFEST, "describes another version")])
         return manifest
 
 
-def cached_copy(storage: Storage, prefix: str, manifest: Manifest) -> Path:
-    folder = home() / "checkpoints" / manifest.version
-    if folder.exists() and manifest_faults(folder, manifest.files):
-        shutil.rmtree(folder, ignore_errors=True)
-    if not folder.exists():
-        try:
-            download_checkpoint(storage, prefix, manifest, folder)
-        except (OSError, UsageError):
-            if not (folder / MANIFEST).is_file():  # or else another process got there first
-                raise
-    return folder
+def model_key(name: str, *parts: str) -> str:
+    return "/".join(["models", check_name(name), *parts])
 
 
-def _version_key(name: str, version: str) -> str:
-    return f"models/{check_name(name)}/versions/{version}"
-
-
-def _results_key(name: str, version: str) -> str:
-    return f"models/{check_name(name)}/results/{version}"
+def version_key(name: str, version: str) -> str:
+    return model_key(name, "versions", version)

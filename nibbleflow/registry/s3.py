@@ -1,28 +1,42 @@
 """Storage in an S3 bucket. Endpoint, region and keys come from boto3's usual settings."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import boto3
-from boto3.exceptions import Boto3Error
+from boto3.exceptions import Boto3Error, RetriesExceededError
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
+from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
-from nibbleflow.registry.storage import S3_SCHEME
+from nibbleflow.registry.s3_upload import HASH_FIELD, ObjectUpload, code_of
+from nibbleflow.registry.storage import S3_SCHEME, Stored, Upload
 
+ATTEMPTS = 5
 TRANSFER = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=8)
-CLIENT = Config(retries={"mode": "standard", "max_attempts": 4}, max_pool_connections=32, connect_timeout=10)
-LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
+COPY = TransferConfig(multipart_threshold=4 << 30, multipart_chunksize=512 << 20)
+CLIENT = Config(
+    retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
+    max_pool_connections=32,
+    connect_timeout=10,
+    s3={"payload_signing_enabled": False},  # each part carries a signed checksum instead
+)
+BROKEN_OFF = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, exceptions.ReadTimeoutError)
+NO_ANSWER = (exceptions.ConnectionError, exceptions.HTTPClientError, RetriesExceededError, *BROKEN_OFF)
+ABSENT = ("404", "NoSuchKey")
 
 
 class S3Storage:
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location[len(S3_SCHEME) :].partition("/")
         self._prefix = [part for part in prefix.split("/") if part]
+        if "@" in self._bucket:
+            raise UsageError("An s3:// address cannot hold keys. Give them in the AWS_* variables.")
         if not self._bucket or {".", ".."} & {*self._prefix}:
             raise UsageError(f"{location!r} is not of the form s3://BUCKET/PREFIX.")
         with self._errors(""):
@@ -35,45 +49,103 @@ class S3Storage:
         return None
 
     def read(self, key: str) -> bytes | None:
+        with self._errors(key), suppress(self._client.exceptions.NoSuchKey):
+            return self._get(key)
+        return None
+
+    def read_range(self, key: str, start: int, length: int) -> bytes:
         with self._errors(key):
-            try:
-                return self._client.get_object(Bucket=self._bucket, Key=self._key(key))["Body"].read()
-            except self._client.exceptions.NoSuchKey:
-                return None
+            return self._get(key, Range=f"bytes={start}-{start + length - 1}")
 
     def create(self, key: str, content: bytes) -> bool:
+        for attempt in range(ATTEMPTS):
+            with self._errors(key):
+                try:
+                    self._client.put_object(**self._at(key), Body=content, IfNoneMatch="*")
+                    return True
+                except exceptions.ClientError as error:
+                    if code_of(error) == "PreconditionFailed":
+                        # A retry after a lost reply loses to its own first attempt.
+                        was_retried = attempt or error.response["ResponseMetadata"].get("RetryAttempts")
+                        return bool(was_retried) and self.read(key) == content
+                    if code_of(error) != "ConditionalRequestConflict":  # which has no winner yet
+                        raise
+            time.sleep(0.1 * 2**attempt)
+        raise UnreachableError(f"S3 kept reporting another write to {self.url(key)}.")
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._errors(key):
+            self._client.put_object(**self._at(key), Body=content)
+
+    def delete(self, key: str) -> None:
+        with self._errors(key):
+            self._client.delete_object(**self._at(key))
+
+    def holds(self, key: str, record: FileRecord) -> bool:
         with self._errors(key):
             try:
-                self._client.put_object(
-                    Bucket=self._bucket, Key=self._key(key), Body=content, IfNoneMatch="*"
-                )
+                head = self._client.head_object(**self._at(key))
             except exceptions.ClientError as error:
-                if error.response["Error"]["Code"] not in LOST_RACE:
+                if code_of(error) not in ABSENT:
                     raise
-                # A retry after a lost reply loses to its own first attempt.
-                return (
-                    error.response["ResponseMetadata"].get("RetryAttempts", 0) > 0
-                    and self.read(key) == content
-                )
-        return True
+                return False
+        noted = {name.lower(): value for name, value in head["Metadata"].items()}
+        return (head["ContentLength"], noted.get(HASH_FIELD)) == (record.size, record.xxh3)
 
-    def upload(self, key: str, path: Path) -> None:
+    def upload(self, key: str, upload: Upload) -> None:
         with self._errors(key):
-            self._client.upload_file(str(path), self._bucket, self._key(key), Config=TRANSFER)
+            ObjectUpload(self._client, self._at(key), self, upload).run(
+                lambda: self.holds(key, upload.record)
+            )
+
+    def abandon_upload(self, note: str) -> None:
+        if content := self.read(note):
+            key, _, upload_id = content.decode().rpartition("\n")
+            with self._errors(note), suppress(self._client.exceptions.NoSuchUpload):
+                self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload_id)
+        self.delete(note)
+
+    def copy(self, source: str, key: str, record: FileRecord) -> bool:
+        if not self.holds(source, record):
+            return False
+        noted = {"Metadata": {HASH_FIELD: record.xxh3}, "MetadataDirective": "REPLACE"}
+        try:
+            with self._errors(key):
+                self._client.copy(self._at(source), **self._at(key), ExtraArgs=noted, Config=COPY)
+        except NibbleflowError:
+            if self.holds(source, record):  # or else gc took it meanwhile
+                raise
+            return False
+        return True
 
     def download(self, key: str, path: Path) -> None:
         with self._errors(key):
             self._client.download_file(self._bucket, self._key(key), str(path), Config=TRANSFER)
 
-    def files(self, prefix: str) -> dict[str, int]:
-        found = ((entry["Key"].rpartition("/")[2], entry["Size"]) for entry in self._list(prefix, "Contents"))
-        return {name: size for name, size in found if name and not name.startswith(".")}
+    def files(self, prefix: str, hidden: bool = False) -> dict[str, Stored]:
+        named = {entry["Key"].rpartition("/")[2]: entry for entry in self._list(prefix, "Contents")}
+        return {
+            name: Stored(entry["Size"], entry["LastModified"].timestamp())
+            for name, entry in named.items()
+            if name and (hidden or not name.startswith("."))
+        }
 
     def folders(self, prefix: str) -> list[str]:
         return [entry["Prefix"].split("/")[-2] for entry in self._list(prefix, "CommonPrefixes")]
 
     def _key(self, key: str) -> str:
         return "/".join([*self._prefix, key] if key else self._prefix)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._key(key)}
+
+    def _get(self, key: str, **more: str) -> bytes:
+        """boto3 retries a request, but not a body that breaks off."""
+        for _ in range(ATTEMPTS - 1):
+            body = self._client.get_object(**self._at(key), **more)["Body"]
+            with suppress(*BROKEN_OFF):
+                return body.read()
+        return self._client.get_object(**self._at(key), **more)["Body"].read()
 
     def _list(self, prefix: str, section: str) -> list[dict[str, Any]]:
         with self._errors(prefix):
@@ -89,7 +161,9 @@ class S3Storage:
         except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error) as error:
             response = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if status >= 500 or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
+            if status == 507:
+                raise NibbleflowError(f"S3 has no room for {self.url(key)}: {error}") from None
+            if status >= 500 or status == 429 or isinstance(error, NO_ANSWER):
                 raise UnreachableError(f"S3 did not answer for {self.url(key)}: {error}") from None
             raise NibbleflowError(
                 f"S3 failed for {self.url(key)}: {error}. Check the bucket, the keys and AWS_ENDPOINT_URL."

@@ -1,17 +1,17 @@
-"""Starting engines and reloading them."""
+"""One engine at a time, reloaded where that is possible and started where it is not."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Self
 
+from nibbleflow.checkpoint.description import describe
+from nibbleflow.checkpoint.formats import W4A4
 from nibbleflow.engine.client import EngineClient, Reloaded
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.options import Device
-from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.results import Handover
 from nibbleflow.tasks.policy import stage
-from nibbleflow.tasks.storage import Production
 
 log = logging.getLogger(__name__)
 
@@ -25,39 +25,53 @@ def launch(engine: EngineProcess) -> EngineClient:
 def reload(client: EngineClient, folder: Path) -> Reloaded | str:
     """Or the reason why a restart is needed, which is no failure."""
     try:
-        return client.reload(str(folder.absolute()))
+        return client.reload(folder)
     except RestartNeededError as error:
         return str(error).splitlines()[0].rpartition("engine, ")[2].rstrip(".")
 
 
-@contextmanager
-def engine_on(folder: Path, device: Device) -> Iterator[EngineClient]:
-    """The flow owns the process, not the task: a cancelled task's clean-up may never run."""
-    with EngineProcess(folder, device) as engine:
-        yield launch(engine)
+class Engine:
+    """The flow owns the process, not a task: a cancelled task's clean-up may never run."""
 
+    def __init__(self, device: Device, emulate_w4a4: bool) -> None:
+        self._device, self._emulate = device, emulate_w4a4
+        self._process: EngineProcess | None = None
+        self._flags: list[str] = []
+        self.folder: Path | None = None
 
-@contextmanager
-def engine_on_candidate(
-    candidate: Path, production: Production | None, device: Device
-) -> Iterator[tuple[EngineClient, Handover]]:
-    """Takes the candidate in as a production server would: by a reload, where there is anything to reload."""
-    handover = Handover(cold_start_reason="a first release starts on the candidate")
-    with ExitStack() as engines:
-        if production:
-            handover = Handover(production=production.move.version)
-            try:
-                client = engines.enter_context(engine_on(production.folder(), device))
-            except NibbleflowError as error:  # a damaged production must not block its own replacement
-                handover.cold_start_reason = f"production cannot be served. {error}"
-            else:
-                before = client.model_info()["weight_version"]
-                if isinstance(outcome := reload(client, candidate), Reloaded):
-                    handover.from_weights, handover.seconds = before, round(outcome.seconds, 3)
-                else:
-                    handover.cold_start_reason = outcome
-        if handover.seconds is None:
-            log.info("No reload: %s", handover.cold_start_reason)
-            engines.close()
-            client = engines.enter_context(engine_on(candidate, device))
-        yield client, handover
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def url(self) -> str:
+        assert self._process is not None
+        return self._process.url
+
+    def serve(self, folder: Path, why_cold: str = "no engine was running") -> Handover:
+        """Activations are emulated, if that was asked for, in checkpoints that have scales for them."""
+        flags = ["--emulate-w4a4"] if self._emulate and describe(folder).format == W4A4 else []
+        if self._process and flags != self._flags:
+            why_cold = "restart needed: only one of the two has activation scales"
+        elif self._process:
+            before = self._process.client.model_info()["weight_version"]
+            if isinstance(outcome := reload(self._process.client, folder), Reloaded):
+                self.folder = folder
+                return Handover(from_weights=before, seconds=round(outcome.seconds, 3))
+            log.info("No reload: %s", why_cold := outcome)
+        self.stop()
+        self._process, self._flags = EngineProcess(folder, self._device, flags), flags
+        try:
+            launch(self._process)
+        except BaseException:
+            self.stop()
+            raise
+        self.folder = folder
+        return Handover(cold_start_reason=why_cold)
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.stop()
+        self._process = self.folder = None

@@ -1,25 +1,100 @@
-"""Getting the questions and asking them."""
+"""Getting the questions, asking them, and remembering the answers by what was asked of what."""
 
-from nibbleflow.checkpoint.hub import HubOptions
-from nibbleflow.engine.client import EngineClient
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from nibbleflow import __version__
+from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate import datasets, run
+from nibbleflow.evaluate import run
+from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.exam import Exam
+from nibbleflow.evaluate.servers import Server
+from nibbleflow.registry.documents import content_key
+from nibbleflow.registry.locate import locate
+from nibbleflow.tasks.plan import Plan, Source
 from nibbleflow.tasks.policy import stage
+
+log = logging.getLogger(__name__)
+
+
+class Subject(NamedTuple):
+    """A model to evaluate. It is fetched only if it has to be."""
+
+    label: str
+    version: str
+    weight_version: str
+    is_quantized: bool
+    fetch: Callable[[], Path]
+
+    @classmethod
+    def stored(cls, plan: Plan, manifest: Manifest) -> "Subject":
+        label = f"{plan.name}@{manifest.version}"
+        return cls(label, manifest.version, manifest.weight_version, True, lambda: checkout(plan, manifest))
+
+    @classmethod
+    def source(cls, plan: Plan, source: Source) -> "Subject":
+        return cls(
+            source.model,
+            source.version,
+            source.weight_version,
+            False,
+            lambda: source.folder or fetch(plan, source),
+        )
 
 
 @stage("load questions", retry=True)
-def load_exam(
-    dataset: str, shots: str | None, num_shots: int, num_questions: int | None, hub: HubOptions
-) -> datasets.Exam:
-    return datasets.load_exam(dataset, shots, num_shots, num_questions, hub)
+def load_exam(plan: Plan) -> Exam:
+    return plan.load(plan.hub)
+
+
+@stage("read manifest", retry=True)
+def resolve(plan: Plan, version: str) -> Manifest:
+    return plan.registry.resolve(plan.name, version)
+
+
+@stage("read file", retry=True)
+def read_file(plan: Plan, manifest: Manifest, file: str) -> bytes | None:
+    return plan.registry.read_file(plan.name, manifest, file)
+
+
+@stage("pull", retry=True)
+def checkout(plan: Plan, manifest: Manifest) -> Path:
+    return plan.registry.checkout(plan.name, manifest)
+
+
+@stage("snapshot", retry=True)
+def fetch(plan: Plan, source: Source) -> Path:
+    return locate(source.model, plan.store, plan.model_copy(update={"revision": source.commit}).hub).path
 
 
 @stage("evaluate")
-def evaluate(
-    client: EngineClient, exam: datasets.Exam, max_new_tokens: int, weight_version: str | None = None
-) -> run.Evaluation:
-    """With `weight_version`, the score is proved to be that of these very weights."""
-    evaluation = run.evaluate(client, exam, max_new_tokens)
-    if weight_version not in (None, evaluation.weight_version):
-        raise NibbleflowError(f"The engine served weights {evaluation.weight_version}, not {weight_version}.")
-    return evaluation
+def evaluate(url: str, exam: Exam, label: str, weight_version: str) -> Evaluation:
+    """The score is proved to be that of these very weights."""
+    with Server(url) as server:
+        if (served := server.info["weight_version"]) != weight_version:
+            raise NibbleflowError(f"The engine serves the weights {served}, not {label}'s {weight_version}.")
+        return run.evaluate(server, exam, label)
+
+
+def evaluation_key(plan: Plan, exam: Exam, subject: Subject) -> str:
+    """Another kind of device rounds differently, so its answers are not reused."""
+    from nibbleflow.engine.backend import device_kind  # imports torch
+
+    emulated = plan.emulate_w4a4 and subject.is_quantized
+    rest = content_key(exam.conditions, exam.texts, emulated, device_kind(plan.device), __version__)
+    return f"{subject.version}/{rest}"
+
+
+@stage("find evaluation", retry=True)
+def recall(plan: Plan, key: str) -> Evaluation | None:
+    if found := plan.registry.documents(plan.name, "evaluations").recall(key, Evaluation):
+        log.info("Reusing the evaluation of %s", found.model)
+    return found
+
+
+@stage("store evaluation", retry=True)
+def remember(plan: Plan, key: str, evaluation: Evaluation) -> None:
+    plan.registry.documents(plan.name, "evaluations").write(key, evaluation)

@@ -1,58 +1,50 @@
 """Reading what is in production, and storing and promoting a candidate."""
 
-import re
-from dataclasses import dataclass
-from pathlib import Path
-
-from prefect.artifacts import create_table_artifact
-
-from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.evaluate.report import report_page
 from nibbleflow.evaluate.results import Release, Result
-from nibbleflow.registry.aliases import Move
-from nibbleflow.registry.registry import Registry
+from nibbleflow.registry import promotion
+from nibbleflow.registry.aliases import Cause, Move
+from nibbleflow.registry.documents import fresh_key
+from nibbleflow.tasks.artifacts import publish_summary
+from nibbleflow.tasks.plan import Candidates, Plan
 from nibbleflow.tasks.policy import stage
 
 
-@dataclass(frozen=True)
-class Production:
-    store: str | None
-    name: str
-    move: Move
-
-    def folder(self) -> Path:
-        registry = Registry(self.store)
-        return registry.checkout(self.name, registry.resolve(self.name, self.move.version))
-
-
 @stage("find production", retry=True)
-def find_production(store: str | None, name: str, alias: str) -> Production | None:
-    move = Registry(store).aliases(name).current(alias)
-    return Production(store, name, move) if move else None
+def find_production(plan: Plan) -> Move | None:
+    return plan.registry.aliases(plan.name).current(plan.alias)
 
 
 @stage("store", retry=True)
-def store_candidate(store: str | None, folder: Path, manifest: Manifest, result: Result) -> str:
-    """Returns the result's key."""
-    registry = Registry(store)
-    registry.push(folder, result.name, manifest.model_copy(update={"results": result.brief()}))
-    return registry.add_result(result.name, result.version, result.model_dump(mode="json"))
+def store_results(plan: Plan, candidates: Candidates, results: list[Result]) -> tuple[str, str]:
+    """Makes each candidate a version. Returns the first one's version, and the name of its result."""
+    registry, name = plan.registry, fresh_key()
+    manifests = {manifest.version: manifest for manifest in candidates.manifests}
+    for result in results:
+        kept = registry.results(plan.name, result.version)
+        kept.write_page(name, report_page(result, f"{plan.name}@{result.version}", result.facts()))
+        kept.write(name, result.stored())
+        registry.publish(plan.name, manifests[result.version].model_copy(update={"results": result.brief()}))
+    return results[0].version, name
 
 
-@stage("promote")
-def promote_if_passed(
-    store: str | None, result: Result, evidence: str, production: Production | None
-) -> Release:
+@stage("promote", retry=True)
+def promote_if_passed(plan: Plan, version: str, result_name: str, base: Move | None) -> Release:
     """The alias moves only from where it stood when the release began."""
-    registry, passed = Registry(store), result.verdict.outcome == "pass"
-    aliases, base = registry.aliases(result.name), production.move if production else None
-    if passed and not (base and base.version == result.version and aliases.current(result.alias) == base):
-        aliases.move(result.alias, result.version, base, result.verdict.reason, evidence)
+    registry = plan.registry
+    kept = registry.results(plan.name, version)
+    result = kept.require(result_name, Result)
+    if passed := result.verdict.outcome == "pass":
+        cause = Cause(result.verdict.reason, f"{kept.root}/{result_name}.json")
+        promotion.move(registry, plan.name, plan.alias, version, base, cause)
+    for rival in result.rivals:
+        registry.end_draft(plan.name, rival.version)
     release = Release(
         result=result,
         promoted=passed,
-        checkpoint_url=registry.location(result.name, result.version),
-        result_url=registry.result_url(evidence),
+        checkpoint_url=registry.location(plan.name, version),
+        result_url=kept.url(f"{result_name}.json"),
+        report_url=kept.url(f"{result_name}.html"),
     )
-    rows = [{"item": label, "value": value} for label, value in release.summary()]
-    create_table_artifact(rows, key=re.sub("[^a-z0-9]", "-", f"release-{result.name}".lower()))
+    publish_summary(f"release-{plan.name}", result.verdict, release.summary())
     return release

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.checkpoint.formats import INPUT_SCALE
 from nibbleflow.kernels.attention import Attend
+from nibbleflow.kernels.input_rounding import RoundedInputs
 from nibbleflow.kernels.product import Matrix, scores
 from nibbleflow.kernels.rope import HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels
@@ -31,13 +33,20 @@ class Parts(NamedTuple):
     kernels: Kernels
 
 
+def _matrix(parts: Parts, name: str) -> Matrix:
+    """The arena holds activation scales only where 4-bit activations are emulated."""
+    if (scales := parts.tensors.get(f"{name}.{INPUT_SCALE}")) is None:
+        return parts.matrix(name)
+    return RoundedInputs(parts.matrix(name), scales, parts.kernels.round_inputs)
+
+
 class Layer:
     def __init__(self, parts: Parts, index: int) -> None:
         self.kernels, self.experts = parts.kernels, parts.model.experts_in(index)
         self.attention_norm = parts.tensors[f"{index}.attention_norm"]
         self.mlp_norm = parts.tensors[f"{index}.mlp_norm"]
         self.qkv, self.output, self.gate_up, self.down = (
-            parts.matrix(f"{index}.{name}") for name in ("qkv", "output", "gate_up", "down")
+            _matrix(parts, f"{index}.{name}") for name in ("qkv", "output", "gate_up", "down")
         )
         qkv_bias, qk_norm, self.output_bias, self.router = (
             parts.tensors.get(f"{index}.{name}") for name in ("qkv_bias", "qk_norm", "output_bias", "router")

@@ -1,6 +1,5 @@
 """The HTTP routes, which follow SGLang's."""
 
-import asyncio
 import secrets
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
@@ -9,10 +8,10 @@ from starlette.exceptions import HTTPException as StarletteHTTPException
 
 from nibbleflow import __version__
 from nibbleflow.engine.server.control import control_routes
-from nibbleflow.engine.server.generation import NOT_FINITE, Generation
-from nibbleflow.engine.server.intake import take_in
 from nibbleflow.engine.server.link import EngineDownError, Link
+from nibbleflow.engine.server.openai import openai_routes
 from nibbleflow.engine.server.replies import error_reply, json_reply
+from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import UsageError
@@ -21,16 +20,10 @@ from nibbleflow.errors import UsageError
 def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_control: bool) -> FastAPI:
     app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
 
+    generator = Generator(link, detokenizer)
+
     async def generate(body: GenerateBody, request: Request) -> Response:
-        generations, as_list = await link.admit(take_in(body, link.serving(), detokenizer, link.ids))
-        watcher = asyncio.create_task(_abort_on_disconnect(request, link, generations))
-        try:
-            await asyncio.gather(*(generation.done for generation in generations))
-        finally:
-            watcher.cancel()
-            link.abort(generations)
-        if any(generation.failed for generation in generations):
-            return error_reply(500, NOT_FINITE)
+        generations, as_list = await generator.run(body, request)
         replies = [generation.reply() for generation in generations]
         return json_reply(replies if as_list else replies[0])
 
@@ -56,15 +49,10 @@ def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_
     app.add_api_route("/health", health)
     for route in ("/get_model_info", "/model_info"):
         app.add_api_route(route, model_info)
+    app.include_router(openai_routes(generator))
     app.include_router(control_routes(link), dependencies=[Depends(require_admin)])
     _explain_errors(app)
     return app
-
-
-async def _abort_on_disconnect(request: Request, link: Link, generations: list[Generation]) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    link.abort(generations)
 
 
 def _explain_errors(app: FastAPI) -> None:
@@ -105,4 +93,5 @@ def _is_type_name(part: str) -> bool:
         "constrained-int",
         "constrained-str",
         "SamplingParams",
+        "sampling",  # where the OpenAI routes gather those
     )

@@ -18,10 +18,14 @@ SEED_STRIDE = 0xD1B54A32D192ED03
 
 
 async def take_in(
-    body: GenerateBody, info: Mapping[str, Any], detokenizer: Detokenizer, ids: Iterator[int]
+    body: GenerateBody,
+    info: Mapping[str, Any],
+    detokenizer: Detokenizer,
+    ids: Iterator[int],
+    add_special_tokens: bool,
 ) -> tuple[list[Generation], bool]:
     """The generations, and whether the reply is a list. Raises UsageError before anything has begun."""
-    prompts, is_batch = await _prompts(body, info["context_length"], detokenizer)
+    prompts, is_batch = await _prompts(body, info["context_length"], detokenizer, add_special_tokens)
 
     def each(name: str, value: T | list[T]) -> list[T]:
         if not isinstance(value, list):
@@ -87,7 +91,7 @@ async def take_in(
 
 
 async def _prompts(
-    body: GenerateBody, context: int, detokenizer: Detokenizer
+    body: GenerateBody, context: int, detokenizer: Detokenizer, add_special_tokens: bool
 ) -> tuple[list[list[int]], bool]:
     given: Any = body.input_ids if body.text is None else body.text
     if (body.text is None) == (body.input_ids is None):
@@ -103,7 +107,9 @@ async def _prompts(
     if (longest := max(map(len, prompts))) > context * MAX_CHARACTERS_PER_TOKEN:
         raise UsageError(f"A prompt of {longest} characters is longer than the context of {context} tokens.")
     try:
-        encoded = await asyncio.to_thread(detokenizer.tokenizer.encode_batch_fast, prompts)
+        encoded = await asyncio.to_thread(
+            detokenizer.tokenizer.encode_batch_fast, prompts, add_special_tokens=add_special_tokens
+        )
     except (TypeError, UnicodeError):
         raise UsageError("text is not valid Unicode.") from None
     return [encoding.ids for encoding in encoded], is_batch

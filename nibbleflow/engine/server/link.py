@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterable
 from itertools import count
 from typing import Any
 
+from nibbleflow.checkpoint.chat import Chat
 from nibbleflow.engine import messages
 from nibbleflow.engine.messages import Abort, Command, Finished, Order, Reply, Report
 from nibbleflow.engine.server.generation import Generation
@@ -19,6 +20,7 @@ class Link(asyncio.Protocol):
     def __init__(self) -> None:
         self.ids = count()
         self.info: dict[str, Any] | None = None
+        self.chat = Chat()
         self.ready = asyncio.Event()
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._decoder = messages.Decoder()
@@ -115,7 +117,7 @@ class Link(asyncio.Protocol):
             case Reply():
                 _resolve(self._commands.pop(report.id), report)
             case messages.Serving():
-                self.info = report.info
+                self.info, self.chat = report.info, Chat(**report.chat)
                 self.ready.set()
             case messages.Broken():
                 self.fail(report.message)

@@ -44,7 +44,7 @@ class Arena:
 
     def load(self, checkpoint: Checkpoint) -> str:
         """The first load: there are no old weights to protect, so it packs straight into the arena."""
-        self.fingerprint = Fingerprint(checkpoint)
+        self.fingerprint = Fingerprint(checkpoint, self.live.layout.rounds_inputs)
         with self._beside_serving():
             self._identity = self._packer.pack(checkpoint, self.live)
             self._sums = self._stripe_sums(self.live)

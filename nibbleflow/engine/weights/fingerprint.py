@@ -9,9 +9,9 @@ from nibbleflow.errors import RestartNeededError
 
 
 class Fingerprint:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.description = checkpoint.description
-        self._tokenizer = tokenizer_identity(checkpoint.folder)
+    def __init__(self, checkpoint: Checkpoint, needs_input_scales: bool) -> None:
+        self.description, self._needs_input_scales = checkpoint.description, needs_input_scales
+        self.tokenizer = tokenizer_identity(checkpoint.folder)
 
     def require_match(self, checkpoint: Checkpoint) -> None:
         ours, theirs = self.description, checkpoint.description
@@ -21,12 +21,13 @@ class Fingerprint:
             if (old := getattr(ours.architecture, field.name))
             != (new := getattr(theirs.architecture, field.name))
         ]
-        if bool(ours.quantization) != bool(theirs.quantization):
+        lacks_scales = self._needs_input_scales and ours.format != theirs.format
+        if lacks_scales or bool(ours.quantization) != bool(theirs.quantization):
             differences.append(f"its format is {theirs.format}, not {ours.format}")
         elif not differences and (modules := ours.packed_modules ^ theirs.packed_modules):
             differences.append(f"other modules are quantized, such as {min(modules)}")
         keeps_tokenizer = checkpoint.partial and not (checkpoint.folder / TOKENIZER).exists()
-        if not keeps_tokenizer and tokenizer_identity(checkpoint.folder) != self._tokenizer:
+        if not keeps_tokenizer and tokenizer_identity(checkpoint.folder) != self.tokenizer:
             differences.append("its tokenizer differs")
         if differences:
             raise RestartNeededError(

@@ -1,12 +1,15 @@
 """Where each runtime tensor lies in the arena. This depends on the configuration alone, never on values."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from nibbleflow.checkpoint.description import Description
+from nibbleflow.checkpoint.formats import INPUT_SCALE
 from nibbleflow.checkpoint.parameters import Parameter, parameters
+from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 
 ALIGNMENT = 256
@@ -24,14 +27,18 @@ class Slot(NamedTuple):
 
 
 class Layout:
-    def __init__(self, description: Description, dtype: torch.dtype, keep_packed: bool) -> None:
+    def __init__(
+        self, description: Description, dtype: torch.dtype, keep_packed: bool, rounds_inputs: bool = False
+    ) -> None:
         """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
-        self.dtype = dtype
+        self.dtype, self.rounds_inputs = dtype, rounds_inputs
         self.parameters = parameters(description.architecture)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}
         self.widened: list[str] = []  # stored at least partly in 4 bits, but held unpacked
         self._end, stored_packed = 0, description.packed_modules
+        if rounds_inputs:
+            self.parameters = list(_with_input_scales(description))
         for parameter in self.parameters:
             flags = {parameter.quantizable and module in stored_packed for module, _ in parameter.modules()}
             storable = (
@@ -43,7 +50,8 @@ class Layout:
             if True in flags:
                 self.widened.append(parameter.name)
             shape = (parameter.experts, parameter.rows, parameter.columns)
-            self._add(parameter.name, dtype, tuple(size for size in shape if size))
+            kind = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
+            self._add(parameter.name, kind, tuple(size for size in shape if size))
         self.size = -(-self._end // STRIPE) * STRIPE
 
     def _add_packed(self, parameter: Parameter) -> None:
@@ -58,6 +66,25 @@ class Layout:
     def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
         self.slots[name] = slot = Slot(dtype, shape, -(-self._end // ALIGNMENT) * ALIGNMENT)
         self._end = slot.end
+
+
+def _with_input_scales(description: Description) -> Iterator[Parameter]:
+    if not (description.quantization and description.quantization.has_input_scales):
+        raise UnsupportedError(
+            f"--emulate-w4a4 needs NVFP4 with activation scales, and this checkpoint is {description.format}."
+        )
+    for parameter in parameters(description.architecture):
+        yield parameter
+        packed = {module: module in description.packed_modules for module, _ in parameter.modules()}
+        if not (parameter.quantizable and any(packed.values())):
+            continue
+        if not all(packed.values()):
+            raise UnsupportedError(
+                f"--emulate-w4a4 needs whole matrices in 4 bits, and {min(packed, key=packed.__getitem__)} "
+                "is excluded from a group that is multiplied as one."
+            )
+        parts = tuple((part, 1) for part, _ in parameter.parts)
+        yield Parameter(f"{parameter.name}.{INPUT_SCALE}", parts, None, parameter.experts, INPUT_SCALE)
 
 
 class Image:

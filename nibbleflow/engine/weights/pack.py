@@ -96,6 +96,7 @@ class _Writer:
                 values = dequantize(self._packed(source, raw))
             else:
                 values = self._checked(source.stacks, parameter.suffix, raw)
+                values = values if parameter.columns else values.view(len(values), -1)  # scalars too
             if isinstance(source.experts, slice):  # straight into pinned staging, without a second copy
                 target[source.experts, source.rows].copy_(values.to(slot.dtype))
             else:

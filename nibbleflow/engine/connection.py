@@ -1,0 +1,81 @@
+"""JSON over HTTP to an inference server, with its failures as nibbleflow's errors."""
+
+from typing import Any
+
+import httpx
+import orjson
+
+from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")  # reached without any proxy
+TRANSIENT = (429, 502, 503, 504)
+
+
+class RefusedError(NibbleflowError):
+    """The server answered with an error."""
+
+    status = 200  # if it is the content that is wrong
+
+
+def shown(url: str) -> str:
+    """Without the password or query that it may hold."""
+    try:
+        return str(httpx.URL(url).copy_with(userinfo=b"", query=None)).rstrip("/")
+    except httpx.InvalidURL as error:
+        raise UsageError(f"The server's address is not a URL ({error}).") from None
+
+
+class Connection:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
+        self.url = shown(url)
+        if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+            raise UsageError("The API key holds a character that cannot be sent in a header.")
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx.Timeout(timeout, connect=30),
+            limits=httpx.Limits(max_connections=None),
+            trust_env=httpx.URL(url).host not in LOOPBACK,
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def answers(self, route: str, timeout: float) -> bool:
+        try:
+            return self._http.get(route, timeout=timeout).status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def json(self, method: str, route: str, body: Any = None) -> Any:
+        response = self.request(method, route, body)
+        try:
+            return orjson.loads(response.content)
+        except orjson.JSONDecodeError:
+            try:
+                return response.json()  # takes the -Infinity and lone surrogates that Python servers write
+            except ValueError:
+                raise RefusedError(f"{self.url}{route} did not answer with JSON. Is it an engine?") from None
+
+    def request(self, method: str, route: str, body: Any = None) -> httpx.Response:
+        try:
+            response = self._http.request(method, route, json=body)
+        except httpx.RequestError as error:
+            raise UnreachableError(f"The engine at {self.url} did not answer {route} ({error}).") from None
+        if response.status_code == 200:
+            return response
+        try:
+            content = response.json()
+            message = content.get("message") or content["error"]["message"]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            content, message = {}, response.text[:300].strip()
+        if content.get("restart_needed"):
+            raise RestartNeededError(message)
+        message = f"The engine at {self.url} refused {route} (HTTP {response.status_code}): {message}"
+        if response.status_code in TRANSIENT:
+            raise UnreachableError(message)
+        refusal = RefusedError(message)
+        refusal.status = response.status_code
+        raise refusal

@@ -1,0 +1,40 @@
+"""Rounds a product's inputs to NVFP4 and back, as a Blackwell card's 4-bit tensor cores would see them."""
+
+from collections.abc import Callable
+
+import torch
+
+from nibbleflow.kernels.nvfp4_layout import BLOCK
+from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE, nearest_value
+from nibbleflow.kernels.product import Matrix
+from nibbleflow.kernels.routing import Routing
+
+
+def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
+    """Block scales follow each row's values. The global one is fixed, so larger values are clipped."""
+    blocks = inputs.float().unflatten(1, (-1, BLOCK))
+    scales = (blocks.abs().amax(dim=2, keepdim=True) / (MAX_CODE * global_scale)).clamp_(max=MAX_SCALE)
+    units = scales.to(torch.float8_e4m3fn).float() * global_scale
+    return nearest_value(blocks / units.where(units > 0, 1)).mul_(units).flatten(1).to(inputs.dtype)
+
+
+class RoundedInputs:
+    """A matrix that sees its inputs in 4 bits. Fused parts and experts share the largest `input_scales`."""
+
+    def __init__(
+        self, matrix: Matrix, input_scales: torch.Tensor, rounding: Callable[..., torch.Tensor]
+    ) -> None:
+        self._matrix, self._input_scales, self._rounding = matrix, input_scales, rounding
+        self.gains = matrix.gains
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._matrix.multiply(self._rounded(inputs))
+
+    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return self._matrix.multiply_experts(self._rounded(inputs), routing)
+
+    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        return self._matrix.multiply_and_activate(self._rounded(inputs), routing)
+
+    def _rounded(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._rounding(inputs, self._input_scales.amax())  # each time, for a reload changes them

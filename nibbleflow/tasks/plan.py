@@ -1,0 +1,77 @@
+"""What a release was asked to do, and what its stages hand on."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from nibbleflow import settings
+from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.engine.options import Device
+from nibbleflow.evaluate.exam import ExamOptions
+from nibbleflow.evaluate.gate import Policy
+from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.registry.names import check_alias, check_name
+from nibbleflow.registry.registry import Registry
+
+
+class Plan(ExamOptions, Policy):
+    """The release flow's parameters."""
+
+    model: str
+    name: str
+    revision: str | None = None
+    cache_dir: str | None = None
+    offline: bool = False
+    recipe: str = settings.DEFAULT_RECIPE
+    calibration: str | None = None
+    calibration_tokens: int | None = None
+    exclude: list[str] | None = None
+    weight_only: bool = False
+    emulate_w4a4: bool = False
+    alias: str = settings.PRODUCTION
+    store: str | None = None
+    device: Device = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_name(self.name)
+        check_alias(self.alias)
+        if len(self.recipes) > 1 and self.fidelity_texts == 0:
+            raise ValueError("the best of several recipes is chosen by KL, which needs fidelity texts")
+        if self.emulate_w4a4 and (self.weight_only or "W4A16" in self.recipe):
+            raise ValueError(
+                "4-bit activations are emulated from the scales that a weight-only recipe leaves out"
+            )
+        return self
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        names = dict.fromkeys(name.strip() for name in self.recipe.split(","))
+        return [Recipe(name, tuple(self.exclude or ()), self.weight_only) for name in names]
+
+    @property
+    def hub(self) -> HubOptions:
+        return HubOptions(self.revision, Path(self.cache_dir) if self.cache_dir else None, self.offline)
+
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.store)
+
+
+class Source(BaseModel):
+    model: str
+    commit: str | None
+    version: str  # of its content, as in a store
+    weight_version: str
+    size: int
+    folder: Path | None = Field(None, exclude=True)  # on the host that fetched it
+
+
+class Candidates(BaseModel):
+    """Their files are in the store. They become versions when their manifests follow, with results."""
+
+    format_version: Literal[1] = 1
+    source: Source
+    manifests: list[Manifest]

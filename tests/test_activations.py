@@ -1,0 +1,81 @@
+"""4-bit activations, emulated."""
+
+import pytest
+import torch
+from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.errors import UnsupportedError
+from nibbleflow.kernels import input_rounding, input_rounding_gpu
+from nibbleflow.quantize.calibration import load_calibration
+from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.run import quantize
+from tests.support.driver import Driver, random_tokens
+from tests.support.models import all_tensors, decode_nvfp4, reference_logprobs, reference_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def by_modelopt(inputs, scale):
+    packed, block_scales, _ = NVFP4QTensor.quantize(inputs, 16, weights_scaling_factor_2=scale)
+    return decode_nvfp4(packed._quantized_data, block_scales, scale)
+
+
+def calibrated(source, out):
+    quantize(Snapshot("m", source), out, Recipe("max"), load_calibration(None, 600), "cpu")
+    return out
+
+
+@pytest.mark.parametrize("kernel", [input_rounding, input_rounding_gpu], ids=["torch", "gpu-kernel"])
+def test_rounding_is_modelopts(kernel):
+    torch.manual_seed(0)
+    inputs = torch.randn(37, 80) * torch.logspace(-2, 0.5, 37)[:, None]
+    inputs[3] = 0
+    scale = inputs.abs().max() / 2688 / 2  # as if calibration had seen only half the range
+    found = kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE)).cpu()
+    assert (
+        torch.allclose(found, by_modelopt(inputs, scale), rtol=1e-6) and found.abs().max() <= 2688.01 * scale
+    )
+    inputs[0, 0] = torch.nan
+    assert kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE))[0, 0].isnan()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, family, device, monkeypatch):
+    folder, tokens = calibrated(tiny(family), tmp_path / "out"), random_tokens(200)
+    model, stored = reference_model(folder), all_tensors(folder)
+    model.set_experts_implementation("eager")
+
+    def chosen():
+        return reference_logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+    scales = {}
+    for name, weight in model.named_parameters():
+        module = name.removesuffix(".weight").replace("experts.", "experts.0.").replace("gate_up", "up")
+        if f"{module}.input_scale" in stored:
+            scales[weight.untyped_storage().data_ptr()] = stored[f"{module}.input_scale"]
+
+    def linear(inputs, weight, bias=None):
+        scale = scales.get(weight.untyped_storage().data_ptr())
+        return (inputs if scale is None else by_modelopt(inputs, scale)) @ weight.T
+
+    plain = chosen()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", linear)
+        rounded = chosen()
+    driver = Driver(folder, device, emulate_w4a4=True)
+    found = torch.tensor(
+        driver.result(driver.submit(tokens, 1, logprobs=True, logprob_start=0)).prompt_logprobs
+    )
+    # A value on the edge between two codes may fall either way, and in bf16 many do.
+    error, effect = ((found - rounded).abs().median(), (plain - rounded).abs().median())
+    assert error < (0.01 if device == "cpu" else 0.9) * effect
+
+
+def test_a_reload_brings_its_activation_scales(tiny, tmp_path, device):
+    a, b = (calibrated(tiny("qwen3_moe", seed), tmp_path / str(seed)) for seed in (0, 1))
+    driver = Driver(a, device, emulate_w4a4=True)
+    assert driver.reload(b).success and driver.signature() == Driver(b, device, emulate_w4a4=True).signature()
+    assert "W4A16" in driver.reload(tiny("qwen3_moe", nvfp4=True)).message
+    with pytest.raises(UnsupportedError, match="needs NVFP4 with activation scales"):
+        Driver(tiny(), device, emulate_w4a4=True)

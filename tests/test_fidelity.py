@@ -1,0 +1,131 @@
+"""KL over HTTP against the full one from transformers, and the gate on a real model with planted damage."""
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.damage import DAMAGE, damaged
+from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.errors import RestartNeededError
+from nibbleflow.evaluate.exam import OTHER_TEXT, ExamOptions
+from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure, top_kl
+from nibbleflow.evaluate.gate import Policy, judge
+from nibbleflow.evaluate.run import evaluate
+from nibbleflow.evaluate.servers import Server
+from nibbleflow.quantize.calibration import BUILT_IN, load_calibration
+from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.run import quantize
+from tests.support.models import reference_logprobs, reference_model
+from tests.support.scripted import serving
+
+ONE_WORKER = pytest.mark.xdist_group("smollm")  # they share a costly fixture
+EXAM = ExamOptions(dataset="word-problems", num_shots=1, num_questions=2, max_new_tokens=20, fidelity_texts=3)
+
+
+def entries(logprobs):
+    return Reading.of(
+        "", [Position("", dict(zip(map(str, range(999)), logprobs.tolist(), strict=False)))]
+    ).entries()
+
+
+@given(st.integers(0, 999), st.sampled_from([3, TOP_TOKENS, 300]), st.floats(0, 2))
+def test_the_kl_of_the_top_tokens_is_exact_when_all_are_listed_and_else_lower(seed, vocabulary, noise):
+    torch.manual_seed(seed)
+    logits = 3 * torch.randn(vocabulary)
+    p, q = logits.log_softmax(0), (logits + noise * torch.randn(vocabulary)).log_softmax(0)
+    full, found = float((p.exp() * (p - q)).sum()), top_kl(entries(p), entries(q))[0]
+    assert (full if vocabulary <= TOP_TOKENS else 0) - 1e-5 <= found <= full + 1e-5
+
+
+def test_models_with_no_top_token_in_common_are_far_apart():
+    logprobs = -torch.arange(100.0).log_softmax(0).flip(0).abs()
+    assert top_kl(entries(logprobs), entries(logprobs.flip(0)))[0] > 10
+
+
+def test_the_other_text_is_not_the_calibration_text():
+    def phrases(path):
+        words = path.read_text().lower().split()
+        return set(zip(*(words[start:] for start in range(6)), strict=False))
+
+    assert not phrases(OTHER_TEXT) & phrases(BUILT_IN)
+
+
+def examined(url):
+    with Server(url) as server:
+        return evaluate(server, EXAM.load(HubOptions()))
+
+
+@pytest.fixture(scope="module")
+def real(smollm, tmp_path_factory):
+    """SmolLM2's evaluation, and an engine on a form of it with two layers in NVFP4, for speed."""
+    with EngineProcess(smollm, "cpu") as engine:
+        source = examined(engine.wait_until_ready().url)
+    folder, recipe = (
+        tmp_path_factory.mktemp("real") / "nvfp4",
+        Recipe("max", (r"re:.*layers\.(?!1[56]\.)",), True),
+    )
+    quantize(Snapshot("smol", smollm), folder, recipe, load_calibration(None), "cpu")
+    with EngineProcess(folder, "cpu") as engine:
+        yield source, folder, engine.wait_until_ready(), examined(engine.url)
+
+
+@ONE_WORKER
+def test_kl_over_http_is_close_to_the_full_one(smollm, real):
+    source, folder, _, candidate = real
+    models, encode = (reference_model(smollm), reference_model(folder)), load_tokenizer(smollm).encode
+    for kind, found in measure(source.probe, candidate.probe, 0.95).kinds.items():
+        texts = EXAM.load(HubOptions()).texts[kind]
+        p, q = (torch.cat([reference_logprobs(m, encode(text).ids)[:-1] for text in texts]) for m in models)
+        assert 0.65 < found.kl.value / (p.exp() * (p - q)).sum(1).mean() < 1
+        assert found.tokens == len(p) and found.top1.value == pytest.approx(
+            (p.argmax(1) == q.argmax(1)).double().mean()
+        )
+
+
+@ONE_WORKER
+def test_an_openai_compatible_server_gives_the_same_answers_and_fidelity(real):
+    source, _, client, native = real
+
+    def only_openai(path, body, _):
+        if not path.startswith("/v1/"):
+            return 404, {}
+        reply = httpx.request(
+            "POST" if body else "GET", client.url + path, json=body, timeout=99, trust_env=False
+        )
+        return reply.status_code, reply.json()
+
+    with serving(only_openai) as url:
+        other = examined(url)
+    assert [a.output for a in other.answers] == [
+        a.output for a in native.answers
+    ] and other.probe.route == "openai"
+    kls = [
+        [found.kl.value for found in measure(source.probe, run.probe, 0.95).kinds.values()]
+        for run in (other, native)
+    ]
+    assert len(kls[0]) == 2 and np.allclose(*kls, rtol=0.02)
+
+
+@ONE_WORKER
+def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, tmp_path):
+    """The margin is set aside: so few questions could decide nothing."""
+    source, folder, client, sound = real
+    for reference in (source, sound):
+        assert judge(sound, {"it": reference}, Policy(margin=100)).outcome == "pass"
+    for damage in DAMAGE:
+        copy = damaged(folder, tmp_path / damage.__name__, damage)
+        try:
+            client.reload(copy)
+            candidate, expected = examined(client.url), "KL from it"
+        except RestartNeededError:
+            with EngineProcess(copy, "cpu") as engine:
+                candidate, expected = examined(engine.wait_until_ready().url), "tokenizer differs"
+        verdict = judge(candidate, {"it": source}, Policy(margin=100))
+        assert verdict.outcome == "fail" and expected in verdict.reason, verdict.checks
+    client.reload(folder)
