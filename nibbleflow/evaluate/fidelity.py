@@ -62,6 +62,7 @@ class Probe(BaseModel):
 class Divergence(BaseModel):
     kl: Estimate
     top1: Estimate
+    coverage: float  # the share of the source's probability that its top tokens hold
     texts: int
     tokens: int
 
@@ -124,6 +125,7 @@ def _divergence(source: list[Reading], candidate: list[Reading], confidence: flo
     return Divergence(
         kl=mean_per_token([float(top_kl(*pair).sum()) for pair in pairs], counts, confidence, math.inf),
         top1=mean_per_token(agreed, counts, confidence, 1),
+        coverage=sum(float(np.exp(one["logprob"]).sum()) for one, _ in pairs) / sum(counts),
         texts=len(pairs),
         tokens=sum(counts),
     )

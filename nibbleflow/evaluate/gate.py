@@ -12,7 +12,7 @@ from nibbleflow.evaluate.statistics import Estimate, Paired, exact_p
 from nibbleflow.options import Options
 
 Outcome = Literal["pass", "fail", "inconclusive"]
-MOSTLY_CUT_OFF = 0.5
+MOSTLY_CUT_OFF, LEAST_COVERAGE = 0.5, 0.5
 
 
 class Policy(Options):
@@ -84,6 +84,8 @@ def judge(
         if check.outcome == outcome
     ]
     notes = [*warnings, *_warnings(first, source, candidate, policy, with_fidelity)]
+    if (coverage := min((found.coverage for found in measured.kinds.values()), default=1)) < LEAST_COVERAGE:
+        notes.append(f"The top tokens hold only {coverage:.0%} of the probability, so KL is far understated.")
     return Verdict(
         outcome=outcome,
         reason="; ".join(check.reason for check in deciding),
