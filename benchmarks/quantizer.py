@@ -86,3 +86,4 @@ def _compare_weights(ours: Path, theirs: Path) -> None:
         for one, other in zip(*(read_pieces(checkpoint, name) for checkpoint in pair), strict=True):
             differing, total = differing + int((one != other).sum()), total + len(one)
     print(f"\nmax differs from ModelOpt in {differing:,} of {total:,} bytes of packed weights.")
+    print("On a GPU, ModelOpt divides by multiplying with a reciprocal, so some ties fall the other way.")

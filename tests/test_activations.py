@@ -67,9 +67,11 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
     found = torch.tensor(
         driver.result(driver.submit(tokens, 1, logprobs=True, logprob_start=0)).prompt_logprobs
     )
-    # A value on the edge between two codes may fall either way, and in bf16 many do.
-    error, effect = ((found - rounded).abs().median(), (plain - rounded).abs().median())
-    assert error < (0.01 if device == "cpu" else 0.9) * effect
+    ours, theirs = found - plain, rounded - plain
+    if device == "cpu":
+        assert (ours - theirs).abs().median() < 0.01 * theirs.abs().median()
+    else:  # bf16 tips values across the edge between two codes, and each such tip changes later ones
+        assert 0.75 < ours.std() / theirs.std() < 1.33 and torch.stack([ours, theirs]).corrcoef()[0, 1] > 0.25
 
 
 def test_a_reload_brings_its_activation_scales(tiny, tmp_path, device):

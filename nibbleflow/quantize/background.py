@@ -60,19 +60,29 @@ class Backlog:
 
 
 class Output(Backlog):
-    """Writes shards, and hashes each as soon as it is whole."""
+    """Writes shards, and hashes each as soon as it is whole. Hashing goes on after the writing has ended."""
 
     def __init__(self, writer: ShardWriter) -> None:
         super().__init__()
-        self._writer, self.hashed = writer, dict[str, FileRecord]()
+        self._writer, self._hashers = writer, ThreadPoolExecutor(WRITERS)
+        self._hashing: dict[str, Future[FileRecord]] = {}
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            super().__exit__(kind)
+        finally:
+            self._hashers.shutdown(wait=False, cancel_futures=kind is not None)
 
     def write(self, contents: Mapping[str, NDArray[Any]]) -> None:
         self.add(lambda: self.write_now(contents))
 
     def write_now(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
         for shard in self._writer.write(contents, skip):
-            self.hashed[shard.name] = record_file(shard)
+            self._hashing[shard.name] = self._hashers.submit(record_file, shard)
 
     def make_durable(self) -> None:
         self.finish()
         self._writer.make_durable()
+
+    def hashed(self) -> dict[str, FileRecord]:
+        return {name: job.result() for name, job in self._hashing.items()}

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
@@ -35,7 +35,7 @@ def finish_export(
     algorithm: str,
     packed: Collection[str],
     provenance: Provenance,
-    hashed: dict[str, FileRecord] | None = None,
+    hashed: Callable[[], dict[str, FileRecord]] = dict,
 ) -> Manifest:
     """`packed` names the modules that the shards in `folder` hold in 4 bits."""
     if not packed:
@@ -47,8 +47,9 @@ def finish_export(
     _write_json(folder / CONFIG, (read_json(source.folder, CONFIG) or {}) | {"quantization_config": inline})
     _write_json(folder / QUANT_CONFIG, sidecar)
     copy_companions(source.folder, folder)
+    written = open_checkpoint(folder)
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(build_manifest, open_checkpoint(folder), provenance, hashed)
+        hashing = pool.submit(lambda: build_manifest(written, provenance, hashed()))
         verify(folder)
     return write_manifest(folder, hashing.result())
 

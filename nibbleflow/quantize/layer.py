@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import torch
@@ -54,8 +55,9 @@ class LayerPass:
         qkv = self._fit_dense("qkv", hidden, torch.ones_like(hidden[0, :, 0]), None)
         angles = angle_table(self._model, max(lengths, default=1)).to(hidden.device)
         attended = hidden.new_empty(*hidden.shape[:2], self._model.heads * self._model.head_dim)
-        for sequence, out in zip(hidden.split(lengths, dim=1), attended.split(lengths, dim=1), strict=True):
-            out.copy_(self._attend(sequence @ qkv.mT + self._vector("qkv_bias"), angles))
+        for rows, length in _equally_long(lengths):
+            projected = (hidden[:, rows] @ qkv.mT + self._vector("qkv_bias")).view(-1, length, qkv.shape[1])
+            attended[:, rows] = self._attend(projected, angles).reshape(len(hidden), -1, attended.shape[2])
         output = self._fit_dense("output", attended, self._importance(), self._streams[0] - self._streams[-1])
         self._streams.baddbmm_(attended, output.mT).add_(self._vector("output_bias"))
 
@@ -144,6 +146,15 @@ def _batch_bytes(device: torch.device) -> int:
     return (
         torch.cuda.get_device_properties(device).total_memory // 64 if device.type == "cuda" else BATCH_BYTES
     )
+
+
+def _equally_long(lengths: list[int]) -> Iterator[tuple[slice, int]]:
+    """The tokens of neighbouring sequences that can attend in one batch, and those sequences' length."""
+    end = 0
+    for length, run in groupby(lengths):
+        count, step = len(list(run)), max(1, CHUNK_TOKENS // length)
+        for first in range(0, count, step):
+            yield slice(end, end := end + min(step, count - first) * length), length
 
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:

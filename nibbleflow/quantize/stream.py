@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -55,7 +56,7 @@ class StreamingRun:
             left = range(draft.saved.layers_done if draft.saved else 0, self._model.layers)
             with (
                 torch.no_grad(),
-                _fast_products(self._device),
+                _tuned_for(self._device),
                 one_ahead(self._read_layer, left) as layers,
                 Output(ShardWriter(draft.folder, entries)) as output,
             ):
@@ -148,11 +149,13 @@ def _by_layer(entries: list[Parameter]) -> dict[str, dict[str, Parameter]]:
 
 
 @contextmanager
-def _fast_products(device: torch.device) -> Iterator[None]:
-    """TF32 on a GPU: its error is far below that of 4-bit weights."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = before or device.type == "cuda"
+def _tuned_for(device: torch.device) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32, sys.getswitchinterval()
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = True  # its error is far below that of 4-bit weights
+        sys.setswitchinterval(2e-4)  # each kernel launch must win the GIL back from readers and writers
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        torch.backends.cuda.matmul.allow_tf32 = before[0]
+        sys.setswitchinterval(before[1])
