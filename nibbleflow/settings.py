@@ -16,6 +16,7 @@ DEFAULT_MARGIN = 3.0
 DEFAULT_CONFIDENCE = 0.95
 DEFAULT_MAX_KL = 0.1
 DEFAULT_MAX_TRUNCATED = 5.0
+CANARY_QUESTIONS = 50
 PRODUCTION = "production"
 
 
@@ -30,6 +31,14 @@ def kernel_cache() -> Path:
 
 def default_store() -> str:
     return os.environ.get("NIBBLEFLOW_STORE") or str(home() / "store")
+
+
+def api_key() -> str | None:
+    return os.environ.get("NIBBLEFLOW_API_KEY") or None
+
+
+def admin_key() -> str | None:
+    return os.environ.get("NIBBLEFLOW_ADMIN_API_KEY") or api_key()
 
 
 @contextmanager

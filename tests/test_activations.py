@@ -21,8 +21,8 @@ def by_modelopt(inputs, scale):
     return decode_nvfp4(packed._quantized_data, block_scales, scale)
 
 
-def calibrated(source, out):
-    quantize(Snapshot("m", source), out, Recipe("max"), load_calibration(None, 600), "cpu")
+def calibrated(source, out, recipe="max"):
+    quantize(Snapshot("m", source), out, Recipe(recipe), load_calibration(None, 600), "cpu")
     return out
 
 
@@ -72,6 +72,12 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
         assert (ours - theirs).abs().median() < 0.01 * theirs.abs().median()
     else:  # bf16 tips values across the edge between two codes, and each such tip changes later ones
         assert 0.75 < ours.std() / theirs.std() < 1.33 and torch.stack([ours, theirs]).corrcoef()[0, 1] > 0.25
+
+
+def test_our_recipes_leave_room_for_larger_activations(tiny, tmp_path):
+    first = "model.layers.0.self_attn.q_proj.input_scale"
+    tight, roomy = (all_tensors(calibrated(tiny(), tmp_path / r, r))[first] for r in ("max", "gptq"))
+    assert roomy == 4 * tight
 
 
 def test_a_reload_brings_its_activation_scales(tiny, tmp_path, device):

@@ -5,6 +5,7 @@ import random
 import shutil
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.formats import Nvfp4
 from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
+from nibbleflow.checkpoint.stored import unusable_bits
+from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.kernels.packing import encode
@@ -213,3 +216,13 @@ def test_published_configurations(shared, name, found):
 def test_published_checkpoints_that_cannot_be_served(shared, name, named):
     with pytest.raises(UnsupportedError, match=named):
         verify(shared / name)
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])
+@pytest.mark.parametrize("suffix", ["weight", "weight_scale_2"])
+def test_verify_and_the_loader_refuse_the_same_values(dtype, suffix):
+    bits = np.arange(1 << 16).astype("u1" if dtype == "F8_E4M3" else "u2")[:, None]
+    bits = bits.astype("u4") << 16 | bits & 1 if dtype == "F32" else bits
+    flags, problem = find_unusable(suffix, torch.from_numpy(bits.view("u1")).view(DTYPES[dtype]))
+    found = unusable_bits(suffix, dtype, bits)
+    assert (found[0].tolist(), found[1]) == (flags.tolist(), problem) and flags.any()

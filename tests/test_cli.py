@@ -16,6 +16,7 @@ from tests.support.services import cli
             {"torch", "prefect", "boto3", "transformers", "huggingface_hub", "pydantic", "numpy"},
         ),
         ("nibbleflow.engine.server.serve", {"torch", "prefect", "boto3", "transformers"}),
+        ("nibbleflow.checkpoint.verify", {"torch"}),
         ("nibbleflow.engine.core", {"prefect", "transformers", "modelopt", "flashinfer", "humming"}),
     ],
 )

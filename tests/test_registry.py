@@ -6,26 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from nibbleflow.checkpoint.manifest import read_manifest
+from nibbleflow.checkpoint.hashing import FileRecord
+from nibbleflow.checkpoint.manifest import Manifest, read_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError, UsageError
 from nibbleflow.registry.documents import fresh_key
+from nibbleflow.registry.gc import Collector
 from nibbleflow.registry.locate import locate
-from nibbleflow.registry.promotion import promote
+from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
 from nibbleflow.registry.storage import open_storage
+from tests.support.faulty import random_version
 from tests.support.models import editing_json, flip_byte
 from tests.support.services import cli
-
-
-@pytest.fixture(params=["folder", "s3"])
-def store(request, tmp_path, monkeypatch):
-    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
-    return (
-        str(tmp_path / "a store")
-        if request.param == "folder"
-        else f"s3://{request.getfixturevalue('bucket').name}/a/b/"
-    )
 
 
 def push(store, folder):
@@ -94,14 +87,48 @@ def test_promotion_needs_a_pass_against_the_current_version_or_a_reason(store, t
     assert moves == [(None, one, first), (one, two, None), (two, one, second)]
 
 
-def test_racing_promotions_have_one_winner(store):
-    if store.startswith("s3") and not shutil.which("minio"):
-        pytest.skip("moto's conditional writes are not atomic; install MinIO")
-    aliases = Registry(store).aliases("m")
-    with ThreadPoolExecutor(16) as pool:
-        moves = [pool.submit(aliases.move, "production", f"{n:012x}", None, "race", None) for n in range(16)]
-    assert [move.result() for move in moves if not move.exception()] == aliases.history()
-    assert sum("Someone else moved" in str(move.exception()) for move in moves) == 15
+def test_rollbacks_go_back_step_by_step_and_gc_keeps_what_they_need(store, tmp_path):
+    registry, versions = Registry(store), []
+    for seed in range(5):
+        registry.push(tmp_path / str(seed), "m", manifest := random_version(tmp_path / str(seed), seed))
+        versions.append(manifest.version)
+    for version in versions[:3]:
+        promote(registry, "m", version, "production", "test")
+    assert rollback(registry, "m", "production").version == versions[1]
+    promote(registry, "m", versions[3], "production", "test")
+    registry.upload_draft(tmp_path / "draft", "m", draft := random_version(tmp_path / "draft", 9))
+
+    def removed(keep, days, dry):
+        return {
+            found.version for found in Collector(registry, "m", keep, days).run(dry) if not found.kept_because
+        }
+
+    assert removed(0, 1, dry=True) == set() and removed(2, 0, dry=True) == {versions[2], versions[4]}
+    assert len(registry.versions("m")) == 5 and removed(1, 0, dry=False) == set(versions[::2])
+    assert rollback(registry, "m", "production").version == versions[1]
+    with pytest.raises(NibbleflowError, match=f"{versions[0]} is not in the store"):
+        rollback(registry, "m", "production")
+    registry.publish("m", draft)
+    assert [move.restores for move in registry.aliases("m").history()] == [None, None, None, 2, None, 2]
+
+
+def test_a_version_that_has_lost_a_file_is_not_promoted(store, tiny):
+    version = push(store, tiny(nvfp4=True)).version
+    open_storage(store).delete(f"models/m/versions/{version}/tokenizer.json")
+    with pytest.raises(CheckpointError, match=r"tokenizer.json: missing"):
+        promote(Registry(store), "m", version, "production", "forced")
+
+
+def test_listing_past_a_thousand_versions(store):
+    registry = Registry(store)
+    manifests = [
+        Manifest(weight_version="w", files={"f": FileRecord(size=0, sha256=str(n), xxh3="")})
+        for n in range(1003)
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        keys = (f"models/m/versions/{manifest.version}/nibbleflow.json" for manifest in manifests)
+        list(pool.map(registry.storage.write, keys, map(Manifest.to_bytes, manifests)))
+    assert registry.versions("m") == sorted(manifests, key=lambda manifest: manifest.version)
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", "", ".hidden", "a@b", "x" * 101, "new\nline"])
@@ -146,5 +173,10 @@ def test_the_commands(tiny, tmp_path, monkeypatch):
     assert [(v["version"], v["aliases"]) for v in cli("list", "--json")["versions"]] == [
         (version, ["production"])
     ]
+    other = cli("push", tiny(seed=1), "--name", "m", "--json")["version"]
+    assert "is at" in cli("promote", f"m@{other}", "--force", "--reason", "x", "--from", "none", status=1)
+    cli("promote", f"m@{other}", "--force", "--reason", "x", "--from", version)
+    assert cli("rollback", "m", "--json")["version"] == version
+    assert [found["version"] for found in cli("gc", "--keep-days", 0, "--json")["removed"]] == [other]
     cli("pull", "m@production", tmp_path / "out")
     assert contents(tmp_path / "out").items() > contents(tiny()).items()

@@ -1,6 +1,8 @@
-"""Which stored values are unusable. The loader and `verify` share these rules."""
+"""Which stored values are unusable. These rules run on any device; `stored` has them for plain bits."""
 
 import torch
+
+from nibbleflow.checkpoint.stored import BAD_BLOCK_SCALE, BAD_SCALE, NOT_FINITE, SCALES
 
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -9,16 +11,14 @@ DTYPES = {
     "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-NOT_FINITE = "holds NaN or infinity"
-UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; set that to false to use it"
 
 
 def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str]:
     """A flag for each of the stacked tensors, and what a raised flag means. Never waits for a GPU."""
     rows = stacked.reshape(len(stacked), -1)
     if stacked.dtype == torch.float8_e4m3fn:
-        return rows.view(torch.uint8).amax(dim=1) >= 0x7F, "holds a block scale that is NaN or negative"
+        return rows.view(torch.uint8).amax(dim=1) >= 0x7F, BAD_BLOCK_SCALE
     least, most = rows.aminmax(dim=1)
-    if suffix in ("weight_scale", "weight_scale_2", "input_scale"):
-        return ~((least > 0) & (most < torch.inf)), "is not a finite, positive scale"
+    if suffix in SCALES:
+        return ~((least > 0) & (most < torch.inf)), BAD_SCALE
     return ~((least > -torch.inf) & (most < torch.inf)), NOT_FINITE

@@ -8,21 +8,49 @@ from pathlib import Path
 
 from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_checkpoint
+from nibbleflow.checkpoint.hashing import FileRecord, record_files
 from nibbleflow.checkpoint.inventory import needed_tensors
-from nibbleflow.checkpoint.manifest import manifest_faults, read_manifest
+from nibbleflow.checkpoint.manifest import (
+    Manifest,
+    Provenance,
+    build_manifest,
+    manifest_faults,
+    model_files,
+    read_manifest,
+)
 from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD
-from nibbleflow.checkpoint.tensors import PIECE_ELEMENTS, READERS, read_pieces, read_stretch
+from nibbleflow.checkpoint.stored import (
+    PIECE_ELEMENTS,
+    READERS,
+    UNTIED_HEAD,
+    as_floats,
+    read_bits,
+    unusable_bits,
+)
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.checkpoint.values import UNTIED_HEAD, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
 
-def verify(folder: Path, check_values: bool = True) -> Checkpoint:
+def manifest_for(folder: Path) -> Manifest:
+    """Of a folder that passes `verify`, with each file hashed once."""
+    if not folder.is_dir():
+        verify(folder)
+    hashed = record_files(folder, model_files(folder))
+    checkpoint, known = verify(folder, hashed=hashed), read_manifest(folder)
+    return build_manifest(checkpoint, known.provenance if known else Provenance(), hashed)
+
+
+def verify(
+    folder: Path, check_values: bool = True, hashed: dict[str, FileRecord] | None = None
+) -> Checkpoint:
     """Raises CheckpointError with every fault found. `check_values` is about NaN and the like."""
     faults: list[Fault] = []
     try:
         if folder.is_dir() and (manifest := read_manifest(folder)):
-            faults += manifest_faults(folder, manifest.files)
+            unproved = {
+                name: record for name, record in manifest.files.items() if (hashed or {}).get(name) != record
+            }
+            faults += manifest_faults(folder, unproved)
     except CheckpointError as error:
         faults += error.faults
     try:
@@ -47,7 +75,8 @@ def unusable_values(checkpoint: Weights, names: list[str]) -> list[Fault]:
             jobs += [(suffix, group[start : start + step], first) for first in range(0, size, PIECE_ELEMENTS)]
 
     def check(suffix: str, some: list[str], first: int) -> dict[str, str]:
-        flags, problem = find_unusable(suffix, read_stretch(checkpoint, some, first, PIECE_ELEMENTS))
+        bits = read_bits(checkpoint, some, first, PIECE_ELEMENTS)
+        flags, problem = unusable_bits(suffix, checkpoint.tensors[some[0]].dtype, bits)
         return {name: problem for name, flag in zip(some, flags.tolist(), strict=True) if flag}
 
     with ThreadPoolExecutor(READERS) as pool:
@@ -64,11 +93,16 @@ def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]
     yield from unusable_values(checkpoint, names)
     head, tied = f"{HEAD}.weight", checkpoint.description.architecture.tied_head
     if tied and head in checkpoint.tensors:
-        pairs = zip(
-            read_pieces(checkpoint, head), read_pieces(checkpoint, f"{EMBEDDING}.weight"), strict=True
-        )
-        if not all((ours == theirs).all() for ours, theirs in pairs):
-            yield Fault(head, UNTIED_HEAD)
+        for first in range(0, math.prod(checkpoint.tensors[head].shape), PIECE_ELEMENTS):
+            ours, theirs = (
+                as_floats(
+                    read_bits(checkpoint, [name], first, PIECE_ELEMENTS), checkpoint.tensors[name].dtype
+                )
+                for name in (head, f"{EMBEDDING}.weight")
+            )
+            if (ours != theirs).any():
+                yield Fault(head, UNTIED_HEAD)
+                return
 
 
 def _tokenizer_faults(checkpoint: Checkpoint) -> Iterator[Fault]:

@@ -114,3 +114,17 @@ def server(
         ),
     ] = None,
 ) -> None: ...
+
+
+def like_release(text: str) -> Any:
+    return _exam(text, "as in the release")
+
+
+def as_released(
+    dataset: Annotated[str | None, like_release("gsm8k, gsm8k-platinum, word-problems or a file.")] = None,
+    shots: Annotated[str | None, like_release("A file of worked examples.")] = None,
+    num_shots: Annotated[int | None, like_release("Worked examples in each prompt.")] = None,
+    max_new_tokens: Annotated[int | None, like_release("The longest answer.")] = None,
+    margin: Annotated[float | None, like_release("Points of accuracy that may be lost.")] = None,
+    max_kl: Annotated[float | None, like_release("The largest KL divergence.")] = None,
+) -> None: ...

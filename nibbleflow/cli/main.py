@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from nibbleflow import __version__
-from nibbleflow.cli import checkpoints, demo, evaluating, registry, releasing, serving
+from nibbleflow.cli import checkpoints, demo, evaluating, operating, registry, releasing, serving
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import log_to_stderr
 
@@ -24,8 +24,13 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "push": registry.push,
     "pull": registry.pull,
     "promote": registry.promote,
+    "rollback": registry.rollback,
     "list": registry.list_models,
     "history": registry.history,
+    "gc": registry.collect,
+    "nightly": operating.nightly,
+    "rollout": operating.rollout,
+    "up": operating.up,
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

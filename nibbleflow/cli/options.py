@@ -22,6 +22,7 @@ class DeviceName(StrEnum):
 MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
 Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
 Name = Annotated[str, Option(help="The model's name in the store.", show_default=False)]
+Reference = Annotated[str, Argument(metavar="NAME@REF", help="REF is a version or an alias.")]
 Alias = Annotated[str, Option(help="The alias to move.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[DeviceName, Option(help="Where to compute.")]

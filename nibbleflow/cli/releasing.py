@@ -37,6 +37,8 @@ def release(
     exclude: options.Exclude = None,
     weight_only: options.WeightOnly = False,
     alias: options.Alias = settings.PRODUCTION,
+    quantize_on: Annotated[str | None, typer.Option(help="A deployment that quantizes.")] = None,
+    evaluate_on: Annotated[str | None, typer.Option(help="A deployment that evaluates.")] = None,
     token: options.Token = None,
     as_json: options.Json = False,
 ) -> None:
@@ -53,6 +55,8 @@ def release(
         exclude=exclude,
         weight_only=weight_only,
         alias=alias,
+        quantize_on=quantize_on,
+        evaluate_on=evaluate_on,
         **exam | gate | place,
     )
     outcome = run_release(**plan.model_dump())
@@ -61,18 +65,22 @@ def release(
 
 
 def run_release(**parameters: Any) -> "Release":
-    """Runs the flow here, on PREFECT_API_URL's server if there is one, else on a temporary one."""
-    os.environ.setdefault(
-        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL"
-    )  # or failures print tracebacks
-    log.info("Starting Prefect")
+    start_prefect()
 
     from nibbleflow.evaluate.results import RejectedError
     from nibbleflow.flows import release as flows
-    from nibbleflow.flows.server import require_server
 
-    require_server()
     try:
         return flows.release(**parameters)
     except RejectedError as error:
         return error.release
+
+
+def start_prefect() -> None:
+    """Flows run in this process, on PREFECT_API_URL's server if there is one, else on a temporary one."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # no tracebacks
+    log.info("Starting Prefect")
+
+    from nibbleflow.flows.server import require_server
+
+    require_server()

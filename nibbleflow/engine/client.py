@@ -82,7 +82,7 @@ class EngineClient:
         started = time.perf_counter()
         reply = self._http.json("POST", "/update_weights_from_disk", body)
         seconds = time.perf_counter() - started
-        version = reply.get("weight_version") or self.model_info()["weight_version"]
+        version = reply.get("weight_version") or weight_version or self.model_info()["weight_version"]
         return Reloaded(version, seconds, reply.get("seconds", {}))
 
     def pause(self, mode: PauseMode = "retract") -> None:

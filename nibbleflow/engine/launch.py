@@ -28,7 +28,9 @@ TIMESTAMP = re.compile(r"^\d\d:\d\d:\d\d ")
 class EngineProcess:
     """The child exits when its standard input closes, which the system does however the parent ends."""
 
-    def __init__(self, folder: Path, device: Device = "auto", flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, device: Device = "auto", flags: Sequence[str] = (), lock: int | None = None
+    ) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:  # bound here, so no one can take the port
             self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             command = [sys.executable, "-P", "-m", "nibbleflow", "serve", f"--model-path={folder.absolute()}"]
@@ -37,7 +39,7 @@ class EngineProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,  # never inherited: an open copy would keep a dead flow run "Running"
                 stderr=subprocess.STDOUT,
-                pass_fds=[listener.fileno()],
+                pass_fds=[listener.fileno(), *([] if lock is None else [lock])],
                 start_new_session=True,
                 env=child_environment(),
             )

@@ -12,8 +12,11 @@ from nibbleflow.evaluate import word_problems
 from nibbleflow.evaluate.protocols import Problem
 from nibbleflow.evaluate.scoring import gold_answer
 from nibbleflow.records import Record, read_records
+from nibbleflow.registry.inputs import local_file
+from nibbleflow.registry.locate import is_bucket
 
 HUB_SETS = {"gsm8k": "openai/gsm8k", "gsm8k-platinum": "madrylab/gsm8k-platinum"}
+NAMED_SETS = (*HUB_SETS, word_problems.NAME)
 SHOTS_SET = HUB_SETS["gsm8k"]
 GENERATED_QUESTIONS, GENERATED_SHOTS = 1000, 50
 
@@ -29,17 +32,17 @@ def load_problems(
         rows = list({row.fields["question"]: row for row in generated[GENERATED_SHOTS:]}.values())
     elif dataset in HUB_SETS:
         rows = _from_hub(HUB_SETS[dataset], "test", hub, "Give the questions as a file with --dataset FILE.")
-    elif Path(dataset).expanduser().exists():
-        rows = read_records(Path(dataset).expanduser())
+    elif is_bucket(dataset) or Path(dataset).expanduser().exists():
+        rows = _from_file(dataset)
     else:
-        names = ", ".join([*HUB_SETS, word_problems.NAME])
+        names = ", ".join(NAMED_SETS)
         raise NibbleflowError(f"The data set {dataset!r} is neither a file nor one of {names}.")
     problems = [_problem(row, as_sglang) for row in rows]
 
     if not num_shots:
         rows = []
     elif shots:
-        rows = read_records(Path(shots).expanduser())
+        rows = _from_file(shots)
     elif not as_sglang:
         remedy = "Shots come from its train split; give others with --shots FILE, or none with --num-shots 0."
         rows = generated[:GENERATED_SHOTS] or _from_hub(SHOTS_SET, "train", hub, remedy)
@@ -63,6 +66,11 @@ def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[Re
         error.add_note(remedy)
         raise
     return [row for name in names for row in read_records(repository.folder / name)]
+
+
+def _from_file(where: str) -> list[Record]:
+    with local_file(where) as path:
+        return read_records(path)
 
 
 def _problem(record: Record, verbatim: bool) -> Problem:

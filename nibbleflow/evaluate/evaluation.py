@@ -8,9 +8,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nibbleflow.errors import NibbleflowError, summarize
-from nibbleflow.evaluate.exam import conditions
+from nibbleflow.evaluate.exam import Exam, conditions
 from nibbleflow.evaluate.fidelity import Probe
-from nibbleflow.evaluate.protocols import Protocol
+from nibbleflow.evaluate.protocols import Protocol, digest
 from nibbleflow.evaluate.statistics import Estimate, share
 from nibbleflow.records import read_text
 
@@ -42,6 +42,7 @@ class Evaluation(BaseModel):
     weight_version: str | None
     tokenizer: str | None = None
     engine: str
+    emulate_w4a4: bool = False
     accuracy: float
     interval: tuple[float, float] | None = None
     correct: int
@@ -70,6 +71,20 @@ class Evaluation(BaseModel):
         trials = self.protocol.trials
         return [fmean(map(flag, self.answers[at : at + trials])) for at in range(0, self.total, trials)]
 
+    def excerpt(self, exam: Exam) -> "Evaluation | None":
+        """As if it had been of `exam`, if that has the first of its questions and texts."""
+        trials, asked = exam.protocol.trials, list(zip(exam.prompts(), exam.problems, strict=True))
+        answers = self.answers[: len(asked) * trials]
+        wanted = [(digest(prompt), str(exam.protocol.expected(problem))) for prompt, problem in asked]
+        found = [(answer.prompt_sha256, answer.expected) for answer in answers[::trials]]
+        if (self.protocol, self.max_new_tokens, found) != (exam.protocol, exam.max_new_tokens, wanted):
+            return None
+        probe = self.probe if exam.texts else None
+        if probe:
+            readings = {kind: some[: len(exam.texts[kind])] for kind, some in probe.readings.items()}
+            probe = probe.model_copy(update={"readings": readings})
+        return self.model_copy(update={"exam": exam.identity, "probe": probe, **tally(answers)})
+
     def brief(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=BULKY)
 
@@ -81,6 +96,19 @@ class Evaluation(BaseModel):
 
     def questions(self) -> str:
         return f"{self.dataset}, {self.num_shots} shots, {self.protocol}"
+
+
+def tally(answers: list[Answer]) -> dict[str, Any]:
+    """The fields of an evaluation that follow from its answers."""
+    correct = sum(answer.correct for answer in answers)
+    return {
+        "answers": answers,
+        "accuracy": correct / len(answers),
+        "correct": correct,
+        "total": len(answers),
+        "invalid": sum(answer.given is None for answer in answers),
+        "truncated": sum(answer.truncated for answer in answers),
+    }
 
 
 def require_comparable(first: dict[str, object], second: dict[str, object]) -> None:

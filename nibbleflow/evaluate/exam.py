@@ -14,6 +14,7 @@ from nibbleflow.evaluate.datasets import load_problems
 from nibbleflow.evaluate.protocols import Problem, Prompt, Protocol, ProtocolName, spelled
 from nibbleflow.options import Options
 from nibbleflow.records import read_text
+from nibbleflow.registry.inputs import local_file
 
 OTHER_TEXT = Path(__file__).with_name("other_text.txt")  # model-written; shares nothing with calibration
 SGLANG_SHOTS, SGLANG_QUESTIONS = 5, 200
@@ -100,8 +101,9 @@ class ExamOptions(Options):
         count = max(2, min(FIDELITY_TEXTS, asked)) if self.fidelity_texts is None else self.fidelity_texts
         if not count:
             return {}
-        path = Path(self.other_text).expanduser() if self.other_text else OTHER_TEXT
-        if len(passages := [text.strip() for text in read_text(path).split("\n\n") if text.strip()]) < 2:
+        with local_file(self.other_text or OTHER_TEXT) as path:
+            passages = [text.strip() for text in read_text(path).split("\n\n") if text.strip()]
+        if len(passages) < 2:
             raise NibbleflowError(f"{path} needs at least 2 passages, with a blank line between them.")
         worked = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems[:count]]
         return {"questions": worked, "other text": passages[:count]}

@@ -70,6 +70,7 @@ class Result(Judgement):
     source_bytes: int
     candidate_bytes: int
     reload: Handover
+    source_version: str | None = None  # of the source's content
     parameters: dict[str, Any] = {}  # of the release flow
 
     def stored(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from nibbleflow.engine.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
-from nibbleflow.evaluate.evaluation import Answer, Evaluation
+from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
 from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.fidelity import Probe, Reading
 from nibbleflow.evaluate.protocols import Problem, digest
@@ -64,16 +64,12 @@ def evaluate(server: Server, exam: Exam, model: str | None = None, parallel: int
         weight_version=weights.version,
         tokenizer=server.info.get("tokenizer_identity"),
         engine=server.engine,
-        accuracy=correct / len(answers),
-        correct=correct,
-        total=len(answers),
-        invalid=sum(answer.given is None for answer in answers),
-        truncated=sum(answer.truncated for answer in answers),
+        emulate_w4a4=bool(server.info.get("emulate_w4a4")),
         output_tokens=sum(reply.tokens for reply in replies),
         seconds=round(seconds, 3),
         latency={"median": median, "p95": p95},
-        answers=answers,
         probe=probe,
+        **tally(answers),
     )
     evaluation.interval = (evaluation.estimate.low, evaluation.estimate.high)
     return evaluation

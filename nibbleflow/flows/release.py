@@ -4,9 +4,11 @@ from prefect import flow
 
 from nibbleflow import settings
 from nibbleflow.engine.options import Device
+from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.protocols import ProtocolName
 from nibbleflow.evaluate.results import RejectedError, Release
-from nibbleflow.tasks import assessment, checkpoints, evaluation, storage
+from nibbleflow.flows import stages
+from nibbleflow.tasks import evaluation, handover, storage
 from nibbleflow.tasks.plan import Plan
 
 
@@ -45,6 +47,8 @@ def release(
     alias: str = settings.PRODUCTION,
     store: str | None = None,
     device: Device = "auto",
+    quantize_on: str | None = None,
+    evaluate_on: str | None = None,
 ) -> Release:
     """Quantize a model to NVFP4, evaluate it beside its source, store it, and promote it if it passes.
 
@@ -81,13 +85,19 @@ def release(
         alias: The alias to move on a pass.
         store: A folder or s3://BUCKET/PREFIX.
         device: auto, cpu or cuda.
+        quantize_on: A deployment that quantizes, such as quantize/default, if not this worker.
+        evaluate_on: A deployment that evaluates, such as evaluate/default, if not this worker.
     """
     plan = Plan(**locals())
     base = storage.find_production(plan)
     exam = evaluation.load_exam(plan)  # whatever can be refused cheaply is refused before the download
-    candidates = checkpoints.make_candidates(plan)
-    results = assessment.assess(plan, exam, candidates, base.version if base else None)
-    outcome = storage.promote_if_passed(plan, *storage.store_results(plan, candidates, results), base)
+    plan = handover.share_inputs(plan) if quantize_on or evaluate_on else plan
+    job = handover.Job(plan=plan, production=base.version if base else None)
+    job = handover.run_elsewhere(quantize_on, job) if quantize_on else stages.quantized(job)
+    job = handover.run_elsewhere(evaluate_on, job) if evaluate_on else stages.evaluated(job, exam)
+    if not job.result:
+        raise UsageError("Nothing was evaluated. evaluate_on must name a deployment of the evaluate flow.")
+    outcome = storage.promote_if_passed(plan, *job.result, base)
     if not outcome.promoted:
         raise RejectedError(outcome)
     return outcome

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from nibbleflow.checkpoint.hub import HubOptions, HubRepository
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.records import MAX_FILE_BYTES, TABLE_SUFFIXES, Record, read_records, read_text
+from nibbleflow.registry.inputs import local_file
 
 BUILT_IN = Path(__file__).with_name("calibration.txt")  # model-written
 MAX_TEXTS, MAX_TOKENS_EACH = 512, 512
@@ -51,14 +52,14 @@ def load_calibration(
     """A table gives one text a row; in any other file, blank lines part the texts."""
     if max_tokens is not None and max_tokens < 1:
         raise UsageError("The number of calibration tokens must be positive.")
-    path = Path(where).expanduser() if where else None
-    name = path.name if path else "built-in"
+    path, name = where or BUILT_IN, Path(where).name if where else "built-in"
     if str(where).startswith(HUB_PREFIX):
         path, name = _from_hub(str(where).removeprefix(HUB_PREFIX), hub or HubOptions())
-    if path and path.suffix.lower() in TABLE_SUFFIXES:
-        texts = [_text_of(record) for record in read_records(path)[: 4 * MAX_TEXTS]]
-    else:
-        texts = read_text(path or BUILT_IN).split("\n\n")
+    with local_file(path) as file:
+        if file.suffix.lower() in TABLE_SUFFIXES:
+            texts = [_text_of(record) for record in read_records(file)[: 4 * MAX_TEXTS]]
+        else:
+            texts = read_text(file).split("\n\n")
     if not (texts := [text.strip() for text in texts if text.strip()]):
         raise NibbleflowError(f"{path} has no text to calibrate on.")
     return Calibration(name, texts[:MAX_TEXTS], max_tokens)

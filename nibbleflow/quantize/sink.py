@@ -17,6 +17,9 @@ from nibbleflow.quantize.report import Report, TensorError
 from nibbleflow.quantize.solve import Solution, scale_for, solve
 
 Store = Callable[[Mapping[str, NDArray[Any]]], None]
+# Larger activations than calibration saw are clipped, and a chat template's tokens bring some. Block scales
+# are floating-point, so room above costs the small ones next to nothing.
+INPUT_HEADROOM = 4
 
 
 class LayerSink:
@@ -43,7 +46,8 @@ class LayerSink:
     def finish(self) -> None:
         """Engines take one activation scale for a fused matrix, and for all of a layer's experts."""
         for name, parameter in () if self._recipe.weight_only else self._chosen.items():
-            scale = as_bytes(scale_for(torch.stack(self._largest[name]).amax()).cpu())
+            headroom = 1 if self._recipe.name == "max" else INPUT_HEADROOM  # max is ModelOpt's recipe
+            scale = as_bytes(scale_for(torch.stack(self._largest[name]).amax() * headroom).cpu())
             self._store({f"{module}.input_scale": scale for module, _ in parameter.modules()})
 
     def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:

@@ -8,8 +8,9 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.parameters import EMBEDDING, Parameter
-from nibbleflow.checkpoint.tensors import READERS, as_bytes, read_into, read_pieces, read_stretch
-from nibbleflow.checkpoint.values import DTYPES, NOT_FINITE, find_unusable
+from nibbleflow.checkpoint.stored import NOT_FINITE, READERS, read_into
+from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_stretch
+from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
 
 EMBEDDING_ROWS = 4096

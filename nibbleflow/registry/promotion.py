@@ -24,6 +24,12 @@ class _Result(BaseModel):
     reload: _Handover
 
 
+def forced_because(force: bool, reason: str | None) -> str | None:
+    if force != (reason is not None):
+        raise UsageError("--force and --reason TEXT go together.")
+    return reason
+
+
 def promote(
     registry: Registry,
     name: str,

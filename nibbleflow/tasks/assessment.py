@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.exam import Exam
@@ -20,7 +21,7 @@ WORST_TENSORS = 3
 def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | None) -> list[Result]:
     """A result for each candidate, the one put forward first. `production` is a version."""
     with Engine(plan.device, plan.emulate_w4a4) as engine:
-        bench = _Bench(plan, exam, engine)
+        bench = Bench(plan, exam, engine)
         references = {"the source": bench.evaluate(Subject.source(plan, candidates.source))[0]}
         engine.stop()
         if production and (found := bench.evaluate_production(production)):
@@ -48,13 +49,14 @@ def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | Non
             candidate=candidate,
             layer_errors=report.by_layer(),
             worst_tensors={entry.module: entry.output_error for entry in report.worst(WORST_TENSORS)},
+            source_version=candidates.source.version,
             parameters=plan.model_dump(mode="json"),
         )
         results.append(result)
     return _ranked(results)
 
 
-class _Bench:
+class Bench:
     def __init__(self, plan: Plan, exam: Exam, engine: Engine) -> None:
         self._plan, self._exam, self._engine = plan, exam, engine
         self._production: Subject | None = None
@@ -95,8 +97,6 @@ class _Bench:
 
 def _damage(plan: Plan, version: str, error: NibbleflowError) -> str | None:
     """What is wrong with a version itself, if that and not this machine is why it failed."""
-    from nibbleflow.checkpoint.verify import verify  # imports torch
-
     if isinstance(error, UnreachableError):
         return None
     try:

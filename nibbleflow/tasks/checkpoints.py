@@ -20,6 +20,7 @@ from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.registry.documents import content_key
 from nibbleflow.registry.locate import locate
+from nibbleflow.tasks.engines import turn_at
 from nibbleflow.tasks.plan import Candidates, Plan, Source
 from nibbleflow.tasks.policy import stage
 
@@ -82,7 +83,10 @@ def quantize(source: Source, out: Path, recipe: Recipe, text: Calibration, plan:
         return made  # by a run that could not upload it
     shutil.rmtree(out, ignore_errors=True)
     assert source.folder is not None
-    return run.quantize(Snapshot(source.model, source.folder, source.commit), out, recipe, text, plan.device)
+    with turn_at(plan.device):
+        return run.quantize(
+            Snapshot(source.model, source.folder, source.commit), out, recipe, text, plan.device
+        )
 
 
 @stage("upload", retry=True)

@@ -1,12 +1,14 @@
 """One engine at a time, reloaded where that is possible and started where it is not."""
 
 import logging
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Self
 
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.formats import W4A4
 from nibbleflow.engine.client import EngineClient, Reloaded
+from nibbleflow.engine.gpu_lock import gpu_lock
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import RestartNeededError
@@ -30,6 +32,13 @@ def reload(client: EngineClient, folder: Path) -> Reloaded | str:
         return str(error).splitlines()[0].rpartition("engine, ")[2].rstrip(".")
 
 
+def turn_at(device: Device) -> AbstractContextManager[int | None]:
+    """Runs that are side by side on one host take turns at its GPU."""
+    from nibbleflow.engine.backend import device_kind  # imports torch
+
+    return nullcontext() if device_kind(device) == "cpu" else gpu_lock()
+
+
 class Engine:
     """The flow owns the process, not a task: a cancelled task's clean-up may never run."""
 
@@ -37,6 +46,7 @@ class Engine:
         self._device, self._emulate = device, emulate_w4a4
         self._process: EngineProcess | None = None
         self._flags: list[str] = []
+        self._held = ExitStack()
         self.folder: Path | None = None
 
     def __enter__(self) -> Self:
@@ -62,16 +72,16 @@ class Engine:
                 return Handover(from_weights=before, seconds=round(outcome.seconds, 3))
             log.info("No reload: %s", why_cold := outcome)
         self.stop()
-        self._process, self._flags = EngineProcess(folder, self._device, flags), flags
         try:
+            lock = self._held.enter_context(turn_at(self._device))
+            self._process = self._held.enter_context(EngineProcess(folder, self._device, flags, lock))
             launch(self._process)
         except BaseException:
             self.stop()
             raise
-        self.folder = folder
+        self.folder, self._flags = folder, flags
         return Handover(cold_start_reason=why_cold)
 
     def stop(self) -> None:
-        if self._process:
-            self._process.stop()
+        self._held.close()
         self._process = self.folder = None

@@ -55,6 +55,11 @@ def resolve(plan: Plan, version: str) -> Manifest:
     return plan.registry.resolve(plan.name, version)
 
 
+@stage("find source", retry=True)
+def read_source(plan: Plan, version: str) -> Source:
+    return plan.registry.documents(plan.name, "sources").require(version, Source)
+
+
 @stage("read file", retry=True)
 def read_file(plan: Plan, manifest: Manifest, file: str) -> bytes | None:
     return plan.registry.read_file(plan.name, manifest, file)

@@ -1,19 +1,23 @@
 """What a release was asked to do, and what its stages hand on."""
 
+import os
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 
 from nibbleflow import settings
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.engine.options import Device
+from nibbleflow.evaluate.datasets import NAMED_SETS
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.gate import Policy
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.registry.names import check_alias, check_name
 from nibbleflow.registry.registry import Registry
+
+FILES = ("calibration", "dataset", "shots", "other_text")
 
 
 class Plan(ExamOptions, Policy):
@@ -33,6 +37,16 @@ class Plan(ExamOptions, Policy):
     alias: str = settings.PRODUCTION
     store: str | None = None
     device: Device = "auto"
+    quantize_on: str | None = None
+    evaluate_on: str | None = None
+
+    @field_validator("model", "cache_dir", *FILES)
+    @classmethod
+    def _anchor(cls, where: str | None, field: ValidationInfo) -> str | None:
+        """A nightly run repeats these from another working folder."""
+        is_name = field.field_name == "dataset" and where in NAMED_SETS
+        is_path = where and not is_name and os.path.exists(os.path.expanduser(where))  # noqa: PTH110, PTH111
+        return str(Path(where).expanduser().absolute()) if where and is_path else where
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -61,6 +75,7 @@ class Plan(ExamOptions, Policy):
 
 
 class Source(BaseModel):
+    format_version: Literal[1] = 1
     model: str
     commit: str | None
     version: str  # of its content, as in a store
@@ -72,6 +87,5 @@ class Source(BaseModel):
 class Candidates(BaseModel):
     """Their files are in the store. They become versions when their manifests follow, with results."""
 
-    format_version: Literal[1] = 1
     source: Source
     manifests: list[Manifest]

@@ -5,6 +5,8 @@ from nibbleflow.evaluate.results import Release, Result
 from nibbleflow.registry import promotion
 from nibbleflow.registry.aliases import Cause, Move
 from nibbleflow.registry.documents import fresh_key
+from nibbleflow.registry.names import split_reference
+from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.artifacts import publish_summary
 from nibbleflow.tasks.plan import Candidates, Plan
 from nibbleflow.tasks.policy import stage
@@ -13,6 +15,19 @@ from nibbleflow.tasks.policy import stage
 @stage("find production", retry=True)
 def find_production(plan: Plan) -> Move | None:
     return plan.registry.aliases(plan.name).current(plan.alias)
+
+
+@stage("find production", retry=True)
+def require_alias(store: str | None, name: str, alias: str) -> str:
+    return Registry(store).resolve(name, alias).version
+
+
+@stage("promote", retry=True)
+def promote(
+    store: str | None, reference: str, alias: str, force: bool, reason: str | None, only_from: str | None
+) -> Move:
+    because = promotion.forced_because(force, reason)
+    return promotion.promote(Registry(store), *split_reference(reference), alias, because, only_from)
 
 
 @stage("store", retry=True)
@@ -25,6 +40,8 @@ def store_results(plan: Plan, candidates: Candidates, results: list[Result]) -> 
         kept.write_page(name, report_page(result, f"{plan.name}@{result.version}", result.facts()))
         kept.write(name, result.stored())
         registry.publish(plan.name, manifests[result.version].model_copy(update={"results": result.brief()}))
+    for revision in filter(None, (candidates.source.version, candidates.source.commit)):
+        registry.documents(plan.name, "sources").write(revision, candidates.source)
     return results[0].version, name
 
 

@@ -82,6 +82,16 @@ def bucket(s3_server, monkeypatch):
     return boto3.resource("s3", endpoint_url=s3_server).create_bucket(Bucket=f"bucket-{uuid4().hex}")
 
 
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
+    return (
+        str(tmp_path / "a store")
+        if request.param == "folder"
+        else f"s3://{request.getfixturevalue('bucket').name}/a/b/"
+    )
+
+
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
     port = free_port()

@@ -10,7 +10,8 @@ from nibbleflow.checkpoint.hashing import weight_version
 from nibbleflow.checkpoint.manifest import changed, manifest_faults, read_manifest
 from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
 from nibbleflow.checkpoint.parameters import Parameter
-from nibbleflow.checkpoint.values import UNTIED_HEAD, find_unusable
+from nibbleflow.checkpoint.stored import UNTIED_HEAD
+from nibbleflow.checkpoint.values import find_unusable
 from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.engine.weights.plan import Source, Stack, Unit, plan_units
 from nibbleflow.engine.weights.reader import OpenShards, Reader

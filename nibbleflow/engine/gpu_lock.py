@@ -1,0 +1,32 @@
+"""Lets one flow at a time use a host's GPU. The system frees the lock when its last holder ends."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def gpu_lock() -> Iterator[int]:
+    """Yields the lock's descriptor. An engine that inherits it holds the lock for as long as it lives."""
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    path = (
+        Path(tempfile.gettempdir()) / f"nibbleflow-gpu-{hashlib.sha256(card.encode()).hexdigest()[:8]}.lock"
+    )
+    # In a shared folder, another user's file may be opened but not asked to be created.
+    lock = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for the GPU, which another run on this host is using")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock
+    finally:
+        os.close(lock)

@@ -1,0 +1,18 @@
+"""Whether a model's source has a revision that was never released."""
+
+from nibbleflow.checkpoint.hub import HubRepository
+from nibbleflow.evaluate.results import Result
+from nibbleflow.tasks import checkpoints
+from nibbleflow.tasks.plan import Plan, Source
+from nibbleflow.tasks.policy import stage
+
+
+@stage("check upstream", retry=True)
+def new_revision(plan: Plan, last: Result) -> str | None:
+    """One that was rejected, or rolled back from, is not new."""
+    on_hub = last.commit is not None
+    revision = HubRepository(plan.model, plan.hub).commit if on_hub else checkpoints.snapshot(plan).version
+    is_known = revision == last.commit or plan.registry.documents(plan.name, "sources").recall(
+        revision, Source
+    )
+    return None if is_known else revision
