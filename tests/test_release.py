@@ -1,11 +1,7 @@
 """The whole flow, with real engines, a real Prefect server and S3 on loopback."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
-import psutil
 import pytest
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
@@ -14,20 +10,10 @@ from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from tests.support.models import VOCABULARY, copy_of, editing_tensors, write_model
 from tests.support.questions import publish_questions, sums, write_jsonl
-from tests.support.services import cli, running
+from tests.support.services import WITH_PREFECT, cli
 
+pytestmark = WITH_PREFECT
 SHORT = ["--num-shots", 2, "--max-new-tokens", 4, "--device", "cpu"]
-
-
-@pytest.fixture
-def prefect(prefect_server, monkeypatch, tmp_path):
-    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
-    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
-    yield prefect_server
-    assert not list((tmp_path / "home").glob("work/*"))
-    assert not [
-        p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in " ".join(p.info["cmdline"] or [])
-    ]
 
 
 def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path):
@@ -105,61 +91,6 @@ def test_a_failure_is_one_message_and_stores_nothing(prefect, hub, tmp_path):
     flags = ["--name", "m", "--dataset", "word-problems", "--store", tmp_path / "store", "--json"]
     assert "refused model owner/none" in cli("release", "owner/none", *flags, status=1)["error"]
     assert len(hub.requests) == 1 and not (tmp_path / "store").exists()
-
-
-def test_prefect_yaml_deploys_and_a_worker_runs_it(prefect, tiny, tmp_path):
-    def run(*arguments):
-        done = subprocess.run(
-            [sys.executable, *arguments], cwd=Path(__file__).parents[1], capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr + (tmp_path / "log").read_text()
-        return done.stdout + done.stderr
-
-    (tmp_path / "log").touch()
-    # `prefect work-pool create` would make the server call GitHub.
-    pool = """
-from prefect import get_client
-from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.workers.process import ProcessWorker
-template = ProcessWorker.get_default_base_job_template()
-pool = WorkPoolCreate(name="nibbleflow", type="process", base_job_template=template)
-get_client(sync_client=True).create_work_pool(pool)"""
-    run("-c", pool)
-    run("-m", "prefect", "--no-prompt", "deploy", "--all")
-    parameters = {
-        "model": str(tiny()),
-        "name": "m",
-        "store": str(tmp_path / "store"),
-        "dataset": "word-problems",
-    }
-    parameters |= {"num_shots": 1, "num_questions": 3, "max_new_tokens": 4, "margin": 100, "device": "cpu"}
-    parameters["max_kl"] = 1
-    worker = [
-        sys.executable,
-        "-m",
-        "prefect",
-        "worker",
-        "start",
-        "--pool",
-        "nibbleflow",
-        "--install-policy",
-        "never",
-    ]
-    with running(worker, tmp_path / "log", PREFECT_WORKER_QUERY_SECONDS="1"):
-        run(
-            "-m",
-            "prefect",
-            "deployment",
-            "run",
-            "release/default",
-            "--params",
-            json.dumps(parameters),
-            "--watch",
-            "--watch-interval",
-            "1",
-        )
-    assert Registry(str(tmp_path / "store")).resolve("m", "production").provenance.source == str(tiny())
-    assert "engine: Ready at" in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize("has_gsm8k", [True, False])

@@ -15,6 +15,7 @@ from nibbleflow.evaluate.statistics import Estimate, mean_per_token
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])
 NO_TOKEN, SMALLEST = 0, 1e-7  # float32 log-probabilities say nothing of a remainder below this
+LEAST_COVERAGE, LEAST_AGREEMENT = 0.5, 0.25
 Entries = NDArray[np.void]
 
 
@@ -65,6 +66,15 @@ class Divergence(BaseModel):
     coverage: float  # the share of the source's probability that its top tokens hold
     texts: int
     tokens: int
+
+    @property
+    def is_understated(self) -> bool:
+        return self.coverage < LEAST_COVERAGE
+
+    @property
+    def is_unrelated(self) -> bool:
+        """Where predictions are too flat for the top tokens' KL to show even that."""
+        return self.is_understated and self.top1.high < LEAST_AGREEMENT
 
 
 class Fidelity(BaseModel):

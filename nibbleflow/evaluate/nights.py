@@ -84,6 +84,8 @@ def regressions(
             found.append(
                 f"KL from the source on {kind} has risen to {now.kl.value:.3f}, beyond {policy.max_kl:g}"
             )
+        elif now.is_unrelated and baselines[0].version != version:
+            found.append(f"its top token is the source's on only {now.top1.value:.0%} of {kind}")
     return found
 
 

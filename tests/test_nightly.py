@@ -1,0 +1,79 @@
+"""What counts as a regression, and when upstream is released."""
+
+import pytest
+
+from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.errors import UsageError
+from nibbleflow.evaluate.nights import BadNightError
+from nibbleflow.evaluate.results import Handover
+from nibbleflow.flows.nightly import nightly
+from nibbleflow.flows.release import release
+from nibbleflow.registry.promotion import rollback
+from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks import engines
+from tests.support.questions import sums, write_jsonl
+from tests.support.scripted import Script, knowing, serving
+from tests.support.services import WITH_PREFECT, cli
+
+pytestmark = WITH_PREFECT
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """In place of real engines, a server that names a folder's weights and knows what the test says."""
+    script, state = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]}), {}
+
+    def serve(self, folder, why_cold=""):
+        state["version"], self.folder = manifest_for(folder).weight_version, folder
+        return Handover(cold_start_reason=why_cold)
+
+    def respond(path, body, headers):
+        info = {"model_path": "m", "weight_version": state["version"]}
+        return (200, info) if path == "/get_model_info" else script(path, body, headers)
+
+    with serving(respond) as url:
+        monkeypatch.setattr(engines.Engine, "serve", serve)
+        monkeypatch.setattr(engines.Engine, "url", url)
+        yield state
+
+
+def test_nights(prefect, engine, hub, tiny, tmp_path):
+    def night(knows, **options):
+        engine["knows"] = range(knows)
+        try:
+            (outcome,) = nightly("m", store=store, device="cpu", **options)
+        except BadNightError as error:
+            (outcome,) = error.nights
+        return outcome
+
+    store, engine["knows"] = str(tmp_path / "store"), range(300)
+    hub.publish("owner/m", tiny())
+    exam = {
+        "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 400))),
+        "num_shots": 0,
+        "fidelity_texts": 0,
+    }
+    first = release(
+        "owner/m", "m", store=store, recipe="max", weight_only=True, device="cpu", **exam
+    ).result.version
+    assert "below the release's" in night(250).reason
+    assert [night(knows).outcome for knows in (300, 286)] == ["ok", "ok"]
+    assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together
+    assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
+
+    hub.publish("owner/m", tiny(seed=1))
+    assert (new := night(300)).version != first and new.version in new.upstream
+    rollback(Registry(store), "m", "production")
+    assert ((again := night(300)).version, again.upstream) == (first, None)
+    hub.status = 403
+    assert (
+        (down := night(300)).outcome == "error" and down.accuracy.value == 0.75 and "upstream" in down.reason
+    )
+    assert (tmp_path / "store/models/m/nights/trend.html").read_text().count("<circle") == 2 * 9
+    with pytest.raises(UsageError, match="no notification block"):
+        nightly("m", store=store, notify="slack-webhook/misspelt")
+
+
+def test_the_command_names_a_model_that_is_not_there(prefect, tmp_path):
+    (night,) = cli("nightly", "absent", "--store", tmp_path / "store", "--json", status=1)["nights"]
+    assert "absent@production is not in the store" in night["reason"] and not (tmp_path / "store").exists()
