@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,24 +33,21 @@ from nibbleflow.errors import CheckpointError, Fault
 
 def manifest_for(folder: Path) -> Manifest:
     """Of a folder that passes `verify`, with each file hashed once."""
-    if not folder.is_dir():
-        verify(folder)
-    hashed = record_files(folder, model_files(folder))
-    checkpoint, known = verify(folder, hashed=hashed), read_manifest(folder)
-    return build_manifest(checkpoint, known.provenance if known else Provenance(), hashed)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(lambda: record_files(folder, model_files(folder)))
+        checkpoint, known = verify(folder, hashed=hashing.result), read_manifest(folder)
+    return build_manifest(checkpoint, known.provenance if known else Provenance(), hashing.result())
 
 
 def verify(
-    folder: Path, check_values: bool = True, hashed: dict[str, FileRecord] | None = None
+    folder: Path, check_values: bool = True, hashed: Callable[[], dict[str, FileRecord]] = dict
 ) -> Checkpoint:
     """Raises CheckpointError with every fault found. `check_values` is about NaN and the like."""
     faults: list[Fault] = []
     try:
         if folder.is_dir() and (manifest := read_manifest(folder)):
-            unproved = {
-                name: record for name, record in manifest.files.items() if (hashed or {}).get(name) != record
-            }
-            faults += manifest_faults(folder, unproved)
+            known = hashed()
+            faults += manifest_faults(folder, {n: r for n, r in manifest.files.items() if known.get(n) != r})
     except CheckpointError as error:
         faults += error.faults
     try:

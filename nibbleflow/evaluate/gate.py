@@ -84,7 +84,9 @@ def judge(
         if check.outcome == outcome
     ]
     notes = [*warnings, *_warnings(first, source, candidate, policy, with_fidelity)]
-    if coverage := min((found.coverage for found in measured.kinds.values() if found.is_understated), default=0):
+    if coverage := min(
+        (found.coverage for found in measured.kinds.values() if found.is_understated), default=0
+    ):
         notes.append(f"The top tokens hold only {coverage:.0%} of the probability, so KL is far understated.")
     return Verdict(
         outcome=outcome,
@@ -158,7 +160,10 @@ def _fidelity(name: str, measured: fidelity.Fidelity, policy: Policy) -> Iterato
         }[outcome := against_limit(kl, policy.max_kl)]
         reason = f"KL from {name} on {kind} is {kl.value:.3f} ({kl.low:.3f} to {kl.high:.3f}), {place}"
         if divergence.is_unrelated:
-            outcome, reason = "fail", f"its top token is {name}'s on only {divergence.top1.value:.0%} of {kind}"
+            outcome, reason = (
+                "fail",
+                f"its top token is {name}'s on only {divergence.top1.value:.0%} of {kind}",
+            )
         yield Check(name=f"KL on {kind}", outcome=outcome, reason=reason)
 
 

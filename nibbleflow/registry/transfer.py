@@ -15,7 +15,7 @@ from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UnreachableError
 from nibbleflow.registry.storage import PART_BYTES, Storage
 
-PARALLEL_FILES, PARALLEL_PARTS = 4, 10
+PARALLEL_FILES, PARALLEL_PARTS = 4, 8
 JOURNAL = ".pulled"
 DAMAGED = "The stored copy is damaged. Push it again, with --resend."
 
