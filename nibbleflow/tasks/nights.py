@@ -42,6 +42,7 @@ def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> t
         engine.serve(subject.fetch())
         tonight = evaluation.evaluate(engine.url, exam, subject.label, subject.weight_version)
     kl = fidelity.measure(source.probe if source else None, tonight.probe, plan.confidence)
+    no_kl = kl.unmeasured if source else "it could not be evaluated"
     conditions = content_key(exam.conditions, exam.texts, plan.emulate_w4a4)
     baselines = _baselines(plan, conditions) or _release_as_baseline(release, exam)
     found = regressions(version, tonight, kl.kinds, baselines, plan)
@@ -53,8 +54,7 @@ def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> t
         name=plan.name,
         version=version,
         outcome=outcome,
-        reason=reason
-        + (f" (no KL from the source: {kl.unmeasured})" if kl.unmeasured and release and exam.texts else ""),
+        reason=reason + (f" (no KL from the source: {no_kl})" if no_kl and exam.texts else ""),
         conditions=conditions,
         accuracy=tonight.estimate,
         kl={kind: divergence.kl for kind, divergence in kl.kinds.items()},
