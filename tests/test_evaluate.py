@@ -42,6 +42,8 @@ def load_exam(dataset, shots, num_shots, num_questions, hub):
         ("The Question says 5, so 6", 6),
         ("#### Step 1\nso 2.5", Fraction(5, 2)),
         (r"\boxed{\frac{1}{2}}", Fraction(1, 2)),
+        ("#### 1. Eggs left\n9 * 2 is \\boxed{18}", 18),
+        ("#### 18. That is 9 times 2", 18),
         ("pages 10-12", 12),
         ("<think>maybe 4", None),
         ("<think>maybe 4</think> 5", 5),

@@ -56,6 +56,15 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     first = release(
         "owner/m", "m", store=store, recipe="max", weight_only=True, device="cpu", **exam
     ).result.version
+    lax = {
+        "store": store,
+        "recipe": "max",
+        "weight_only": True,
+        "device": "cpu",
+        "margin": 100,
+        "alias": "dev",
+    }
+    assert release("owner/m", "m", **lax, **exam).result.version == first
     assert "below the release's" in night(250).reason
     assert [night(knows).outcome for knows in (300, 286)] == ["ok", "ok"]
     assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together

@@ -77,6 +77,11 @@ def test_thinking(ask, said, given, truncated):
     assert script.bodies[0]["chat_template_kwargs"]["enable_thinking"] and "stop" not in script.bodies[0]
 
 
+def test_a_template_that_opens_the_thinking_is_noticed(ask):
+    script = Script(lambda n: {"text": "It may be 2", "ending": "length"} if n else "Hm.</think> 1")
+    assert [answer.given for answer in ask(script, protocol="chat", num_questions=2).answers] == ["1", None]
+
+
 def test_every_trial_has_a_seed_of_its_own_that_repeats(ask):
     def seeds(seed):
         result = ask(script := Script(knowing(range(10))), temperature=0.7, trials=3, seed=seed)

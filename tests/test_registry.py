@@ -52,7 +52,9 @@ def test_a_flipped_stored_bit_is_caught_and_pushing_again_mends_it(store, tiny, 
         Registry(store).pull("m", manifest, tmp_path / "out")
     assert not list(tmp_path.glob("*out*"))
     Registry(store).pull("m", push(store, tiny(nvfp4=True)), tmp_path / "out")
-    assert len(Registry(store).versions("m")) == 1
+    open_storage(store).write(f"models/m/versions/{manifest.version}/nibbleflow.json", b"{")
+    push(store, tiny(nvfp4=True))
+    assert Registry(store).versions("m") == [manifest]
 
 
 def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):

@@ -78,7 +78,7 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         assert done["version"] == made.version and "KL 0.000" in done["engines"][ours.url]
         assert ours.checksum() == theirs.checksum() != before
         reloads, again = sglang.reloads, rollout("m@production", [ours.url, sglang_url], **options)
-        assert sglang.reloads == reloads and again[ours.url] == again[sglang_url] == "already there"
+        assert sglang.reloads == reloads and "already there; canary" in again[ours.url]
 
 
 def test_a_key_in_a_url_is_refused_before_prefect_records_it():

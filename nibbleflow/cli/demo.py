@@ -17,7 +17,7 @@ MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
 MARGIN, FIDELITY_TEXTS = 30.0, 3
 SEEDED = "the demo needs an older version to reload from"
 QUICK_RECIPE = {"recipe": "search", "calibration_tokens": 1280}
-GSM8K = {"dataset": "gsm8k", "num_shots": 2, "num_questions": 8, "max_new_tokens": 112}
+GSM8K = {"dataset": "gsm8k", "num_shots": 2, "num_questions": 8, "max_new_tokens": 100}
 GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 20, "max_new_tokens": 40}
 
 

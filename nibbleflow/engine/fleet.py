@@ -27,7 +27,8 @@ class Member:
     model_path: str
     way_back: str
     weight_version: str | None
-    checksum: str | None  # only ours is sure to have one
+    checksum: str | None  # this and the next are known only of ours
+    emulate_w4a4: bool | None
 
     @classmethod
     def survey(cls, client: EngineClient, reader: EngineClient) -> Self:
@@ -36,9 +37,8 @@ class Member:
         # NAME@ALIAS or a hub branch may name other weights by now; the folder that was loaded does not.
         way_back = info["tokenizer_path"] if is_ours else info["model_path"]
         checksum = client.checksum() if is_ours else None
-        return cls(
-            client, reader, is_ours, info["model_path"], way_back, info.get("weight_version"), checksum
-        )
+        served = info["model_path"], way_back, info.get("weight_version")
+        return cls(client, reader, is_ours, *served, checksum, info.get("emulate_w4a4"))
 
     def move_to(self, path: str, weight_version: str) -> float:
         """Ours names its weights by their content, which proves them; SGLang only repeats a label."""

@@ -12,6 +12,7 @@ from nibbleflow.evaluate.gate import Policy, judge
 from nibbleflow.evaluate.pages import Axis, render
 from nibbleflow.evaluate.results import Rows
 from nibbleflow.evaluate.statistics import Estimate
+from nibbleflow.settings import PRODUCTION
 
 NightOutcome = Literal["ok", "regression", "accepted", "error"]
 
@@ -20,6 +21,7 @@ class Night(BaseModel):
     format_version: Literal[1] = 1
     time: datetime
     name: str
+    alias: str = PRODUCTION
     version: str | None = None
     outcome: NightOutcome
     reason: str

@@ -44,10 +44,11 @@ class Protocol(BaseModel, frozen=True):
     def expected(self, problem: Problem) -> Fraction | None:
         return _as_sglang_reads(problem.solution) if self.name == "sglang" else problem.answer
 
-    def given(self, output: str, truncated: bool) -> Fraction | None:
+    def given(self, output: str, truncated: bool, opens_thinking: bool = False) -> Fraction | None:
+        """`opens_thinking` is that the template, and not the model, writes <think>."""
         if self.name == "sglang":
             return _as_sglang_reads(output)
-        if self.thinking and truncated and "</think>" not in output:  # some templates open the tag themselves
+        if (self.thinking or opens_thinking) and truncated and "</think>" not in output:
             return None
         return extract_answer(output)
 

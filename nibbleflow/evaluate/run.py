@@ -48,7 +48,10 @@ def evaluate(server: Server, exam: Exam, model: str | None = None, parallel: int
             bar.update(len(batch))
     seconds = time.perf_counter() - started
     asked = ((problem, trial) for problem in exam.problems for trial in trials)
-    answers = [_grade(exam, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)]
+    opened = any("</think>" in reply.text and "<think>" not in reply.text for reply in replies)
+    answers = [
+        _grade(exam, opened, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)
+    ]
     correct = sum(answer.correct for answer in answers)
     log.info("%d of %d correct, in %.1f s", correct, len(answers), seconds)
     probe = _probe(server, exam, weights, min(parallel, TEXTS_AT_ONCE)) if exam.texts else None
@@ -104,8 +107,11 @@ class _Weights:
                 raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
 
 
-def _grade(exam: Exam, problem: Problem, trial: int, ask: Ask, reply: Reply) -> Answer:
-    given, expected = exam.protocol.given(reply.text, reply.truncated), exam.protocol.expected(problem)
+def _grade(exam: Exam, opens_thinking: bool, problem: Problem, trial: int, ask: Ask, reply: Reply) -> Answer:
+    given, expected = (
+        exam.protocol.given(reply.text, reply.truncated, opens_thinking),
+        exam.protocol.expected(problem),
+    )
     return Answer(
         question=problem.question,
         expected=str(expected),

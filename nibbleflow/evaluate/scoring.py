@@ -20,6 +20,7 @@ _REWRITES = [
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/[1-9]\d*)?"
 )
+_NUMBERED_HEADING = re.compile(r"#### ?\d\d?[.)](?= +[^\W\d].*\n\s*\S)")
 _EXPONENT = re.compile(r"-?\d(?:\.\d{1,20})?[eE][-+]?\d\d?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 MAX_DIGITS = 100  # beyond this a model is only repeating itself
@@ -31,7 +32,7 @@ def extract_answer(text: str) -> Fraction | None:
     if "<think>" in text:
         return None
     text = _plain(text.partition(NEXT_QUESTION)[0])
-    # A Markdown heading such as "#### Step 1" is not the marker.
+    text = _NUMBERED_HEADING.sub("", text)  # like "#### Step 1", it is Markdown and not the marker
     marked = (match[0] for part in text.split("####")[1:] if (match := _NUMBER.match(part.lstrip(" :#\n"))))
     boxed = [number for box in _BOXED.findall(text) for number in _NUMBER.findall(box)[-1:]]
     found = next(marked, None) or (boxed or _NUMBER.findall(text) or [None])[-1]
@@ -46,7 +47,9 @@ def gold_answer(text: str) -> Fraction | None:
     if "####" in text or "\\boxed" in text:
         result = text.rpartition("####")[2]
         # "1,5" or "1.234,5" may be a decimal comma; guessing would score against the wrong number.
-        return None if re.search(r"\d,(?!\d{3}(?!\d))\d|\.\d+[.,]\d", result) else extract_answer(text)
+        if re.search(r"\d,(?!\d{3}(?!\d))\d|\.\d+[.,]\d", result):
+            return None
+        return extract_answer(f"####{result}" if "####" in text else text)
     if _EXPONENT.fullmatch(text):
         return Fraction(Decimal(text))
     # A spreadsheet's (3) and 3- are negative, and its #DIV/0! is no number: none may be read as its digits.

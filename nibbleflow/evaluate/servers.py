@@ -12,6 +12,7 @@ from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position
 from nibbleflow.evaluate.protocols import STOPS, Prompt
 
 BATCH = 32  # prompts in one /generate request
+REPLY_SECONDS = 6 * 3600  # on a CPU, a whole data set may be answered only at its end
 ABSENT = (200, 404, 405, 501)  # 200 is a web page that answers at every path
 
 
@@ -29,8 +30,14 @@ class Reply(NamedTuple):
 
 
 class Server:
-    def __init__(self, url: str, api_key: str | None = None, served_model: str | None = None) -> None:
-        self._http = Connection(url.rstrip("/").removesuffix("/v1"), api_key)
+    def __init__(
+        self,
+        url: str,
+        api_key: str | None = None,
+        served_model: str | None = None,
+        timeout: float = REPLY_SECONDS,
+    ) -> None:
+        self._http = Connection(url.rstrip("/").removesuffix("/v1"), api_key, timeout)
         self.url = self._http.url
         try:
             self.info = self.model_info()

@@ -1,5 +1,6 @@
 """Keeps production current, and watches it."""
 
+import logging
 import os
 from datetime import UTC, datetime
 from typing import Any
@@ -13,6 +14,8 @@ from nibbleflow.evaluate.nights import BadNightError, Night
 from nibbleflow.evaluate.results import RejectedError
 from nibbleflow.flows.release import release
 from nibbleflow.tasks import nights, notices, releases, storage, upstream
+
+log = logging.getLogger(__name__)
 
 
 @flow(name="nightly", persist_result=False)
@@ -56,8 +59,12 @@ def nightly(
         notices.load_block(notify)  # a wrong name must show tonight, not on the night of a regression
     try:
         names = [name] if name else nights.models_with(store, alias)
-    except (NibbleflowError, OSError) as error:
-        outcomes = [Night(time=datetime.now(UTC), name="the store", outcome="error", reason=str(error))]
+    except Exception as error:
+        outcomes = [
+            Night(
+                time=datetime.now(UTC), name="the store", outcome="error", alias=alias, reason=_explain(error)
+            )
+        ]
     else:
         outcomes = [_one_night(each, changes | {"name": each}) for each in names]
     if bad := [night for night in outcomes if not night.is_good]:
@@ -73,32 +80,42 @@ def _one_night(name: str, changes: dict[str, Any]) -> Night:
     store, alias, news, trouble, answers = changes["store"], changes["alias"], None, None, None
     try:
         news = _release_upstream(name, changes) if changes["release_upstream"] else None
-    except (NibbleflowError, OSError) as error:
-        news = trouble = f"upstream could not be released: {error}"
+    except Exception as error:
+        news = trouble = f"upstream could not be released: {_explain(error)}"
     try:
         version = storage.require_alias(store, name, alias)
-        last = releases.release_of(store, name, version, alias)
+        last = releases.release_behind(store, name, alias)
         night, answers = nights.examine(releases.plan_like(last, changes), version, last, changes["accept"])
-    except (NibbleflowError, OSError) as error:
-        night = Night(time=datetime.now(UTC), name=name, outcome="error", reason=str(error))
+    except Exception as error:
+        night = Night(time=datetime.now(UTC), name=name, outcome="error", alias=alias, reason=_explain(error))
     night.upstream = news
     if trouble and night.outcome == "ok":
         night.outcome, night.reason = "error", trouble
     try:
         return nights.record(store, night, answers)
-    except (NibbleflowError, OSError) as error:  # people must hear of a store that is down, too
+    except Exception as error:  # people must hear of a store that is down, too
         return night.model_copy(
-            update={"outcome": "error", "reason": f"{night.reason}; not recorded: {error}"}
+            update={"outcome": "error", "reason": f"{night.reason}; not recorded: {_explain(error)}"}
         )
 
 
 def _release_upstream(name: str, changes: dict[str, Any]) -> str | None:
-    store, alias = changes["store"], changes["alias"]
-    if not (last := releases.release_of(store, name, storage.require_alias(store, name, alias), alias)):
-        return None
-    if not (revision := upstream.new_revision(plan := releases.plan_like(last, changes), last)):
+    """Under the last release's own gate: what is changed for the night must not loosen that."""
+    if not (last := releases.release_behind(changes["store"], name, changes["alias"])):
+        return "not checked: nibbleflow did not release this model"
+    if not last.parameters:
+        return "not checked: its release did not record its parameters. Release it once more"
+    plan = releases.plan_like(last, {key: changes[key] for key in ("name", "alias", "store", "device")})
+    if not (revision := upstream.new_revision(plan, last)):
         return None
     try:
         return f"released {revision[:12]} as {release(**plan.model_dump()).result.version}"
     except RejectedError as error:
         return f"{revision[:12]} is new, but {error}"
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, NibbleflowError | OSError):
+        return str(error)
+    log.error("An unexpected failure", exc_info=error)
+    return f"{type(error).__name__}: {error}"

@@ -91,8 +91,8 @@ def release(
     plan = Plan(**locals())
     base = storage.find_production(plan)
     exam = evaluation.load_exam(plan)  # whatever can be refused cheaply is refused before the download
-    plan = handover.share_inputs(plan) if quantize_on or evaluate_on else plan
-    job = handover.Job(plan=plan, production=base.version if base else None)
+    shared = handover.share_inputs(plan) if quantize_on or evaluate_on else plan
+    job = handover.Job(plan=shared, upstream=plan.model, production=base.version if base else None)
     job = handover.run_elsewhere(quantize_on, job) if quantize_on else stages.quantized(job)
     job = handover.run_elsewhere(evaluate_on, job) if evaluate_on else stages.evaluated(job, exam)
     if not job.result:

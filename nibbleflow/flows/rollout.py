@@ -51,20 +51,21 @@ def rollout(
         members = [fleet.connect(stack, url) for url in urls]
         has_sglang = not all(member.is_ours for member in members)
         target = fleet.place(plan, manifest, has_sglang, shared_folder, server_folder)
+        behind = [member for member in members if not target.is_served_by(member)]
+        canary, exam = (behind or members)[0], evaluation.load_exam(plan)  # a killed run may not have checked
+        before = fleet.reference_for(plan, manifest.version, exam, canary)
         outcomes, touched = {"version": manifest.version} | dict.fromkeys(urls, "already there"), []
-        if behind := [member for member in members if not target.is_served_by(member)]:
-            exam = evaluation.load_exam(plan)
-            before = fleet.reference_for(plan, manifest.version, exam, behind[0])
         try:
-            for member in behind:
-                touched.append(member)
-                outcomes[member.client.url] = fleet.move(member, target)
-                if member is behind[0]:
+            for member in behind or [canary]:
+                if behind:
+                    touched.append(member)
+                    outcomes[member.client.url] = fleet.move(member, target)
+                if member is canary:
                     outcomes[member.client.url] += (
                         f"; canary: {fleet.check_canary(plan, exam, member, before)}"
                     )
         except BaseException as error:
-            undone = fleet.move_back(touched)
+            undone = fleet.move_back(touched, [member for member in members if member not in behind])
             if isinstance(error, NibbleflowError):
                 raise NibbleflowError(f"{error} {undone}") from None
             raise

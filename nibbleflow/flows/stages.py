@@ -18,6 +18,8 @@ def evaluated(job: Job, exam: Exam) -> Job:
             "Nothing has been quantized. quantize_on must name a deployment of the quantize flow."
         )
     results = assessment.assess(job.plan, exam, job.candidates, job.production)
+    for result in results:
+        result.parameters["model"] = job.upstream
     return job.model_copy(update={"result": storage.store_results(job.plan, job.candidates, results)})
 
 

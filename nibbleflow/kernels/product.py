@@ -1,10 +1,14 @@
 """Products with weights that are held unquantized."""
 
+from functools import cache
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from nibbleflow.kernels.routing import Routing
+
+ONEDNN_WEIGHTS = 1 << 18  # for fewer, preparing a product of a new shape costs more than it saves
 
 
 class Matrix(Protocol):
@@ -33,7 +37,7 @@ class DenseMatrix:
         self.weight = weight
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.linear(inputs, self.weight)
+        return linear(inputs, self.weight)
 
     def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         experts = routing.experts.flatten()
@@ -48,8 +52,25 @@ class DenseMatrix:
         return None
 
 
+def linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """On AMD's processors, torch's default (MKL) takes twice as long as its oneDNN."""
+    if weight.is_cpu and weight.numel() >= ONEDNN_WEIGHTS and _has_onednn_on_amd():
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return torch.nn.functional.linear(inputs, weight)
+
+
+@cache
+def _has_onednn_on_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return (
+        hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and info.exists()
+        and "AuthenticAMD" in info.read_text()
+    )
+
+
 def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """A product kept in float32. Rounded to bf16, logits would tie and log-probabilities be off by 0.06."""
     if inputs.dtype == torch.float32:
-        return torch.nn.functional.linear(inputs, weight)
+        return linear(inputs, weight)
     return torch.mm(inputs, weight.T, out_dtype=torch.float32)

@@ -58,11 +58,11 @@ class Documents:
         return found
 
     def recall(self, name: str, kind: type[M]) -> M | None:
-        """For records that only save work: one that cannot be read is made again."""
+        """For records that can be done without."""
         try:
             return self.read(name, kind)
         except DamagedRecordError as error:
-            log.warning("%s Its work is done again.", error)
+            log.warning("%s It is passed over.", error)
             return None
 
     def write(self, name: str, record: BaseModel | dict[str, object]) -> None:

@@ -147,8 +147,15 @@ class Registry:
 
     def _seal(self, name: str, manifest: Manifest) -> None:
         self.require_whole(name, manifest)
-        if not self.storage.create(f"{version_key(name, manifest.version)}/{MANIFEST}", manifest.to_bytes()):
-            self.marks(name, manifest.version).put(PUSHED)  # so that gc counts its age from now
+        key = f"{version_key(name, manifest.version)}/{MANIFEST}"
+        if self.storage.create(key, manifest.to_bytes()):
+            return
+        self.marks(name, manifest.version).put(PUSHED)  # so that gc counts its age from now
+        with suppress(CheckpointError):
+            stored = self._manifest(name, manifest.version)
+            if stored and (stored.files, stored.weight_version) == (manifest.files, manifest.weight_version):
+                return
+        self.storage.write(key, manifest.to_bytes())  # over a damaged one
 
     def _manifest(self, name: str, version: str) -> Manifest | None:
         prefix = version_key(name, version)

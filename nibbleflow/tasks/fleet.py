@@ -94,8 +94,9 @@ def reference_for(plan: Plan, version: str, exam: Exam, canary: Member) -> dict[
     kept = plan.registry.documents(plan.name, f"evaluations/{version}")
     known = (kept.recall(name, Evaluation) for name in kept.names())
     alike = [part for found in known if found and (part := found.excerpt(exam))]
-    if alike:  # with and without emulated activations, perhaps
-        return {"its release": max(alike, key=lambda found: found.emulate_w4a4 == plan.emulate_w4a4)}
+    emulated = plan.emulate_w4a4 if canary.emulate_w4a4 is None else canary.emulate_w4a4
+    if same := [found for found in alike if found.emulate_w4a4 == emulated]:
+        return {"its release": same[0]}
     return {"the old version": _ask(canary, replace(exam, texts={}))}
 
 
@@ -118,9 +119,9 @@ def move(member: Member, target: Target) -> str:
     return f"reloaded in {member.move_to(target.path_for(member), target.weight_version):.1f} s"
 
 
-def move_back(members: list[Member]) -> str:
+def move_back(members: list[Member], there_before: list[Member]) -> str:
     """Every one is tried, whatever becomes of the others. Not a task: it also runs after a cancel."""
-    stuck = []
+    stuck = [f"{member.client.url} was on this version before, and stays." for member in there_before]
     for member in reversed(members):
         log.info("Taking %s back to %s", member.client.url, member.way_back)
         try:
@@ -131,5 +132,5 @@ def move_back(members: list[Member]) -> str:
 
 
 def _ask(member: Member, exam: Exam) -> Evaluation:
-    with Server(member.client.url, api_key()) as server:
+    with Server(member.client.url, api_key(), timeout=RELOAD_SECONDS) as server:
         return run.evaluate(server, exam)

@@ -12,6 +12,7 @@ from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.registry.documents import fresh_key
 from nibbleflow.registry.inputs import share_file
 from nibbleflow.registry.names import check_name
+from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.plan import FILES, Candidates, Plan
 from nibbleflow.tasks.policy import stage
@@ -25,6 +26,7 @@ class Job(BaseModel):
 
     format_version: Literal[1] = 1
     plan: Plan
+    upstream: str  # the model as it was named, which the plan may name by a copy in the store
     production: str | None
     candidates: Candidates | None = None
     result: tuple[str, str] | None = None  # the version put forward, and the name of its result
@@ -40,6 +42,7 @@ def share_inputs(plan: Plan) -> Plan:
     if (folder := Path(plan.model)).is_dir():
         name, manifest = f"{plan.name[:90]}.source", manifest_for(folder)
         registry.push(folder, name, manifest)
+        promote(registry, name, manifest.version, "latest", f"the source of {plan.name}")  # so gc keeps it
         shared["model"] = f"{name}@{manifest.version}"
     return plan.model_copy(update=shared)
 

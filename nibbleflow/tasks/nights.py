@@ -12,6 +12,7 @@ from nibbleflow.evaluate.nights import Baseline, Night, NightOutcome, regression
 from nibbleflow.evaluate.results import Result
 from nibbleflow.registry.documents import Documents, content_key
 from nibbleflow.registry.registry import PARALLEL_READS, Registry
+from nibbleflow.settings import PRODUCTION
 from nibbleflow.tasks import evaluation
 from nibbleflow.tasks.artifacts import publish_summary
 from nibbleflow.tasks.assessment import Bench
@@ -46,12 +47,13 @@ def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> t
     conditions = content_key(exam.conditions, exam.texts, plan.emulate_w4a4)
     baselines = _baselines(plan, conditions) or _release_as_baseline(release, exam)
     found = regressions(version, tonight, kl.kinds, baselines, plan)
-    outcome: NightOutcome = "ok" if not found else "accepted" if accept else "regression"
+    outcome: NightOutcome = "accepted" if accept else "regression" if found else "ok"
     against = " or ".join(baseline.label for baseline in baselines)
     reason = "; ".join(found) or (f"no proved loss since {against}" if baselines else "the first of its kind")
     night = Night(
         time=datetime.now(UTC),
         name=plan.name,
+        alias=plan.alias,
         version=version,
         outcome=outcome,
         reason=reason + (f" (no KL from the source: {no_kl})" if no_kl and exam.texts else ""),
@@ -69,32 +71,32 @@ def record(store: str | None, night: Night, answers: Evaluation | None) -> Night
     registry, key = Registry(store), f"{night.time:%Y%m%dT%H%M%S%fZ}"
     if night.name in registry.names():
         nights = registry.documents(night.name, NIGHTS)
+        trend = TREND if night.alias == PRODUCTION else f"{TREND}-{night.alias}"
         if answers:
             registry.documents(night.name, ANSWERS).write(key, answers)
-        nights.write(key, night := night.model_copy(update={"trend_url": nights.url(f"{TREND}.html")}))
-        nights.write_page(TREND, trend_page(night.name, list(_recent(nights).values())))
+        nights.write(key, night := night.model_copy(update={"trend_url": nights.url(f"{trend}.html")}))
+        nights.write_page(trend, trend_page(night.name, list(_recent(nights, night.alias).values())))
     publish_summary(f"nightly-{night.name}", None, night.summary())
     return night
 
 
-def _recent(nights: Documents) -> dict[str, Night]:
+def _recent(nights: Documents, alias: str) -> dict[str, Night]:
     names = nights.names()[-NIGHTS_KEPT_IN_VIEW:]
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        return dict(zip(names, pool.map(lambda name: nights.require(name, Night), names), strict=True))
+        found = zip(names, pool.map(lambda name: nights.recall(name, Night), names), strict=True)
+        return {name: night for name, night in found if night and night.alias == alias}
 
 
 @stage("read history", retry=True)
 def _baselines(plan: Plan, conditions: str) -> list[Baseline]:
     """The last good night, and the first since a loss was accepted, so that small losses cannot add up."""
     good: list[tuple[str, Night]] = []
-    for key, night in _recent(plan.registry.documents(plan.name, NIGHTS)).items():
+    for key, night in _recent(plan.registry.documents(plan.name, NIGHTS), plan.alias).items():
         if night.accuracy and night.outcome != "regression" and night.conditions == conditions:
             good = [(key, night)] if night.outcome == "accepted" else [*good, (key, night)]
     answers = plan.registry.documents(plan.name, ANSWERS)
     return [
-        Baseline(
-            f"the night of {night.time:%Y-%m-%d}", night.version, answers.require(key, Evaluation), night.kl
-        )
+        Baseline(f"the {night.time:%Y-%m-%d} run", night.version, answers.require(key, Evaluation), night.kl)
         for key, night in dict(good[-1:] + good[:1]).items()
     ]
 

@@ -1,5 +1,6 @@
 """Looks up how earlier releases were made, so that later flows ask the same questions."""
 
+from pathlib import PurePosixPath
 from typing import Any
 
 from nibbleflow.evaluate.results import Result
@@ -9,15 +10,22 @@ from nibbleflow.tasks.policy import stage
 
 
 @stage("find release", retry=True)
-def release_of(store: str | None, name: str, version: str, alias: str | None = None) -> Result | None:
-    """The version's latest result or, if it has none, that of the last version before it under `alias`."""
+def release_of(store: str | None, name: str, version: str) -> Result | None:
+    kept = Registry(store).results(name, version)
+    return kept.require(names[-1], Result) if (names := kept.names()) else None
+
+
+@stage("find release", retry=True)
+def release_behind(store: str | None, name: str, alias: str) -> Result | None:
+    """The one that moved the alias last. A trial under another alias, with a laxer gate, must not count."""
     registry = Registry(store)
-    earlier = (
-        [move.version for move in registry.aliases(name).history() if move.alias == alias] if alias else []
-    )
-    for kept in (registry.results(name, candidate) for candidate in dict.fromkeys([version, *earlier[::-1]])):
-        if names := kept.names():
-            return kept.require(names[-1], Result)
+    for move in (move for move in registry.aliases(name).history()[::-1] if move.alias == alias):
+        kept = registry.results(name, move.version)
+        if move.evidence:
+            return kept.require(PurePosixPath(move.evidence).stem, Result)
+        results = (kept.require(result, Result) for result in kept.names()[::-1])
+        if forced := next((result for result in results if result.alias == alias), None):
+            return forced
     return None
 
 
@@ -32,5 +40,5 @@ def plan_like(release: Result | None, changes: dict[str, Any]) -> Plan:
             "num_questions": asked.total,
             "margin": release.verdict.margin,
         }
-    here = {"store": None, "device": "auto", "cache_dir": None}  # these were about that run's host
+    here = {"store": None, "device": "auto", "cache_dir": None, "offline": False}  # were that host's
     return Plan(**values | here | {name: value for name, value in changes.items() if value is not None})

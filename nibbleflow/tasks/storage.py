@@ -40,8 +40,7 @@ def store_results(plan: Plan, candidates: Candidates, results: list[Result]) -> 
         kept.write_page(name, report_page(result, f"{plan.name}@{result.version}", result.facts()))
         kept.write(name, result.stored())
         registry.publish(plan.name, manifests[result.version].model_copy(update={"results": result.brief()}))
-    for revision in filter(None, (candidates.source.version, candidates.source.commit)):
-        registry.documents(plan.name, "sources").write(revision, candidates.source)
+    registry.documents(plan.name, "sources").write(candidates.source.version, candidates.source)
     return results[0].version, name
 
 
@@ -54,6 +53,9 @@ def promote_if_passed(plan: Plan, version: str, result_name: str, base: Move | N
     if passed := result.verdict.outcome == "pass":
         cause = Cause(result.verdict.reason, f"{kept.root}/{result_name}.json")
         promotion.move(registry, plan.name, plan.alias, version, base, cause)
+    for revision in filter(None, (result.source_version, result.commit)):  # until now, nightly retries
+        judged = {"format_version": 1, "version": version, "result": result_name}
+        registry.documents(plan.name, f"sources/{plan.alias}").write(revision, judged)
     for rival in result.rivals:
         registry.end_draft(plan.name, rival.version)
     release = Release(

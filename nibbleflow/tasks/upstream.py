@@ -3,7 +3,7 @@
 from nibbleflow.checkpoint.hub import HubRepository
 from nibbleflow.evaluate.results import Result
 from nibbleflow.tasks import checkpoints
-from nibbleflow.tasks.plan import Plan, Source
+from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage
 
 
@@ -12,7 +12,5 @@ def new_revision(plan: Plan, last: Result) -> str | None:
     """One that was rejected, or rolled back from, is not new."""
     on_hub = last.commit is not None
     revision = HubRepository(plan.model, plan.hub).commit if on_hub else checkpoints.snapshot(plan).version
-    is_known = revision == last.commit or plan.registry.documents(plan.name, "sources").recall(
-        revision, Source
-    )
-    return None if is_known else revision
+    judged = plan.registry.documents(plan.name, f"sources/{plan.alias}").names()
+    return None if revision in (last.commit, last.source_version, *judged) else revision
