@@ -12,7 +12,7 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nibbleflow needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)' --editable '.[$(EXTRAS)]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[$(EXTRAS)]'
 	touch $@
 
 demo: install

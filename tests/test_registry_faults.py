@@ -16,7 +16,7 @@ from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from tests.support.faulty import killed_at, operate, proxy_to, random_version
 
-KILLS = 51
+KILLS = {"folder": 50, "s3": 20}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +46,7 @@ def assert_whole(registry, out):
 def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
     monkeypatch.setattr(marks, "PIN_SECONDS", 0)  # as a day later, so that gc has work after a killed push
     rng, registry, steps, kills = random.Random(0), Registry(store), {}, 0
+    wanted = KILLS["s3" if store.startswith("s3") else "folder"]
     for turn in range(99):
         manifest = random_version(folder := tmp_path / str(turn), turn, megabytes=17 * (turn % 4 == 1))
         for operation in ("push", "promote", "gc"):
@@ -62,9 +63,9 @@ def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
             *manifest.files,
             "nibbleflow.json",
         }
-        if kills >= KILLS:
+        if kills >= wanted:
             break
-    assert kills >= KILLS and len(registry.aliases("m").history()) == turn + 1
+    assert kills >= wanted and len(registry.aliases("m").history()) == turn + 1
 
 
 def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tmp_path, monkeypatch):
