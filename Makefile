@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/nibbleflow demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup $(if $(SLOW),,-m 'not slow')
 
 lint: install
 	$(BIN)/ruff check .

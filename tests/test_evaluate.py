@@ -142,6 +142,7 @@ def test_a_bad_row_is_named_by_line(tmp_path, name, content, cause):
         load_exam(str(tmp_path / name), None, 0, None, HUB)
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_easy_problems(smollm):
     flags = ["--dataset", "word-problems", "--num-shots", 5, "--num-questions", 10, "--max-new-tokens", 40]
     flags += ["--fidelity-texts", 0]

@@ -54,6 +54,7 @@ def test_max_writes_modelopts_bytes(tiny, tmp_path, family, device):
     assert_max_is_modelopt(tiny(family), tmp_path, device)
 
 
+@pytest.mark.slow
 def test_max_writes_modelopts_bytes_for_smollm(smollm, tmp_path):
     assert_max_is_modelopt(smollm, tmp_path, "cpu")
 
@@ -181,6 +182,7 @@ def test_an_interrupted_run_carries_on_to_the_same_bytes(tmp_path, monkeypatch, 
         shutil.rmtree(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_layers(tmp_path):
     def peak_bytes(layers):
         shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": layers}

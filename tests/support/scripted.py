@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,10 +28,16 @@ def serving(respond):
     class Server(ThreadingHTTPServer):
         request_queue_size = 1024
 
+        def handle_error(self, *details):
+            if not isinstance(sys.exception(), ConnectionError):  # a run that fails hangs up on the rest
+                super().handle_error(*details)
+
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()  # or its thread spins on the closed socket, and slows every later test
 
 
 class Script:

@@ -99,34 +99,5 @@ def store(request, tmp_path, monkeypatch):
     )
 
 
-@pytest.fixture(scope="session")
-def service(tmp_path_factory, s3_server):
-    """`nibbleflow up`. Gives the API's URL, and the folder with its log and its worker's home."""
-    port, folder = free_port(), tmp_path_factory.mktemp("service")
-    environment = QUICK_POLLS | {"AWS_ENDPOINT_URL": s3_server, "NIBBLEFLOW_HOME": str(folder / "home")}
-    command = [sys.executable, "-m", "nibbleflow", "up", "--port", str(port)]
-    with running(command, folder / "log", **environment, PREFECT_UI_ENABLED="false") as up:
-        try:
-            eventually(lambda: up.poll() is not None or "Ready." in (folder / "log").read_text(), 300)
-            assert up.poll() is None, (folder / "log").read_text()
-            yield f"http://127.0.0.1:{port}/api", folder
-        finally:
-            up.terminate()
-            up.wait(60)
-    assert up.returncode == 0 and not answers(f"http://127.0.0.1:{port}/api/health")
-
-
-@pytest.fixture
-def prefect(service, monkeypatch, tmp_path):
-    """Flows report to that server, in this process too, and must leave no process or work behind."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    monkeypatch.setenv("PREFECT_API_URL", service[0])
-    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
-    with temporary_settings({PREFECT_API_URL: service[0]}):
-        yield service[0]
-    assert not list((tmp_path / "home").glob("work/*")) and not processes_naming(tmp_path)
-
-
 def processes_naming(text):
     return [p for p in psutil.process_iter(["cmdline"]) if str(text) in " ".join(p.info["cmdline"] or [])]

@@ -93,7 +93,7 @@ def test_a_failure_is_one_message_and_stores_nothing(prefect, hub, tmp_path):
     assert len(hub.requests) == 1 and not (tmp_path / "store").exists()
 
 
-@pytest.mark.parametrize("has_gsm8k", [True, False])
+@pytest.mark.parametrize("has_gsm8k", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_the_demo_says_which_questions_it_asked(prefect, hub, tmp_path, has_gsm8k):
     hub.publish(demo.MODEL, write_model(tmp_path / "model", max_position_embeddings=2048))
     if has_gsm8k:
