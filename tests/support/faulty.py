@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import sys
-import threading
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +14,7 @@ from nibbleflow.checkpoint.hashing import record_files
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.registry import gc, promotion
 from nibbleflow.registry.registry import Registry
+from tests.support.scripted import in_background
 
 STEPS = ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "open", "http.client.send")
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -101,9 +101,5 @@ def proxy_to(endpoint, spoil):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()  # or its thread spins on the closed socket, and slows every later test
+    with in_background(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as url:
+        yield url

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import re
-import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
+
+from tests.support.scripted import in_background
 
 ROUTE = re.compile(
     r"/(?P<api>api/)?(?:models/)?(?P<repo>(?:datasets/)?[^/]+/[^/]+)"
@@ -88,8 +89,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """Both this process and its children talk to it, with an empty cache."""
-    with FakeHub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with in_background(server := FakeHub()):
         server.cache = tmp_path / "hub-cache"
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -101,4 +101,3 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
         monkeypatch.setenv("HF_TOKEN", "")
         yield server
-        server.shutdown()

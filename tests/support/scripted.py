@@ -9,6 +9,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
+def in_background(server):
+    """Yields its URL."""
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()  # or its thread spins on the closed socket, and slows every later test
+
+
+@contextmanager
 def serving(respond):
     """`respond(path, body, headers)` gives a status and a document, or None to drop the connection."""
 
@@ -32,12 +43,8 @@ def serving(respond):
             if not isinstance(sys.exception(), ConnectionError):  # a run that fails hangs up on the rest
                 super().handle_error(*details)
 
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()  # or its thread spins on the closed socket, and slows every later test
+    with in_background(Server(("127.0.0.1", 0), Handler)) as url:
+        yield url
 
 
 class Script:
