@@ -4,6 +4,8 @@ BIN := .venv/bin
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 # The release that CI tests; nibbleflow itself accepts 2.11 and later.
 TORCH ?= torch==2.13.0
+# Outside truth for the tests. Only their clients and reference code are run, so they get no dependencies.
+PEERS := sglang==0.5.8 autoawq==0.2.7.post3
 
 .PHONY: install demo test lint
 
@@ -15,10 +17,14 @@ install: .venv/.installed
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) '$(TORCH)' --editable '.[$(EXTRAS)]'
 	touch $@
 
+.venv/peers: .venv/.installed
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $@ $(PEERS)
+	touch $@
+
 demo: install
 	$(BIN)/nibbleflow demo
 
-test: install
+test: install .venv/peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup $(if $(SLOW),,-m 'not slow')
 
 lint: install

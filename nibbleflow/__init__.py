@@ -8,7 +8,7 @@ from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableEr
 if TYPE_CHECKING:
     from nibbleflow.engine.client import EngineClient
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError"]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 DEFAULT_RECIPE = "gptq"
+DEFAULT_FORMAT = "modelopt"
 DEFAULT_DATASET = "gsm8k"
 DEFAULT_NUM_SHOTS = 8
 DEFAULT_MAX_NEW_TOKENS = 512

@@ -63,6 +63,14 @@ def placement(request):
 
 
 @pytest.fixture(scope="session")
+def peers():
+    """SGLang's and AutoAWQ's code, which `make test` unpacks."""
+    if not (folder := Path(__file__).parents[1] / ".venv/peers").is_dir():
+        pytest.skip("run `make .venv/peers` first")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def shared():
     """Reference material that is kept beside the repository, not in it."""
     folder = Path(os.environ.get("REFERENCE_DATA", Path(__file__).parents[2] / "shared"))

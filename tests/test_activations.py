@@ -11,7 +11,8 @@ from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.run import quantize
 from tests.support.driver import Driver, random_tokens
-from tests.support.models import all_tensors, decode_nvfp4, reference_logprobs, reference_model
+from tests.support.formats import decode_nvfp4
+from tests.support.models import all_tensors, reference_logprobs, reference_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -19,7 +19,8 @@ from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.kernels.packing import encode
-from tests.support.models import copy_of, decode_nvfp4, editing_json, editing_tensors, flip_byte
+from tests.support.formats import decode_nvfp4
+from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte
 from tests.support.services import cli
 
 ATTENTION = "model.layers.0.self_attn"
@@ -210,7 +211,6 @@ def test_published_configurations(shared, name, found):
     {
         "configs/nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4",
         "configs/nvidia--DeepSeek-V4-Flash-NVFP4": "DeepseekV4",
-        "checkpoints/llama/llmcompressor": "compressed-tensors",
     }.items(),
 )
 def test_published_checkpoints_that_cannot_be_served(shared, name, named):

@@ -6,14 +6,17 @@ import torch
 
 pytest.importorskip("triton")
 
-from nibbleflow.kernels import cascade_plan, routing_gpu, sampling
-from nibbleflow.kernels.attention import AttentionPlan, Spans, TorchAttention
+from nibbleflow.engine.batch import Inputs, all_decoding
+from nibbleflow.kernels import cascade_plan, product_gpu, routing_gpu, sampling
+from nibbleflow.kernels.attention import AttentionPlan, Spans, TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.ordered_attention_gpu import OrderedAttention
 from nibbleflow.kernels.product import DenseMatrix
-from nibbleflow.kernels.product_gpu import GpuDenseMatrix
+from nibbleflow.kernels.product_gpu import TritonMatrix
 from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import starts_of
+from tests.support.formats import decode_awq, encode_awq
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -45,9 +48,11 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize(("width", "terms"), [(576, 0), (960, 1), (4304, 1), (2048, 8), (100, 3)])
-def test_add_norm(width, terms):
+@pytest.mark.parametrize("centred", [False, True])
+def test_add_norm(width, terms, centred):
     update, mix = normal(5 * terms, width) if terms else None, normal(5, terms, dtype=torch.float32)
     arguments = [normal(5, width), update, mix if terms > 1 else None, normal(width), 1e-2]
+    arguments.append(normal(width) if centred else None)
     copies = list(map(exact, arguments))
     assert_close(FAST.add_norm(*arguments), REFERENCE.add_norm(*copies))
     assert_close(arguments[0], copies[0])
@@ -107,7 +112,32 @@ def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
     weight, routing = normal(5, rows, columns), FAST.route(normal(tokens, 5, dtype=torch.float32), 2, True)
     inputs = normal(tokens * (1 + per_pair), columns)
     expected = DenseMatrix(exact(weight)).multiply_experts(exact(inputs), exact(routing))
-    assert_close(GpuDenseMatrix(weight).multiply_experts(inputs, routing), expected)
+    assert_close(TritonMatrix(weight).multiply_experts(inputs, routing), expected)
+
+
+@pytest.mark.parametrize("group", [None, 32, 128])
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 72), (40, 136), (150, 264)])
+def test_triton_products_in_sixteen_bits_and_awq(tokens, rows, group):
+    weights, inputs = normal(3, rows, 256), normal(tokens, 256)
+    stored, routing = [weights], FAST.route(normal(tokens, 3, dtype=torch.float32), 1, True)
+    if group:
+        packed = [encode_awq(weight.cpu(), group) for weight in weights]
+        stored = [torch.stack([one[name] for one in packed]).to(DEVICE) for name in packed[0]]
+        weights = torch.stack([decode_awq(**one) for one in packed])
+    matrix, expected = TritonMatrix(*stored), DenseMatrix(exact(weights))
+    assert_close(matrix.multiply(inputs), exact(inputs) @ exact(weights[0]).T)
+    assert_close(
+        matrix.multiply_experts(inputs, routing), expected.multiply_experts(exact(inputs), exact(routing))
+    )
+
+
+@pytest.mark.gpu
+def test_every_tile_gives_a_row_the_same_bits():
+    inputs = normal(2500, 2048)
+    for weight in (normal(128, 2048), normal(20_001, 2048)):
+        whole = product_gpu.scores(inputs, weight)
+        for count in (1, 16, 17, 64, 65, 300):
+            assert torch.equal(product_gpu.scores(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
 
 
 @pytest.mark.parametrize("vocabulary", [260, 9001])
@@ -217,6 +247,28 @@ def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
             queries, cache
         )
     assert_close(found, plain_attention(exact(queries), exact(cache), plan, rows))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [*HEADS[:2], pytest.param(4, 2, 256, marks=pytest.mark.gpu)]
+)
+def test_attention_in_a_fixed_order(heads, kv_heads, dim):
+    rows = [(0, 5), (1, 70), (None, 3), (0, 64), (1, 1)]
+    plan = random_plan([4, 7], rows, [(1, 1), (33, 33), (140, 7)])
+    cache, queries = LayerCache(*(normal(400, kv_heads, PAGE, dim) for _ in range(2))), normal(46, heads, dim)
+    expected = plain_attention(exact(queries), exact(cache), plan, rows)
+    torch.testing.assert_close(
+        TokenwiseAttention(kv_heads, 0.2).prepare(plan, 5)(exact(queries), exact(cache)),
+        expected,
+        atol=1e-5,
+        rtol=1e-4,
+    )
+    attention = OrderedAttention(cache.keys, heads, 0.2, 64, 128, 64)
+    assert_close(found := attention.prepare(plan, 5)(queries, cache), expected)
+    if ON_GPU:
+        positions = np.concatenate([np.zeros(6, int), np.arange(33), np.arange(133, 140)])
+        as_rows = all_decoding(Inputs(positions, positions, positions, plan)).attention
+        assert torch.equal(attention.prepare(as_rows, 46)(queries, cache), found)
 
 
 @pytest.mark.parametrize("seed", range(30))

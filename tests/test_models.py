@@ -7,7 +7,10 @@ import torch
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.batch import all_decoding
+from nibbleflow.engine.kv_cache import CACHE_TYPES
 from nibbleflow.engine.runner import Runner
+from nibbleflow.errors import UsageError
+from nibbleflow.registry.locate import locate
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import (
     FAMILIES,
@@ -21,10 +24,13 @@ from tests.support.models import (
 
 
 def assert_matches_transformers(folder, device, **options):
+    assert_driver_matches(Driver(folder, device, chunked_prefill_size=70, **options), folder, device)
+
+
+def assert_driver_matches(driver, folder, device):
     """Prompts in chunks, then decoding behind a shared prefix. The reference reads the same tokens."""
     model, prefix = reference_model(folder), random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
-    driver = Driver(folder, device, chunked_prefill_size=70, **options)
     scored = driver.submit(prompts[0], 12, logprobs=True, logprob_start=0)
     outputs = [*driver.generate(prompts[1:], 12, logprobs=True), driver.result(scored)]
     errors = []
@@ -77,6 +83,47 @@ def test_variants(tmp_path, family, config, device):
     assert_matches_transformers(write_model(tmp_path, family, **config), device)
 
 
+def test_rope_scaling_can_be_switched_on_from_outside(tmp_path):
+    yarn = rope("yarn", original_max_position_embeddings=256)
+    expected = Driver(write_model(tmp_path / "yarn", **yarn)).signature()
+    plain = write_model(tmp_path / "plain", rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
+    overrides = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}
+    driver = Driver(plain, model_overrides=overrides)
+    assert driver.reload(plain).success and driver.signature() == expected != Driver(plain).signature()
+
+
+def test_a_sliding_window_bounds_the_context(tiny):
+    assert Driver(tiny("mistral")).engine.info["context_length"] == 512
+    with pytest.raises(UsageError, match="sliding window"):
+        Driver(tiny("mistral"), context_length=513)
+
+
+@pytest.mark.parametrize("cache", ["fp8_e4m3", "fp8_e5m2"])
+def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, device):
+    import transformers
+
+    class Rounding(transformers.DynamicCache):
+        def update(self, keys, values, *rest, **more):
+            return super().update(*(t.to(CACHE_TYPES[cache]).float() for t in (keys, values)), *rest, **more)
+
+    model, prompt = reference_model(tiny("qwen2")), random_tokens(600)
+    driver = Driver(tiny("qwen2"), device, kv_cache_dtype=cache, chunked_prefill_size=550)
+    (output,) = driver.generate([prompt], 40, logprobs=True, logprob_start=0)
+    tokens, errors = torch.tensor([prompt + output.tokens]), []
+    for past in (Rounding(), None):
+        expected = (
+            model(tokens, past_key_values=past).logits[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])
+        )
+        errors.append((torch.tensor(output.prompt_logprobs + output.logprobs) - expected[:, 0]).abs().mean())
+    assert errors[0] < (0.1 if device == "cpu" else 0.8) * errors[1]
+
+
+def test_stored_scales_that_an_e4m3_cache_would_need_are_not_ignored(tiny, tmp_path):
+    with editing_tensors(folder := copy_of(tiny(nvfp4=True), tmp_path / "model")) as tensors:
+        tensors["model.layers.1.self_attn.k_proj.k_scale"] = torch.tensor(1.5)
+    assert "would clip" in Driver(tiny(nvfp4=True), kv_cache_dtype="fp8_e4m3").reload(folder).message
+
+
 def test_the_older_spelling_of_a_configuration(tiny, tmp_path):
     folder = copy_of(tiny("qwen3_moe"), tmp_path / "old")
     with editing_json(folder / "config.json") as config:
@@ -110,7 +157,7 @@ def test_a_fused_matrix_that_is_only_partly_quantized(tiny, tmp_path, device):
 @pytest.mark.parametrize(
     "name",
     [
-        "llama/modelopt-w4a16",
+        *("llama/modelopt-w4a16", "llama/llmcompressor", "llama/llmcompressor-a16"),
         *(
             f"{model}/{form}"
             for model in ("llama", "qwen3-moe", "granite-moe")
@@ -142,6 +189,27 @@ def test_smollm_greedy_tokens_are_transformers(smollm):
         for prompt in prompts
     ]
     assert [output.tokens for output in Driver(smollm).generate(prompts, 32, ignore_eos=False)] == expected
+
+
+@pytest.mark.slow
+def test_the_published_gpt2_is_transformers():
+    import transformers
+
+    folder = locate("openai-community/gpt2").path  # it has no prefix in its names, and stores the mask
+    prompt = load_tokenizer(folder).encode("The Eiffel Tower, which stands in").ids
+    (output,) = Driver(folder).generate([prompt], 32, logprobs=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    best = reference_logprobs(model, prompt + output.tokens)[len(prompt) - 1 : -1].max(1)
+    assert output.tokens == best.indices.tolist()
+    assert output.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
+
+
+def test_gpt2_as_it_is_published(tiny, tmp_path):
+    with editing_tensors(folder := copy_of(tiny("gpt2"), tmp_path / "bare")) as tensors:
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8)
+    assert Driver(folder).signature() == Driver(tiny("gpt2")).signature()
 
 
 @pytest.mark.gpu

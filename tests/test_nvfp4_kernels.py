@@ -6,7 +6,7 @@ import torch
 from nibbleflow.kernels.activation import gated_silu
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.product import DenseMatrix
-from tests.support.models import decode_nvfp4
+from tests.support.formats import decode_nvfp4
 
 pytestmark = pytest.mark.gpu
 

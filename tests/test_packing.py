@@ -6,7 +6,7 @@ import torch
 from nibbleflow.kernels import packing
 from nibbleflow.quantize import gptq
 from nibbleflow.quantize.solve import scale_for
-from tests.support.models import decode_nvfp4
+from tests.support.formats import decode_nvfp4
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

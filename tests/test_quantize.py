@@ -11,12 +11,12 @@ from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.recipes import Recipe
+from tests.support.formats import decode_nvfp4
 from tests.support.models import (
     CHAT_TEMPLATE,
     FAMILIES,
     all_tensors,
     copy_of,
-    decode_nvfp4,
     editing_tensors,
     write_model,
 )

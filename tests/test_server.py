@@ -18,7 +18,7 @@ from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import NibbleflowError
 from tests.support.models import copy_of, editing_json, editing_tensors, reference_logprobs, reference_model
-from tests.support.services import answers, cli, eventually, free_port, running
+from tests.support.services import answers, cli, eventually, free_port, gone, running
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -224,10 +224,6 @@ def test_a_client_that_leaves_frees_the_engine(http, engine):
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         eventually(lambda: http.get("/flush_cache").status_code == 400)
     eventually(lambda: http.post("/flush_cache").text.startswith("Cache flushed."), 20)
-
-
-def gone(processes):
-    return all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in processes)
 
 
 @pytest.mark.parametrize("wait", ["", ".wait_until_ready()"], ids=["starting", "serving"])

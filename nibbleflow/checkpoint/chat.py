@@ -8,7 +8,7 @@ from nibbleflow.checkpoint.description import GENERATION_CONFIG, TOKENIZER_CONFI
 from nibbleflow.errors import CheckpointError
 
 TEMPLATE, OLDER_TEMPLATE = "chat_template.jinja", "chat_template.json"
-SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)

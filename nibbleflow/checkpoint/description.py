@@ -8,8 +8,10 @@ from typing import Any
 import orjson
 from pydantic import ValidationError
 
-from nibbleflow.checkpoint.architecture import Architecture, read_architecture
-from nibbleflow.checkpoint.formats import Nvfp4, read_quantization
+from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.checkpoint.declaration import read_quantization
+from nibbleflow.checkpoint.families import read_architecture
+from nibbleflow.checkpoint.formats import Quantization
 from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
 
@@ -25,12 +27,13 @@ COMPANIONS = (
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
 )
+Overrides = dict[str, Any] | None  # entries that replace config.json's
 
 
 @dataclass(frozen=True)
 class Description:
     architecture: Architecture
-    quantization: Nvfp4 | None
+    quantization: Quantization | None
     stop_token_ids: tuple[int, ...] = field(default=(), compare=False)
 
     @property
@@ -96,11 +99,12 @@ def foreign_because(folder: Path) -> str | None:
     return None
 
 
-def describe(folder: Path) -> Description:
+def describe(folder: Path, overrides: Overrides = None) -> Description:
     if not folder.is_dir():
         raise CheckpointError(folder, [Fault(str(folder), "no such folder")])
     if (config := read_json(folder, CONFIG)) is None:
         raise CheckpointError(folder, [Fault(CONFIG, "missing")])
+    config |= overrides or {}
     try:
         architecture = read_architecture(config)
         quantization = read_quantization(config, read_json(folder, QUANT_CONFIG))

@@ -11,10 +11,13 @@ from nibbleflow.checkpoint.description import (
     QUANT_CONFIG,
     TOKENIZER,
     Description,
+    Overrides,
     describe,
     unreadable,
 )
-from nibbleflow.checkpoint.inventory import inventory_faults
+from nibbleflow.checkpoint.formats import Awq, Quantization
+from nibbleflow.checkpoint.inventory import as_stored, inventory_faults
+from nibbleflow.checkpoint.parameters import HEAD
 from nibbleflow.checkpoint.shards import (
     INDEX,
     Shard,
@@ -62,14 +65,19 @@ def open_weights(folder: Path) -> Weights:
     return Weights(folder, shards, tensors)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    return _open(folder, describe(folder), partial=False)
+def open_checkpoint(folder: Path, overrides: Overrides = None) -> Checkpoint:
+    return _open(folder, describe(folder, overrides), partial=False)
 
 
-def open_partial(folder: Path, base: Description) -> Checkpoint:
+def open_partial(folder: Path, base: Description, overrides: Overrides = None) -> Checkpoint:
     """Some of the tensors of a model like `base`. The folder needs no configuration and no tokenizer."""
     configured = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
-    description = describe(folder) if configured else base
+    description = describe(folder, overrides) if configured else base
+    ours, theirs = base.quantization, description.quantization
+    if isinstance(ours, Awq) and isinstance(
+        theirs, Awq
+    ):  # only a whole checkpoint shows what is left in 16 bits
+        description = replace(description, quantization=replace(theirs, excludes=ours.excludes))
     if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
         description = replace(description, stop_token_ids=())
     return _open(folder, description, partial=True)
@@ -89,13 +97,13 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[F
 
 def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
     shards, faults = _read_shards(folder, partial)
-    tensors, found = _take_stock(description, shards, read_index(folder), not faults, partial)
+    quantization, tensors, found = _take_stock(description, shards, read_index(folder), not faults, partial)
     faults += found
     if not partial and (problem := unreadable(folder / TOKENIZER)):
         faults.append(Fault(TOKENIZER, problem))
     if faults:
         raise CheckpointError(folder, faults)
-    return Checkpoint(folder, shards, tensors, description, partial)
+    return Checkpoint(folder, shards, tensors, replace(description, quantization=quantization), partial)
 
 
 def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], list[Fault]]:
@@ -116,15 +124,21 @@ def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], 
 @lru_cache(maxsize=3)
 def _take_stock(
     description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
-) -> tuple[dict[str, StoredTensor], list[Fault]]:
+) -> tuple[Quantization | None, dict[str, StoredTensor], list[Fault]]:
     """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
     tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
-        return tensors, faults
+        return description.quantization, tensors, faults
     for name, shard_name in parse_index(index).shard_of.items() if index else ():
         if name in tensors and tensors[name].shard != shard_name:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))
         elif partial and name not in tensors:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, which lacks it"))
     tensors = unstack(tensors) if description.architecture.experts else tensors
-    return tensors, inventory_faults(description, tensors, partial) + faults
+    if prefix := description.architecture.names.optional_prefix:
+        bare = {
+            name for name in tensors if not name.startswith((prefix, HEAD)) and prefix + name not in tensors
+        }
+        tensors = {prefix + name if name in bare else name: tensor for name, tensor in tensors.items()}
+    description = description if partial else as_stored(description, tensors)
+    return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults

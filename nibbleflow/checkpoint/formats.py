@@ -1,22 +1,45 @@
-"""How a checkpoint declares its quantization."""
+"""The 4-bit formats: which modules a checkpoint holds in them, and as which tensors."""
 
 import fnmatch
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-from nibbleflow.errors import UnsupportedError
+from typing import NamedTuple
 
 BLOCK = 16  # weights that share one FP8 scale
 W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
-PACKED_SUFFIXES = ("weight", "weight_scale", "weight_scale_2")  # codes, block scales, global scale
+MODELOPT, COMPRESSED_TENSORS = "modelopt", "compressed-tensors"
+FLOATS = ("BF16", "F16", "F32")
 INPUT_SCALE = "input_scale"
-SUPPORTED = "nibbleflow reads 16-bit and ModelOpt NVFP4 checkpoints."
+AWQ_WORD = 8  # codes in an int32
+
+
+class Need(NamedTuple):
+    dtypes: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+class Spelling(NamedTuple):
+    """The suffixes of an NVFP4 module's tensors."""
+
+    codes: str
+    block_scales: str
+    global_scale: str
+    input_scale: str
+    reciprocal: bool  # whether the last two are stored as one over the scale
+
+
+SPELLINGS = {
+    MODELOPT: Spelling("weight", "weight_scale", "weight_scale_2", INPUT_SCALE, False),
+    COMPRESSED_TENSORS: Spelling(
+        "weight_packed", "weight_scale", "weight_global_scale", "input_global_scale", True
+    ),
+}
 
 
 @dataclass(frozen=True)
-class Nvfp4:
+class Quantization(ABC):
     algorithm: str
     excludes: tuple[str, ...]
 
@@ -24,65 +47,96 @@ class Nvfp4:
     def has_input_scales(self) -> bool:
         return self.algorithm == W4A4
 
-    @cached_property
-    def _excluded(self) -> re.Pattern[str]:
-        return re.compile("|".join(f"(?:{_as_regex(entry)})" for entry in self.excludes) or "(?!)")
+    @property
+    @abstractmethod
+    def suffixes(self) -> tuple[str, ...]:
+        """Of the tensors that hold a module's weights, the codes first."""
+
+    @abstractmethod
+    def needs(self, rows: int, columns: int) -> dict[str, Need]:
+        """A packed module's tensors, by suffix."""
+
+    @abstractmethod
+    def misfit(self, rows: int, columns: int) -> str | None:
+        """Why the format cannot hold a matrix of this shape."""
 
     def excludes_module(self, module: str) -> bool:
         return self._excluded.match(module) is not None
 
+    @cached_property
+    def _excluded(self) -> re.Pattern[str]:
+        return any_of(self.excludes)
 
-def _as_regex(exclude: str) -> str:
-    if exclude.startswith("re:"):
-        return exclude.removeprefix("re:")
+
+@dataclass(frozen=True)
+class Nvfp4(Quantization):
+    dialect: str = MODELOPT
+    targets: tuple[str, ...] | None = None  # if only these are quantized
+
+    @property
+    def spelling(self) -> Spelling:
+        return SPELLINGS[self.dialect]
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return self.spelling[:3]
+
+    def needs(self, rows: int, columns: int) -> dict[str, Need]:
+        spelling = self.spelling
+        scalar = Need(("F32",), (1,) if spelling.reciprocal else ())
+        return {
+            spelling.codes: Need(("U8",), (rows, columns // 2)),
+            spelling.block_scales: Need(("F8_E4M3",), (rows, columns // BLOCK)),
+            spelling.global_scale: scalar,
+            **({spelling.input_scale: scalar} if self.has_input_scales else {}),
+        }
+
+    def misfit(self, rows: int, columns: int) -> str | None:
+        return f"its width {columns} is not a multiple of {BLOCK}" if columns % BLOCK else None
+
+    def excludes_module(self, module: str) -> bool:
+        return super().excludes_module(module) or not self._targeted.match(module)
+
+    @cached_property
+    def _targeted(self) -> re.Pattern[str]:
+        return re.compile("") if self.targets is None else any_of(self.targets)
+
+
+@dataclass(frozen=True)
+class Awq(Quantization):
+    group: int  # inputs that share a scale and a zero point
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return "qweight", "qzeros", "scales"
+
+    def needs(self, rows: int, columns: int) -> dict[str, Need]:
+        return {
+            "qweight": Need(("I32",), (columns, rows // AWQ_WORD)),
+            "qzeros": Need(("I32",), (columns // self.group, rows // AWQ_WORD)),
+            "scales": Need(FLOATS, (columns // self.group, rows)),
+        }
+
+    def misfit(self, rows: int, columns: int) -> str | None:
+        if rows % AWQ_WORD:
+            return f"its {rows} outputs are not a multiple of {AWQ_WORD}"
+        return f"its width {columns} is not a multiple of {self.group}" if columns % self.group else None
+
+
+# What other engines call them.
+QUANTIZATIONS: dict[str, type[Quantization]] = {
+    **dict.fromkeys((MODELOPT, "modelopt_fp4", COMPRESSED_TENSORS), Nvfp4),
+    **dict.fromkeys(("awq", "awq_marlin", "moe_wna16"), Awq),
+}
+
+
+def any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Each is a module's name, a glob, or `re:` and a regular expression."""
+    return re.compile("|".join(f"(?:{_as_regex(entry)})" for entry in patterns) or "(?!)")
+
+
+def _as_regex(pattern: str) -> str:
+    if pattern.startswith("re:"):
+        return pattern.removeprefix("re:")
     # A name also covers the modules inside it, but `layers.1` must not cover `layers.10`.
-    return f"{fnmatch.translate(exclude)}|{fnmatch.translate(exclude + '.*')}"
-
-
-def read_quantization(config: dict[str, Any], sidecar: dict[str, Any] | None) -> Nvfp4 | None:
-    """From config.json and hf_quant_config.json, either of which may declare it. None means 16-bit."""
-    sections = [config.get("quantization_config"), sidecar and sidecar.get("quantization", sidecar)]
-    declared = [_read_section(section) for section in sections if section]
-    if not declared:
-        return None
-    if len(algorithms := {entry.algorithm for entry in declared}) > 1:
-        raise ValueError(f"it and hf_quant_config.json disagree: {' and '.join(sorted(algorithms))}")
-    excludes = sorted({exclude for entry in declared for exclude in entry.excludes})
-    merged = Nvfp4(declared[0].algorithm, tuple(excludes))
-    try:
-        merged.excludes_module("")
-    except re.error as error:
-        raise ValueError(f"an excluded module is not a valid pattern ({error.msg})") from None
-    return merged
-
-
-def _read_section(section: Any) -> Nvfp4:
-    if not isinstance(section, dict):
-        raise ValueError("the quantization section is not an object")
-    method, algorithm = str(section.get("quant_method", "modelopt")), str(section.get("quant_algo")).upper()
-    if not method.startswith("modelopt"):
-        detail = f" ({section['format']})" if "format" in section else ""
-        raise UnsupportedError(f"Quantization format {method}{detail} is not supported. {SUPPORTED}")
-    if algorithm not in (W4A4, W4A16):
-        raise UnsupportedError(f"ModelOpt quantization {algorithm} is not supported. {SUPPORTED}")
-    if (group := section.get("group_size") or BLOCK) != BLOCK:
-        raise UnsupportedError(f"NVFP4 with group_size {group} is not supported; it must be {BLOCK}.")
-    excludes = section.get("exclude_modules") or section.get("ignore") or []
-    if not isinstance(excludes, list) or not all(isinstance(entry, str) for entry in excludes):
-        raise ValueError("the excluded modules are not a list of names")
-    return Nvfp4(algorithm, tuple(excludes))
-
-
-def declare(quantization: Nvfp4, producer: dict[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `quantization_config` of config.json, and hf_quant_config.json, as ModelOpt spells them."""
-    four_bits = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
-    activations = {"input_activations": four_bits} if quantization.has_input_scales else {}
-    common = {"quant_algo": quantization.algorithm, "group_size": BLOCK}
-    inline = common | {
-        "config_groups": {"group_0": activations | {"weights": four_bits, "targets": ["Linear"]}},
-        "ignore": list(quantization.excludes),
-        "producer": producer,
-        "quant_method": "modelopt",
-    }
-    section = common | {"kv_cache_quant_algo": None, "exclude_modules": list(quantization.excludes)}
-    return inline, {"producer": producer, "quantization": section}
+    return f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}"

@@ -2,37 +2,41 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import replace
 
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES
+from nibbleflow.checkpoint.formats import FLOATS, Awq, Need
 from nibbleflow.checkpoint.parameters import HEAD, parameters
 from nibbleflow.checkpoint.shards import StoredTensor
 from nibbleflow.errors import Fault
 
-FLOATS = ("BF16", "F16", "F32")
-# Stored by some writers and of no use at 16-bit activations with a 16-bit KV cache.
-IGNORED = re.compile(r".*\.(rotary_emb\.inv_freq|[kv]_scale|input_scale)")
-
-
-class Need(NamedTuple):
-    dtypes: tuple[str, ...]
-    shape: tuple[int, ...]
+UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
+SCALARS = {(), (1,)}
+CODES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 
 def needed_tensors(description: Description) -> Iterator[tuple[str, Need]]:
-    packed, scalar = description.packed_modules, Need(("F32",), ())
+    packed, quantization = description.packed_modules, description.quantization
     for parameter in parameters(description.architecture):
         for module, shape in parameter.modules():
-            if not (parameter.quantizable and module in packed):
-                yield f"{module}.{parameter.suffix}", Need(FLOATS, shape)
-                continue
-            rows, columns = shape
-            yield f"{module}.weight", Need(("U8",), (rows, columns // 2))
-            yield f"{module}.weight_scale", Need(("F8_E4M3",), (rows, columns // BLOCK))
-            yield f"{module}.weight_scale_2", scalar
-            if description.quantization and description.quantization.has_input_scales:
-                yield f"{module}.input_scale", scalar
+            if quantization and parameter.quantizable and module in packed:
+                yield from ((f"{module}.{end}", need) for end, need in quantization.needs(*shape).items())
+            else:
+                yield (
+                    f"{module}.{parameter.suffix}",
+                    Need(FLOATS, shape[::-1] if parameter.transposed else shape),
+                )
+
+
+def as_stored(description: Description, stored: Mapping[str, StoredTensor]) -> Description:
+    """AWQ's writers often leave a module in 16 bits without saying so, and its tensors' names tell."""
+    if not isinstance(quantization := description.quantization, Awq):
+        return description
+    plain = (
+        m for m in description.packed_modules if f"{m}.weight" in stored and f"{m}.qweight" not in stored
+    )
+    excludes = (*quantization.excludes, *sorted(plain))
+    return replace(description, quantization=replace(quantization, excludes=excludes))
 
 
 def inventory_faults(
@@ -40,49 +44,61 @@ def inventory_faults(
 ) -> list[Fault]:
     """Every stored tensor is needed or ignored by rule, and, unless `partial`, every needed one is there."""
     model, needed = description.architecture, dict(needed_tensors(description))
-    gaps = _partial_gaps(description, needed, stored) if partial else []
+    ignored = re.compile(f"{UNUSED_SCALES}|{model.names.ignored}")
+    gaps = []
+    if partial:
+        gaps = _partial_gaps(description, [n for n in stored if n in needed and not ignored.fullmatch(n)])
     if model.tied_head and f"{HEAD}.weight" in stored:
         needed[f"{HEAD}.weight"] = Need(FLOATS, (model.vocab_size, model.hidden_size))
-    faults = [
-        Fault(module, f"declared NVFP4, but its width {entry.columns} is not a multiple of {BLOCK}")
-        for entry in parameters(model)
-        if entry.quantizable and entry.columns and entry.columns % BLOCK
-        for module, _ in entry.modules()
-        if module in description.packed_modules
-    ]
+    faults = list(_misfits(description))
     for name, need in needed.items():
         if (tensor := stored.get(name)) is None:
             faults += [] if partial else [Fault(name, "missing")]
         elif tensor.dtype not in need.dtypes:
-            faults.append(Fault(name, _wrong_type(description, tensor.dtype, need)))
-        elif tensor.shape != need.shape and (tensor.shape, need.shape) != ((1,), ()):
+            problem = _contradiction(description, name, tensor.dtype)
+            faults.append(Fault(name, problem or f"type {tensor.dtype}, expected {' or '.join(need.dtypes)}"))
+        elif tensor.shape != need.shape and {tensor.shape, need.shape} != SCALARS:
             faults.append(Fault(name, f"shape {list(tensor.shape)}, expected {list(need.shape)}"))
-    extra = sorted(name for name in stored.keys() - needed.keys() if not IGNORED.fullmatch(name))
-    faults += [Fault(name, f"not a tensor of {description.format} {model.name}") for name in extra]
+    stranger = f"not a tensor of {description.format} {model.name}"
+    for name in sorted(name for name in stored.keys() - needed.keys() if not ignored.fullmatch(name)):
+        faults.append(Fault(name, _contradiction(description, name, stored[name].dtype) or stranger))
     return faults + gaps
 
 
-def _partial_gaps(
-    description: Description, needed: Mapping[str, Need], stored: Mapping[str, StoredTensor]
-) -> list[Fault]:
-    used = [name for name in stored if name in needed and not IGNORED.fullmatch(name)]
+def _misfits(description: Description) -> Iterator[Fault]:
+    if not (quantization := description.quantization):
+        return
+    for entry in parameters(description.architecture):
+        for part, rows in entry.parts if entry.quantizable else ():
+            if problem := quantization.misfit(rows, entry.columns or 0):
+                packed = (module for module in entry.modules_of(part) if module in description.packed_modules)
+                yield from (
+                    Fault(module, f"declared {description.format}, but {problem}") for module in packed
+                )
+
+
+def _partial_gaps(description: Description, used: list[str]) -> list[Fault]:
     if not used:
         return [Fault("the partial update", "none of its tensors is one of the model's weights")]
     # New codes under old scales would be garbage that no later check could notice.
+    given, suffixes = set(used), description.quantization.suffixes if description.quantization else ()
     modules = sorted(description.packed_modules.intersection(name.rpartition(".")[0] for name in used))
     return [
         Fault(f"{module}.{suffix}", "missing; a quantized module is replaced whole")
         for module in modules
-        if any(f"{module}.{suffix}" in stored for suffix in PACKED_SUFFIXES)  # it may bring only a bias
-        for suffix in PACKED_SUFFIXES
-        if f"{module}.{suffix}" not in stored
+        if any(f"{module}.{suffix}" in given for suffix in suffixes)  # it may bring only a bias
+        for suffix in suffixes
+        if f"{module}.{suffix}" not in given
     ]
 
 
-def _wrong_type(description: Description, dtype: str, need: Need) -> str:
-    if dtype == "U8" and need.dtypes == FLOATS:
+def _contradiction(description: Description, name: str, dtype: str) -> str | None:
+    module, _, suffix = name.rpartition(".")
+    if module in description.packed_modules:
+        if suffix == "weight" and dtype in FLOATS:
+            declared = f"declares {description.format} and does not exclude it"
+            return f"stored as {dtype}, but the configuration {declared}"
+    elif CODES.get(suffix) == dtype:
         cause = "excludes it from quantization" if description.quantization else "declares no quantization"
         return f"stored packed, but the configuration {cause}"
-    if dtype in FLOATS and need.dtypes == ("U8",):
-        return f"stored as {dtype}, but the configuration declares NVFP4 and does not exclude it"
-    return f"type {dtype}, expected {' or '.join(need.dtypes)}"
+    return None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from nibbleflow.checkpoint.architecture import Architecture
 
-EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+Parts = tuple[tuple[str, int], ...]  # a module's name, with {} for the expert's number, and its rows
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,12 @@ class Parameter:
     """One runtime tensor: its parts' rows, stacked, and once for each expert if there are experts."""
 
     name: str
-    parts: tuple[tuple[str, int], ...]  # module name, with {} for the expert's number, and its rows
+    parts: Parts
     columns: int | None = None  # None for a vector
     experts: int = 0
     suffix: str = "weight"
     quantizable: bool = False
+    transposed: bool = False  # where it is stored unquantized
 
     @property
     def rows(self) -> int:
@@ -42,41 +43,59 @@ class Parameter:
 
 def parameters(model: Architecture) -> list[Parameter]:
     """In the order of the forward pass, which is also the order in which files tend to hold them."""
-    vocabulary, hidden = model.vocab_size, model.hidden_size
-    found = [Parameter("embedding", ((EMBEDDING, vocabulary),), hidden)]
+    names, vocabulary, hidden = model.names, model.vocab_size, model.hidden_size
+    found = [Parameter("embedding", ((names.embedding, vocabulary),), hidden)]
+    if names.positions:
+        found.append(Parameter("positions", ((names.positions, model.context_length),), hidden))
     for layer in range(model.layers):
         found += [*_attention(model, layer), *_feed_forward(model, layer)]
-    found.append(Parameter("norm", (("model.norm", hidden),)))
+    found += _norm(model, "norm", names.norm)
     if not model.tied_head:
         found.append(Parameter("head", ((HEAD, vocabulary),), hidden))
     return found
 
 
+def _norm(model: Architecture, name: str, module: str) -> Iterator[Parameter]:
+    yield Parameter(name, ((module, model.hidden_size),))
+    if model.layer_norm:
+        yield Parameter(f"{name}_bias", ((module, model.hidden_size),), suffix="bias")
+
+
+def _projection(
+    model: Architecture, name: str, parts: Parts, columns: int, has_bias: bool, experts: int = 0
+) -> Iterator[Parameter]:
+    yield Parameter(name, parts, columns, experts, quantizable=True, transposed=model.transposed)
+    if has_bias:
+        yield Parameter(f"{name}_bias", parts, suffix="bias")
+
+
 def _attention(model: Architecture, layer: int) -> Iterator[Parameter]:
-    root, hidden = f"model.layers.{layer}.self_attn", model.hidden_size
+    names, root, hidden = model.names, model.names.layer.format(layer), model.hidden_size
     query, key = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    qkv = ((f"{root}.q_proj", query), (f"{root}.k_proj", key), (f"{root}.v_proj", key))
-    output = ((f"{root}.o_proj", hidden),)
-    yield Parameter(f"{layer}.attention_norm", ((f"model.layers.{layer}.input_layernorm", hidden),))
-    yield Parameter(f"{layer}.qkv", qkv, hidden, quantizable=True)
-    yield Parameter(f"{layer}.output", output, query, quantizable=True)
-    if model.qkv_bias:
-        yield Parameter(f"{layer}.qkv_bias", qkv, suffix="bias")
-    if model.output_bias:
-        yield Parameter(f"{layer}.output_bias", output, suffix="bias")
+    rows = (query, key, key) if len(names.qkv) == 3 else (query + 2 * key,)
+    qkv = tuple(zip((f"{root}.{name}" for name in names.qkv), rows, strict=True))
+    yield from _norm(model, f"{layer}.attention_norm", f"{root}.{names.attention_norm}")
+    yield from _projection(model, f"{layer}.qkv", qkv, hidden, model.qkv_bias)
+    yield from _projection(
+        model, f"{layer}.output", ((f"{root}.{names.output}", hidden),), query, model.output_bias
+    )
     if model.qk_norm:
-        norms = ((f"{root}.q_norm", model.head_dim), (f"{root}.k_norm", model.head_dim))
-        yield Parameter(f"{layer}.qk_norm", norms)
+        yield Parameter(
+            f"{layer}.qk_norm", tuple((f"{root}.{name}", model.head_dim) for name in names.qk_norm)
+        )
 
 
 def _feed_forward(model: Architecture, layer: int) -> Iterator[Parameter]:
-    root, hidden = f"model.layers.{layer}.mlp", model.hidden_size
-    width, count = model.mlp_width, 0
-    yield Parameter(f"{layer}.mlp_norm", ((f"model.layers.{layer}.post_attention_layernorm", hidden),))
+    names, within, hidden = model.names, model.names.layer.format(layer), model.hidden_size
+    root, width, count = f"{within}.mlp", model.mlp_width, 0
+    yield from _norm(model, f"{layer}.mlp_norm", f"{within}.{names.mlp_norm}")
     if experts := model.experts_in(layer):
-        root = f"model.layers.{layer}.{experts.module}"
+        root = f"{within}.{experts.module}"
         yield Parameter(f"{layer}.router", ((f"{root}.{experts.router}", experts.count),), hidden)
         root, width, count = root + ".experts.{}", experts.width, experts.count
-    gate_up = ((f"{root}.gate_proj", width), (f"{root}.up_proj", width))
-    yield Parameter(f"{layer}.gate_up", gate_up, hidden, count, quantizable=True)
-    yield Parameter(f"{layer}.down", ((f"{root}.down_proj", hidden),), width, count, quantizable=True)
+    gate_up, down = (
+        tuple((f"{root}.{name}", width) for name in names.gate_up),
+        ((f"{root}.{names.down}", hidden),),
+    )
+    yield from _projection(model, f"{layer}.gate_up", gate_up, hidden, model.mlp_bias, count)
+    yield from _projection(model, f"{layer}.down", down, width, model.mlp_bias, count)

@@ -9,6 +9,7 @@ DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "U8": torch.uint8,
+    "I32": torch.int32,
     "F8_E4M3": torch.float8_e4m3fn,
 }
 

@@ -18,7 +18,7 @@ from nibbleflow.checkpoint.manifest import (
     model_files,
     read_manifest,
 )
-from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD
+from nibbleflow.checkpoint.parameters import HEAD
 from nibbleflow.checkpoint.stored import (
     PIECE_ELEMENTS,
     READERS,
@@ -85,17 +85,18 @@ def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]
     names = [
         name
         for name, _ in needed_tensors(checkpoint.description)
-        if check_values and checkpoint.tensors[name].dtype != "U8"  # every 4-bit code is a number
+        if check_values
+        and checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
     ]
     yield from unusable_values(checkpoint, names)
-    head, tied = f"{HEAD}.weight", checkpoint.description.architecture.tied_head
-    if tied and head in checkpoint.tensors:
+    head, model = f"{HEAD}.weight", checkpoint.description.architecture
+    if model.tied_head and head in checkpoint.tensors:
         for first in range(0, math.prod(checkpoint.tensors[head].shape), PIECE_ELEMENTS):
             ours, theirs = (
                 as_floats(
                     read_bits(checkpoint, [name], first, PIECE_ELEMENTS), checkpoint.tensors[name].dtype
                 )
-                for name in (head, f"{EMBEDDING}.weight")
+                for name in (head, f"{model.names.embedding}.weight")
             )
             if (ours != theirs).any():
                 yield Fault(head, UNTIED_HEAD)

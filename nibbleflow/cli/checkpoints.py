@@ -8,7 +8,7 @@ import typer
 from nibbleflow.cli import options
 from nibbleflow.cli.output import megabytes, show
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError
-from nibbleflow.settings import DEFAULT_RECIPE
+from nibbleflow.settings import DEFAULT_FORMAT, DEFAULT_RECIPE
 
 
 def fetch(
@@ -66,6 +66,7 @@ def quantize(
     calibration_tokens: options.CalibrationTokens = None,
     exclude: options.Exclude = None,
     weight_only: options.WeightOnly = False,
+    output_format: options.Format = DEFAULT_FORMAT,
     device: options.Device = options.DeviceName.auto,
     revision: options.Revision = None,
     cache_dir: options.CacheDir = None,
@@ -81,7 +82,7 @@ def quantize(
     from nibbleflow.quantize.report import REPORT, read_report
     from nibbleflow.registry.locate import locate
 
-    wanted = Recipe(recipe, tuple(exclude or ()), weight_only)
+    wanted = Recipe(recipe, tuple(exclude or ()), weight_only, output_format)
     require_vacant(out)
     hub = options.hub_options(revision, cache_dir, offline, token)
     text = load_calibration(calibration, calibration_tokens, hub)

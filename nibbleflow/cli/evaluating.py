@@ -129,7 +129,7 @@ def _evaluate(name: str, exam: "Exam", place: Values, server: Values) -> "Evalua
             asked, label = Server(name, server["api_key"], server["served_model"]), None
         else:
             found = locate(name, place["store"], _hub(place))
-            flags = ["--emulate-w4a4"] if place["emulate_w4a4"] else []
+            flags = [f"--tp={place['tp_size']}", *["--emulate-w4a4"] * place["emulate_w4a4"]]
             engine = stack.enter_context(EngineProcess(found.path, place["device"], flags))
             asked, label = Server(engine.wait_until_ready().url), found.model
         return run.evaluate(stack.enter_context(asked), exam, label, server["parallel"])

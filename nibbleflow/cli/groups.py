@@ -91,6 +91,7 @@ def gate(
 
 def place(
     device: options.Device = options.DeviceName.auto,
+    tp_size: options.Ranks = 1,
     emulate_w4a4: options.EmulateW4A4 = False,
     revision: options.Revision = None,
     cache_dir: options.CacheDir = None,

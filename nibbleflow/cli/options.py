@@ -26,6 +26,10 @@ Reference = Annotated[str, Argument(metavar="NAME@REF", help="REF is a version o
 Alias = Annotated[str, Option(help="The alias to move.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[DeviceName, Option(help="Where to compute.")]
+Ranks = Annotated[
+    int,
+    Option("--tp", "--tp-size", "--tensor-parallel-size", min=1, max=64, help="GPUs that share the model."),
+]
 EmulateW4A4 = Annotated[
     bool, Option("--emulate-w4a4", help="Round activations to 4 bits too, as Blackwell serves them.")
 ]
@@ -35,7 +39,12 @@ Store = Annotated[
 ]
 
 Revision = Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=HUB)]
-CacheDir = Annotated[Path | None, Option(help="The hub cache, if not the standard one.", rich_help_panel=HUB)]
+CacheDir = Annotated[
+    Path | None,
+    Option(
+        "--cache-dir", "--download-dir", help="The hub cache, if not the standard one.", rich_help_panel=HUB
+    ),
+]
 Offline = Annotated[bool, Option("--offline", help="Use only what is cached.", rich_help_panel=HUB)]
 Token = Annotated[
     str | None, Option(help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HUB)
@@ -57,6 +66,7 @@ Exclude = Annotated[
     list[str] | None,
     Option(help="Keep in 16 bits: a module, a glob or re:PATTERN. Repeatable.", rich_help_panel=WEIGHTS),
 ]
+Format = Annotated[str, Option("--format", help="modelopt or compressed-tensors.", rich_help_panel=WEIGHTS)]
 WeightOnly = Annotated[
     bool, Option("--weight-only", help="Write no activation scales.", rich_help_panel=WEIGHTS)
 ]

@@ -1,14 +1,22 @@
 """serve."""
 
+import json
 from contextlib import closing
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
-from nibbleflow.cli import options
+from nibbleflow.checkpoint.formats import QUANTIZATIONS
+from nibbleflow.cli import groups, options
+from nibbleflow.cli.groups import Values, takes
+from nibbleflow.cli.sglang_flags import accept_or_refuse
+from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.server.options import MAX_BODY_BYTES, MAX_QUEUED_REQUESTS, ServerOptions
+from nibbleflow.errors import UsageError
 
-TUNING = "Engine"
+WHOLE_PROMPTS = 32_768  # for SGLang's chunk size of -1
 
 
 class StagingName(StrEnum):
@@ -17,78 +25,141 @@ class StagingName(StrEnum):
     host = "host"
 
 
-def _limit(text: str, default: str) -> object:
-    return Option(min=1, help=text, show_default=default, rich_help_panel=TUNING)
+class CacheTypeName(StrEnum):
+    auto = "auto"
+    bf16 = "bf16"
+    bfloat16 = "bfloat16"
+    fp8_e4m3 = "fp8_e4m3"
+    fp8_e5m2 = "fp8_e5m2"
 
 
-def serve(
-    model_path: Annotated[
-        str, Option("--model-path", "--model", help=options.MODEL_HELP, show_default=False)
-    ],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 30000,
-    device: options.Device = options.DeviceName.auto,
-    weight_version: Annotated[
-        str | None, Option(help="A name for the weights.", show_default="their hash")
-    ] = None,
-    admin_api_key: Annotated[
-        str | None,
-        Option(envvar="NIBBLEFLOW_ADMIN_API_KEY", help="Guards the control routes; needed off loopback."),
-    ] = None,
+def _engine(text: str, *flags: str, **more: Any) -> Any:
+    return Option(*flags, help=text, rich_help_panel="Engine", **more)
+
+
+def _limit(text: str, default: str, *flags: str) -> Any:
+    return _engine(text, *flags, min=1, show_default=default)
+
+
+def _http(text: str, *flags: str, **more: Any) -> Any:
+    return Option(*flags, help=text, rich_help_panel="Server", **more)
+
+
+def _engine_options(
+    deterministic: Annotated[
+        bool,
+        _engine("Make a request's output independent of all others.", "--enable-deterministic-inference"),
+    ] = False,
+    kv_cache_dtype: Annotated[CacheTypeName, _engine("auto is bf16; fp32 on a CPU.")] = CacheTypeName.auto,
+    model_overrides: Annotated[
+        str, _engine("Entries that replace config.json's.", "--json-model-override-args")
+    ] = "{}",
     context_length: Annotated[int | None, _limit("Most tokens in a request.", "the model's")] = None,
     max_running_requests: Annotated[int | None, _limit("The largest batch.", "2048; 256 on a CPU")] = None,
     max_total_tokens: Annotated[int | None, _limit("The KV cache's size.", "by free memory")] = None,
     chunked_prefill_size: Annotated[
-        int | None, _limit("Prompt tokens in a step.", "8192; 1024 on a CPU")
+        int | None, _engine("Prompt tokens in a step.", min=-1, show_default="8192; 1024 on a CPU")
     ] = None,
-    cuda_graph_max_bs: Annotated[int | None, _limit("The largest batch with a graph.", "every one")] = None,
+    cuda_graph_max_bs: Annotated[
+        int | None,
+        _limit(
+            "The largest batch with a graph.",
+            "every one",
+            "--cuda-graph-max-bs",
+            "--cuda-graph-max-bs-decode",
+        ),
+    ] = None,
     mem_fraction_static: Annotated[
-        float, Option(min=0.01, max=1, help="GPU memory for weights, staging and KV.", rich_help_panel=TUNING)
+        float, _engine("GPU memory for weights, staging and KV.", min=0.01, max=1)
     ] = 0.85,
-    staging: Annotated[
-        StagingName, Option(help="Where a reload is prepared on a GPU host.", rich_help_panel=TUNING)
-    ] = StagingName.auto,
+    staging: Annotated[StagingName, _engine("Where a reload is prepared on a GPU host.")] = StagingName.auto,
     disable_cuda_graph: Annotated[
-        bool, Option("--disable-cuda-graph", help="Launch every kernel from Python.", rich_help_panel=TUNING)
+        bool,
+        _engine("Launch every kernel from Python.", "--disable-cuda-graph", "--disable-decode-cuda-graph"),
     ] = False,
-    disable_radix_cache: Annotated[
-        bool, Option("--disable-radix-cache", help="Share no prefixes.", rich_help_panel=TUNING)
+    disable_radix_cache: Annotated[bool, _engine("Share no prefixes.", "--disable-radix-cache")] = False,
+) -> None: ...
+
+
+def _server_options(
+    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _http("0 takes any free port.", min=0, max=65535)] = 30000,
+    served_model_name: Annotated[
+        str | None, _http("For /v1/models.", show_default="the model's path")
+    ] = None,
+    weight_version: Annotated[str | None, _http("A name for the weights.", show_default="their hash")] = None,
+    api_key: Annotated[
+        str | None, _http("Guards all routes but health and metrics.", envvar="NIBBLEFLOW_SERVER_API_KEY")
+    ] = None,
+    admin_api_key: Annotated[
+        str | None,
+        _http("Guards the control routes; needed off loopback.", envvar="NIBBLEFLOW_ADMIN_API_KEY"),
+    ] = None,
+    max_queued_requests: Annotated[int, _http("Any more get a 503.", min=0)] = MAX_QUEUED_REQUESTS,
+    max_body_bytes: Annotated[int, _http("A larger body gets a 413.", min=1, max=1 << 40)] = MAX_BODY_BYTES,
+    random_seed: Annotated[int | None, _http("For requests without a seed.", min=0, max=2**63 - 1)] = None,
+    return_original_logprob: Annotated[
+        bool,
+        _http(
+            "Take log-probabilities before temperature.",
+            "--return-original-logprob",
+            envvar="SGLANG_RETURN_ORIGINAL_LOGPROB",
+        ),
     ] = False,
-    emulate_w4a4: options.EmulateW4A4 = False,
-    revision: options.Revision = None,
-    cache_dir: options.CacheDir = None,
-    offline: options.Offline = False,
-    token: options.Token = None,
-    store: options.Store = None,
+    incremental_streaming_output: Annotated[
+        bool, _http("Stream only what is new from /generate.", "--incremental-streaming-output")
+    ] = False,
     inherited_socket: Annotated[int | None, Option(hidden=True)] = None,
+) -> None: ...
+
+
+@takes(server=_server_options, engine=_engine_options, place=groups.place)
+def serve(
+    context: Context,
+    model_path: Annotated[
+        str, Option("--model-path", "--model", help=options.MODEL_HELP, show_default=False)
+    ],
+    server: Values,
+    engine: Values,
+    place: Values,
+    quantization: Annotated[str | None, Option(help="Checked against the checkpoint's own format.")] = None,
+    token: options.Token = None,
 ) -> None:
-    """Run the engine behind SGLang's HTTP routes."""
-    from nibbleflow.engine.options import EngineOptions
+    """Run the engine behind SGLang's HTTP routes. SGLang's choices of backend are accepted too."""
     from nibbleflow.engine.server.worker_process import WorkerProcess
 
-    engine = EngineOptions(
-        device=device.value,
-        context_length=context_length,
-        max_running_requests=max_running_requests,
-        max_total_tokens=max_total_tokens,
-        chunked_prefill_size=chunked_prefill_size,
-        mem_fraction_static=mem_fraction_static,
-        cuda_graph_max_bs=cuda_graph_max_bs,
-        disable_cuda_graph=disable_cuda_graph,
-        disable_radix_cache=disable_radix_cache,
-        staging=staging.value,
-        emulate_w4a4=emulate_w4a4,
-        store=store,
-        cache_dir=str(cache_dir.absolute()) if cache_dir else None,
-        offline=offline,
-    )
-    options.use_token(token)
-    with closing(
-        WorkerProcess()
-    ) as worker:  # first, so that it imports torch while this process imports the rest
-        from nibbleflow.engine.server import serve as server
-
-        listening = server.ServerOptions(host, port, weight_version, admin_api_key, inherited_socket)
-        server.serve(
-            worker, model_path, options.hub_options(revision, cache_dir, offline, token), engine, listening
+    accept_or_refuse(context.args)
+    if quantization and quantization not in QUANTIZATIONS:
+        raise UsageError(
+            f"--quantization {quantization} is not supported. Use one of {', '.join(QUANTIZATIONS)}."
         )
+    if "" in (server["api_key"], server["admin_api_key"]):  # as from a variable that is not set
+        raise UsageError("An API key is empty. Leave its flag out to serve without one.")
+    revision, settled = place.pop("revision"), _settled(engine)
+    options.use_token(token)
+    # The worker starts first, so that it imports torch while this process imports the rest.
+    with closing(WorkerProcess()) as worker:
+        from nibbleflow.engine.server.serve import serve
+
+        hub = options.hub_options(
+            revision, place["cache_dir"] and Path(place["cache_dir"]), place["offline"], token
+        )
+        serve(
+            worker, model_path, hub, EngineOptions(**settled, **place), ServerOptions(**server), quantization
+        )
+
+
+def _settled(engine: Values) -> Values:
+    try:
+        overrides = json.loads(engine["model_overrides"])
+    except ValueError as error:
+        raise UsageError(f"--json-model-override-args is not JSON ({error}).") from None
+    if not isinstance(overrides, dict):
+        raise UsageError("--json-model-override-args must be a JSON object.")
+    if (chunk := engine["chunked_prefill_size"]) == 0:
+        raise UsageError("--chunked-prefill-size must be positive, or -1.")
+    return engine | {
+        "model_overrides": overrides,
+        "chunked_prefill_size": WHOLE_PROMPTS if chunk == -1 else chunk,
+        "kv_cache_dtype": engine["kv_cache_dtype"].replace("bfloat16", "bf16"),
+    }

@@ -1,7 +1,9 @@
 """Chooses the device, and builds the arena, the model and the KV cache on it."""
 
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -11,18 +13,21 @@ import torch
 
 from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape, require_fitting_scales
 from nibbleflow.engine.models.decoder import Decoder, Parts
 from nibbleflow.engine.models.rotary import angle_table
 from nibbleflow.engine.options import Device, EngineOptions
+from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner
 from nibbleflow.engine.scheduler import Limits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
+from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError, UnsupportedError, UsageError
-from nibbleflow.kernels.attention import TorchAttention
-from nibbleflow.kernels.product import DenseMatrix
+from nibbleflow.kernels.attention import TokenwiseAttention, TorchAttention
+from nibbleflow.kernels.product import DenseMatrix, TiledMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
-from nibbleflow.kernels.suite import Kernels
+from nibbleflow.kernels.suite import cpu_kernels
 
 log = logging.getLogger(__name__)
 CPU_CACHE_BYTES = 4 << 30
@@ -37,21 +42,34 @@ class Backend(NamedTuple):
     path: dict[str, Any]  # what runs where, for the log and /get_model_info
 
 
-def start_backend(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
+def settle(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
+    """Refuses what cannot work, and returns the options with the device chosen."""
     model = checkpoint.description.architecture
     if (options.context_length or 0) > model.usable_context:
-        raise UsageError(
-            f"--context-length is {options.context_length}; the model has {model.usable_context}."
+        window = " within its sliding window, which is not supported beyond" * (
+            model.window == model.usable_context
         )
-    if choose_device(options.device, model) == "cpu":
-        return _start_on_cpu(checkpoint, options)
+        raise UsageError(
+            f"--context-length is {options.context_length}; the model has {model.usable_context}{window}."
+        )
+    if options.tp_size > model.heads:
+        raise UsageError(f"--tp is {options.tp_size}, but the model has only {model.heads} attention heads.")
+    require_fitting_scales(checkpoint, options.kv_cache_dtype)
+    return replace(options, device=choose_device(options.device, model))
+
+
+def start_backend(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> Backend:
+    """Every rank calls this at once, with settled options."""
+    share = Share(checkpoint.description.architecture, ranks.rank, ranks.size)
+    if options.device == "cpu":
+        return _start_on_cpu(checkpoint, options, share, ranks)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.cuda.mem_get_info)  # makes the CUDA context while the GPU libraries are imported
         from nibbleflow.engine.backend_gpu import start_on_gpu
-    return start_on_gpu(checkpoint, options)
+    return start_on_gpu(checkpoint, options, share, ranks)
 
 
-def choose_device(wanted: Device, model: Architecture) -> str:
+def choose_device(wanted: Device, model: Architecture) -> Device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return "cpu"
     if not (obstacle := gpu_obstacle(model.head_dim)):
@@ -93,41 +111,38 @@ def fit_limits(model: Architecture, options: EngineOptions, defaults: tuple[int,
     return Limits(min(wanted, pages * PAGE), running, options.chunked_prefill_size or defaults[1], pages + 1)
 
 
-def cache_shape(model: Architecture, pages: int) -> tuple[int, ...]:
-    return model.layers, 2, pages, model.kv_heads, PAGE, model.head_dim
+def format_name(checkpoint: Checkpoint) -> str:
+    return checkpoint.description.format.rpartition("_")[2]
 
 
-def bytes_per_token(model: Architecture, dtype: torch.dtype) -> int:
-    return 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
-
-
-def _start_on_cpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
-    model = checkpoint.description.architecture
-    layout = Layout(checkpoint.description, torch.float32, False, options.emulate_w4a4)
-    spare = psutil.virtual_memory().available - layout.size
-    if spare < 0:
+def _start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, ranks: Ranks) -> Backend:
+    model, cache_type = share.model, CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
+    layout = Layout(checkpoint.description, share, torch.float32, False, options.emulate_w4a4)
+    free = ranks.least(psutil.virtual_memory().available, "cpu")
+    if (spare := free // ranks.size - layout.size) < 0:
         raise NibbleflowError(
-            f"On a CPU this model takes {layout.size / 1e9:.1f} GB in fp32, and only "
-            f"{(spare + layout.size) / 1e9:.1f} GB of memory is free. Use a GPU or a smaller model."
+            f"On a CPU this model takes {ranks.size * layout.size / 1e9:.1f} GB in fp32, and only "
+            f"{free / 1e9:.1f} GB of memory is free. Use a GPU or a smaller model."
         )
-    room = spare // 2 if options.max_total_tokens else min(spare // 4, CPU_CACHE_BYTES)
-    limits = fit_limits(model, options, (256, 1024), room // bytes_per_token(model, torch.float32))
+    room = spare // 2 if options.max_total_tokens else min(spare // 4, CPU_CACHE_BYTES // ranks.size)
+    limits = fit_limits(model, options, (256, 1024), room // bytes_per_token(model, cache_type))
     arena = Arena(layout, torch.device("cpu"), stage_on_gpu=False)
     identity, tensors = arena.load(checkpoint), arena.live.tensors
-    parts = Parts(
-        model, tensors, lambda name: DenseMatrix(tensors[name]), angle_table(model, limits.context), Kernels()
+    matrix, attention = (
+        (TiledMatrix, TokenwiseAttention) if options.deterministic else (DenseMatrix, TorchAttention)
     )
-    cache = torch.from_numpy(
-        np.zeros(cache_shape(model, limits.pages), np.float32)
-    )  # takes memory only as used
-    attention = TorchAttention(model.kv_heads, model.attention_scale)
+    angles, kernels = angle_table(model, limits.context), cpu_kernels(options.deterministic)
+    decoder = Decoder(Parts(share, tensors, lambda name: matrix(tensors[name]), angles, kernels, ranks))
+    shape = cache_shape(model, limits.pages)
+    zeros = np.zeros(math.prod(shape) * cache_type.itemsize, np.uint8)  # take memory only as they are used
+    caches = [LayerCache(*layer) for layer in torch.from_numpy(zeros).view(cache_type).view(shape)]
     path: dict[str, Any] = {
         "device": "cpu",
-        "weights": "NVFP4, dequantized to fp32" if layout.widened else "fp32",
-        "products": "torch",
-        "attention": "torch",
+        "weights": f"{format_name(checkpoint)}, dequantized to fp32" if layout.widened else "fp32",
+        "products": "torch, in tiles of one shape" if options.deterministic else "torch",
+        "attention": "torch, a token at a time" if options.deterministic else "torch",
         "cuda_graphs": [],
         "staging": "host",
     }
-    runner = Runner(Decoder(parts), attention, [LayerCache(*layer) for layer in cache], limits)
+    runner = Runner(decoder, attention(model.kv_heads, model.attention_scale), caches, limits)
     return Backend(arena, runner, limits, identity, path)

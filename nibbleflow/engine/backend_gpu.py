@@ -11,20 +11,25 @@ import torch
 
 from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.engine.backend import Backend, bytes_per_token, cache_shape, fit_limits
+from nibbleflow.engine.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
+from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.models.decoder import Decoder, Parts
 from nibbleflow.engine.models.rotary import angle_table
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner, graph_sizes
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Image, Layout
+from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.attention import Attention
 from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
 from nibbleflow.kernels.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, compile_products
+from nibbleflow.kernels.ordered_attention_gpu import OrderedAttention
 from nibbleflow.kernels.product import Matrix
-from nibbleflow.kernels.product_gpu import GpuDenseMatrix
+from nibbleflow.kernels.product_gpu import CublasMatrix, TritonMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.suite import gpu_kernels
 
@@ -32,45 +37,56 @@ log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
 MIN_CACHE_SHARE = 0.2  # of the card; staging moves to the host before the KV cache gets less
 PROGRESS_SECONDS = 10
+LOADING, FLASHINFER = "loading weights", "compiling FlashInfer attention"
 
 
-def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions) -> Backend:
-    model, device = checkpoint.description.architecture, torch.device("cuda", torch.cuda.current_device())
-    layout = Layout(
-        checkpoint.description, torch.bfloat16, keep_packed=True, rounds_inputs=options.emulate_w4a4
-    )
+def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, ranks: Ranks) -> Backend:
+    model, device = share.model, torch.device("cuda", torch.cuda.current_device())
+    cache_type, fixed_order = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16), options.deterministic
+    layout = Layout(checkpoint.description, share, torch.bfloat16, True, options.emulate_w4a4)
     stage_on_gpu, cache_bytes = _divide_memory(layout, options)
-    limits = fit_limits(model, options, (2048, 8192), cache_bytes // bytes_per_token(model, torch.bfloat16))
-    arena = Arena(layout, device, stage_on_gpu)
-    jobs: dict[str, Callable[[], Any]] = {
-        "loading weights": partial(arena.load, checkpoint),
-        "compiling FlashInfer attention": partial(_prompt_attention, model, device),
-    }
+    tokens = ranks.least(cache_bytes // bytes_per_token(model, cache_type), device)
+    limits, arena = fit_limits(model, options, (2048, 8192), tokens), Arena(layout, device, stage_on_gpu)
+    jobs: dict[str, Callable[[], Any]] = {LOADING: partial(arena.load, checkpoint)}
+    if not fixed_order:
+        jobs[FLASHINFER] = partial(_prompt_attention, model, device, cache_type)
     for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
         jobs[f"compiling NVFP4 products for {size}"] = partial(compile_products, shape, "gate_up" in name)
-    identity, prompts, *_ = _run_side_by_side(jobs)
+    done = _run_side_by_side(jobs)
 
-    cache = torch.zeros(cache_shape(model, limits.pages), dtype=torch.bfloat16, device=device)
-    angles = angle_table(model, limits.context).to(device)
-    decoder = Decoder(Parts(model, arena.live.tensors, partial(_matrix, arena.live), angles, gpu_kernels()))
-    most_pages = -(-limits.context // PAGE)
-    decoding = CascadeAttention(cache[0, 0], model.heads, model.attention_scale, limits.running, most_pages)
-    runner = Runner(decoder, GpuAttention(prompts, decoding), [LayerCache(*layer) for layer in cache], limits)
+    cache = torch.zeros(cache_shape(model, limits.pages), dtype=cache_type, device=device)
+    angles, matrix = angle_table(model, limits.context).to(device), partial(_matrix, arena.live, fixed_order)
+    decoder = Decoder(Parts(share, arena.live.tensors, matrix, angles, gpu_kernels(fixed_order), ranks))
+    sizes = (cache[0, 0], model.heads, model.attention_scale, limits.running, -(-limits.context // PAGE))
+    attention: Attention = (
+        OrderedAttention(*sizes, limits.prefill_tokens)
+        if fixed_order
+        else GpuAttention(done[FLASHINFER], CascadeAttention(*sizes))
+    )
+    runner = Runner(decoder, attention, [LayerCache(*layer) for layer in cache], limits)
     log.info("Compiling Triton kernels and capturing CUDA graphs")
-    if not options.disable_cuda_graph:
+    if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
         runner.capture(graph_sizes(min(limits.running, options.cuda_graph_max_bs or limits.running)))
-    path: dict[str, Any] = {
-        "device": torch.cuda.get_device_name(),
-        "weights": "NVFP4" if layout.packed else "bf16",
-        "products": "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "cuBLAS and Triton",
-        "attention": "FlashInfer for prompts, own cascade kernels for decoding",
-        "cuda_graphs": runner.graph_sizes,
-        "staging": "device" if stage_on_gpu else "host",
-    }
+    path = _path(checkpoint, layout, fixed_order)
+    path |= {"cuda_graphs": runner.graph_sizes, "staging": "device" if stage_on_gpu else "host"}
+    return Backend(arena, runner, limits, done[LOADING], path)
+
+
+def _path(checkpoint: Checkpoint, layout: Layout, fixed_order: bool) -> dict[str, Any]:
+    weights, products = "bf16", "Triton" if fixed_order else "cuBLAS and Triton"
+    if layout.packed or layout.awq_groups:
+        weights = format_name(checkpoint)
+        products = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
     if layout.widened:
-        path["weights"] += f"; {len(layout.widened)} partly quantized or oddly sized matrices in bf16"
-    return Backend(arena, runner, limits, identity, path)
+        weights += f"; {len(layout.widened)} partly quantized or oddly sized matrices in bf16"
+    cascade = "FlashInfer for prompts, own cascade kernels for decoding"
+    return {
+        "device": torch.cuda.get_device_name(),
+        "weights": weights,
+        "products": products,
+        "attention": "own kernel, in a fixed order" if fixed_order else cascade,
+    }
 
 
 def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
@@ -88,19 +104,23 @@ def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
     return stage_on_gpu, cache_bytes
 
 
-def _prompt_attention(model: Architecture, device: torch.device) -> PromptAttention:
-    attention = PromptAttention(device, model.heads, model.kv_heads, model.head_dim, model.attention_scale)
+def _prompt_attention(model: Architecture, device: torch.device, cache_type: torch.dtype) -> PromptAttention:
+    attention = PromptAttention(
+        device, model.heads, model.kv_heads, model.head_dim, model.attention_scale, cache_type
+    )
     attention.prepare(scratch_inputs(0, prompts=1).attention)  # the first plan compiles
     return attention
 
 
-def _matrix(image: Image, name: str) -> Matrix:
+def _matrix(image: Image, fixed_order: bool, name: str) -> Matrix:
     if shape := image.layout.packed.get(name):
-        return Nvfp4Matrix(shape, image.nvfp4(name))
-    return GpuDenseMatrix(image.tensors[name])
+        return Nvfp4Matrix(shape, image.nvfp4(name), fixed_order)
+    if name in image.layout.awq_groups:
+        return TritonMatrix(*image.awq(name))
+    return (TritonMatrix if fixed_order else CublasMatrix)(image.tensors[name])
 
 
-def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> list[Any]:
+def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> dict[str, Any]:
     device, started = torch.cuda.current_device(), time.monotonic()
     pool = ThreadPoolExecutor(len(jobs), initializer=lambda: torch.cuda.set_device(device))
     futures: dict[str, Future[Any]] = {name: pool.submit(job) for name, job in jobs.items()}
@@ -109,4 +129,4 @@ def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> list[Any]:
         for future in wait(futures.values(), PROGRESS_SECONDS, "FIRST_EXCEPTION").done:
             future.result()  # a bad checkpoint is reported without waiting for the compilers
     pool.shutdown()
-    return [future.result() for future in futures.values()]
+    return {name: future.result() for name, future in futures.items()}

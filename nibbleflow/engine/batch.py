@@ -1,10 +1,11 @@
 """One step's work, as host arrays."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nibbleflow.engine.adjustments import Adjustments, adjustments_for
 from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.pages import SCRATCH_PAGE
 from nibbleflow.engine.requests import RequestTable
@@ -45,6 +46,7 @@ class Draws(NamedTuple):
     truncation: tuple[Ints, NDArray[np.float32], NDArray[np.float32]]
     scored: Ints  # which draws report log-probabilities
     scored_orders: list[Generate]
+    adjustments: Adjustments | None
 
 
 class PromptScoring(NamedTuple):
@@ -74,6 +76,21 @@ def build_batch(table: RequestTable, decoding: Ints, prefilling: Ints, chunks: I
         _draws(table, slots[complete], first_rows[1:][complete] - 1),
         _prompt_scorings(table, prefilling, chunks, first_rows[len(decoding) :]),
     )
+
+
+def as_lists(arrays: tuple[Any, ...]) -> list[Any]:
+    return [as_lists(entry) if isinstance(entry, tuple) else entry.tolist() for entry in arrays]
+
+
+def inputs_from_lists(inputs: list[Any]) -> Inputs:
+    def restored(entry: list[Any]) -> Any:
+        return (
+            Spans(*map(restored, entry))
+            if entry and isinstance(entry[0], list)
+            else np.array(entry, np.int64)
+        )
+
+    return Inputs._make([*map(restored, inputs[:-1]), AttentionPlan(*map(restored, inputs[-1]))])
 
 
 def scratch_inputs(decoding: int, prompts: int = 0) -> Inputs:
@@ -195,6 +212,7 @@ def _draws(table: RequestTable, slots: Ints, rows: Ints) -> Draws:
         ),
         scored=scored,
         scored_orders=[table.requests[slot].order for slot in slots[scored].tolist()],
+        adjustments=adjustments_for(table, slots),
     )
 
 

@@ -26,8 +26,13 @@ def describe_path(info: Mapping[str, Any]) -> str:
         return "an external server"
     graphs = f", {len(path['cuda_graphs'])} CUDA graphs" if path["cuda_graphs"] else ""
     parts = (f"{part}: {path[part]}" for part in ("weights", "products", "attention"))
-    emulated = ["activations: rounded to NVFP4"] if info.get("emulate_w4a4") else []
-    return "; ".join([path["device"] + graphs, *parts, *emulated])
+    chosen = {
+        "activations: rounded to NVFP4": info.get("emulate_w4a4"),
+        f"KV cache: {info.get('kv_cache_dtype')}": info.get("kv_cache_dtype", "auto") != "auto",
+        f"{info.get('tp_size')} ranks": info.get("tp_size", 1) > 1,
+        "deterministic": info.get("enable_deterministic_inference"),
+    }
+    return "; ".join([path["device"] + graphs, *parts, *(text for text, holds in chosen.items() if holds)])
 
 
 class EngineClient:

@@ -10,9 +10,11 @@ from typing import Any
 
 from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
-from nibbleflow.engine.backend import start_backend
-from nibbleflow.engine.messages import Abort, Command, Generate, Reply, Report, Serving
+from nibbleflow.engine.backend import settle, start_backend
+from nibbleflow.engine.messages import Abort, Command, Generate, Load, Reply, Report, Serving
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.parallel.followers import Followers
+from nibbleflow.engine.parallel.transaction import Transaction
 from nibbleflow.engine.reload import Checksum, Reload, ReloadOrder
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
@@ -37,10 +39,16 @@ class Engine:
         report: Callable[[Report], None],
         model_path: str | None = None,
         weight_version: str | None = None,
+        rank_lost: Callable[[str], None] = log.error,
     ) -> None:
-        checkpoint = open_checkpoint(folder)
-        self.backend = start_backend(checkpoint, options)
-        self._options, self._report = options, report
+        """`rank_lost` is called from another thread, since this one may be waiting for that rank."""
+        checkpoint = open_checkpoint(folder, options.model_overrides)
+        self._options, self._report = settle(checkpoint, options), report
+        self._followers = Followers(rank_lost)
+        self._ranks = self._followers.start(folder, self._options)
+        self.backend = start_backend(checkpoint, self._options, self._ranks)
+        self._weights = Transaction(self.backend.arena, self._followers)
+        self._weights.require_same_weights(self.backend.identity)
         self._overlap = self.backend.arena.live.buffer.is_cuda
         self._step: RunningStep | None = None
         self._paused = False
@@ -56,6 +64,18 @@ class Engine:
     @property
     def has_background_work(self) -> bool:
         return bool(self._jobs)
+
+    @property
+    def load(self) -> Load:
+        scheduler, pages = self.scheduler, self.backend.limits.pages - 1
+        return Load(
+            scheduler.running, len(scheduler.waiting), 1 - scheduler.pool.available / pages, self._paused
+        )
+
+    def close(self) -> None:
+        """Ends the other ranks. A worker needs no such call, as its whole process group ends with it."""
+        self._followers.close()
+        self._ranks.leave()
 
     def handle(self, order: Generate | Abort | Command) -> None:
         if isinstance(order, Generate):
@@ -135,7 +155,7 @@ class Engine:
         while self._jobs:
             job = self._jobs[0]
             if job.work is None:
-                job.begin(self._background, self.backend.arena)
+                job.begin(self._background, self._weights)
             if not (job.work and job.work.done()):
                 return False
             reply = self._conclude(job) if isinstance(job, Reload) else job.reply()
@@ -148,8 +168,7 @@ class Engine:
 
     def _conclude(self, reload: Reload) -> Reply | None:
         assert reload.work is not None
-        arena, order = self.backend.arena, reload.order
-        error = reload.work.exception()
+        order, error = reload.order, reload.work.exception()
         if error is None:
             if order.abort_all_requests:
                 self.scheduler.abort(None)
@@ -160,7 +179,7 @@ class Engine:
             try:
                 if held := self.scheduler.running:
                     raise NibbleflowError(HELD_IN_PLACE.format(held))
-                arena.commit(reload.work.result(), self.backend.runner.canary)
+                self._weights.commit(reload.work.result(), self.backend.runner.canary)
             except UndoFailedError:
                 raise
             except Exception as failure:
@@ -169,7 +188,7 @@ class Engine:
                 self._chat = reload.chat or self._chat
                 self._switch_to(reload.work.result(), order)
                 reload.mark("commit")
-        arena.release_staging()
+        self._weights.release_staging()
         return reload.reply(error)
 
     def _switch_to(self, staged: Staged, order: ReloadOrder) -> None:
@@ -204,10 +223,14 @@ class Engine:
             "vocab_size": description.architecture.vocab_size,
             "context_length": limits.context,
             "max_running_requests": limits.running,
+            "chunked_prefill_size": limits.prefill_tokens,
             "max_total_tokens": (limits.pages - 1) * PAGE,
             "weight_bytes": self.backend.arena.live.layout.size,
             "tokenizer_identity": self.backend.arena.fingerprint.tokenizer,
             "emulate_w4a4": self._options.emulate_w4a4,
+            "tp_size": self._options.tp_size,
+            "kv_cache_dtype": self._options.kv_cache_dtype,
+            "enable_deterministic_inference": self._options.deterministic,
             "execution": self.backend.path,
         }
         self._announce()

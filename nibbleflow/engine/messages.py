@@ -1,4 +1,4 @@
-"""What the front process and the worker tell each other: one JSON line a message."""
+"""What the front process and the worker tell each other: one JSON line for what is said at one time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,6 +33,11 @@ class Generate:
     logprob_start: int = -1  # the first prompt token whose successor is scored; -1 for none
     top_logprobs: int = 0
     picked_token_ids: list[int] = field(default_factory=list)
+    before_temperature: bool = False  # where output log-probabilities are taken
+    min_new_tokens: int = 0
+    penalties: Sequence[float] = (0.0, 0.0, 1.0)  # frequency, presence, repetition
+    biased_token_ids: Sequence[int] = ()
+    biases: Sequence[float] = ()
 
 
 @dataclass(slots=True)
@@ -69,6 +74,13 @@ class Broken:
 
 
 @dataclass(slots=True)
+class Started:
+    id: int
+    cached_tokens: int
+    weight_version: str
+
+
+@dataclass(slots=True)
 class Tokens:
     ids: Sequence[int]
     tokens: Sequence[int]
@@ -99,23 +111,34 @@ class Restarted:
     """The request's output so far came from weights that are gone. It begins again."""
 
     id: int
-    old_weight_version: str
+
+
+@dataclass(slots=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    paused: bool = False
 
 
 Order = Start | Generate | Abort | Command
-Report = Reply | Serving | Broken | Tokens | Scores | Finished | Restarted
+Report = Reply | Serving | Broken | Started | Tokens | Scores | Finished | Restarted | Load
 _KINDS = {kind.__name__: kind for kind in get_args(Order | Report)}
 
 
-def encode(message: Order | Report) -> bytes:
+def encode(*messages: Order | Report) -> bytes:
+    """They arrive together, so that a last token is never seen without its request's end."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-    return orjson.dumps((type(message).__name__, message), option=options)
+    return orjson.dumps([(type(message).__name__, message) for message in messages], option=options)
 
 
 class Decoder:
     def __init__(self) -> None:
-        self._partial = b""
+        self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        return [_KINDS[kind](**fields) for kind, fields in map(orjson.loads, lines)]
+        self._partial += data
+        if b"\n" not in data:
+            return []
+        *lines, self._partial = self._partial.split(b"\n")
+        return [_KINDS[kind](**fields) for line in lines for kind, fields in orjson.loads(line)]

@@ -1,10 +1,11 @@
 """What is chosen when an engine starts."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Device = Literal["auto", "cpu", "cuda"]
 Staging = Literal["auto", "device", "host"]
+CacheType = Literal["auto", "bf16", "fp8_e4m3", "fp8_e5m2"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class EngineOptions:
     disable_radix_cache: bool = False
     staging: Staging = "auto"
     emulate_w4a4: bool = False
+    kv_cache_dtype: CacheType = "auto"
+    deterministic: bool = False
+    model_overrides: dict[str, Any] | None = None
+    tp_size: int = 1
+    share_gpu: bool = False  # all ranks on one card, over gloo, so that one card can test their kernels
     # Where a reload looks for a model that is not a folder.
     store: str | None = None
     cache_dir: str | None = None

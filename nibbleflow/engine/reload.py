@@ -2,17 +2,20 @@
 
 import logging
 import time
-import traceback
 from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import xxhash
+
 from nibbleflow.checkpoint.chat import Chat, read_chat
-from nibbleflow.checkpoint.folder import open_checkpoint, open_partial
+from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
 from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.engine.kv_cache import require_fitting_scales
 from nibbleflow.engine.messages import Reply
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.parallel.transaction import Transaction
 from nibbleflow.engine.weights.arena import Arena, Staged
 from nibbleflow.errors import NibbleflowError, RestartNeededError
 from nibbleflow.registry.locate import download_partial, is_bucket, locate
@@ -30,6 +33,13 @@ class ReloadOrder:
     revision: str | None = None
 
 
+def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOptions) -> Checkpoint:
+    base, overrides = arena.fingerprint.description, options.model_overrides
+    checkpoint = open_partial(folder, base, overrides) if partial else open_checkpoint(folder, overrides)
+    require_fitting_scales(checkpoint, options.kv_cache_dtype)
+    return checkpoint
+
+
 class Reload:
     def __init__(self, command_id: int, order: ReloadOrder, options: EngineOptions) -> None:
         self._command_id, self.order, self._options = command_id, order, options
@@ -38,20 +48,19 @@ class Reload:
         self._seconds: dict[str, float] = {}
         self._received = self._marked = time.perf_counter()
 
-    def begin(self, executor: Executor, arena: Arena) -> None:
-        self.work = executor.submit(self._prepare, arena)
+    def begin(self, executor: Executor, weights: Transaction) -> None:
+        self.work = executor.submit(self._prepare, weights)
 
-    def _prepare(self, arena: Arena) -> Staged:
+    def _prepare(self, weights: Transaction) -> Staged:
         self.mark("queue")
         # A trainer names a new prefix at every step, and the downloads would fill the disk.
         with work_folder() if is_bucket(self.order.model_path) else nullcontext() as scratch:
             folder = self._fetch(scratch)
             self.mark("fetch")
-            base = arena.fingerprint.description
-            checkpoint = open_partial(folder, base) if self.order.partial else open_checkpoint(folder)
+            checkpoint = open_update(folder, self.order.partial, weights.arena, self._options)
             self.chat = None if self.order.partial else read_chat(folder)
             self.mark("inspect")
-            staged = arena.prepare(checkpoint)
+            staged = weights.prepare(checkpoint)
         self.mark("stage")
         return staged
 
@@ -64,7 +73,8 @@ class Reload:
         details = {"seconds": self._seconds | {"total": round(time.perf_counter() - self._received, 4)}}
         if error is None:
             return Reply(self._command_id, True, "Succeeded to update model weights.", details)
-        message = f"{_explain('Reload refused', error)}\nThe old weights are still serving."
+        log.warning("Reload refused: %s", cause := explain(error))
+        message = f"{cause}\nThe old weights are still serving."
         advice = {"restart_needed": isinstance(error, RestartNeededError)}
         return Reply(self._command_id, False, message, {**details, **advice})
 
@@ -80,22 +90,25 @@ class Reload:
 class Checksum:
     def __init__(self, command_id: int) -> None:
         self._command_id = command_id
-        self.work: Future[str] | None = None
+        self.work: Future[list[str]] | None = None
 
-    def begin(self, executor: Executor, arena: Arena) -> None:
-        self.work = executor.submit(arena.checksum)
+    def begin(self, executor: Executor, weights: Transaction) -> None:
+        self.work = executor.submit(weights.checksums)
 
     def reply(self) -> Reply:
         assert self.work is not None
         if error := self.work.exception():
-            return Reply(self._command_id, False, _explain("No checksum", error))
-        return Reply(self._command_id, True, "Success.", {"checksum": self.work.result()})
+            return Reply(self._command_id, False, explain(error))
+        ranks = self.work.result()
+        whole = ranks[0] if len(ranks) == 1 else xxhash.xxh3_128_hexdigest("".join(ranks).encode())
+        return Reply(self._command_id, True, "Success.", {"checksum": whole, "ranks": ranks})
 
 
-def _explain(outcome: str, error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     expected = isinstance(error, NibbleflowError | OSError)
     cause = str(error) if expected else f"{type(error).__name__}: {error}"
-    log.warning("%s: %s", outcome, cause if expected else "".join(traceback.format_exception(error)))
+    if not expected:
+        log.error("An unexpected failure", exc_info=error)
     # Its frames hold gigabytes of read buffers, in a cycle that would last until a full collection.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return cause.encode(errors="replace").decode()  # a file's name need not be valid Unicode

@@ -8,6 +8,7 @@ from nibbleflow.kernels.rope import PAGE
 
 EMPTY = -1
 NO_TOKEN = -2
+NO_PENALTIES = (0.0, 0.0, 1.0)
 
 
 class Request:
@@ -61,6 +62,10 @@ class RequestTable:
         self.min_p = np.zeros(slots, np.float32)
         self.truncates = np.zeros(slots, bool)
         self.scored = np.zeros(slots, bool)
+        self.adjusted = np.zeros(slots, bool)
+        self.prompt_length = np.zeros(slots, np.int64)
+        self.min_new_tokens = np.zeros(slots, np.int64)
+        self.penalties = np.zeros((slots, len(NO_PENALTIES)), np.float32)
 
     def seat(self, request: Request, pages: list[int], computed: int, stop_tokens: list[int]) -> int:
         slot = request.slot = self.free.pop()
@@ -83,6 +88,11 @@ class RequestTable:
             order.top_k > 0 or order.top_p < 1 or order.min_p > 0
         )
         self.scored[slot] = order.logprobs
+        self.adjusted[slot] = bool(
+            order.min_new_tokens or order.biases or tuple(order.penalties) != NO_PENALTIES
+        )
+        self.prompt_length[slot], self.min_new_tokens[slot] = request.prompt_length, order.min_new_tokens
+        self.penalties[slot] = order.penalties
         return slot
 
     def unseat(self, request: Request) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, Draws, Inputs, all_decoding, scratch_inputs
+from nibbleflow.engine.batch import Batch, Draws, Inputs, all_decoding, as_lists, scratch_inputs
 from nibbleflow.engine.messages import Scores
 from nibbleflow.engine.models.decoder import Decoder, Step
 from nibbleflow.engine.sampler import PendingScores, Sampler
@@ -49,7 +49,7 @@ class Runner:
     ) -> None:
         self.model, self._attention, self._caches = model, attention, caches
         self._device = model.embedding.device
-        self._sampler = Sampler(model, model.kernels.sample, self._device, limits.running)
+        self._sampler = Sampler(self._logits, model.kernels, self._device, limits.running)
         self._uploader = Uploader(self._device, 3 * (limits.running + limits.prefill_tokens + 32))
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         self.graph_sizes: list[int] = []
@@ -61,6 +61,8 @@ class Runner:
 
     def hidden_states(self, inputs: Inputs) -> torch.Tensor:
         """There may be padding rows after the real ones."""
+        if announce := self.model.ranks.announce:
+            announce("step", inputs=as_lists(inputs))
         size, prompted = (
             bisect_left(self.graph_sizes, len(inputs.tokens)),
             len(inputs.tokens) - inputs.decoding,
@@ -72,9 +74,18 @@ class Runner:
         graph.replay()
         return hidden
 
+    def join_logits(self, rows: int) -> None:
+        """A follower's side of `_logits`."""
+        self._logits(self.model.embedding.new_empty(rows, self.model.embedding.shape[1]))
+
+    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        if announce := self.model.ranks.announce:
+            announce("logits", rows=len(hidden))
+        return self.model.logits(self.model.ranks.from_first(hidden))
+
     def canary(self) -> None:
         """Decodes one token the way a request would."""
-        if not self.model.logits(self.hidden_states(scratch_inputs(1))[:1]).isfinite().all():
+        if not self._logits(self.hidden_states(scratch_inputs(1))[:1]).isfinite().all():
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
 
     def capture(self, sizes: Sequence[int]) -> None:
@@ -102,7 +113,5 @@ class Runner:
         )
 
     def _forward(self, step: Step) -> torch.Tensor:
-        # A negative token names a row of the step before, whose result the host has not seen yet.
-        sampled = self._sampler.tokens.index_select(0, (~step.tokens).clamp_(min=0)).clamp_(min=0)
-        tokens = step.tokens.where(step.tokens >= 0, sampled)
+        tokens = self.model.ranks.from_first(self._sampler.resolve(step.tokens))
         return self.model.hidden_states(step._replace(tokens=tokens), self._caches)

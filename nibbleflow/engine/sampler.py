@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nibbleflow.engine.adjustments import Adjustments
 from nibbleflow.engine.batch import Batch, Draws
 from nibbleflow.engine.messages import Generate, Scores
-from nibbleflow.engine.models.decoder import Decoder
-from nibbleflow.kernels.sampling import truncate
+from nibbleflow.kernels.sampling import penalize, truncate
+from nibbleflow.kernels.suite import Kernels
 from nibbleflow.kernels.upload import Uploader
 
 ROWS_AT_ONCE = 256  # bounds the memory of work that copies or sorts the logits
@@ -26,12 +27,20 @@ class PendingScores(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, model: Decoder, sample: Callable[..., None], device: torch.device, rows: int) -> None:
-        self._model, self._sample, self._device = model, sample, device
+    def __init__(
+        self,
+        logits: Callable[[torch.Tensor], torch.Tensor],
+        kernels: Kernels,
+        device: torch.device,
+        rows: int,
+    ) -> None:
+        self._logits, self._kernels, self._device = logits, kernels, device
         self._uploader = Uploader(device, 4 * rows + 16)
-        self.tokens = torch.zeros(
-            rows, dtype=torch.int32, device=device
-        )  # the next step reads these in place
+        self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+
+    def resolve(self, tokens: torch.Tensor) -> torch.Tensor:
+        """A negative token names a row of the step before, whose result the host has not seen yet."""
+        return tokens.where(tokens >= 0, self._tokens.index_select(0, (~tokens).clamp_(min=0)).clamp_(min=0))
 
     def run(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, list[PendingScores]]:
         """The results are on the host once the device has caught up."""
@@ -39,20 +48,32 @@ class Sampler:
         for order, first_row, targets in batch.prompt_scorings:
             for start in range(0, len(targets), ROWS_AT_ONCE):
                 chunk = self._send(targets[start : start + ROWS_AT_ONCE])
-                logits = self._model.logits(hidden[first_row + start :][: len(chunk)])
+                logits = self._logits(hidden[first_row + start :][: len(chunk)])
                 scores.append(self._score(logits, chunk, [order] * len(chunk), of_prompt=True))
-        tokens = self.tokens[: len(draws.rows)]
+        tokens = self._tokens[: len(draws.rows)]
         if len(tokens):
             rows, temperatures, keys = self._uploader.send([draws.rows, draws.temperatures, draws.keys])
             all_decoding = batch.inputs.decoding == len(batch.inputs.tokens)
-            logits = self._model.logits(hidden[: len(tokens)] if all_decoding else hidden[rows])
-            self._sample(self._truncated(logits, temperatures, draws), temperatures, keys, tokens)
+            logits = self._logits(hidden[: len(tokens)] if all_decoding else hidden[rows])
+            if draws.adjustments:
+                self._adjust(logits, draws.adjustments)
+            self._kernels.sample(self._truncated(logits, temperatures, draws), temperatures, keys, tokens)
             for start in range(0, len(draws.scored), ROWS_AT_ONCE):
                 some = slice(start, start + ROWS_AT_ONCE)
-                rows = self._send(draws.scored[some])
-                scaled = logits[rows] / temperatures[rows].where(temperatures[rows] > 0, 1)[:, None]
-                scores.append(self._score(scaled, tokens[rows], draws.scored_orders[some], of_prompt=False))
+                rows, orders = self._send(draws.scored[some]), draws.scored_orders[some]
+                divisors = [1 if order.before_temperature else order.temperature or 1 for order in orders]
+                scaled = logits[rows] / self._send(np.array(divisors, np.float32))[:, None]
+                scores.append(self._score(scaled, tokens[rows], orders, of_prompt=False))
         return tokens.to("cpu", non_blocking=True, copy=True), scores
+
+    def _adjust(self, logits: torch.Tensor, adjustments: Adjustments) -> None:
+        if len(adjustments.penalized.rows):
+            rows, tokens, penalties = map(self._send, adjustments.penalized)
+            penalize(logits, rows, self.resolve(tokens), penalties)
+        for cells in (adjustments.biased, adjustments.banned):
+            if len(cells.rows):
+                rows, tokens, values = map(self._send, cells)
+                logits[rows, tokens] += values
 
     def _truncated(self, logits: torch.Tensor, temperatures: torch.Tensor, draws: Draws) -> torch.Tensor:
         if len(draws.truncated) and len(draws.scored):
@@ -67,7 +88,7 @@ class Sampler:
     def _score(
         self, logits: torch.Tensor, tokens: torch.Tensor, orders: Sequence[Generate], of_prompt: bool
     ) -> PendingScores:
-        logprobs = logits.log_softmax(dim=1)
+        logprobs = self._kernels.log_softmax(logits)
         picked = np.zeros((len(orders), max(len(order.picked_token_ids) for order in orders)), np.int64)
         for row, order in enumerate(orders if picked.size else ()):
             picked[row, : len(order.picked_token_ids)] = order.picked_token_ids

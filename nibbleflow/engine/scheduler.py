@@ -8,7 +8,7 @@ import numpy as np
 
 from nibbleflow.checkpoint.description import MAX_END_TOKENS
 from nibbleflow.engine.batch import Batch, Draws, build_batch, choose_prefixes
-from nibbleflow.engine.messages import MAX_STOP_TOKENS, Finished, Generate, Report, Restarted, Tokens
+from nibbleflow.engine.messages import MAX_STOP_TOKENS, Finished, Generate, Report, Restarted, Started, Tokens
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.requests import EMPTY, Request, RequestTable
 from nibbleflow.kernels.rope import PAGE
@@ -116,7 +116,7 @@ class Scheduler:
         """After a reload: what retracted requests produced so far came from other weights."""
         for request in self.waiting:
             if request.weight_version is not None:
-                self._report(Restarted(request.order.id, request.weight_version))
+                self._report(Restarted(request.order.id))
                 request.restart()
 
     def _fill_with_prompts(self, unfinished: list[int], admit_new: bool) -> tuple[Ints, Ints]:
@@ -145,6 +145,7 @@ class Scheduler:
         request.prefix, request.published_pages = prefix, len(shared)
         if not request.started:
             request.weight_version, request.cached_tokens = self.weight_version, len(shared) * PAGE
+            self._report(Started(request.order.id, request.cached_tokens, self.weight_version))
         stop_tokens = [] if request.order.ignore_eos else [*request.order.stop_token_ids, *self.end_tokens]
         return self.table.seat(request, shared + self.pool.take(fresh), len(shared) * PAGE, stop_tokens)
 

@@ -3,42 +3,24 @@
 import gc
 import logging
 import os
-import select
 import signal
 import socket
 import sys
 import threading
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from nibbleflow.engine.messages import Broken, Decoder, Order, Report, Start, encode
+from nibbleflow.engine.channel import Channel
+from nibbleflow.engine.messages import Broken, Load, Report, Start
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.settings import log_to_stderr
 
 log = logging.getLogger("nibbleflow.engine.worker")
 RELOAD_POLL_SECONDS = 0.002
-READ_BYTES = 1 << 20
-
-
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._decoder = connection, Decoder()
-        self._outbox: list[bytes] = []
-
-    def report(self, message: Report) -> None:
-        self._outbox.append(encode(message))
-
-    def flush(self) -> None:
-        if self._outbox:
-            self._connection.sendall(b"".join(self._outbox))
-            self._outbox.clear()
-
-    def receive(self, timeout: float | None) -> list[Order]:
-        if not select.select([self._connection], [], [], timeout)[0]:
-            return []
-        if not (data := self._connection.recv(READ_BYTES)):
-            raise ConnectionResetError
-        return self._decoder.feed(data)
+RANK_NEWS_SECONDS = 0.5
 
 
 def _run(channel: Channel) -> None:
@@ -46,31 +28,45 @@ def _run(channel: Channel) -> None:
 
     from nibbleflow.engine.core import Engine
 
-    while not (orders := channel.receive(None)):
+    while not (orders := channel.receive()):
         pass
     (start,) = orders
     assert isinstance(start, Start)
     torch.set_grad_enabled(False)
-    options = EngineOptions(**start.options)
-    engine = Engine(Path(start.folder), options, channel.report, start.model_path, start.weight_version)
+    options, outbox = EngineOptions(**start.options), list[Report]()
+    names = (start.model_path, start.weight_version)
+    engine = Engine(Path(start.folder), options, outbox.append, *names, partial(_give_up, channel))
     gc.freeze()  # a full collection of what start-up made would stall a step for 100 ms and more
     gc.enable()
     sys.setswitchinterval(1e-4)  # a step regains the GIL a thousand times while a reload parses headers
-    worked = False
+    worked, load = False, Load()
     while True:
-        channel.flush()
+        if engine.load != load:
+            outbox.append(load := engine.load)
+        if outbox:
+            channel.send(*outbox)
+            outbox.clear()
         timeout = 0 if worked else RELOAD_POLL_SECONDS if engine.has_background_work else None
         for order in channel.receive(timeout):
-            assert not isinstance(order, Start)
             engine.handle(order)
         worked = engine.advance()
+
+
+def _give_up(channel: Channel, cause: str) -> None:
+    with suppress(OSError):
+        channel.send(Broken(cause))
+    _exit()
+
+
+def _exit() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a group that holds any ranks and compilers
 
 
 def _exit_with_parent() -> None:
     """On a thread of its own, so that it also works in the middle of a load or a compilation."""
     while os.read(sys.stdin.fileno(), 1):
         pass
-    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads its own group, which holds any compilers too
+    _exit()
 
 
 def main() -> None:
@@ -81,13 +77,12 @@ def main() -> None:
     try:
         _run(channel)
     except ConnectionError:
-        pass
+        _exit()
     except Exception as error:
         if not isinstance(error, NibbleflowError | OSError):
+            time.sleep(RANK_NEWS_SECONDS)  # a collective fails when a rank dies, and that is the better cause
             log.exception("The engine failed")
-        channel.report(Broken(str(error) or type(error).__name__))
-        channel.flush()
-    os.killpg(os.getpid(), signal.SIGKILL)
+        _give_up(channel, str(error) or type(error).__name__)
 
 
 if __name__ == "__main__":

@@ -91,6 +91,15 @@ def regressions(
     return found
 
 
+def changed_answers(version: str, tonight: Evaluation, baselines: list[Baseline]) -> str | None:
+    """Between two deterministic runs of one version. Any change is then real, even if no score shows it."""
+    if not baselines or (last := baselines[0]).version != version or last.evaluation.engine != tonight.engine:
+        return None
+    pairs = zip(tonight.answers, last.evaluation.answers, strict=True)
+    changed = sum(now.output != then.output for now, then in pairs)
+    return f"{changed} of {tonight.total} answers differ from {last.label}'s"
+
+
 def trend_page(name: str, nights: list[Night]) -> str:
     def in_percent(share: Estimate | None) -> Estimate | None:
         return share and Estimate(**{field: 100 * value for field, value in share})

@@ -25,6 +25,7 @@ def release(
     calibration_tokens: int | None = None,
     exclude: list[str] | None = None,
     weight_only: bool = False,
+    format: str = settings.DEFAULT_FORMAT,
     dataset: str = settings.DEFAULT_DATASET,
     shots: str | None = None,
     num_shots: int | None = None,
@@ -47,6 +48,7 @@ def release(
     alias: str = settings.PRODUCTION,
     store: str | None = None,
     device: Device = "auto",
+    tp_size: int = 1,
     quantize_on: str | None = None,
     evaluate_on: str | None = None,
 ) -> Release:
@@ -63,6 +65,7 @@ def release(
         calibration_tokens: Use only the first so many.
         exclude: Modules, globs or re:PATTERNs to keep in 16 bits.
         weight_only: Write no activation scales.
+        format: modelopt or compressed-tensors.
         dataset: gsm8k, gsm8k-platinum, word-problems or a file.
         shots: A file of worked examples, if not GSM8K's train split.
         num_shots: Worked examples in each prompt; by default 8.
@@ -85,6 +88,7 @@ def release(
         alias: The alias to move on a pass.
         store: A folder or s3://BUCKET/PREFIX.
         device: auto, cpu or cuda.
+        tp_size: GPUs that share the model when it is evaluated.
         quantize_on: A deployment that quantizes, such as quantize/default, if not this worker.
         evaluate_on: A deployment that evaluates, such as evaluate/default, if not this worker.
     """

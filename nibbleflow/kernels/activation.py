@@ -1,13 +1,32 @@
-"""SiLU of the gate projection times the up projection."""
+"""The feed-forward activations."""
+
+import math
+from collections.abc import Callable
 
 import torch
 
 
 def gated_silu(
-    gate_up: torch.Tensor, gains: torch.Tensor | None, experts: torch.Tensor | None
+    gate_up: torch.Tensor,
+    gains: torch.Tensor | None,
+    experts: torch.Tensor | None,
+    silu: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
 ) -> torch.Tensor:
     """`gains` [experts, 2] finishes scaling the two halves; `experts` says which of its rows a row takes."""
     halves = gate_up.unflatten(1, (2, -1))
     if gains is not None:
         halves = halves * (gains if experts is None else gains[experts.flatten()])[..., None]
-    return torch.nn.functional.silu(halves[:, 0]).mul_(halves[:, 1])
+    return silu(halves[:, 0]).mul_(halves[:, 1])
+
+
+def uniform_silu(values: torch.Tensor) -> torch.Tensor:
+    """On a CPU, torch's own rounds differently in what is left after the last whole vector."""
+    return values / values.neg().exp_().add_(1)
+
+
+def gelu(values: torch.Tensor) -> torch.Tensor:
+    """The approximation by tanh, spelled out on a CPU for the same reason."""
+    if values.is_cuda:
+        return torch.nn.functional.gelu(values, approximate="tanh")
+    inner = values.square().mul_(0.044715).add_(1).mul_(values).mul_(math.sqrt(2 / math.pi))
+    return inner.tanh_().add_(1).mul_(values).mul_(0.5)

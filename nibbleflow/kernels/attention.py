@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from nibbleflow.kernels.rope import PAGE, LayerCache
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import Ints, runs
 
 Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
 
@@ -112,8 +112,37 @@ class TorchAttention:
         return out.flatten(1, 2)
 
 
+class TokenwiseAttention(TorchAttention):
+    """One call for each token, whose shapes follow from its position alone, so no batch can change a bit."""
+
+    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
+        prefix_of = dict(
+            zip(plan.members.tolist(), runs(np.diff(plan.member_starts))[0].tolist(), strict=True)
+        )
+        requests = []  # each one's pages, and how many tokens each of its queries sees
+        for row, length in enumerate(plan.own.lengths.tolist()):
+            prefix = plan.shared.pages_of(prefix_of[row]) if row in prefix_of else plan.own.pages[:0]
+            pages = np.concatenate([prefix, plan.own.pages_of(row)])
+            requests.append((self._index(pages), [len(prefix) * PAGE + length]))
+        for chunk, new in enumerate(np.diff(plan.prompt_starts).tolist()):
+            end = int(plan.prompts.lengths[chunk]) + 1
+            requests.append((self._index(plan.prompts.pages_of(chunk)), [*range(end - new, end)]))
+
+        def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+            unanswered, out = iter((queries * self._scale).unflatten(1, (self._kv_heads, -1))), []
+            for index, lengths in requests:
+                keys, values = _gather(cache.keys, index).mT, _gather(cache.values, index)
+                for length in lengths:
+                    weights = torch.bmm(next(unanswered).clone(), keys[:, :, :length]).softmax(dim=2)
+                    out.append(torch.bmm(weights, values[:, :length]))
+            return torch.stack(out).flatten(1, 2)
+
+        return attend
+
+
 def _gather(cache: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    return cache.flatten(0, 1).index_select(0, index.flatten()).view(*index.shape[:-1], -1, cache.shape[-1])
+    pages = cache.flatten(0, 1).index_select(0, index.flatten())
+    return pages.view(*index.shape[:-1], -1, cache.shape[-1]).float()
 
 
 def _weigh(scores: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,8 +12,16 @@ WORKSPACE_BYTES = 384 << 20
 
 
 class PromptAttention:
-    def __init__(self, device: torch.device, heads: int, kv_heads: int, head_dim: int, scale: float) -> None:
-        self._device, self._shape, self._scale = device, (heads, kv_heads, head_dim, PAGE), scale
+    def __init__(
+        self,
+        device: torch.device,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        scale: float,
+        cache_type: torch.dtype = torch.bfloat16,
+    ) -> None:
+        self._shape, self._scale, self._cache_type = (heads, kv_heads, head_dim, PAGE), scale, cache_type
         workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         # Planning writes a pinned buffer that the step before may not have read yet, so two take turns.
         self._wrappers = [
@@ -36,6 +44,7 @@ class PromptAttention:
             causal=causal,
             sm_scale=self._scale,
             q_data_type=torch.bfloat16,
+            kv_data_type=self._cache_type,
         )
         return self._wrappers[0]
 

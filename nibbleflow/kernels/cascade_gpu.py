@@ -59,12 +59,13 @@ def _walk(
         seen = first + step < length
         page = tl.load(pages + (first + step) // PAGE_TOKENS, seen, 0).to(tl.int64)
         where = (page * (KV_HEADS * PAGE_TOKENS * DIM))[:, None] + in_page
-        scores = tl.dot(queries, tl.trans(tl.load(keys + where, seen[:, None], 0, cache_modifier=".cg")))
+        tile = tl.load(keys + where, seen[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(tile))
         scores = tl.where(seen[None, :], scores, -1e30)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
         weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
-        tile = tl.load(values + where, seen[:, None], 0, cache_modifier=".cg")
+        tile = tl.load(values + where, seen[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
         total = tl.dot(weights.to(tile.dtype), tile, total * decay[:, None])
     return total, peak, mass
 
@@ -225,7 +226,7 @@ class CascadeAttention:
         self._tile_rows = self._piece_lanes // group
         self._wanted = max(1, self._sms // self._kv_heads)
         partials = cascade_plan.most_partials(max_rows, self._wanted, self._tile_rows)
-        self._partials = like.new_zeros(partials, heads, dim)
+        self._partials = like.new_zeros(partials, heads, dim, dtype=torch.bfloat16 if like.is_cuda else None)
         self._log_masses = like.new_zeros(partials, heads, dtype=torch.float32)
         self._own_log_masses = like.new_zeros(max_rows, heads, dtype=torch.float32)
         tables = cascade_plan.most_pieces(max_rows, self._wanted) * cascade_plan.PIECE_FIELDS + 8 * max_rows

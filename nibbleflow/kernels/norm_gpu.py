@@ -1,4 +1,4 @@
-"""The weighted expert sum, the residual addition and RMSNorm in one pass."""
+"""The weighted expert sum, the residual addition and the norm in one pass."""
 
 import torch
 import triton
@@ -13,6 +13,7 @@ def _add_norm(
     update: tl.tensor,
     mix: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -32,8 +33,12 @@ def _add_norm(
         total += value
     if TERMS > 0:
         tl.store(residual + token * WIDTH + column, total, inside)
-    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON)
-    tl.store(out + token * WIDTH + column, total * scale * gain, inside)
+    if bias is not None:
+        total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
+    total = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON) * gain
+    if bias is not None:
+        total += tl.load(bias + column, inside, 0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, total, inside)
 
 
 def add_norm(
@@ -42,12 +47,24 @@ def add_norm(
     mix: torch.Tensor | None,
     weight: torch.Tensor,
     epsilon: float,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     tokens, width = residual.shape
     terms = 0 if update is None else len(update) // tokens
     out, block = torch.empty_like(residual), 1 << (width - 1).bit_length()
     warps = min(max(block // 256, 1), 16)
     _add_norm[(tokens,)](
-        residual, update, mix, weight, out, epsilon, width, block, terms, num_warps=warps, **overlapped()
+        residual,
+        update,
+        mix,
+        weight,
+        bias,
+        out,
+        epsilon,
+        width,
+        block,
+        terms,
+        num_warps=warps,
+        **overlapped(),
     )
     return out

@@ -50,11 +50,13 @@ def compile_products(shape: Nvfp4Shape, gated: bool) -> None:
 
 
 class Nvfp4Matrix:
-    def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors) -> None:
-        self.shape, self.tensors, self.gains = shape, tensors, tensors.gains
+    def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors, fixed_order: bool = False) -> None:
+        self.shape, self.tensors = shape, tensors
+        self.gains = tensors.gains if tensors.gains.shape[1] > 1 else None
+        self._choose = tiles.fixed_order_kernel if fixed_order else tiles.dense_kernel
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        choice = tiles.dense_kernel(len(inputs), self.shape, _sm_count())
+        choice = self._choose(len(inputs), self.shape, _sm_count())
         if choice is None:
             return self.widened(inputs)
         if isinstance(choice, tiles.Skinny):

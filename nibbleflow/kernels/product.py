@@ -1,5 +1,6 @@
 """Products with weights that are held unquantized."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +10,7 @@ import torch
 from nibbleflow.kernels.routing import Routing
 
 ONEDNN_WEIGHTS = 1 << 18  # for fewer, preparing a product of a new shape costs more than it saves
+TILE_TOKENS = 32
 
 
 class Matrix(Protocol):
@@ -30,8 +32,16 @@ class Matrix(Protocol):
         """`multiply_experts` and then `gated_silu`, or None if no one kernel does both for this case."""
 
 
+def linear_in_tiles(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """BLAS orders its sums by the shape, so it always gets the same one, with the tokens in vector lanes."""
+    padded = torch.nn.functional.pad(inputs, (0, 0, 0, -len(inputs) % TILE_TOKENS))
+    tiles = [(weight @ tile.T.contiguous()).T for tile in padded.split(TILE_TOKENS)]
+    return torch.cat(tiles)[: len(inputs)].contiguous()
+
+
 class DenseMatrix:
     gains = None
+    _expert_product: Callable[..., torch.Tensor] = staticmethod(torch.nn.functional.linear)
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight = weight
@@ -45,11 +55,18 @@ class DenseMatrix:
         sorted_pairs = experts.argsort(stable=True).split(experts.bincount().tolist())
         for weight, pairs in zip(self.weight, sorted_pairs, strict=False):
             if len(pairs):
-                out[pairs] = torch.nn.functional.linear(inputs[pairs // (len(out) // len(inputs))], weight)
+                out[pairs] = self._expert_product(inputs[pairs // (len(out) // len(inputs))], weight)
         return out
 
     def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> None:
         return None
+
+
+class TiledMatrix(DenseMatrix):
+    _expert_product = staticmethod(linear_in_tiles)
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return linear_in_tiles(inputs, self.weight)
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -44,7 +44,13 @@ def rotate_and_store(
     first, second = turned.chunk(2, dim=-1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
     page, offset = slots // PAGE, slots % PAGE
-    cache.keys[page, :, offset] = turned[:, counts[0] :]
+    cache.keys[page, :, offset] = _narrowed(turned[:, counts[0] :], cache.keys.dtype)
     # Attention multiplies stale values by zero, so a failed request must leave no NaN for a page's next user.
-    cache.values[page, :, offset] = values.nan_to_num()
+    cache.values[page, :, offset] = _narrowed(values.nan_to_num(), cache.values.dtype)
     return turned[:, : counts[0]]
+
+
+def _narrowed(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Saturates, as a GPU's conversion to FP8 does."""
+    largest = torch.finfo(dtype).max
+    return values if dtype == values.dtype else values.clamp(-largest, largest).to(dtype)

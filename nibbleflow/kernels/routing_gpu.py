@@ -81,7 +81,11 @@ def group(experts: torch.Tensor, expert_count: int, real_rows: torch.Tensor | No
 
 
 def route(
-    logits: torch.Tensor, per_token: int, normalize: bool, real_rows: torch.Tensor | None = None
+    logits: torch.Tensor,
+    per_token: int,
+    normalize: bool,
+    real_rows: torch.Tensor | None = None,
+    always_group: bool = False,
 ) -> Routing:
     tokens, count = logits.shape
     experts = torch.empty(tokens, per_token, dtype=torch.int32, device=logits.device)
@@ -91,4 +95,5 @@ def route(
         logits, experts, mix, count, lanes, per_token, choice_lanes, normalize, num_warps=1, **overlapped()
     )
     # So few pairs rarely share an expert, and grouping them would cost more than it saves.
-    return Routing(experts, mix, group(experts, count, real_rows) if 2 * experts.numel() > count else None)
+    is_few = 2 * experts.numel() <= count and not always_group
+    return Routing(experts, mix, None if is_few else group(experts, count, real_rows))

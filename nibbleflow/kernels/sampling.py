@@ -9,6 +9,7 @@ from nibbleflow.kernels.upload import Ints
 FAILED = -1  # in place of a token, when the logits are not finite
 MIX_A, MIX_B = 0x7FEB352D, 0x846CA68B  # multipliers of a 32-bit hash with low bias
 LOW_32 = 0xFFFFFFFF
+UNITS = 2.0**34  # in the likeliest token's mass; a float64 adds 500,000 such masses without rounding
 
 
 def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.int32]:
@@ -46,6 +47,21 @@ def sample(logits: torch.Tensor, temperatures: torch.Tensor, keys: torch.Tensor,
     out.copy_(tokens.where(best.isfinite(), FAILED))
 
 
+def _masses(shifted: torch.Tensor) -> torch.Tensor:
+    """Whole numbers, whose sums do not depend on the order that torch picks for a batch."""
+    return shifted.exp().mul_(UNITS).round_()
+
+
+def log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(dim=1)
+
+
+def exact_log_softmax(logits: torch.Tensor) -> torch.Tensor:
+    shifted = logits - logits.amax(dim=1, keepdim=True)
+    total = _masses(shifted).sum(dim=1, keepdim=True, dtype=torch.float64)
+    return shifted.sub_((total / UNITS).log().float())
+
+
 def truncate(
     logits: torch.Tensor,
     temperatures: torch.Tensor,
@@ -54,11 +70,21 @@ def truncate(
     min_p: torch.Tensor,
 ) -> torch.Tensor:
     """Removes the tokens that any of the three rules rejects, each applied to the whole distribution."""
-    ordered, tokens = (
-        (logits / temperatures[:, None]).softmax(dim=1).sort(dim=1, descending=True, stable=True)
-    )
+    ordered, tokens = logits.sort(dim=1, descending=True, stable=True)
+    masses = _masses((ordered - ordered[:, :1]).div_(temperatures[:, None]))
+    sums = masses.cumsum(dim=1, dtype=torch.float64)
+    wanted = (sums[:, -1] * top_p).where(top_p < 1, torch.inf)
     rejected = torch.arange(logits.shape[1], device=logits.device) >= top_k[:, None]
-    rejected |= (ordered.cumsum(dim=1) - ordered >= top_p[:, None]) & (top_p[:, None] < 1)
-    rejected |= ordered < ordered[:, :1] * min_p[:, None]
-    rejected &= ordered == ordered  # NaN stays, so that sampling reports it
+    rejected[:, 1:] |= sums[:, :-1] >= wanted[:, None]
+    rejected |= masses < UNITS * min_p[:, None]  # NaN is sorted first and stays, so that sampling reports it
     return logits.masked_fill(torch.empty_like(rejected).scatter_(1, tokens, rejected), -torch.inf)
+
+
+def penalize(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, penalties: torch.Tensor) -> None:
+    """In place, for each use of a token by a row. A use's `penalties`: frequency, presence, repetition."""
+    cells = rows * logits.shape[1] + tokens
+    ordered = cells.sort().values
+    uses = torch.searchsorted(ordered, cells, right=True) - torch.searchsorted(ordered, cells)
+    frequency, presence, repetition = penalties.unbind(1)
+    values = logits[rows, tokens] - uses * frequency - presence
+    logits[rows, tokens] = (values * repetition).where(values < 0, values / repetition)

@@ -1,7 +1,7 @@
 """Which kernel, with which tile sizes, multiplies a given shape. The constants were measured on Hopper."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from nibbleflow.kernels.nvfp4_layout import TILE_ROWS, Nvfp4Shape
@@ -28,6 +28,7 @@ HUMMING_TILES = (
     HummingTile(96, 128, 128, 4, 14.6),
     HummingTile(128, 256, 64, 4, 28.5),
 )
+FIXED_ORDER_DEPTH = 128
 WIDENED_PER_MICROSECOND, CUBLAS_READS_PER_MICROSECOND, CUBLAS_PRODUCTS_PER_MICROSECOND = 1.4e6, 1.5e6, 3.6e8
 
 
@@ -42,13 +43,22 @@ def dense_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTi
     if tokens <= 16:
         return Skinny(8, 4, 1, 2)
 
-    def cost(tile: HummingTile) -> float:
-        waves = math.ceil(math.ceil(tokens / tile.tokens) * math.ceil(shape.rows / tile.columns) / sms)
-        return waves * tile.microseconds * shape.columns / 2048
-
+    cost = partial(_cost, tokens, shape, sms)
     cublas = 4 + weights * max(1 / CUBLAS_READS_PER_MICROSECOND, tokens / CUBLAS_PRODUCTS_PER_MICROSECOND)
     best = min(HUMMING_TILES, key=cost)
     return best if cost(best) < weights / WIDENED_PER_MICROSECOND + cublas else None
+
+
+@cache
+def fixed_order_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTile | None:
+    """Tiles of one depth split their sums alike, and so give a row the same bits."""
+    alike = (tile for tile in HUMMING_TILES if tile.depth == FIXED_ORDER_DEPTH)
+    return min(alike, key=partial(_cost, tokens, shape, sms))
+
+
+def _cost(tokens: int, shape: Nvfp4Shape, sms: int, tile: HummingTile) -> float:
+    waves = math.ceil(math.ceil(tokens / tile.tokens) * math.ceil(shape.rows / tile.columns) / sms)
+    return waves * tile.microseconds * shape.columns / 2048
 
 
 def skinny_for_experts(pairs: int, shape: Nvfp4Shape, sms: int) -> Skinny:

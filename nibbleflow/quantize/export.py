@@ -10,19 +10,20 @@ from typing import Any
 
 from nibbleflow import __version__
 from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.checkpoint.declaration import declare
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
-from nibbleflow.checkpoint.formats import Nvfp4, declare
+from nibbleflow.checkpoint.formats import MODELOPT, Nvfp4
 from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
-from nibbleflow.checkpoint.parameters import EMBEDDING, HEAD, parameters
+from nibbleflow.checkpoint.parameters import HEAD, parameters
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
 
 
-def declared_as(model: Architecture, algorithm: str, packed: Collection[str]) -> Nvfp4:
+def declared_as(model: Architecture, algorithm: str, packed: Collection[str], dialect: str) -> Nvfp4:
     modules = {module for entry in parameters(model) if entry.columns for module, _ in entry.modules()}
-    return Nvfp4(algorithm, tuple(sorted({HEAD, EMBEDDING, *modules}.difference(packed))))
+    return Nvfp4(algorithm, tuple(sorted({HEAD, *modules}.difference(packed))), dialect)
 
 
 def library_versions(*names: str) -> dict[str, str]:
@@ -36,16 +37,18 @@ def finish_export(
     packed: Collection[str],
     provenance: Provenance,
     hashed: Callable[[], dict[str, FileRecord]] = dict,
+    dialect: str = MODELOPT,
 ) -> Manifest:
     """`packed` names the modules that the shards in `folder` hold in 4 bits."""
     if not packed:
         raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
-    quantization = declared_as(source.description.architecture, algorithm, packed)
+    quantization = declared_as(source.description.architecture, algorithm, packed, dialect)
     used_modelopt = provenance.libraries.get("nvidia-modelopt")
     inline, sidecar = declare(quantization, {"name": "modelopt", "version": used_modelopt or "0"})
     # The source's own spelling of its configuration is kept: older engines do not know transformers' newest.
     _write_json(folder / CONFIG, (read_json(source.folder, CONFIG) or {}) | {"quantization_config": inline})
-    _write_json(folder / QUANT_CONFIG, sidecar)
+    if sidecar:
+        _write_json(folder / QUANT_CONFIG, sidecar)
     copy_companions(source.folder, folder)
     written = open_checkpoint(folder)
     with ThreadPoolExecutor(1) as pool:

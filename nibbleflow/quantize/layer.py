@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.engine.models.rotary import angle_table
-from nibbleflow.kernels.activation import gated_silu
+from nibbleflow.kernels.activation import gated_silu, gelu
+from nibbleflow.kernels.norm import add_norm
 from nibbleflow.quantize.moments import Sample
 
 CHUNK_TOKENS = 2048
@@ -73,12 +74,22 @@ class LayerPass:
             batch = shares[first : first + step]
             samples = [partial(_samples, hidden, share, None, None) for share in batch]
             gate_up = self._fit_all("gate_up", first, batch, samples)
-            samples = [partial(_samples, hidden, *pair, drift) for pair in zip(batch, gate_up, strict=True)]
+            expansions = [partial(self._activated, matrix) for matrix in gate_up]
+            samples = [
+                partial(_samples, hidden, *pair, drift) for pair in zip(batch, expansions, strict=True)
+            ]
             down = self._fit_all("down", first, batch, samples)
-            for share, expanding, contracting in zip(batch, gate_up, down, strict=True):
+            for share, expand, contracting in zip(batch, expansions, down, strict=True):
                 for tokens, mix in _chunks(share.tokens[: share.routed], share.mix):
-                    update = _activated(hidden[:, tokens], expanding) @ contracting.mT
+                    update = expand(hidden[:, tokens]) @ contracting.mT
                     self._streams[:, tokens] += update * mix[:, None]
+        if self._model.mlp_bias:
+            self._streams += self._vector("down_bias")
+
+    def _activated(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        if not self._model.gated:
+            return gelu(hidden @ gate_up.mT + self._vector("gate_up_bias"))
+        return gated_silu((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
 
     def _shares(self, hidden: torch.Tensor, spare_tokens: int) -> list[Share]:
         importance = self._importance()
@@ -119,8 +130,8 @@ class LayerPass:
         return 1 / (self._streams[0].square().mean(dim=1) + self._epsilon)
 
     def _normalized(self, name: str) -> torch.Tensor:
-        weight = self._tensors[name][0].float()
-        return functional.rms_norm(self._streams, weight.shape, weight, self._epsilon)
+        bias = self._tensors[f"{name}_bias"][0].float() if self._model.layer_norm else None
+        return add_norm(self._streams, None, None, self._tensors[name][0].float(), self._epsilon, bias)
 
     def _vector(self, name: str) -> torch.Tensor | float:
         return self._tensors[name][0].float() if name in self._tensors else 0.0
@@ -162,14 +173,13 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
         yield [tensor[start : start + CHUNK_TOKENS] for tensor in tensors]
 
 
-def _activated(hidden: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
-    return gated_silu((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
-
-
 def _samples(
-    inputs: torch.Tensor, share: Share, gate_up: torch.Tensor | None, drift: torch.Tensor | None
+    inputs: torch.Tensor,
+    share: Share,
+    expand: Callable[[torch.Tensor], torch.Tensor] | None,
+    drift: torch.Tensor | None,
 ) -> Iterator[Sample]:
-    """With `gate_up`, its activations. They are made again for each use, being too wide to keep."""
+    """With `expand`, its activations. They are made again for each use, being too wide to keep."""
     for tokens, importance in _chunks(share.tokens, share.importance):
-        seen = inputs[:, tokens] if gate_up is None else _activated(inputs[:, tokens], gate_up)
+        seen = inputs[:, tokens] if expand is None else expand(inputs[:, tokens])
         yield Sample(seen, importance, None if drift is None else drift[tokens])

@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from nibbleflow.checkpoint.formats import SPELLINGS
 from nibbleflow.errors import UsageError
+from nibbleflow.settings import DEFAULT_FORMAT
 
 STREAMING = ("max", "search", "gptq")
 MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*|nvfp4[\w-]*)")
@@ -14,6 +16,7 @@ class Recipe:
     name: str
     exclude: tuple[str, ...] = ()
     weight_only: bool = False
+    format: str = DEFAULT_FORMAT
 
     def __post_init__(self) -> None:
         if self.name not in STREAMING and not self.modelopt_config:
@@ -26,6 +29,10 @@ class Recipe:
                 f"--exclude and --weight-only are for the recipes {', '.join(STREAMING)}. "
                 "ModelOpt's weight-only recipe is modelopt:W4A16_NVFP4_CFG."
             )
+        if self.format not in SPELLINGS:
+            raise UsageError(f"Unknown format {self.format!r}. Use {' or '.join(SPELLINGS)}.")
+        if self.modelopt_config and self.format != DEFAULT_FORMAT:
+            raise UsageError(f"--format {self.format} is for the recipes {', '.join(STREAMING)}.")
         for pattern in self.exclude:
             try:
                 re.compile(pattern[3:] if pattern.startswith("re:") else "")

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.atomic import new_folder
-from nibbleflow.checkpoint.formats import BLOCK, PACKED_SUFFIXES, W4A16
+from nibbleflow.checkpoint.formats import BLOCK, MODELOPT, SPELLINGS, W4A16
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.nvfp4 import Packed
@@ -33,11 +33,13 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
         for fused in zip(*(parameter.modules_of(part) for part, _ in parameter.parts), strict=True):
             largest = max(float(tensors[f"{module}.weight"].abs().max()) for module in fused) or 1.0
             for module in fused:
+                weight = tensors[f"{module}.weight"]
                 stored = _round(
-                    tensors[f"{module}.weight"], torch.tensor(largest / (MAX_CODE * LARGEST_POWER))
+                    weight.T.contiguous() if parameter.transposed else weight,
+                    torch.tensor(largest / (MAX_CODE * LARGEST_POWER)),
                 )
                 tensors |= {
-                    f"{module}.{suffix}": t for suffix, t in zip(PACKED_SUFFIXES, stored, strict=True)
+                    f"{module}.{suffix}": t for suffix, t in zip(SPELLINGS[MODELOPT][:3], stored, strict=True)
                 }
             packed += fused
     provenance = Provenance(

@@ -19,7 +19,7 @@ def select(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Paramete
     modules = {HEAD, *(module for entry in every for module, _ in entry.modules())}
     for pattern in exclude:
         if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, modules)):
-            example = "model.layers.0.self_attn.o_proj"
+            example = f"{model.names.layer.format(0)}.{model.names.output}"
             raise UsageError(f"--exclude {pattern!r} matches no module. They have names like {example}.")
     notes = [
         f"{part.format('*')} stays in 16 bits: its width {entry.columns} is not a multiple of {BLOCK}"

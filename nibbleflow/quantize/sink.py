@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.formats import PACKED_SUFFIXES
+from nibbleflow.checkpoint.formats import SPELLINGS
 from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
@@ -26,6 +26,7 @@ class LayerSink:
     def __init__(self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: Report) -> None:
         """`chosen` are the layer's parameters to quantize, by their names within it."""
         self._recipe, self._chosen, self._store, self._report = recipe, chosen, store, report
+        self._spelling = SPELLINGS[recipe.format]
         self._largest: dict[str, list[torch.Tensor]] = {name: [] for name in chosen}
 
     def fit(
@@ -47,13 +48,20 @@ class LayerSink:
         """Engines take one activation scale for a fused matrix, and for all of a layer's experts."""
         for name, parameter in () if self._recipe.weight_only else self._chosen.items():
             headroom = 1 if self._recipe.name == "max" else INPUT_HEADROOM  # max is ModelOpt's recipe
-            scale = as_bytes(scale_for(torch.stack(self._largest[name]).amax() * headroom).cpu())
-            self._store({f"{module}.input_scale": scale for module, _ in parameter.modules()})
+            scale = as_bytes(
+                self._stored(scale_for(torch.stack(self._largest[name]).amax() * headroom)).cpu()
+            )
+            self._store(
+                {f"{module}.{self._spelling.input_scale}": scale for module, _ in parameter.modules()}
+            )
+
+    def _stored(self, scale: torch.Tensor) -> torch.Tensor:
+        return scale.reciprocal() if self._spelling.reciprocal else scale
 
     def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:
         codes, scales, global_scale = solution.packed
         arrays, contents = (
-            [as_bytes(_on_host(tensor)) for tensor in (codes, scales, global_scale[:, None])],
+            [as_bytes(_on_host(tensor)) for tensor in (codes, scales, self._stored(global_scale)[:, None])],
             {},
         )
         for part, rows in parameter.part_rows():
@@ -62,7 +70,7 @@ class LayerSink:
             for place, (of_weights, of_outputs) in enumerate(errors):
                 module = part.format(first + place)
                 for suffix, array, some in zip(
-                    PACKED_SUFFIXES, arrays, (rows, rows, slice(None)), strict=True
+                    self._spelling[:3], arrays, (rows, rows, slice(None)), strict=True
                 ):
                     contents[f"{module}.{suffix}"] = array[place, some]
                 self._report.tensors.append(

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.parameters import EMBEDDING, Parameter
+from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.stored import NOT_FINITE, READERS, read_into
 from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_stretch
 from nibbleflow.checkpoint.values import DTYPES, find_unusable
@@ -26,9 +26,10 @@ def read_parameter(source: Checkpoint, parameter: Parameter, device: torch.devic
     dtype, *others = {DTYPES[source.tensors[name].dtype] for name in places}
     shape = (parameter.experts or 1, parameter.rows, *filter(None, [parameter.columns]))
     host = torch.empty(shape, dtype=torch.float32 if others else dtype, pin_memory=device.type == "cuda")
-    if others:
+    if others or parameter.transposed:
         for name, place in places.items():
-            host[place] = torch.cat([*read_pieces(source, name)]).view_as(host[place])
+            whole = torch.cat([*read_pieces(source, name)]).view(source.tensors[name].shape)
+            host[place] = whole.T if parameter.transposed else whole
     else:
         stored = as_bytes(host.unsqueeze(2))  # a vector's elements stay rows
         targets = [(name, stored[place]) for name, place in places.items()]
@@ -52,13 +53,22 @@ def read_checked(source: Checkpoint, name: str) -> Iterator[torch.Tensor]:
 
 
 def embed(source: Checkpoint, sequences: Sequence[Sequence[int]], device: torch.device) -> torch.Tensor:
-    model, name = source.description.architecture, f"{EMBEDDING}.weight"
-    tokens = torch.tensor([t for sequence in sequences for t in sequence], dtype=torch.int64, device=device)
-    out, width = torch.empty(len(tokens), model.hidden_size, device=device), model.hidden_size
-    for number in (tokens // EMBEDDING_ROWS).unique().tolist():
+    model = source.description.architecture
+    out = _look_up(source, model.names.embedding, [t for tokens in sequences for t in tokens], device)
+    out *= model.embedding_gain
+    if table := model.names.positions:
+        out += _look_up(source, table, [i for tokens in sequences for i in range(len(tokens))], device)
+    return out
+
+
+def _look_up(source: Checkpoint, table: str, entries: list[int], device: torch.device) -> torch.Tensor:
+    name, width = f"{table}.weight", source.description.architecture.hidden_size
+    rows = torch.tensor(entries, dtype=torch.int64, device=device)
+    out = torch.empty(len(rows), width, device=device)
+    for number in (rows // EMBEDDING_ROWS).unique().tolist():
         piece = read_stretch(source, [name], number * EMBEDDING_ROWS * width, EMBEDDING_ROWS * width)
-        here = tokens // EMBEDDING_ROWS == number
-        out[here] = piece.to(device).view(-1, width)[tokens[here] % EMBEDDING_ROWS].float()
+        here = rows // EMBEDDING_ROWS == number
+        out[here] = piece.to(device).view(-1, width)[rows[here] % EMBEDDING_ROWS].float()
     if not out.isfinite().all():
         raise CheckpointError(source.folder, [Fault(name, NOT_FINITE)])
-    return out.mul_(model.embedding_gain)
+    return out

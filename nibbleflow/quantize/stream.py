@@ -15,8 +15,8 @@ import torch
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import W4A4, W4A16
-from nibbleflow.checkpoint.inventory import FLOATS, needed_tensors
+from nibbleflow.checkpoint.formats import FLOATS, W4A4, W4A16
+from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.parameters import Parameter, parameters
 from nibbleflow.checkpoint.tensors import as_bytes
@@ -66,12 +66,19 @@ class StreamingRun:
                 note = f"{len(idle)} experts got no calibration token, such as {idle[0]}; {REPORT} lists them"
                 provenance = provenance.model_copy(update={"notes": [*provenance.notes, note]})
             return finish_export(
-                draft.folder, self._source, self._algorithm, self._packed, provenance, output.hashed
+                draft.folder,
+                self._source,
+                self._algorithm,
+                self._packed,
+                provenance,
+                output.hashed,
+                self._recipe.format,
             )
 
     def _entries(self) -> dict[str, Entry]:
         description = replace(
-            self._source.description, quantization=declared_as(self._model, self._algorithm, self._packed)
+            self._source.description,
+            quantization=declared_as(self._model, self._algorithm, self._packed, self._recipe.format),
         )
         return {
             name: (self._source.tensors[name].dtype if need.dtypes == FLOATS else need.dtypes[0], need.shape)

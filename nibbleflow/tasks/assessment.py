@@ -20,7 +20,7 @@ WORST_TENSORS = 3
 
 def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | None) -> list[Result]:
     """A result for each candidate, the one put forward first. `production` is a version."""
-    with Engine(plan.device, plan.emulate_w4a4) as engine:
+    with Engine(plan) as engine:
         bench = Bench(plan, exam, engine)
         references = {"the source": bench.evaluate(Subject.source(plan, candidates.source))[0]}
         engine.stop()

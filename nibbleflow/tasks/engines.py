@@ -13,6 +13,7 @@ from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.results import Handover
+from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,9 @@ def turn_at(device: Device) -> AbstractContextManager[int | None]:
 class Engine:
     """The flow owns the process, not a task: a cancelled task's clean-up may never run."""
 
-    def __init__(self, device: Device, emulate_w4a4: bool) -> None:
-        self._device, self._emulate = device, emulate_w4a4
+    def __init__(self, plan: Plan, deterministic: bool = False) -> None:
+        self._device, self._emulate = plan.device, plan.emulate_w4a4
+        self._always = [f"--tp={plan.tp_size}", *["--enable-deterministic-inference"] * deterministic]
         self._process: EngineProcess | None = None
         self._flags: list[str] = []
         self._held = ExitStack()
@@ -74,7 +76,9 @@ class Engine:
         self.stop()
         try:
             lock = self._held.enter_context(turn_at(self._device))
-            self._process = self._held.enter_context(EngineProcess(folder, self._device, flags, lock))
+            self._process = self._held.enter_context(
+                EngineProcess(folder, self._device, self._always + flags, lock)
+            )
             launch(self._process)
         except BaseException:
             self.stop()

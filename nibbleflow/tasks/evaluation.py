@@ -85,11 +85,12 @@ def evaluate(url: str, exam: Exam, label: str, weight_version: str) -> Evaluatio
 
 
 def evaluation_key(plan: Plan, exam: Exam, subject: Subject) -> str:
-    """Another kind of device rounds differently, so its answers are not reused."""
+    """Another kind or number of devices rounds differently, so its answers are not reused."""
     from nibbleflow.engine.backend import device_kind  # imports torch
 
     emulated = plan.emulate_w4a4 and subject.is_quantized
-    rest = content_key(exam.conditions, exam.texts, emulated, device_kind(plan.device), __version__)
+    machine = (device_kind(plan.device), plan.tp_size)
+    rest = content_key(exam.conditions, exam.texts, emulated, machine, __version__)
     return f"{subject.version}/{rest}"
 
 

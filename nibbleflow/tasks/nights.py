@@ -8,7 +8,7 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import fidelity
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.exam import Exam
-from nibbleflow.evaluate.nights import Baseline, Night, NightOutcome, regressions, trend_page
+from nibbleflow.evaluate.nights import Baseline, Night, NightOutcome, changed_answers, regressions, trend_page
 from nibbleflow.evaluate.results import Result
 from nibbleflow.registry.documents import Documents, content_key
 from nibbleflow.registry.registry import PARALLEL_READS, Registry
@@ -37,9 +37,9 @@ def models_with(store: str | None, alias: str) -> list[str]:
 def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> tuple[Night, Evaluation]:
     """Production is always asked afresh: what is watched is the whole of serving it."""
     exam, subject = evaluation.load_exam(plan), Subject.stored(plan, evaluation.resolve(plan, version))
-    with Engine(plan.device, plan.emulate_w4a4) as engine:
+    with Engine(plan) as engine:
         source = _source(plan, Bench(plan, exam, engine), release) if exam.texts else None
-        engine.stop()
+    with Engine(plan, deterministic=True) as engine:  # so that a changed answer is a real change
         engine.serve(subject.fetch())
         tonight = evaluation.evaluate(engine.url, exam, subject.label, subject.weight_version)
     kl = fidelity.measure(source.probe if source else None, tonight.probe, plan.confidence)
@@ -50,6 +50,7 @@ def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> t
     outcome: NightOutcome = "accepted" if accept else "regression" if found else "ok"
     against = " or ".join(baseline.label for baseline in baselines)
     reason = "; ".join(found) or (f"no proved loss since {against}" if baselines else "the first of its kind")
+    reason = "; ".join(filter(None, [reason, changed_answers(version, tonight, baselines)]))
     night = Night(
         time=datetime.now(UTC),
         name=plan.name,

@@ -33,10 +33,12 @@ class Plan(ExamOptions, Policy):
     calibration_tokens: int | None = None
     exclude: list[str] | None = None
     weight_only: bool = False
+    format: str = settings.DEFAULT_FORMAT
     emulate_w4a4: bool = False
     alias: str = settings.PRODUCTION
     store: str | None = None
     device: Device = "auto"
+    tp_size: int = Field(1, ge=1, le=64)
     quantize_on: str | None = None
     evaluate_on: str | None = None
 
@@ -63,7 +65,7 @@ class Plan(ExamOptions, Policy):
     @property
     def recipes(self) -> list[Recipe]:
         names = dict.fromkeys(name.strip() for name in self.recipe.split(","))
-        return [Recipe(name, tuple(self.exclude or ()), self.weight_only) for name in names]
+        return [Recipe(name, tuple(self.exclude or ()), self.weight_only, self.format) for name in names]
 
     @property
     def hub(self) -> HubOptions:

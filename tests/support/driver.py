@@ -30,6 +30,12 @@ class Driver:
         self.engine = Engine(folder, EngineOptions(device=device, **options), self._receive)
         self.engine._overlap |= overlap  # a CPU gains nothing from running ahead, but can test it
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.engine.close()
+
     def submit(self, prompt, new_tokens, **sampling):
         order = messages.Generate(
             next(self._ids), list(prompt), new_tokens, **{"ignore_eos": True} | sampling

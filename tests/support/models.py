@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.quantize.rounding import round_coarsely
+from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY, END = 260, 256
@@ -31,6 +32,8 @@ SHAPE = {
 }
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 512},
+    "gpt2": {"hidden_size": 256, "tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {},
     "qwen3_moe": {
@@ -59,7 +62,11 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
 
     torch.manual_seed(seed)
     transformers.logging.disable_progress_bar()
-    configuration = transformers.AutoConfig.for_model(family, **(SHAPE | FAMILIES[family] | config))
+    config = SHAPE | FAMILIES[family] | config
+    if family == "gpt2":
+        config["n_inner"] = config.pop("intermediate_size")
+        del config["num_key_value_heads"], config["head_dim"]
+    configuration = transformers.AutoConfig.for_model(family, **config)
     model = transformers.AutoModelForCausalLM.from_config(configuration)
     for tensor in model.parameters():
         if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
@@ -136,35 +143,42 @@ def editing_json(path):
     path.write_text(json.dumps(content))
 
 
+def as_awq(folder, target, group=64, unconverted=(), unannounced=()):
+    """Modules whose names hold one of `unconverted` or `unannounced` stay in 16 bits; it lists the former."""
+    with editing_tensors(copy_of(folder, target)) as tensors:
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            if not any(part in name for part in (*unconverted, *unannounced)):
+                stored = encode_awq(tensors.pop(name), group)
+                tensors |= {name.removesuffix("weight") + suffix: t for suffix, t in stored.items()}
+    with editing_json(target / "config.json") as config:
+        config["quantization_config"] = {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": group,
+            "version": "GEMM",
+        }
+        config["quantization_config"] |= {
+            "zero_point": True,
+            "modules_to_not_convert": ["mlp.gate", *unconverted],
+        }
+    return target
+
+
 def flip_byte(path, offset=-1000):
     content = bytearray(path.read_bytes())
     content[offset] ^= 1
     path.write_bytes(content)
 
 
-def decode_nvfp4(codes, block_scales, global_scale):
-    """From the format's definition, sharing nothing with the product."""
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
-    exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
-    magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
-    return (
-        magnitude * (1 - 2 * (nibbles >> 3)) * block_scales.float().repeat_interleave(16, -1) * global_scale
-    )
-
-
 def reference_model(folder):
-    """transformers' model in fp32, with any NVFP4 weights dequantized first."""
+    """transformers' model in fp32, with any 4-bit weights dequantized first."""
     import tempfile
 
     import transformers
 
-    tensors = all_tensors(folder)
-    for module in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
-        stored = [
-            tensors.pop(f"{module}.{suffix}") for suffix in ("weight", "weight_scale", "weight_scale_2")
-        ]
-        tensors[f"{module}.weight"] = decode_nvfp4(*stored)
-        tensors.pop(f"{module}.input_scale", None)
+    tensors, config = all_tensors(folder), json.loads((folder / "config.json").read_text())
+    for module, weight in pop_quantized(tensors):
+        tensors[f"{module}.weight"] = (weight.T if config["model_type"] == "gpt2" else weight).contiguous()
     for root in {name.partition(".experts.")[0] for name in tensors if "block_sparse_moe.experts." in name}:
         experts = range(len(tensors[f"{root}.router.layer.weight"]))
         for stacked, parts in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
@@ -174,7 +188,6 @@ def reference_model(folder):
                     for e in experts
                 ]
             )
-    config = json.loads((folder / "config.json").read_text())
     config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as plain:
         save_file(

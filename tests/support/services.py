@@ -101,3 +101,7 @@ def store(request, tmp_path, monkeypatch):
 
 def processes_naming(text):
     return [p for p in psutil.process_iter(["cmdline"]) if str(text) in " ".join(p.info["cmdline"] or [])]
+
+
+def gone(processes):
+    return all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in processes)

@@ -1,4 +1,4 @@
-"""The decoder that Llama, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE are variants of."""
+"""The decoder that every family is a variant of."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.formats import INPUT_SCALE
+from nibbleflow.engine.parallel.ranks import Ranks
+from nibbleflow.engine.weights.share import Share
+from nibbleflow.kernels.activation import gelu
 from nibbleflow.kernels.attention import Attend
 from nibbleflow.kernels.input_rounding import RoundedInputs
-from nibbleflow.kernels.product import Matrix, scores
+from nibbleflow.kernels.norm import mixed
+from nibbleflow.kernels.product import Matrix
 from nibbleflow.kernels.rope import HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels
 
@@ -26,11 +29,12 @@ class Step(NamedTuple):
 class Parts(NamedTuple):
     """What a model is built from."""
 
-    model: Architecture
+    share: Share
     tensors: Mapping[str, torch.Tensor]
     matrix: Callable[[str], Matrix]
     angles: torch.Tensor
     kernels: Kernels
+    ranks: Ranks
 
 
 def _matrix(parts: Parts, name: str) -> Matrix:
@@ -40,18 +44,36 @@ def _matrix(parts: Parts, name: str) -> Matrix:
     return RoundedInputs(parts.matrix(name), scales, parts.kernels.round_inputs)
 
 
+class Norm:
+    def __init__(self, parts: Parts, name: str) -> None:
+        self._add_norm = parts.kernels.add_norm
+        self._constants = (
+            parts.tensors[name],
+            parts.share.model.residual_epsilon,
+            parts.tensors.get(f"{name}_bias"),
+        )
+
+    def __call__(
+        self, residual: torch.Tensor, update: torch.Tensor | None, mix: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Adds `update` to `residual` first."""
+        return self._add_norm(residual, update, mix, *self._constants)
+
+
 class Layer:
     def __init__(self, parts: Parts, index: int) -> None:
-        self.kernels, self.experts = parts.kernels, parts.model.experts_in(index)
-        self.attention_norm = parts.tensors[f"{index}.attention_norm"]
-        self.mlp_norm = parts.tensors[f"{index}.mlp_norm"]
-        self.qkv, self.output, self.gate_up, self.down = (
-            _matrix(parts, f"{index}.{name}") for name in ("qkv", "output", "gate_up", "down")
+        model, self.kernels, self.ranks = parts.share.model, parts.kernels, parts.ranks
+        self.experts, self.gated = model.experts_in(index), model.gated
+        self.attention_norm, self.mlp_norm = (
+            Norm(parts, f"{index}.{name}_norm") for name in ("attention", "mlp")
         )
-        qkv_bias, qk_norm, self.output_bias, self.router = (
-            parts.tensors.get(f"{index}.{name}") for name in ("qkv_bias", "qk_norm", "output_bias", "router")
+        projections = [f"{index}.{name}" for name in ("qkv", "output", "gate_up", "down")]
+        self.qkv, self.output, self.gate_up, self.down = (_matrix(parts, name) for name in projections)
+        qkv_bias, self.output_bias, self.up_bias, self.down_bias = (
+            parts.tensors.get(f"{name}_bias") for name in projections
         )
-        self.heads = HeadTransform(self.qkv.gains, qkv_bias, qk_norm, parts.model.norm_epsilon, parts.angles)
+        qk_norm, self.router = (parts.tensors.get(f"{index}.{name}") for name in ("qk_norm", "router"))
+        self.heads = HeadTransform(self.qkv.gains, qkv_bias, qk_norm, model.norm_epsilon, parts.angles)
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -62,30 +84,38 @@ class Layer:
         qkv = self.qkv.multiply(hidden)
         queries = self.kernels.rotate_and_store(qkv, self.heads, step.positions, step.cache_slots, cache)
         out = self.output.multiply(step.attend(queries, cache).flatten(1))
-        return out if self.output_bias is None else out.add_(self.output_bias)
+        return _plus(self.ranks.sum(out), self.output_bias)
 
     def feed_forward(self, hidden: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """With experts: a row for each token and expert, and the weights that `add_norm` sums them by."""
+        """With experts: a row for each token and expert, and the weights that the next norm sums them by."""
         if self.experts is None or self.router is None:
-            inner = self.kernels.gated_silu(self.gate_up.multiply(hidden), self.gate_up.gains, None)
-            return self.down.multiply(inner), None
-        routing = self.kernels.route(
-            scores(hidden, self.router), self.experts.per_token, self.experts.normalize, step.real_rows
-        )
+            inner = _plus(self.gate_up.multiply(hidden), self.up_bias)
+            inner = self.kernels.gated_silu(inner, self.gate_up.gains, None) if self.gated else gelu(inner)
+            return _plus(self.ranks.sum(self.down.multiply(inner)), self.down_bias), None
+        logits = self.kernels.scores(hidden, self.router)
+        routing = self.kernels.route(logits, self.experts.per_token, self.experts.normalize, step.real_rows)
         activated = self.gate_up.multiply_and_activate(hidden, routing)
         if activated is None:
             gate_up = self.gate_up.multiply_experts(hidden, routing)
             activated = self.kernels.gated_silu(gate_up, self.gate_up.gains, routing.experts)
-        return self.down.multiply_experts(activated, routing), routing.mix
+        out = self.down.multiply_experts(activated, routing)
+        return (out, routing.mix) if self.ranks.size == 1 else (self.ranks.sum(mixed(out, routing.mix)), None)
+
+
+def _plus(out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return out if bias is None else out.add_(bias)
 
 
 class Decoder:
     def __init__(self, parts: Parts) -> None:
-        self.kernels, self.epsilon = parts.kernels, parts.model.residual_epsilon
-        self.embedding_gain, self.logits_scaling = parts.model.embedding_gain, parts.model.logits_scaling
-        self.embedding, self.norm = parts.tensors["embedding"], parts.tensors["norm"]
-        self.head = self.embedding if parts.model.tied_head else parts.tensors["head"]
-        self.layers = [Layer(parts, index) for index in range(parts.model.layers)]
+        self.kernels, self.ranks, self._share = parts.kernels, parts.ranks, parts.share
+        self._model = model = parts.share.whole
+        self.embedding, self._positions = parts.tensors["embedding"], parts.tensors.get("positions")
+        self._norm, self._head = (
+            Norm(parts, "norm"),
+            parts.tensors["embedding" if model.tied_head else "head"],
+        )
+        self.layers = [Layer(parts, index) for index in range(model.layers)]
 
     def abridged(self) -> "Decoder":
         """With one layer of each kind, for warming up."""
@@ -94,18 +124,26 @@ class Decoder:
         return short
 
     def hidden_states(self, step: Step, caches: Sequence[LayerCache]) -> torch.Tensor:
-        add_norm, residual = self.kernels.add_norm, self.embedding.index_select(0, step.tokens)
-        if self.embedding_gain != 1:
-            residual *= self.embedding_gain
-        update = mix = None
+        residual, update, mix = self._embed(step), None, None
         for layer, cache in zip(self.layers, caches, strict=True):
-            hidden = add_norm(residual, update, mix, layer.attention_norm, self.epsilon)
-            hidden = add_norm(
-                residual, layer.attention(hidden, step, cache), None, layer.mlp_norm, self.epsilon
-            )
+            hidden = layer.attention_norm(residual, update, mix)
+            hidden = layer.mlp_norm(residual, layer.attention(hidden, step, cache), None)
             update, mix = layer.feed_forward(hidden, step)
-        return add_norm(residual, update, mix, self.norm, self.epsilon)
+        return self._norm(residual, update, mix)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = scores(hidden, self.head)
-        return logits if self.logits_scaling == 1 else logits.div_(self.logits_scaling)
+        logits = self.kernels.scores(hidden, self._head)
+        if self.ranks.size > 1:
+            logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self._model.vocab_size].contiguous()
+        return logits if self._model.logits_scaling == 1 else logits.div_(self._model.logits_scaling)
+
+    def _embed(self, step: Step) -> torch.Tensor:
+        if self.ranks.size == 1:
+            rows = self.embedding.index_select(0, step.tokens)
+        else:
+            wanted = step.tokens - self.ranks.rank * self._share.vocabulary.size
+            held = wanted.clamp(0, self._share.vocabulary.size - 1)
+            rows = self.ranks.sum(self.embedding.index_select(0, held).where((held == wanted)[:, None], 0))
+        if self._model.embedding_gain != 1:
+            rows *= self._model.embedding_gain
+        return rows if self._positions is None else rows.add_(self._positions.index_select(0, step.positions))

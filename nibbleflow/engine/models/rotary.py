@@ -8,8 +8,9 @@ from nibbleflow.checkpoint.architecture import Architecture, Rope
 
 
 def angle_table(model: Architecture, positions: int) -> torch.Tensor:
-    """[positions, head_dim]: cosines, then sines."""
-    rope = model.rope
+    """[positions, head_dim]: cosines, then sines. A model without RoPE turns by nothing."""
+    if (rope := model.rope) is None:
+        return torch.tensor([1.0, 0.0]).repeat_interleave(model.head_dim // 2).repeat(positions, 1)
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, model.head_dim, 2) / model.head_dim)
     trained = rope.original_max_position_embeddings or model.context_length
     kept, amplitude = torch.zeros_like(frequencies), 1.0  # kept: how much of a frequency stays unscaled

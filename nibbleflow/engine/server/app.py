@@ -1,64 +1,68 @@
 """The HTTP routes, which follow SGLang's."""
 
-import secrets
+from collections.abc import Mapping
+from typing import Any
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException as StarletteHTTPException
+from starlette.types import ASGIApp
 
 from nibbleflow import __version__
 from nibbleflow.engine.server.control import control_routes
-from nibbleflow.engine.server.link import EngineDownError, Link
+from nibbleflow.engine.server.generation import Generation
+from nibbleflow.engine.server.guard import Guard
+from nibbleflow.engine.server.information import information_routes
+from nibbleflow.engine.server.link import EngineDownError
 from nibbleflow.engine.server.openai import openai_routes
-from nibbleflow.engine.server.replies import error_reply, json_reply
+from nibbleflow.engine.server.options import ServerOptions
+from nibbleflow.engine.server.replies import error_reply, error_stream, json_reply
 from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody
-from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import UsageError
 
 
-def build_app(link: Link, detokenizer: Detokenizer, admin_key: str | None, open_control: bool) -> FastAPI:
+def build_app(
+    generator: Generator, options: ServerOptions, arguments: Mapping[str, Any], on_loopback: bool
+) -> ASGIApp:
     app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
 
-    generator = Generator(link, detokenizer)
-
+    @app.put("/generate")
+    @app.post("/generate")
     async def generate(body: GenerateBody, request: Request) -> Response:
-        generations, as_list = await generator.run(body, request)
+        try:
+            generations, as_list = await generator.admit(body)
+        except UsageError as error:
+            return error_stream(str(error)) if body.stream else error_reply(400, str(error))
+
+        def events(index: int, generation: Generation) -> list[Any]:
+            return [
+                generation.news(options.incremental_streaming_output) | ({"index": index} if as_list else {})
+            ]
+
+        if body.stream:
+            return generator.stream(generations, events)
+        await generator.finish(generations, request)
         replies = [generation.reply() for generation in generations]
         return json_reply(replies if as_list else replies[0])
 
-    async def health() -> Response:
-        link.serving()
-        return Response()
-
-    async def model_info() -> Response:
-        return json_reply(link.serving())
-
-    async def require_admin(request: Request) -> None:
-        if admin_key:
-            given = request.headers.get("authorization", "").encode("latin-1")
-            if not secrets.compare_digest(given, f"Bearer {admin_key}".encode()):
-                raise HTTPException(401, "Unauthorized")
-        elif not open_control:
-            raise HTTPException(
-                403, "Off loopback, control routes need a server started with --admin-api-key."
-            )
-
-    for method in ("POST", "PUT"):
-        app.add_api_route("/generate", generate, methods=[method])
-    app.add_api_route("/health", health)
-    for route in ("/get_model_info", "/model_info"):
-        app.add_api_route(route, model_info)
-    app.include_router(openai_routes(generator))
-    app.include_router(control_routes(link), dependencies=[Depends(require_admin)])
+    control = control_routes(generator.link)
+    for router in (information_routes(generator, arguments), openai_routes(generator), *control):
+        app.include_router(router)
     _explain_errors(app)
-    return app
+    guarded = {route.path for router in control for route in router.routes if isinstance(route, APIRoute)}
+    return Guard(app, options, guarded, on_loopback)
 
 
 def _explain_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        return error_reply(400, _describe(error))
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        message, is_wrong_type = _describe(error)
+        streams = (
+            request.scope["path"] == "/generate" and isinstance(error.body, dict) and error.body.get("stream")
+        )
+        return error_stream(message) if streams is True and not is_wrong_type else error_reply(400, message)
 
     @app.exception_handler(UsageError)
     async def refused(_: Request, error: UsageError) -> Response:
@@ -73,16 +77,17 @@ def _explain_errors(app: FastAPI) -> None:
         return error_reply(error.status_code, error.detail)
 
 
-def _describe(error: RequestValidationError) -> str:
+def _describe(error: RequestValidationError) -> tuple[str, bool]:
     """A field that may be a value or a list fails once as each; the attempt that got further is the news."""
     findings = list(error.errors())
     if any(isinstance(finding.get("input"), bytes) for finding in findings):
-        return "The body must be JSON, sent with Content-Type: application/json."
+        return "The body must be JSON, sent with Content-Type: application/json.", True
     telling = [f for f in findings if f["type"] not in ("list_type", "model_type", "model_attributes_type")]
     finding = (telling or findings)[0]
     path = [str(part) for part in finding["loc"][1:] if isinstance(part, int) or not _is_type_name(part)]
     problem = "unknown parameter" if finding["type"] == "extra_forbidden" else finding["msg"]
-    return f"{'.'.join(path) or 'body'}: {problem.removeprefix('Value error, ')}"
+    message = f"{'.'.join(path) or 'body'}: {problem.removeprefix('Value error, ')}"
+    return message, finding["type"].endswith(("_type", "_parsing", "_from_float"))
 
 
 def _is_type_name(part: str) -> bool:

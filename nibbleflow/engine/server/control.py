@@ -24,11 +24,8 @@ NO_RESET = (
 )
 
 
-def control_routes(link: Link) -> APIRouter:
-    router = APIRouter()
-    router.include_router(_traffic_routes(link))
-    router.include_router(_weight_routes(link))
-    return router
+def control_routes(link: Link) -> list[APIRouter]:
+    return [_traffic_routes(link), _weight_routes(link)]
 
 
 def _traffic_routes(link: Link) -> APIRouter:
@@ -69,6 +66,8 @@ def _weight_routes(link: Link) -> APIRouter:
     @router.post("/update_weights_from_disk")
     async def update_weights_from_disk(body: ReloadBody) -> Response:
         reply = await link.command("reload", **body.model_dump(exclude={"load_format"}))
+        if reply.success:
+            link.metrics.reload_seconds = reply.details["seconds"]["total"]
         return _outcome(reply.success, reply.message, num_paused_requests=0, **reply.details)
 
     @router.post("/update_weights_from_tensor")
@@ -101,14 +100,20 @@ def _weight_routes(link: Link) -> APIRouter:
 
 
 def _checksums(reply: Reply) -> dict[str, Any]:
-    checksum = reply.details["checksum"]
-    rank = {
-        "checksums": {"arena": checksum},
-        "per_gpu_checksum": checksum,
-        "parallelism_info": {"tp_rank": 0, "tp_size": 1},
+    found = reply.details
+    ranks = [
+        {
+            "checksums": {"arena": checksum},
+            "per_gpu_checksum": checksum,
+            "parallelism_info": {"tp_rank": rank, "tp_size": len(found["ranks"])},
+        }
+        for rank, checksum in enumerate(found["ranks"])
+    ]
+    return {
+        "per_engine_checksum": found["checksum"],
+        "ranks": ranks,
+        "weight_version": found["weight_version"],
     }
-    version = reply.details["weight_version"]
-    return {"per_engine_checksum": checksum, "ranks": [rank], "weight_version": version}
 
 
 def _outcome(success: bool, message: str, **more: Any) -> Response:

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from nibbleflow.engine.messages import Finished, Generate, Scores
 from nibbleflow.engine.server.schema import SamplingParams
-from nibbleflow.engine.server.text import CONTEXT_TOKENS, Detokenizer
+from nibbleflow.engine.server.text import CONTEXT_TOKENS, Detokenizer, GrowingText
 
 NOT_FINITE = "The model produced logits that are NaN or infinite."
+RELOADED = "The weights were replaced after part of this answer had been streamed."
 ScoreRow = tuple[float, list[tuple[float, int]], list[float]]  # the token's, the top ones', the picked ones'
 
 
@@ -24,32 +26,43 @@ class Generation:
     def __init__(self, order: Generate, presentation: Presentation, detokenizer: Detokenizer) -> None:
         self.order, self.rid = order, presentation.rid
         self.done: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
+        self.on_news: Callable[[], None] | None = None
+        self.started, self.last_token_at = time.perf_counter(), 0.0
+        self.cached_tokens, self.weight_version = 0, ""
         self._presentation, self._detokenizer = presentation, detokenizer
         stops = tuple(presentation.sampling.stop)
         self._stop_finder = detokenizer.stop_finder(stops) if stops else None
-        self._prompt_end, self._started = order.prompt[-CONTEXT_TOKENS:], time.perf_counter()
-        self._stopped_on: str | None = None
+        self._prompt_end = order.prompt[-CONTEXT_TOKENS:]
+        self._outlived_weights = False  # its tokens so far are all that it will get
+        self._growing: GrowingText | None = None  # once part of it has been streamed
+        self._streamed_tokens, self._streamed_characters, self._streamed_end = 0, 0, False
         self._clear()
 
-    def restart(self, old_weight_version: str) -> None:
-        """The engine does not know of stop strings, so it may restart an answer that is already whole."""
-        if self._stop is None:
+    def begin(self, cached_tokens: int, weight_version: str) -> None:
+        if not self._outlived_weights:
+            self.cached_tokens, self.weight_version = cached_tokens, weight_version
+
+    def restart(self) -> bool:
+        """False if it cannot: part of it has been streamed, or a stop string has ended it already."""
+        self._outlived_weights = self._stop is not None or self._growing is not None
+        if not self._outlived_weights:
             self._clear()
-        else:
-            self._stopped_on = self._stopped_on or old_weight_version
+        return not self._outlived_weights
 
     def _clear(self) -> None:
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._stop: str | None = None
         self._scores: dict[bool, list[ScoreRow]] = {True: [], False: []}  # of the prompt, and of the output
 
     def add_token(self, token: int) -> bool:
         """True if it completes a stop string. Tokens that come before the engine has stopped are dropped."""
-        if self._stop is not None:
+        if self._stop is not None or self._outlived_weights:
             return False
-        self._tokens.append(token)
+        self.tokens.append(token)
         if self._stop_finder:
-            self._stop = self._stop_finder.completed_by_last(self._prompt_end, self._tokens)
+            self._stop = self._stop_finder.completed_by_last(self._prompt_end, self.tokens)
+        if self.on_news:
+            self.on_news()
         return self._stop is not None
 
     def add_scores(self, scores: Scores, row: int) -> None:
@@ -59,44 +72,103 @@ class Generation:
         picked = list(scores.picked_logprobs[row][: len(self.order.picked_token_ids)])
         self._scores[scores.of_prompt].append((scores.logprobs[row], top, picked))
 
-    def reply(self) -> dict[str, Any]:
-        finished = self.done.result()
-        meta = {
-            "id": self.rid,
-            "finish_reason": self._finish_reason(finished.reason),
-            "prompt_tokens": len(self.order.prompt),
-            "completion_tokens": len(self._tokens),
-            "cached_tokens": finished.cached_tokens,
-            "weight_version": self._stopped_on or finished.weight_version,
-            "e2e_latency": time.perf_counter() - self._started,
-        }
-        if self.order.logprobs:
-            start = self.order.logprob_start
-            meta |= self._logprobs("input", self.order.prompt[start:] if start >= 0 else [], of_prompt=True)
-            meta |= self._logprobs("output", self._tokens, of_prompt=False)
-        return {"text": self._text(finished.reason), "output_ids": self._tokens, "meta_info": meta}
+    def end(self, outcome: Finished | Exception) -> None:
+        if self.done.done():  # its client may have left
+            return
+        if isinstance(outcome, Finished):
+            self.begin(outcome.cached_tokens, outcome.weight_version)
+            self.done.set_result(outcome)
+        else:
+            self.done.set_exception(outcome)
+            self.done.exception()  # or asyncio logs it for each one that a stream did not get to
+        if self.on_news:
+            self.on_news()
 
     @property
     def failed(self) -> bool:
-        return self._stop is None and self.done.result().reason == "error"
+        return self._reason == "error"
 
-    def _finish_reason(self, reason: str) -> dict[str, Any]:
-        if self._stop is not None or reason == "stop":
-            return {"type": "stop", "matched": self._stop or self._tokens[-1]}
-        if reason == "length":
-            return {"type": "length", "length": len(self._tokens)}
-        return {"type": "abort", "message": "Aborted.", "status_code": None, "err_type": None}
+    @property
+    def has_news(self) -> bool:
+        if self.done.done():
+            return not self._streamed_end
+        return self._stop is None and len(self.tokens) > self._streamed_tokens
 
-    def _text(self, reason: str) -> str:
-        sampling, tokens = self._presentation.sampling, self._tokens
-        if reason == "stop" and self._stop is None and not sampling.no_stop_trim:
-            tokens = tokens[:-1]
-        text = self._detokenizer.continuation(self._prompt_end, tokens, sampling.skip_special_tokens)
+    def reply(self) -> dict[str, Any]:
+        tokens, skip_special = self._visible_tokens, self._presentation.sampling.skip_special_tokens
+        text = self._detokenizer.continuation(self._prompt_end, tokens, skip_special)
+        return self._reply(self._until_stop(text), 0)
+
+    def news(self, incremental: bool) -> dict[str, Any]:
+        """All of it so far, or only what the last call did not give. Text once given is never taken back."""
+        sampling, self._streamed_end = self._presentation.sampling, self.done.done()
+        if self._growing is None:
+            self._growing = GrowingText(self._detokenizer, self._prompt_end, sampling.skip_special_tokens)
+        text = self._growing.extend(self._visible_tokens, self._streamed_end)
+        if self._streamed_end:
+            text = self._until_stop(text)
+        elif self._stop_finder:
+            text = self._stop_finder.without_beginning_of_stop(text)
+        reply = self._reply(
+            text[self._streamed_characters * incremental :], self._streamed_tokens * incremental
+        )
+        self._streamed_tokens, self._streamed_characters = len(self.tokens), len(text)
+        return reply
+
+    @property
+    def _reason(self) -> str | None:
+        if not self.done.done():
+            return None
+        reason = self.done.result().reason
+        return "stop" if self._stop is not None else "abort" if self._outlived_weights else reason
+
+    @property
+    def _visible_tokens(self) -> list[int]:
+        ends_in_stop_token = self._reason == "stop" and self._stop is None
+        return (
+            self.tokens[:-1]
+            if ends_in_stop_token and not self._presentation.sampling.no_stop_trim
+            else self.tokens
+        )
+
+    def _until_stop(self, text: str) -> str:
         if self._stop is not None and (found := text.find(self._stop)) >= 0:
-            return text[: found + len(self._stop) * sampling.no_stop_trim]
+            return text[: found + len(self._stop) * self._presentation.sampling.no_stop_trim]
         return text
 
-    def _logprobs(self, side: str, tokens: list[int], of_prompt: bool) -> dict[str, Any]:
+    def _reply(self, text: str, first: int) -> dict[str, Any]:
+        meta: dict[str, Any] = {
+            "id": self.rid,
+            "finish_reason": self._finish_reason(),
+            "prompt_tokens": len(self.order.prompt),
+            "completion_tokens": len(self.tokens),
+            "cached_tokens": self.cached_tokens,
+            "weight_version": self.weight_version,
+        }
+        if self.done.done():
+            meta["e2e_latency"] = time.perf_counter() - self.started
+        if self.order.logprobs:
+            start = self.order.logprob_start
+            asked = self.order.prompt[start:] if start >= 0 and not first else []
+            # Nothing is predicted for the first prompt token asked about.
+            meta |= self._logprobs("input", asked, [None, *self._scores[True]] if asked else [])
+            meta |= self._logprobs("output", self.tokens[first:], [*self._scores[False][first:]])
+        return {"text": text, "output_ids": self.tokens[first:], "meta_info": meta}
+
+    def _finish_reason(self) -> dict[str, Any] | None:
+        match self._reason:
+            case None:
+                return None
+            case "stop":
+                return {"type": "stop", "matched": self._stop or self.tokens[-1]}
+            case "length":
+                return {"type": "length", "length": len(self.tokens)}
+            case "error":
+                return {"type": "abort", "message": NOT_FINITE, "status_code": 500, "err_type": "ServerError"}
+        message = RELOADED if self._outlived_weights else "Aborted."
+        return {"type": "abort", "message": message, "status_code": None, "err_type": None}
+
+    def _logprobs(self, side: str, tokens: list[int], rows: list[ScoreRow | None]) -> dict[str, Any]:
         def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
             return (
                 logprob,
@@ -104,8 +176,7 @@ class Generation:
                 self._detokenizer.piece(token) if self._presentation.text_in_logprobs else None,
             )
 
-        # Nothing is predicted for the first prompt token asked about.
-        rows: list[ScoreRow | None] = [*[None] * of_prompt, *self._scores[of_prompt]][: len(tokens)]
+        rows = rows[: len(tokens)]
         found: dict[str, Any] = {
             f"{side}_token_logprobs": [
                 triple(row and row[0], t) for row, t in zip(rows, tokens, strict=False)

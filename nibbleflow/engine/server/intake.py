@@ -1,12 +1,14 @@
 """Checks a /generate body against the running model and turns it into generations."""
 
 import asyncio
+import random
 import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.server.generation import Generation, Presentation
+from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.schema import GREEDY_BELOW, MAX_GENERATIONS, GenerateBody, SamplingParams
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import UsageError
@@ -14,18 +16,67 @@ from nibbleflow.errors import UsageError
 T = TypeVar("T")
 MAX_CHARACTERS_PER_TOKEN = 64  # beyond this a text cannot fit, and is refused without tokenizing it
 MAX_PROMPT_TOKENS = 16_000_000
+DETERMINISTIC_SEED = 42  # for a request that has none, as in SGLang
 SEED_STRIDE = 0xD1B54A32D192ED03
 
 
-async def take_in(
-    body: GenerateBody,
-    info: Mapping[str, Any],
-    detokenizer: Detokenizer,
-    ids: Iterator[int],
-    add_special_tokens: bool,
-) -> tuple[list[Generation], bool]:
-    """The generations, and whether the reply is a list. Raises UsageError before anything has begun."""
-    prompts, is_batch = await _prompts(body, info["context_length"], detokenizer, add_special_tokens)
+class Intake:
+    def __init__(self, detokenizer: Detokenizer, options: ServerOptions) -> None:
+        self.detokenizer, self._seeds = detokenizer, random.Random(options.random_seed)
+        self._before_temperature = options.return_original_logprob
+
+    async def take(
+        self, body: GenerateBody, info: Mapping[str, Any], ids: Iterator[int], add_special_tokens: bool
+    ) -> tuple[list[Generation], bool]:
+        """The generations, and whether the reply is a list. Raises UsageError before anything has begun."""
+        prompts, is_batch = await _prompts(body, info["context_length"], self.detokenizer, add_special_tokens)
+        original = (
+            self._before_temperature if body.return_original_logprob is None else body.return_original_logprob
+        )
+        generations = []
+        for prompt, sampling, rid, logprobs, start, top, picked_ids in _by_prompt(body, prompts):
+            _check_tokens(prompt, sampling, picked_ids, info["vocab_size"])
+            if start > len(prompt):
+                raise UsageError(f"logprob_start_len is {start}, but the prompt has {len(prompt)} tokens.")
+            if (seed := sampling.sampling_seed) is None:
+                seed = (
+                    DETERMINISTIC_SEED
+                    if info["enable_deterministic_inference"]
+                    else self._seeds.getrandbits(64)
+                )
+            for sample in range(sampling.n):
+                order = Generate(
+                    id=next(ids),
+                    prompt=prompt,
+                    max_new_tokens=_room(prompt, sampling, info["context_length"]),
+                    min_new_tokens=sampling.min_new_tokens,
+                    temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
+                    top_k=sampling.top_k,
+                    top_p=sampling.top_p,
+                    min_p=sampling.min_p,
+                    penalties=(
+                        sampling.frequency_penalty,
+                        sampling.presence_penalty,
+                        sampling.repetition_penalty,
+                    ),
+                    biased_token_ids=list(sampling.logit_bias),
+                    biases=list(sampling.logit_bias.values()),
+                    seed=(seed + sample * SEED_STRIDE) % 2**64,
+                    stop_token_ids=sampling.stop_token_ids,
+                    ignore_eos=sampling.ignore_eos,
+                    logprobs=logprobs,
+                    logprob_start=start,
+                    top_logprobs=min(top, info["vocab_size"]),
+                    picked_token_ids=picked_ids or [],
+                    before_temperature=original,
+                )
+                shown = Presentation(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
+                generations.append(Generation(order, shown, self.detokenizer))
+        return generations, is_batch or len(generations) > 1
+
+
+def _by_prompt(body: GenerateBody, prompts: list[list[int]]) -> Iterator[Any]:
+    """Each prompt with its own value of every field that may be one value or a list."""
 
     def each(name: str, value: T | list[T]) -> list[T]:
         if not isinstance(value, list):
@@ -39,12 +90,9 @@ async def take_in(
     samplings: list[SamplingParams] = each("sampling_params", body.sampling_params)
     if sum(sampling.n for sampling in samplings) > MAX_GENERATIONS:
         raise UsageError(f"One request may ask for at most {MAX_GENERATIONS} generations.")
-    if (
-        sum(len(prompt) * sampling.n for prompt, sampling in zip(prompts, samplings, strict=True))
-        > MAX_PROMPT_TOKENS
-    ):
+    if sum(len(p) * sampling.n for p, sampling in zip(prompts, samplings, strict=True)) > MAX_PROMPT_TOKENS:
         raise UsageError(f"One request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens.")
-    columns: Iterator[Any] = zip(
+    return zip(
         prompts,
         samplings,
         each("rid", body.rid or ""),
@@ -54,40 +102,20 @@ async def take_in(
         each("token_ids_logprob", [picked] * len(prompts) if is_shared else picked),
         strict=True,
     )
-    generations = []
-    for prompt, sampling, rid, logprobs, start, top, picked_ids in columns:
-        new_tokens = _room(prompt, sampling, info["context_length"])
-        named = {
-            "input_ids": prompt,
-            "stop_token_ids": sampling.stop_token_ids,
-            "token_ids_logprob": picked_ids,
-        }
-        for name, tokens in named.items():
-            if tokens and not 0 <= min(tokens) <= max(tokens) < info["vocab_size"]:
-                raise UsageError(f"{name} has a token outside the vocabulary of {info['vocab_size']}.")
-        if start > len(prompt):
-            raise UsageError(f"logprob_start_len is {start}, but the prompt has {len(prompt)} tokens.")
-        seed = secrets.randbits(64) if sampling.sampling_seed is None else sampling.sampling_seed
-        for sample in range(sampling.n):
-            order = Generate(
-                id=next(ids),
-                prompt=prompt,
-                max_new_tokens=new_tokens,
-                temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-                min_p=sampling.min_p,
-                seed=(seed + sample * SEED_STRIDE) % 2**64,
-                stop_token_ids=sampling.stop_token_ids,
-                ignore_eos=sampling.ignore_eos,
-                logprobs=logprobs,
-                logprob_start=start,
-                top_logprobs=min(top, info["vocab_size"]),
-                picked_token_ids=picked_ids or [],
-            )
-            shown = Presentation(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
-            generations.append(Generation(order, shown, detokenizer))
-    return generations, is_batch or len(generations) > 1
+
+
+def _check_tokens(
+    prompt: list[int], sampling: SamplingParams, picked: list[int] | None, vocabulary: int
+) -> None:
+    named = {
+        "input_ids": prompt,
+        "stop_token_ids": sampling.stop_token_ids,
+        "logit_bias": list(sampling.logit_bias),
+        "token_ids_logprob": picked,
+    }
+    for name, tokens in named.items():
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            raise UsageError(f"{name} has a token outside the vocabulary of {vocabulary}.")
 
 
 async def _prompts(
@@ -124,4 +152,6 @@ def _room(prompt: list[int], sampling: SamplingParams, context: int) -> int:
             f"The prompt's {len(prompt)} tokens and max_new_tokens of {wanted} "
             f"exceed the context length of {context}."
         )
+    if sampling.min_new_tokens > wanted:
+        raise UsageError(f"min_new_tokens is {sampling.min_new_tokens}, but max_new_tokens is {wanted}.")
     return wanted

@@ -9,16 +9,19 @@ from nibbleflow.checkpoint.chat import Chat
 from nibbleflow.engine import messages
 from nibbleflow.engine.messages import Abort, Command, Finished, Order, Reply, Report
 from nibbleflow.engine.server.generation import Generation
-from nibbleflow.errors import NibbleflowError
+from nibbleflow.engine.server.metrics import Metrics
+from nibbleflow.engine.server.options import ServerOptions
+from nibbleflow.errors import NibbleflowError, UsageError
 
 
 class EngineDownError(NibbleflowError):
-    pass
+    """Or too busy; either way, a later try may work."""
 
 
 class Link(asyncio.Protocol):
-    def __init__(self) -> None:
-        self.ids = count()
+    def __init__(self, options: ServerOptions) -> None:
+        self._options, self.ids, self.metrics = options, count(), Metrics()
+        self.steps = 0  # that made a token
         self.info: dict[str, Any] | None = None
         self.chat = Chat()
         self.ready = asyncio.Event()
@@ -35,12 +38,23 @@ class Link(asyncio.Protocol):
             raise EngineDownError("The engine is still starting.")
         return self.info
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._generations
+
+    def require_room(self, wanted: int) -> None:
+        queued = self._options.max_queued_requests
+        if wanted > (room := self.serving()["max_running_requests"] + queued):
+            raise UsageError(f"One request may ask for at most {room:,} generations, which fill the queue.")
+        if len(self._generations) + wanted > room:
+            raise EngineDownError(f"The queue is full: it holds {queued:,} requests (--max-queued-requests).")
+
     def send(self, orders: Iterable[Order]) -> None:
         if not self.broken.done():
-            self._transport.write(b"".join(map(messages.encode, orders)))
+            self._transport.write(messages.encode(*orders))
 
     def submit(self, generations: list[Generation]) -> None:
-        self.serving()
+        self.require_room(len(generations))
         self.send(generation.order for generation in generations)
         self._generations.update((generation.order.id, generation) for generation in generations)
 
@@ -89,8 +103,9 @@ class Link(asyncio.Protocol):
         if self.broken.done():
             return
         self.broken.set_result(cause)
-        waiting: list[asyncio.Future[Any]] = [*self._commands.values()]
-        for future in waiting + [generation.done for generation in self._generations.values()]:
+        for generation in self._generations.values():
+            generation.end(EngineDownError(cause))
+        for future in self._commands.values():
             if not future.done():
                 future.set_exception(EngineDownError(cause))
         self._generations.clear()
@@ -102,27 +117,33 @@ class Link(asyncio.Protocol):
         generations = self._generations
         match report:
             case messages.Tokens(ids, tokens):
-                if stopped := [
-                    i for i, token in zip(ids, tokens, strict=True) if generations[i].add_token(token)
-                ]:
-                    self.send([Abort(stopped)])
+                stepped = [generations[i] for i in ids]
+                self.steps += 1
+                self.metrics.count_step(stepped)
+                self.abort([one for one, token in zip(stepped, tokens, strict=True) if one.add_token(token)])
+            case messages.Started():
+                generations[report.id].begin(report.cached_tokens, report.weight_version)
+            case messages.Load():
+                self.metrics.load = report
             case messages.Scores():
                 for row, request in enumerate(report.ids):
                     if request in generations:  # a step runs ahead, and may score a request that has ended
                         generations[request].add_scores(report, row)
             case Finished():
-                _resolve(generations.pop(report.id).done, report)
+                generations[report.id].end(report)
+                self.metrics.count_end(generations.pop(report.id))
             case messages.Restarted():
-                generations[report.id].restart(report.old_weight_version)
+                if not generations[report.id].restart():
+                    self.send([Abort([report.id])])
             case Reply():
-                _resolve(self._commands.pop(report.id), report)
+                if not (waiting := self._commands.pop(report.id)).done():  # its client may have left
+                    waiting.set_result(report)
             case messages.Serving():
-                self.info, self.chat = report.info, Chat(**report.chat)
+                name = self._options.served_model_name or report.info["model_path"]
+                self.info, self.chat = report.info | {"served_model_name": name}, Chat(**report.chat)
+                self.metrics.model_name = (
+                    self.metrics.model_name or name
+                )  # a new label would start new series
                 self.ready.set()
             case messages.Broken():
                 self.fail(report.message)
-
-
-def _resolve(future: asyncio.Future[Any], result: Any) -> None:
-    if not future.done():  # its client may have left
-        future.set_result(result)

@@ -3,97 +3,152 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
+from pydantic import ValidationError
 
-from nibbleflow.engine.server.generation import Generation
-from nibbleflow.engine.server.openai_schema import ChatBody, CompletionBody
+from nibbleflow.engine.server.generation import NOT_FINITE, Generation
+from nibbleflow.engine.server.openai_schema import Body, ChatBody, CompletionBody
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
 from nibbleflow.engine.server.template import render_chat
+from nibbleflow.errors import UsageError, summarize
 
 Reply = dict[str, Any]
 DEFAULT_COMPLETION_TOKENS = 16
 
 
+class Kind(NamedTuple):
+    id_prefix: str
+    whole: str
+    chunk: str
+
+
+COMPLETION = Kind("cmpl", "text_completion", "text_completion")
+CHAT = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
 def openai_routes(generator: Generator) -> APIRouter:
     router, link = APIRouter(prefix="/v1"), generator.link
 
+    def model_card() -> Reply:
+        info = link.serving()
+        card = {"id": info["served_model_name"], "object": "model", "created": 0, "owned_by": "nibbleflow"}
+        return card | {"root": info["model_path"], "max_model_len": info["context_length"]}
+
     @router.get("/models")
     async def models() -> Response:
-        info = link.serving()
-        model = {"id": info["model_path"], "object": "model", "created": 0, "owned_by": "nibbleflow"}
-        model |= {"root": info["model_path"], "max_model_len": info["context_length"]}
-        return json_reply({"object": "list", "data": [model]})
+        return json_reply({"object": "list", "data": [model_card()]})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != (card := model_card())["id"]:
+            raise HTTPException(404, f"This server has one model, {card['id']}.")
+        return json_reply(card)
 
     @router.post("/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:
         is_text = isinstance(body.prompt, str) or all(isinstance(entry, str) for entry in body.prompt)
-        order = GenerateBody.model_construct(
-            **{"text" if is_text else "input_ids": body.prompt},  # type: ignore[arg-type]
-            sampling_params=_with_defaults(body.sampling, {"max_new_tokens": DEFAULT_COMPLETION_TOKENS}),
-            rid=body.rid,
+        order = _as_generate(
+            body,
+            {"max_new_tokens": DEFAULT_COMPLETION_TOKENS},
+            **{"text" if is_text else "input_ids": body.prompt},
             return_logprob=body.logprobs is not None,
             logprob_start_len=0 if body.echo and body.logprobs is not None else -1,
             top_logprobs_num=body.logprobs or 0,
-            return_text_in_logprobs=True,
         )
+        offsets, decode = Counter[Generation](), generator.intake.detokenizer.tokenizer.decode
 
-        def choice(generation: Generation, reply: Reply) -> Reply:
-            prompt = generator.detokenizer.tokenizer.decode(generation.order.prompt) if body.echo else ""
-            scored = body.logprobs is not None
-            return {"text": prompt + reply["text"], "logprobs": _text_logprobs(reply) if scored else None}
+        def choice(generation: Generation, reply: Reply, is_first: bool) -> Reply:
+            prompt, logprobs = decode(generation.order.prompt) if body.echo and is_first else "", None
+            if body.logprobs is not None:
+                logprobs, offsets[generation] = _text_logprobs(reply, offsets[generation])
+            return {"text": prompt + reply["text"], "logprobs": logprobs}
 
-        return answer("cmpl", "text_completion", (await generator.run(order, request))[0], choice)
+        return await answer(COMPLETION, body, request, (await generator.admit(order))[0], choice)
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
         link.serving()
-        messages = [message.model_dump() for message in body.messages]
-        order = GenerateBody.model_construct(
-            text=await asyncio.to_thread(
-                render_chat, link.chat, messages, body.chat_template_kwargs, body.continue_final_message
-            ),
-            sampling_params=_with_defaults(body.sampling, {"max_new_tokens": None, **link.chat.sampling}),
-            rid=body.rid,
+        variables = (
+            body.model_dump(include={"reasoning_effort"}, exclude_none=True) | body.chat_template_kwargs
+        )
+        turns = (list(map(dict, body.messages)), variables, body.continue_final_message)
+        order = _as_generate(
+            body,
+            {"max_new_tokens": None, **link.chat.sampling},
+            text=await asyncio.to_thread(render_chat, link.chat, *turns),
             return_logprob=body.logprobs,
             top_logprobs_num=body.top_logprobs,
-            return_text_in_logprobs=True,
         )
 
-        def choice(_: Generation, reply: Reply) -> Reply:
-            message = {"role": "assistant", "content": reply["text"]}
-            return {"message": message, "logprobs": _chat_logprobs(reply) if body.logprobs else None}
+        def choice(_: Generation, reply: Reply, is_first: bool) -> Reply:
+            message = ({"role": "assistant"} if is_first else {}) | {"content": reply["text"]}
+            logprobs = _chat_logprobs(reply) if body.logprobs else None
+            return {"delta" if body.stream else "message": message, "logprobs": logprobs}
 
-        generations, _ = await generator.run(order, request, add_special_tokens=False)  # the template has
-        return answer("chatcmpl", "chat.completion", generations, choice)
+        generations, _ = await generator.admit(order, add_special_tokens=False)  # the template has them
+        return await answer(CHAT, body, request, generations, choice)
 
-    def answer(
-        prefix: str, kind: str, generations: list[Generation], choice: Callable[[Generation, Reply], Reply]
+    async def answer(
+        kind: Kind,
+        body: Body,
+        request: Request,
+        generations: list[Generation],
+        choice: Callable[[Generation, Reply, bool], Reply],
     ) -> Response:
-        replies = [generation.reply() for generation in generations]
-        metas = [reply["meta_info"] for reply in replies]
-        choices = [
-            {"index": index, **choice(generation, reply), **_ending(reply["meta_info"])}
-            for index, (generation, reply) in enumerate(zip(generations, replies, strict=True))
-        ]
-        heading = {"id": f"{prefix}-{secrets.token_hex(16)}", "object": kind, "created": int(time.time())}
-        versions = ",".join(dict.fromkeys(meta["weight_version"] for meta in metas))
-        rest = {
-            "choices": choices,
-            "usage": _usage(generations, metas),
-            "metadata": {"weight_version": versions},
-        }
-        return json_reply(heading | {"model": link.serving()["model_path"]} | rest)
+        heading = {"id": f"{kind.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time())}
+        heading |= {"object": kind.chunk if body.stream else kind.whole, "model": model_card()["id"]}
+        begun, wanted = set[int](), body.stream_options
+
+        def entry(index: int, reply: Reply) -> Reply:
+            content = choice(generations[index], reply, index not in begun)
+            begun.add(index)
+            return {"index": index, **content, **_ending(reply["meta_info"])}
+
+        def document(choices: list[Reply], about: list[Generation], with_usage: bool | None = True) -> Reply:
+            versions = ",".join(dict.fromkeys(generation.weight_version for generation in about))
+            usage = _usage(about) if with_usage else None
+            return heading | {"choices": choices, "usage": usage, "metadata": {"weight_version": versions}}
+
+        def events(index: int, generation: Generation) -> list[Reply]:
+            if generation.failed:
+                raise HTTPException(500, NOT_FINITE)
+            return [
+                document([entry(index, generation.news(True))], [generation], wanted.continuous_usage_stats)
+            ]
+
+        if body.stream:
+            return generator.stream(
+                generations, events, lambda: [document([], generations)] if wanted.include_usage else []
+            )
+        await generator.finish(generations, request)
+        return json_reply(document([entry(i, one.reply()) for i, one in enumerate(generations)], generations))
 
     return router
 
 
+def _as_generate(body: Body, defaults: dict[str, Any], **fields: Any) -> GenerateBody:
+    return GenerateBody.model_construct(
+        sampling_params=_with_defaults(body.sampling, defaults),
+        rid=body.rid,
+        return_text_in_logprobs=True,
+        return_original_logprob=body.return_original_logprob,
+        **fields,
+    )
+
+
 def _with_defaults(given: SamplingParams, defaults: dict[str, Any]) -> SamplingParams:
-    return SamplingParams(**defaults | given.model_dump(exclude_unset=True))
+    try:
+        return SamplingParams(**defaults | given.model_dump(exclude_unset=True))
+    except ValidationError as error:
+        raise UsageError(
+            f"Set this yourself; the model's generation_config.json has {summarize(error)}."
+        ) from None
 
 
 def _ending(meta: Reply) -> Reply:
@@ -101,17 +156,18 @@ def _ending(meta: Reply) -> Reply:
     return {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}
 
 
-def _usage(generations: list[Generation], metas: list[Reply]) -> Reply:
+def _usage(generations: list[Generation]) -> Reply:
     """The samples of one prompt share its list of tokens, and count it once."""
     asked = sum(
         {id(generation.order.prompt): len(generation.order.prompt) for generation in generations}.values()
     )
-    said = sum(meta["completion_tokens"] for meta in metas)
+    said = sum(len(generation.tokens) for generation in generations)
     return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
 
 
-def _text_logprobs(reply: Reply) -> Reply:
-    meta, offsets = reply["meta_info"], [0]
+def _text_logprobs(reply: Reply, offset: int) -> tuple[Reply, int]:
+    """And the offset of the next token."""
+    meta, offsets = reply["meta_info"], [offset]
     tokens = meta["input_token_logprobs"] + meta["output_token_logprobs"]
     tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", [])
     for *_, text in tokens:
@@ -121,7 +177,7 @@ def _text_logprobs(reply: Reply) -> Reply:
         "token_logprobs": [logprob for logprob, *_ in tokens],
         "top_logprobs": [top and _by_text(top) for top in tops],
         "text_offset": offsets[:-1],
-    }
+    }, offsets[-1]
 
 
 def _by_text(top: list[Any]) -> dict[str, float]:

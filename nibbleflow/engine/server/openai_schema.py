@@ -13,7 +13,6 @@ RENAMED = {
     "seed": "sampling_seed",
 }
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "stream": (False,),
     "best_of": (1,),
     "tool_choice": ("none", "auto"),
     "response_format": ({"type": "text"},),
@@ -21,11 +20,19 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-class _Body(BaseModel):
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class Body(BaseModel):
     """Sampling fields are gathered under their /generate names, and checked as they are there."""
 
     sampling: SamplingParams
     rid: Label | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_original_logprob: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -40,7 +47,7 @@ class _Body(BaseModel):
         return named | {"sampling": {name: named[name] for name in named.keys() & known}}
 
 
-class CompletionBody(_Body):
+class CompletionBody(Body):
     prompt: Annotated[str | list[str] | TokenIds | list[TokenIds], Field(union_mode="left_to_right")]
     echo: bool = False
     logprobs: TopCount | None = None
@@ -62,9 +69,10 @@ class Message(BaseModel):
         return "\n".join(part["text"] for part in given)
 
 
-class ChatBody(_Body):
+class ChatBody(Body):
     messages: list[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     continue_final_message: bool = False

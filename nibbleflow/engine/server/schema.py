@@ -13,14 +13,13 @@ GREEDY_BELOW = 1e-6
 
 # Clients send these at their neutral value even when they do not use them.
 NEUTRAL_SAMPLING: dict[str, Any] = {
-    **dict.fromkeys(("min_new_tokens", "frequency_penalty", "presence_penalty"), 0),
-    **dict.fromkeys(("repetition_penalty", "beam_width", "stream_interval"), 1),
+    **dict.fromkeys(("beam_width", "stream_interval"), 1),
     **dict.fromkeys(("stop_regex", "regex", "json_schema", "ebnf", "structural_tag"), None),
-    **dict.fromkeys(("logit_bias", "custom_params", "watermark"), None),
+    **dict.fromkeys(("custom_params", "watermark"), None),
     "spaces_between_special_tokens": True,
 }
 NEUTRAL_REQUEST = (
-    *("stream", "image_data", "audio_data", "video_data", "input_embeds", "lora_path"),
+    *("image_data", "audio_data", "video_data", "input_embeds", "lora_path"),
     *("return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params"),
 )
 
@@ -36,10 +35,15 @@ class SamplingParams(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     max_new_tokens: Annotated[int, Field(ge=0)] | None = 128
+    min_new_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=1e6)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(-1, ge=-1, lt=2**63)
     min_p: float = Field(0.0, ge=0, le=1)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=1e-6, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]] = Field({}, max_length=MAX_PICKED_TOKENS)
     stop: list[Stop] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)
     n: int = Field(1, ge=1, le=MAX_GENERATIONS)
@@ -58,6 +62,8 @@ class SamplingParams(BaseModel):
             if name in NEUTRAL_SAMPLING:
                 if value not in (NEUTRAL_SAMPLING[name], None, [], {}, ""):
                     raise ValueError(f"{name} is not supported")
+            elif name == "logit_bias" and value in ([], ""):
+                continue
             elif value is not None or name == "max_new_tokens":
                 kept[name] = [value] if name == "stop" and isinstance(value, str) else value
         return kept
@@ -79,6 +85,8 @@ class GenerateBody(BaseModel):
     top_logprobs_num: TopCount | list[TopCount] = 0
     token_ids_logprob: Picked | list[Picked | None] | None = None
     return_text_in_logprobs: bool = False
+    return_original_logprob: bool | None = None
+    stream: bool = False
 
     @model_validator(mode="before")
     @classmethod

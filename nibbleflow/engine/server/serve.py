@@ -12,48 +12,75 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
-from nibbleflow.checkpoint.description import describe
+from nibbleflow.checkpoint.description import CONFIG, Overrides, describe, read_json
+from nibbleflow.checkpoint.formats import QUANTIZATIONS
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.client import describe_path
 from nibbleflow.engine.messages import Start, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
+from nibbleflow.engine.server.intake import Intake
 from nibbleflow.engine.server.link import Link
+from nibbleflow.engine.server.options import ServerOptions
+from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.engine.server.worker_process import WorkerProcess
-from nibbleflow.errors import NibbleflowError
+from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)
 BACKLOG = 16384
-
-
-@dataclass(frozen=True)
-class ServerOptions:
-    host: str = "127.0.0.1"
-    port: int = 30000
-    weight_version: str | None = None
-    admin_api_key: str | None = field(default=None, repr=False)
-    inherited_socket: int | None = None  # from a parent, which the server then must not outlive
+PRIVATE = ("api_key", "admin_api_key", "inherited_socket")
 
 
 def serve(
-    worker: WorkerProcess, model_path: str, hub: HubOptions, engine: EngineOptions, server: ServerOptions
+    worker: WorkerProcess,
+    model_path: str,
+    hub: HubOptions,
+    engine: EngineOptions,
+    server: ServerOptions,
+    quantization: str | None = None,
 ) -> None:
     _allow_many_connections()
     with _bind(server) as listener:
         folder = locate(model_path, engine.store, hub).path
-        describe(folder)
+        _check_flags(folder, engine.model_overrides, quantization)
         worker.connection.sendall(
             encode(Start(asdict(engine), model_path, str(folder), server.weight_version))
         )
-        asyncio.run(_answer(listener, worker, Detokenizer(load_tokenizer(folder)), server))
+        arguments = {
+            name: value for name, value in (asdict(engine) | asdict(server)).items() if name not in PRIVATE
+        }
+        intake = Intake(Detokenizer(load_tokenizer(folder)), server)
+        asyncio.run(_answer(listener, worker, intake, server, arguments))
+
+
+def _check_flags(folder: Path, overrides: Overrides, quantization: str | None) -> None:
+    """The checkpoint says what it is, so --quantization only has to agree."""
+    description = describe(folder, overrides)
+    if quantization and not isinstance(description.quantization, QUANTIZATIONS[quantization]):
+        remedy = "Leave the flag out" + ", or quantize it with `nibbleflow quantize`" * (
+            not description.quantization
+        )
+        raise UsageError(
+            f"--quantization is {quantization}, but the checkpoint is {description.format}. {remedy}."
+        )
+    for name, value in (overrides or {}).items():
+        if (read_json(folder, CONFIG) or {}).get(name) != value:
+            with suppress(NibbleflowError):  # then it is needed
+                if describe(folder, {k: v for k, v in (overrides or {}).items() if k != name}) == description:
+                    log.warning(
+                        "--json-model-override-args: %s changes nothing in how this model runs.", name
+                    )
 
 
 class _Server(uvicorn.Server):
@@ -65,12 +92,17 @@ class _Server(uvicorn.Server):
 async def _answer(
     listener: socket.socket,
     worker: WorkerProcess,
-    detokenizer: Detokenizer,
+    intake: Intake,
     options: ServerOptions,
+    arguments: dict[str, Any],
 ) -> None:
-    _, link = await asyncio.get_running_loop().create_unix_connection(Link, sock=worker.connection)
+    _, link = await asyncio.get_running_loop().create_unix_connection(
+        partial(Link, options), sock=worker.connection
+    )
     host, port = listener.getsockname()[:2]
-    app = build_app(link, detokenizer, options.admin_api_key, ipaddress.ip_address(host).is_loopback)
+    app = build_app(
+        Generator(link, intake), options, arguments | {"port": port}, ipaddress.ip_address(host).is_loopback
+    )
     config = uvicorn.Config(
         app,
         log_level="warning",

@@ -36,6 +36,23 @@ class Detokenizer:
         return StopFinder(self, stops)
 
 
+class GrowingText:
+    """Decodes each token once. A character that is not whole yet waits for its last byte."""
+
+    def __init__(self, detokenizer: Detokenizer, prompt_end: Sequence[int], skip_special: bool) -> None:
+        self._detokenizer, self._before, self._skip_special = detokenizer, prompt_end, skip_special
+        self._text, self._decoded = "", 0
+
+    def extend(self, tokens: Sequence[int], is_last: bool) -> str:
+        """`tokens` are all of them so far, and so is the text."""
+        fresh = tokens[self._decoded :]
+        added = self._detokenizer.continuation(self._before, fresh, self._skip_special)
+        if is_last or (added and not added.endswith(BROKEN_CHARACTER)):
+            self._text, self._decoded = self._text + added, len(tokens)
+            self._before = [*self._before, *fresh][-CONTEXT_TOKENS:]
+        return self._text
+
+
 class StopFinder:
     def __init__(self, detokenizer: Detokenizer, stops: tuple[str, ...]) -> None:
         self._detokenizer, self._stops = detokenizer, stops
@@ -57,3 +74,13 @@ class StopFinder:
         else:
             _, text = self._detokenizer.from_whole_character(tokens[-self._window :], skip_special=False)
         return min((stop for stop in self._stops if stop in text), key=text.find, default=None)
+
+    def without_beginning_of_stop(self, text: str) -> str:
+        """What no later token can turn into part of a stop string."""
+        end = len(text)
+        for stop in self._stops:
+            place = text.find(stop[0], max(0, len(text) - len(stop)))
+            while 0 <= place < end and not stop.startswith(text[place:]):
+                place = text.find(stop[0], place + 1)
+            end = min(end, place) if place >= 0 else end
+        return text[:end]

@@ -84,6 +84,8 @@ class Arena:
             self._undo(list(zip(live, old, strict=False)))
             raise
         self._sums, self._identity = staged.sums, staged.identity
+        if not staged.checkpoint.partial:  # later partial updates are spelled as this checkpoint is
+            self.fingerprint.description = staged.checkpoint.description
 
     def release_staging(self) -> None:
         """On a CPU there is nothing to gain from keeping a second copy of the model."""

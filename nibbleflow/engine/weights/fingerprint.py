@@ -2,8 +2,9 @@
 
 from dataclasses import fields
 
-from nibbleflow.checkpoint.description import TOKENIZER
+from nibbleflow.checkpoint.description import TOKENIZER, Description
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.formats import Awq
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError
 
@@ -22,8 +23,10 @@ class Fingerprint:
             != (new := getattr(theirs.architecture, field.name))
         ]
         lacks_scales = self._needs_input_scales and ours.format != theirs.format
-        if lacks_scales or bool(ours.quantization) != bool(theirs.quantization):
+        if lacks_scales or type(ours.quantization) is not type(theirs.quantization):
             differences.append(f"its format is {theirs.format}, not {ours.format}")
+        elif _group(ours) != _group(theirs):
+            differences.append(f"its group_size is {_group(theirs)}, not {_group(ours)}")
         elif not differences and (modules := ours.packed_modules ^ theirs.packed_modules):
             differences.append(f"other modules are quantized, such as {min(modules)}")
         keeps_tokenizer = checkpoint.partial and not (checkpoint.folder / TOKENIZER).exists()
@@ -34,3 +37,7 @@ class Fingerprint:
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
                 f"{'; '.join(differences)}."
             )
+
+
+def _group(description: Description) -> int | None:
+    return description.quantization.group if isinstance(description.quantization, Awq) else None

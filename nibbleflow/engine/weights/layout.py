@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from nibbleflow.checkpoint.awq import AwqTensors
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.checkpoint.formats import INPUT_SCALE
+from nibbleflow.checkpoint.formats import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
 from nibbleflow.checkpoint.parameters import Parameter, parameters
+from nibbleflow.engine.weights.share import WIDTH_STEP, Share
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 
@@ -28,24 +30,26 @@ class Slot(NamedTuple):
 
 class Layout:
     def __init__(
-        self, description: Description, dtype: torch.dtype, keep_packed: bool, rounds_inputs: bool = False
+        self,
+        description: Description,
+        share: Share,
+        dtype: torch.dtype,
+        keep_packed: bool,
+        rounds_inputs: bool,
     ) -> None:
         """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
-        self.dtype, self.rounds_inputs = dtype, rounds_inputs
-        self.parameters = parameters(description.architecture)
+        self.dtype, self.rounds_inputs, self.share = dtype, rounds_inputs, share
+        self.parameters = parameters(share.model)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}
+        self.awq_groups: dict[str, int] = {}
         self.widened: list[str] = []  # stored at least partly in 4 bits, but held unpacked
         self._end, stored_packed = 0, description.packed_modules
         if rounds_inputs:
-            self.parameters = list(_with_input_scales(description))
+            self.parameters = list(_with_input_scales(description, self.parameters))
         for parameter in self.parameters:
             flags = {parameter.quantizable and module in stored_packed for module, _ in parameter.modules()}
-            storable = (
-                not parameter.experts or parameter.rows % 8 == 0
-            )  # that kernel writes 8 outputs at once
-            if keep_packed and storable and flags == {True}:
-                self._add_packed(parameter)
+            if keep_packed and flags == {True} and self._add_if_packable(parameter, description.quantization):
                 continue
             if True in flags:
                 self.widened.append(parameter.name)
@@ -53,6 +57,24 @@ class Layout:
             kind = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
             self._add(parameter.name, kind, tuple(size for size in shape if size))
         self.size = -(-self._end // STRIPE) * STRIPE
+
+    def _add_if_packable(self, parameter: Parameter, quantization: Quantization | None) -> bool:
+        if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA
+            # A rank's columns may begin within a group, so it holds each scale once for every smaller step.
+            self._add_awq(parameter, math.gcd(quantization.group, WIDTH_STEP * self.share.is_cut))
+            return True
+        if isinstance(quantization, Nvfp4) and not (parameter.experts and parameter.rows % 8):
+            self._add_packed(parameter)  # the experts' kernel writes 8 outputs at once
+            return True
+        return False
+
+    def _add_awq(self, parameter: Parameter, group: int) -> None:
+        assert parameter.columns is not None
+        count, words, groups = parameter.experts or 1, parameter.rows // AWQ_WORD, parameter.columns // group
+        self.awq_groups[parameter.name] = group
+        self._add(f"{parameter.name}.codes", torch.int32, (count, parameter.columns, words))
+        self._add(f"{parameter.name}.zeros", torch.int32, (count, groups, words))
+        self._add(f"{parameter.name}.scales", torch.float32, (count, groups, parameter.rows))
 
     def _add_packed(self, parameter: Parameter) -> None:
         assert parameter.columns is not None
@@ -68,12 +90,12 @@ class Layout:
         self._end = slot.end
 
 
-def _with_input_scales(description: Description) -> Iterator[Parameter]:
+def _with_input_scales(description: Description, every: list[Parameter]) -> Iterator[Parameter]:
     if not (description.quantization and description.quantization.has_input_scales):
         raise UnsupportedError(
             f"--emulate-w4a4 needs NVFP4 with activation scales, and this checkpoint is {description.format}."
         )
-    for parameter in parameters(description.architecture):
+    for parameter in every:
         yield parameter
         packed = {module: module in description.packed_modules for module, _ in parameter.modules()}
         if not (parameter.quantizable and any(packed.values())):
@@ -99,3 +121,6 @@ class Image:
 
     def nvfp4(self, name: str) -> Nvfp4Tensors:
         return Nvfp4Tensors(*(self.tensors[f"{name}.{field}"] for field in Nvfp4Tensors._fields))
+
+    def awq(self, name: str) -> AwqTensors:
+        return AwqTensors(*(self.tensors[f"{name}.{field}"] for field in AwqTensors._fields))

@@ -4,8 +4,9 @@ from contextlib import AbstractContextManager, closing
 
 import torch
 
+from nibbleflow.checkpoint.awq import AwqTensors, dequantize_awq
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import BLOCK
+from nibbleflow.checkpoint.formats import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4
 from nibbleflow.checkpoint.hashing import weight_version
 from nibbleflow.checkpoint.manifest import changed, manifest_faults, read_manifest
 from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
@@ -15,6 +16,7 @@ from nibbleflow.checkpoint.values import find_unusable
 from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.engine.weights.plan import Source, Stack, Unit, plan_units
 from nibbleflow.engine.weights.reader import OpenShards, Reader
+from nibbleflow.engine.weights.share import take
 from nibbleflow.errors import CheckpointError, Fault
 
 
@@ -26,11 +28,11 @@ class Packer:
 
     def pack(self, checkpoint: Checkpoint, image: Image) -> str:
         """Returns the identity of the checkpoint's weights. After an exception, `image` is of no use."""
-        shards_planned, units = self._plans.get(checkpoint.partial, (None, []))
-        if shards_planned != checkpoint.shards:
+        planned, units = self._plans.get(checkpoint.partial, (None, []))
+        if planned != (checkpoint.shards, checkpoint.description):
             units = plan_units(checkpoint, self._layout, self._device)
-            self._plans[checkpoint.partial] = (checkpoint.shards, units)
-        manifest, writer = read_manifest(checkpoint.folder), _Writer(image, self._device, checkpoint.partial)
+            self._plans[checkpoint.partial] = ((checkpoint.shards, checkpoint.description), units)
+        manifest, writer = read_manifest(checkpoint.folder), _Writer(image, self._device, checkpoint)
         with OpenShards(checkpoint) as shards:
             with closing(self._reader.stream(shards, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
@@ -52,19 +54,24 @@ class Packer:
 class _Writer:
     """Checks values as it writes them, but reads the verdicts only at the end: each read stalls a GPU."""
 
-    def __init__(self, image: Image, device: torch.device, partial: bool) -> None:
-        self._image, self._device, self._partial = image, device, partial
+    def __init__(self, image: Image, device: torch.device, checkpoint: Checkpoint) -> None:
+        self._image, self._device, self._partial = image, device, checkpoint.partial
+        self._format = quantization = checkpoint.description.quantization
+        self._reciprocal = isinstance(quantization, Nvfp4) and quantization.spelling.reciprocal
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
 
     def write(self, unit: Unit, raw: torch.Tensor) -> None:
         for parameter, sources in unit.sources:
             if parameter.name in self._image.layout.packed:
                 self._write_packed(parameter, sources, raw)
+            elif parameter.name in self._image.layout.awq_groups:
+                self._write_awq(parameter, sources, raw)
             else:
                 self._write_dense(parameter, sources, raw)
         if unit.tied_head:
             embedding = self._image.tensors["embedding"].to(self._device)
-            differs = (unit.tied_head.collect(raw).to(embedding.dtype) != embedding).any()
+            head = take(unit.tied_head.collect(raw), 1, self._image.layout.share.vocabulary_cut)
+            differs = (head.to(embedding.dtype) != embedding).any()
             self._checks.append((unit.tied_head.names, differs[None], UNTIED_HEAD))
 
     def faults(self) -> list[Fault]:
@@ -77,27 +84,55 @@ class _Writer:
             if flag
         ]
 
-    def _checked(self, stacks: dict[str, Stack], suffix: str, raw: torch.Tensor) -> torch.Tensor:
-        values = stacks[suffix].collect(raw)
-        self._checks.append((stacks[suffix].names, *find_unusable(suffix, values)))
+    def _checked(self, stack: Stack, raw: torch.Tensor) -> torch.Tensor:
+        values = stack.collect(raw)
+        self._checks.append((stack.names, *find_unusable(stack.names[0].rpartition(".")[2], values)))
         return values
 
-    def _packed(self, source: Source, raw: torch.Tensor) -> Packed:
+    def _global_scales(self, stack: Stack, raw: torch.Tensor) -> torch.Tensor:
+        scales = self._checked(stack, raw).view(-1)
+        return scales.reciprocal() if self._reciprocal else scales
+
+    def _nvfp4(self, source: Source, raw: torch.Tensor) -> Packed:
+        codes, block_scales, global_scale = source.stacks
         return Packed(
-            source.stacks["weight"].collect(raw),
-            self._checked(source.stacks, "weight_scale", raw),
-            self._checked(source.stacks, "weight_scale_2", raw).view(-1),
+            codes.collect(raw), self._checked(block_scales, raw), self._global_scales(global_scale, raw)
         )
+
+    def _awq(self, source: Source, raw: torch.Tensor) -> AwqTensors:
+        codes, zeros, scales = source.stacks
+        return AwqTensors(codes.collect(raw), zeros.collect(raw), self._checked(scales, raw))
+
+    def _unpacked(self, parameter: Parameter, source: Source, raw: torch.Tensor) -> torch.Tensor:
+        if len(source.stacks) > 1 and isinstance(self._format, Awq):
+            return dequantize_awq(self._awq(source, raw))
+        if len(source.stacks) > 1:
+            return dequantize(self._nvfp4(source, raw))
+        if parameter.suffix == INPUT_SCALE:
+            return self._global_scales(source.stacks[0], raw)[:, None]
+        values = self._checked(source.stacks[0], raw)
+        return values.mT if parameter.transposed else values
+
+    def _write_awq(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
+        assert isinstance(self._format, Awq)
+        group, slots = self._image.layout.awq_groups[parameter.name], self._image.awq(parameter.name)
+        for source in sources:
+            codes, *grouped = self._awq(source, raw)
+            stored = [
+                codes,
+                *(values.repeat_interleave(self._format.group // group, 1) for values in grouped),
+            ]
+            steps = ((1, AWQ_WORD), (group, AWQ_WORD), (group, 1))
+            for slot, values, (columns_each, rows_each) in zip(slots, stored, steps, strict=True):
+                own = take(take(values, 1, source.column_cut, columns_each), 2, source.row_cut, rows_each)
+                rows = slice(source.rows.start // rows_each, source.rows.stop // rows_each)
+                slot[source.experts, :, rows] = own.to(slot.dtype).to(slot.device)
 
     def _write_dense(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
         slot = self._image.tensors[parameter.name]
         target = slot if parameter.experts else slot[None]
         for source in sources:
-            if "weight_scale" in source.stacks:
-                values = dequantize(self._packed(source, raw))
-            else:
-                values = self._checked(source.stacks, parameter.suffix, raw)
-                values = values if parameter.columns else values.view(len(values), -1)  # scalars too
+            values = _own(self._unpacked(parameter, source, raw), source)
             if isinstance(source.experts, slice):  # straight into pinned staging, without a second copy
                 target[source.experts, source.rows].copy_(values.to(slot.dtype))
             else:
@@ -113,10 +148,10 @@ class _Writer:
         )
         part_scales = slots[-1].to(self._device, non_blocking=True, copy=True)
         for source in sources:
-            packed = self._packed(source, raw)
+            packed = self._nvfp4(source, raw)
             # Eight codes to a word: a GPU copies single bytes several times slower.
-            codes.view(torch.int32)[source.experts, source.rows] = _words(packed.codes)
-            scales[source.experts, source.rows] = packed.block_scales.view(torch.uint8)
+            codes.view(torch.int32)[source.experts, source.rows] = _words(_own(packed.codes, source, 2))
+            scales[source.experts, source.rows] = _own(packed.block_scales.view(torch.uint8), source, BLOCK)
             part_scales[source.experts, source.part] = packed.global_scale
         arranged = list(repack(shape, codes, scales.view(torch.float8_e4m3fn)))
         if self._partial:
@@ -130,6 +165,11 @@ class _Writer:
         values = (*arranged, largest, part_scales / largest[:, None], part_scales)
         for slot, value in zip(slots, values, strict=True):
             slot.copy_(value, non_blocking=True)
+
+
+def _own(values: torch.Tensor, source: Source, columns_each: int = 1) -> torch.Tensor:
+    """This rank's part of [experts, rows, columns]."""
+    return take(take(values, 1, source.row_cut), 2, source.column_cut, columns_each)
 
 
 def _blend(mask: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import PACKED_SUFFIXES
+from nibbleflow.checkpoint.formats import INPUT_SCALE, Nvfp4
 from nibbleflow.checkpoint.hashing import HASH_BLOCK
 from nibbleflow.checkpoint.parameters import HEAD, Parameter
 from nibbleflow.checkpoint.shards import StoredTensor
 from nibbleflow.checkpoint.values import DTYPES
 from nibbleflow.engine.weights.layout import Layout
+from nibbleflow.engine.weights.share import Cut, Share
 
 UNIT_BYTES = 192 << 20  # read and packed at a time; blocks on a unit's edge are read twice
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
@@ -48,7 +49,9 @@ class Source(NamedTuple):
     part: int
     rows: slice
     experts: slice | list[int]
-    stacks: dict[str, Stack]  # by suffix
+    stacks: list[Stack]  # one, or those that the format's `suffixes` name
+    row_cut: Cut
+    column_cut: Cut
 
 
 class Unit(NamedTuple):
@@ -62,13 +65,13 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     groups: list[list[tuple[Parameter, list[Source]]]] = [[]]
     size, head = 0, f"{HEAD}.weight"
     for parameter in layout.parameters:
-        if not (sources := list(_sources(parameter, checkpoint.tensors))):
+        if not (sources := list(_sources(parameter, checkpoint, layout.share))):
             continue  # a partial update leaves it as it is
         if size >= UNIT_BYTES:
             groups.append([])
             size = 0
         groups[-1].append((parameter, sources))
-        size += sum(t.end - t.start for s in sources for stack in s.stacks.values() for t in stack.stored)
+        size += sum(t.end - t.start for s in sources for stack in s.stacks for t in stack.stored)
     has_copy = checkpoint.description.architecture.tied_head and head in checkpoint.tensors
     units = [
         _unit(group, Stack([head], checkpoint.tensors) if has_copy and group is groups[0] else None, device)
@@ -80,24 +83,30 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     return units + [Unit(rest[start : start + step], [], None) for start in range(0, len(rest), step)]
 
 
-def _sources(parameter: Parameter, stored: Mapping[str, StoredTensor]) -> Iterator[Source]:
+def _sources(parameter: Parameter, checkpoint: Checkpoint, share: Share) -> Iterator[Source]:
+    stored, quantization = checkpoint.tensors, checkpoint.description.quantization
+    packed = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
+    is_scale = parameter.suffix == INPUT_SCALE
+    plain = (
+        quantization.spelling.input_scale
+        if is_scale and isinstance(quantization, Nvfp4)
+        else parameter.suffix
+    )
     for number, (part, rows) in enumerate(parameter.part_rows()):
         modules = parameter.modules_of(part)
         alike = defaultdict(list)
         for expert, module in enumerate(modules):
-            if tensor := stored.get(f"{module}.{parameter.suffix}"):
-                alike[tensor.dtype].append(expert)
-        for dtype, experts in alike.items():
-            suffixes = PACKED_SUFFIXES if dtype == "U8" else (parameter.suffix,)
-            stacks = {
-                suffix: Stack([f"{modules[e]}.{suffix}" for e in experts], stored) for suffix in suffixes
-            }
+            suffixes = quantization.suffixes if quantization and module in packed else (plain,)
+            if f"{module}.{suffixes[0]}" in stored:
+                alike[suffixes, stored[f"{module}.{suffixes[-1]}"].dtype].append(expert)
+        for (suffixes, _), experts in alike.items():
+            stacks = [Stack([f"{modules[e]}.{suffix}" for e in experts], stored) for suffix in suffixes]
             which = slice(None) if len(experts) == len(modules) else experts
-            yield Source(number, rows, which, stacks)
+            yield Source(number, rows, which, stacks, *share.cuts(parameter, number))
 
 
 def _unit(group: list[tuple[Parameter, list[Source]]], head: Stack | None, device: torch.device) -> Unit:
-    stacks = [stack for _, sources in group for source in sources for stack in source.stacks.values()]
+    stacks = [stack for _, sources in group for source in sources for stack in source.stacks]
     stacks += [head] if head else []
     blocks = sorted(
         {

@@ -1,0 +1,38 @@
+"""Reads config.json. Each module here adds architectures by listing them as `FAMILIES`."""
+
+import pkgutil
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from nibbleflow.checkpoint.architecture import Architecture, Family
+from nibbleflow.errors import UnsupportedError
+
+
+@cache
+def known_families() -> dict[str, Family]:
+    modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {family.model_type: family for module in modules for family in module.FAMILIES}
+
+
+def read_architecture(config: dict[str, Any]) -> Architecture:
+    """Raises ValueError for a malformed configuration and UnsupportedError for a foreign one."""
+    model_type, classes = config.get("model_type"), config.get("architectures") or []
+    if not isinstance(model_type, str) or not isinstance(classes, list):
+        raise ValueError("model_type must be a string and architectures a list")
+    family = known_families().get(model_type)
+    if family is None or (classes and family.name not in classes):
+        found = ", ".join(map(str, classes)) or model_type
+        raise UnsupportedError(
+            f"Architecture {found} (model_type {model_type!r}) is not supported. "
+            f"nibbleflow runs {', '.join(known.name for known in known_families().values())}."
+        )
+    model = replace(family.read(config), name=family.name, model_type=model_type)
+    if model.heads % model.kv_heads:
+        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+    if model.head_dim % 2 or not model.head_dim:
+        raise ValueError("head_dim must be even")
+    if model.experts and model.experts.per_token > model.experts.count:
+        raise ValueError("num_experts_per_tok exceeds the number of experts")
+    return model

@@ -1,0 +1,70 @@
+"""GPT-2: LayerNorm, learned positions, GELU, and projections that are stored transposed."""
+
+from typing import Any
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from nibbleflow.checkpoint.architecture import Architecture, Count, Family, Names, refuse_if_used
+
+NAMES = Names(
+    embedding="transformer.wte",
+    positions="transformer.wpe",
+    norm="transformer.ln_f",
+    layer="transformer.h.{}",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    output="attn.c_proj",
+    mlp_norm="ln_2",
+    gate_up=("c_fc",),
+    down="c_proj",
+    optional_prefix="transformer.",
+    ignored=r".*\.attn\.(masked_)?bias",  # the causal mask
+)
+
+
+class _Config(BaseModel):
+    vocab_size: PositiveInt = 50257
+    n_positions: PositiveInt = 1024
+    n_embd: PositiveInt = 768
+    n_layer: Count = 12
+    n_head: PositiveInt = 12
+    n_inner: PositiveInt | None = None
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    activation_function: str = "gelu_new"
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+
+def gpt2(config: dict[str, Any]) -> Architecture:
+    read = _Config.model_validate(config)
+    is_tanh_gelu = read.activation_function in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    refuse_if_used(
+        {
+            f"activation_function {read.activation_function!r}": not is_tanh_gelu,
+            "scale_attn_by_inverse_layer_idx": read.scale_attn_by_inverse_layer_idx,
+        }
+    )
+    return Architecture(
+        vocab_size=read.vocab_size,
+        hidden_size=read.n_embd,
+        layers=read.n_layer,
+        heads=read.n_head,
+        kv_heads=read.n_head,
+        head_dim=read.n_embd // read.n_head,
+        mlp_width=read.n_inner or 4 * read.n_embd,
+        norm_epsilon=read.layer_norm_epsilon,
+        context_length=read.n_positions,
+        rope=None,
+        tied_head=read.tie_word_embeddings,
+        qkv_bias=True,
+        output_bias=True,
+        mlp_bias=True,
+        layer_norm=True,
+        transposed=True,
+        attention_multiplier=None if read.scale_attn_weights else 1.0,
+        names=NAMES,
+    )
+
+
+FAMILIES = [Family("gpt2", "GPT2LMHeadModel", gpt2)]

@@ -1,0 +1,54 @@
+"""SGLang's launch flags that choose among things of which nibbleflow has one."""
+
+import logging
+from typing import NamedTuple
+
+from nibbleflow.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+class Flag(NamedTuple):
+    neutral: tuple[str, ...]  # values that ask for what happens anyway
+    instead: str | None = None  # what other values get; without it they are refused
+
+
+FLAGS = {
+    "--moe-runner-backend": Flag(("auto",), "its own grouped W4A16 kernel on Hopper, and torch on a CPU"),
+    "--fp4-gemm-backend": Flag(("auto",), "Humming and its own W4A16 kernels on Hopper, and torch on a CPU"),
+    "--attention-backend": Flag((), "FlashInfer and its own kernels on a GPU, and torch on a CPU"),
+    "--sampling-backend": Flag((), "its own sampler"),
+    "--dtype": Flag(("auto",), "bf16 activations on a GPU, and fp32 on a CPU"),
+    "--page-size": Flag(("16",), "pages of 16 tokens"),
+    "--cuda-graph-max-bs-prefill": Flag((), "its decoding graphs for up to 512 prompt tokens"),
+    "--log-level": Flag(("info",), "one level of logging"),
+    "--load-format": Flag(("auto", "safetensors")),
+    "--tokenizer-mode": Flag(("auto",)),
+    "--model-checksum": Flag(()),
+    **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size", "--nnodes"), Flag(("1",))),
+    **dict.fromkeys(("--pp-size", "--pipeline-parallel-size", "--ep", "--ep-size"), Flag(("1",))),
+}
+SWITCHES = {
+    "--enable-metrics": None,  # they are always on
+    "--skip-server-warmup": None,
+    "--trust-remote-code": "no code from a model's folder is ever run",
+    "--disable-prefill-cuda-graph": "short prompts still run under the decoding graphs",
+}
+
+
+def accept_or_refuse(arguments: list[str]) -> None:
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if argument in SWITCHES:
+            if note := SWITCHES[argument]:
+                log.warning("%s has no effect: %s.", argument, note)
+        elif not (flag := FLAGS.get(name)):
+            raise UsageError(f"{name} is not supported. `nibbleflow serve --help` lists what is.")
+        elif not (value := value if equals else next(remaining, "")) or value.startswith("--"):
+            raise UsageError(f"{name} needs a value.")
+        elif value not in flag.neutral and flag.instead:
+            log.warning("%s %s is not used: nibbleflow has %s.", name, value, flag.instead)
+        elif value not in flag.neutral:
+            only = f", except as {' or '.join(flag.neutral)}" if flag.neutral else ""
+            raise UsageError(f"{name} is not supported{only}.")

@@ -1,0 +1,44 @@
+"""What penalties, `logit_bias` and `min_new_tokens` do to a step's logits, as host arrays.
+
+They are worked out from each request's tokens at every step, so preemption and restarts leave no stale state.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nibbleflow.engine.requests import NO_PENALTIES, RequestTable
+from nibbleflow.kernels.upload import Ints, runs
+
+
+class Cells(NamedTuple):
+    rows: Ints  # among the draws
+    tokens: Ints
+    values: NDArray[np.float32]
+
+
+class Adjustments(NamedTuple):
+    penalized: Cells  # one for each generated token, which may still be named by its row in the last step
+    biased: Cells
+    banned: Cells
+
+
+def adjustments_for(table: RequestTable, slots: Ints) -> Adjustments | None:
+    if not len(rows := np.flatnonzero(table.adjusted[slots])):
+        return None
+    slots = slots[rows]
+    generated, penalties = table.length[slots] - table.prompt_length[slots], table.penalties[slots]
+    owner, place = runs(generated * (penalties != NO_PENALTIES).any(axis=1))
+    said = table.tokens[slots[owner], table.prompt_length[slots[owner]] + place]
+
+    orders = [table.requests[slot].order for slot in slots.tolist()]
+    biased = Cells(
+        np.repeat(rows, [len(order.biases) for order in orders]),
+        np.array([token for order in orders for token in order.biased_token_ids], np.int64),
+        np.array([bias for order in orders for bias in order.biases], np.float32),
+    )
+    stop_tokens = table.stop_tokens[slots]
+    early, column = np.nonzero((stop_tokens >= 0) & (generated < table.min_new_tokens[slots])[:, None])
+    banned = Cells(rows[early], stop_tokens[early, column], np.full(len(early), -np.inf, np.float32))
+    return Adjustments(Cells(rows[owner], said, penalties[owner]), biased, banned)

@@ -1,0 +1,68 @@
+"""The routes that say how the server is and what it serves."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from nibbleflow import __version__
+from nibbleflow.engine.server.generation import Generation
+from nibbleflow.engine.server.replies import json_reply
+from nibbleflow.engine.server.running import Generator
+from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
+
+SILENCE_SECONDS = 20
+
+
+def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> APIRouter:
+    """`arguments` are those of the launch, without the keys."""
+    router, link = APIRouter(), generator.link
+
+    @router.get("/health")
+    @router.get("/ready")
+    async def health() -> Response:
+        link.serving()
+        return Response()
+
+    @router.get("/health_generate")
+    async def health_generate() -> Response:
+        """Anyone's token shows that the engine works, so a busy one gets no request of its own."""
+        link.serving()
+        deadline, steps, probe = time.monotonic() + SILENCE_SECONDS, link.steps, list[Generation]()
+        try:
+            while link.steps == steps and not link.metrics.load.paused:
+                if link.is_idle and not probe:
+                    one_token = SamplingParams(max_new_tokens=1, temperature=0)
+                    probe, _ = await generator.admit(GenerateBody(input_ids=[0], sampling_params=one_token))
+                if time.monotonic() > deadline:
+                    raise HTTPException(503, f"The engine has made no token for {SILENCE_SECONDS} s.")
+                await asyncio.sleep(0.02)
+                link.serving()
+        finally:
+            link.abort(probe)
+        return Response()
+
+    @router.get("/get_model_info")
+    @router.get("/model_info")
+    async def model_info() -> Response:
+        return json_reply(link.serving())
+
+    @router.get("/get_server_info")
+    @router.get("/server_info")
+    async def server_info() -> Response:
+        info, load = link.serving(), link.metrics.load
+        state = {"last_gen_throughput": link.metrics.throughput, "load": load}
+        limits = {
+            "max_total_num_tokens": info["max_total_tokens"],
+            "max_req_input_len": info["context_length"],
+        }
+        return json_reply({**arguments, **info, **limits, "internal_states": [state], "version": __version__})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(link.metrics), media_type=CONTENT_TYPE_LATEST)  # type: ignore[arg-type]
+
+    return router

@@ -1,0 +1,95 @@
+"""The part of a model that one rank holds. Where sizes do not divide, it is padded with zeros."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.checkpoint.parameters import Parameter
+
+WIDTH_STEP = 32  # feed-forward widths are cut at multiples of this, which keeps NVFP4's blocks whole
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    size: int  # with padding
+
+    def times(self, factor: int, offset: int = 0) -> "Span":
+        return Span(offset + self.start * factor, offset + self.stop * factor, self.size * factor)
+
+
+Cut = tuple[Span, ...]  # laid end to end; none at all keeps everything
+
+
+def take(tensor: torch.Tensor, dim: int, cut: Cut, per: int = 1) -> torch.Tensor:
+    """`per` is how many rows or columns one element along `dim` stands for."""
+    if not cut:
+        return tensor
+    shape = list(tensor.shape)
+    shape[dim] = sum(span.size for span in cut) // per
+    out, place = tensor.new_zeros(shape), 0
+    for start, stop, size in cut:
+        length = (stop - start) // per
+        out.narrow(dim, place, length).copy_(tensor.narrow(dim, start // per, length))
+        place += size // per
+    return out
+
+
+def _portion(total: int, index: int, count: int, step: int = 1) -> Span:
+    size = total if count == 1 else -(-total // (count * step)) * step
+    return Span(min(index * size, total), min((index + 1) * size, total), size)
+
+
+class Share:
+    def __init__(self, whole: Architecture, rank: int = 0, ranks: int = 1) -> None:
+        self.whole, self.is_cut = whole, ranks > 1
+        # With more ranks than KV heads, several hold the same one and divide its query heads.
+        copies, group = max(1, ranks // whole.kv_heads), whole.heads // whole.kv_heads
+        self._keys = _portion(whole.kv_heads, rank // copies, ranks // copies)
+        self._queries = self._keys.times(group)
+        if copies > 1:
+            own = _portion(group, rank % copies, copies).times(1, self._queries.start)
+            self._queries = own if self._keys.stop > self._keys.start else Span(0, 0, own.size)
+        self.vocabulary = _portion(whole.vocab_size, rank, ranks)
+        self._width = _portion(whole.mlp_width, rank, ranks, WIDTH_STEP)
+        self._expert_width = _portion(whole.experts.width if whole.experts else 0, rank, ranks, WIDTH_STEP)
+        self.model = replace(
+            whole,
+            vocab_size=self.vocabulary.size,
+            heads=self._queries.size,
+            kv_heads=self._keys.size,
+            mlp_width=self._width.size,
+            experts=whole.experts and replace(whole.experts, width=self._expert_width.size),
+        )
+
+    @property
+    def vocabulary_cut(self) -> Cut:
+        return (self.vocabulary,) if self.is_cut else ()
+
+    def cuts(self, parameter: Parameter, part: int) -> tuple[Cut, Cut]:
+        """Of a stored part's rows, and of its columns."""
+        if not self.is_cut:
+            return (), ()
+        model, width = self.whole, self._expert_width if parameter.experts else self._width
+        dim = model.head_dim
+        match parameter.name.rpartition(".")[2]:
+            case "embedding" | "head":
+                return self.vocabulary_cut, ()
+            case "qkv" | "qkv_bias" if len(parameter.parts) == 1:
+                keys, values = model.heads * dim, (model.heads + model.kv_heads) * dim
+                return (
+                    self._queries.times(dim),
+                    self._keys.times(dim, keys),
+                    self._keys.times(dim, values),
+                ), ()
+            case "qkv" | "qkv_bias":
+                return ((self._keys if part else self._queries).times(dim),), ()
+            case "output":
+                return (), (self._queries.times(dim),)
+            case "gate_up" | "gate_up_bias":
+                return (width,), ()
+            case "down":
+                return (), (width,)
+        return (), ()

@@ -1,0 +1,57 @@
+"""The 4-bit formats, written from their definitions."""
+
+import torch
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in a word, from its lowest nibble up
+
+
+def decode_nvfp4(codes, block_scales, global_scale):
+    """From the format's definition, sharing nothing with the product."""
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
+    exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
+    magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
+    return (
+        magnitude * (1 - 2 * (nibbles >> 3)) * block_scales.float().repeat_interleave(16, -1) * global_scale
+    )
+
+
+def encode_awq(weight, group):
+    """Rounds to nearest; a real quantizer's search for scales changes nothing in the format."""
+
+    def packed(values):
+        return (values.long().unflatten(1, (-1, 8))[:, :, AWQ_ORDER] << torch.arange(0, 32, 4)).sum(2).int()
+
+    groups = weight.float().T.unflatten(0, (-1, group))
+    scales = ((groups.amax(1) - groups.amin(1)) / 15).half()
+    zeros = (-groups.amin(1) / scales).round().clamp(0, 15)
+    codes = (groups / scales[:, None] + zeros[:, None]).round().clamp(0, 15).flatten(0, 1)
+    return {"qweight": packed(codes), "qzeros": packed(zeros), "scales": scales.contiguous()}
+
+
+def decode_awq(qweight, qzeros, scales):
+    def unpacked(words):
+        out = torch.empty(len(words), 8 * words.shape[1])
+        for place, output in enumerate(AWQ_ORDER):
+            out[:, output::8] = words >> 4 * place & 15
+        return out
+
+    group = torch.arange(len(qweight)) // (len(qweight) // len(scales))
+    return ((unpacked(qweight) - unpacked(qzeros)[group]) * scales[group].float()).T
+
+
+def pop_quantized(tensors):
+    """Takes out each quantized module's tensors, and gives its name and weights."""
+    for module, _, suffix in [name.rpartition(".") for name in tensors]:
+
+        def pop(*suffixes, module=module):
+            return [tensors.pop(f"{module}.{suffix}", None) for suffix in suffixes]
+
+        if suffix == "qweight":
+            yield module, decode_awq(*pop("qweight", "qzeros", "scales"))
+        elif suffix == "weight_scale_2":
+            yield module, decode_nvfp4(*pop("weight", "weight_scale", "weight_scale_2", "input_scale")[:3])
+        elif suffix == "weight_packed":
+            codes, scales, divisor, _ = pop(
+                suffix, "weight_scale", "weight_global_scale", "input_global_scale"
+            )
+            yield module, decode_nvfp4(codes, scales, 1) / divisor
