@@ -16,7 +16,7 @@ from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
-SECTIONS = ("kernels", "serving", "reload", "breakdown", "quantizer", "versus")
+SECTIONS = ("kernels", "serving", "reload", "modes", "breakdown", "quantizer", "versus")
 
 
 def main() -> None:
@@ -26,6 +26,7 @@ def main() -> None:
         "--checkpoints", type=Path, help="keeps the synthetic checkpoints A and B between runs"
     )
     parser.add_argument("--layers", type=int, default=48, help="of the synthetic checkpoints")
+    parser.add_argument("--deterministic", action="store_true", help="for the breakdown")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dataset", default="gsm8k")
     parser.add_argument("--shots")
@@ -60,6 +61,12 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
         run(locate(arguments.model).path, exam, device, arguments.batch_size)
     elif section == "reload":
         run(checkpoint(0), checkpoint(1))
+    elif section == "modes":
+        if not (awq := arguments.checkpoints / "AWQ").exists():
+            synthetic.write_checkpoint(awq, 0, arguments.layers, quantization_config=synthetic.AWQ)
+        run(checkpoint(0), awq)
+    elif section == "breakdown":
+        run(checkpoint(0), arguments.deterministic)
     else:
         run(checkpoint(0))
 

@@ -20,6 +20,8 @@ KINDS = {
     "skinny": "Products with few rows",
     "humming": "Products by Humming",
     "widen": "Widening weights for cuBLAS",
+    "in_order": "Attention in a fixed order",
+    "^_multiply": "Triton products: head and routers",
     "attend_|_merge": "Attention: decoding",
     "flashinfer": "Attention: prompts (FlashInfer)",
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: widened weights, head and routers",
@@ -32,11 +34,12 @@ KINDS = {
 }
 
 
-def run(checkpoint: Path) -> None:
-    engine = Engine(checkpoint, EngineOptions(device="cuda"), lambda _: None)
+def run(checkpoint: Path, deterministic: bool) -> None:
+    engine = Engine(checkpoint, EngineOptions(device="cuda", deterministic=deterministic), lambda _: None)
     single = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
     loads = [_measure(engine, load) for load in (synthetic.questions(synthetic.REQUESTS), single)]
     rows = [(kind, *(load[kind] * 1e3 for load in loads)) for kind in (*KINDS.values(), "GPU idle", "Total")]
+    rows = [row for row in rows if any(row[1:])]
     print_table("Where the time goes, in ms", ["Work", "The batch", "One request"], rows)
 
 

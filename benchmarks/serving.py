@@ -35,25 +35,35 @@ def _rows(checkpoint: Path) -> Iterator[tuple[str, object]]:
             f"{info['weight_bytes'] / open_checkpoint(checkpoint).size:.4f}",
         )
 
-        def seconds(load: list[synthetic.Question]) -> float:
-            engine.client.flush_cache()
-            return asyncio.run(_ask_all(engine.url, load))
-
         def host_gigabytes() -> float:
             front = psutil.Process(engine.pid)
             return sum(process.memory_info().rss for process in [front, *front.children()]) / 1e9
 
-        load = synthetic.questions(synthetic.REQUESTS)
-        batch = statistics.median(seconds(load) for _ in range(TRIALS))
-        yield f"Output tokens/s, {len(load):,} requests at once", sum(q.new_tokens for q in load) / batch
-        single = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
-        yield "Tokens/s, one request", 256 / statistics.median(seconds(single) for _ in range(TRIALS))
+        batch, single = rates(engine)
+        yield f"Output tokens/s, {synthetic.REQUESTS:,} requests at once", batch
+        yield "Tokens/s, one request", single
         before = host_gigabytes()
         yield (
             "Time for ten times the requests, over the time for one batch",
-            seconds(synthetic.questions(10 * len(load))) / batch,
+            _seconds(engine, synthetic.questions(10 * synthetic.REQUESTS))
+            / _seconds(engine, synthetic.questions(synthetic.REQUESTS)),
         )
         yield "Host memory in GB, before and after those", f"{before:.2f}, {host_gigabytes():.2f}"
+
+
+def rates(engine: EngineProcess) -> list[float]:
+    """Output tokens/s of the batch, and of one request."""
+    single = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
+    return [
+        sum(question.new_tokens for question in load)
+        / statistics.median(_seconds(engine, load) for _ in range(TRIALS))
+        for load in (synthetic.questions(synthetic.REQUESTS), single)
+    ]
+
+
+def _seconds(engine: EngineProcess, load: list[synthetic.Question]) -> float:
+    engine.client.flush_cache()
+    return asyncio.run(_ask_all(engine.url, load))
 
 
 def request_body(question: synthetic.Question) -> bytes:

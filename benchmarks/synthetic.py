@@ -36,6 +36,8 @@ CONFIG: dict[str, Any] = {
     "max_position_embeddings": 40_960,
     "rope_theta": 1e6,
 }
+NVFP4, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"})
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 PREFIX_TOKENS, REQUESTS = 1486, 1209
 NOISE_BYTES, BATCH = 32 << 20, 128
 
@@ -57,14 +59,13 @@ def questions(count: int) -> list[Question]:
     return [Question(prefix + token_ids(rng, round(asked)), min(round(said), 400)) for asked, said in lengths]
 
 
-def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: int) -> Path:
+def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: Any) -> Path:
     """Embeddings outweigh the layers' outputs, so tokens spread evenly over experts: the costliest case."""
     folder.mkdir(parents=True)
-    config = CONFIG | {"num_hidden_layers": layers} | changes
+    config = CONFIG | {"num_hidden_layers": layers}
     if packed:
-        config["quantization_config"], _ = declare(
-            Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"}
-        )
+        config["quantization_config"] = NVFP4
+    config |= changes
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -89,6 +90,7 @@ class _Values:
             "U8": torch.randint(256, (NOISE_BYTES,), dtype=torch.uint8).numpy(),
             "F8_E4M3": torch.randint(112, 127, (NOISE_BYTES,), dtype=torch.uint8).numpy(),
         }
+        self._pools["I32"] = self._pools["U8"].view("<i4")
         self._scale = torch.tensor([5e-6]).numpy()
 
     def of(self, name: str, need: Need) -> NDArray[Any]:
@@ -98,5 +100,5 @@ class _Values:
         if not need.shape:
             return self._scale
         tensor = torch.ones(need.shape) if "norm" in name else torch.randn(need.shape, device=self._device)
-        tensor *= 1 if "norm" in name or "embed" in name else 0.03
+        tensor *= 1 if "norm" in name or "embed" in name else 0.001 if name.endswith("scales") else 0.03
         return as_bytes(tensor.bfloat16().cpu())

@@ -29,7 +29,12 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
-pytest_plugins = ["tests.support.models", "tests.support.hub", "tests.support.services"]
+pytest_plugins = [
+    "tests.support.models",
+    "tests.support.hub",
+    "tests.support.services",
+    "tests.support.engine",
+]
 
 
 def pytest_collection_modifyitems(items):

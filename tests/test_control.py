@@ -15,6 +15,7 @@ from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.messages import Abort, Finished, Generate
 from nibbleflow.engine.server.generation import Generation, Presentation
 from nibbleflow.engine.server.link import Link
+from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.schema import SamplingParams
 from nibbleflow.engine.server.text import Detokenizer
 from tests.support.driver import Driver
@@ -111,8 +112,9 @@ def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_vers
         tokenizer, shown = load_tokenizer(tiny()), Presentation("r", SamplingParams(stop=["!"]), False)
         generation = Generation(Generate(0, [5], 9), shown, Detokenizer(tokenizer))
         assert [generation.add_token(token) for token in tokenizer.encode("a!").ids] == [False, True]
-        generation.restart("old")
-        generation.done.set_result(Finished(0, "abort", 0, "new"))
+        generation.begin(0, "old")
+        assert not generation.restart()
+        generation.end(Finished(0, "abort", 0, "new"))
         return generation.reply()
 
     reply = asyncio.run(race())
@@ -148,8 +150,8 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
                 SimpleNamespace(rid=rid, order=Generate(i, [5], 9)) for i, rid in enumerate(["other", "late"])
             ], True
 
-        link, sent = Link(), []
-        link.info, link.send = {}, sent.extend
+        link, sent = Link(ServerOptions()), []
+        link.info, link.send = {"max_running_requests": 2}, sent.extend
         await link.admit(intake())
         return sent
 

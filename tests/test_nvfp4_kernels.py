@@ -41,6 +41,17 @@ def test_dense(rows, columns):
         assert_close_and_repeatable(lambda x=inputs: matrix.multiply(x), inputs.float() @ weight[0].T)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
+def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(rows, columns):
+    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
+
+    ordinary, _ = matrix_of(Nvfp4Shape(0, rows, columns))
+    matrix = Nvfp4Matrix(ordinary.shape, ordinary.tensors, fixed_order=True)
+    whole = matrix.multiply(inputs := torch.randn(5000, columns, device="cuda").bfloat16())
+    for tokens in (1, 9, 33, 100, 257, 640, 1209):
+        assert torch.equal(matrix.multiply(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
+
+
 @pytest.mark.parametrize(
     ("experts", "k", "rows", "columns"),
     [(128, 8, 1536, 2048), (128, 8, 2048, 768), (5, 3, 576, 960), (60, 4, 1152, 208), (300, 1, 136, 16)],

@@ -5,19 +5,13 @@ import pytest
 import transformers
 
 from nibbleflow.checkpoint.chat import Chat, read_chat
-from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.server.template import render_chat
 from nibbleflow.errors import UsageError
+from tests.support.engine import ONE_SERVER
 from tests.support.models import copy_of, editing_json
 
+pytestmark = ONE_SERVER
 TURNS = [{"role": "user", "content": "Hi <b> é"}, {"role": "assistant", "content": "Well, "}]
-
-
-@pytest.fixture(scope="module")
-def engine(tiny):
-    with EngineProcess(tiny("qwen2"), "cpu") as process:
-        process.wait_until_ready()
-        yield process
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +42,44 @@ def test_completions_are_generate(engine, client):
     assert reply.choices[0].logprobs.token_logprobs[1:] == pytest.approx(
         [row[0] for row in scored[1:]], abs=1e-4
     )
+
+
+def test_a_streamed_completion_adds_up_to_the_plain_one(client):
+    ask = {"model": "", "prompt": "Hi", "n": 2, "seed": 3, "echo": True, "logprobs": 1, "max_tokens": 60}
+    whole = client.completions.create(**ask, frequency_penalty=0.5)
+    *chunks, last = client.completions.create(
+        **ask, frequency_penalty=0.5, stream=True, stream_options={"include_usage": True}
+    )
+    assert (last.choices, last.usage) == ([], whole.usage)
+    for choice in whole.choices:
+        pieces = [piece for chunk in chunks for piece in chunk.choices if piece.index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [
+            choice.finish_reason
+        ]
+        for field in ("tokens", "text_offset"):
+            assert [x for piece in pieces for x in getattr(piece.logprobs, field)] == getattr(
+                choice.logprobs, field
+            )
+
+
+def test_the_client_puts_a_streamed_chat_together(client):
+    ask = {
+        "model": "",
+        "messages": TURNS[:1],
+        "seed": 3,
+        "max_tokens": 60,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    (whole,) = client.chat.completions.create(**ask).choices
+    with client.chat.completions.stream(**ask) as stream:
+        (joined,) = stream.until_done().current_completion_snapshot.choices
+    assert (joined.message.role, joined.message.content) == ("assistant", whole.message.content)
+    assert joined.finish_reason == whole.finish_reason
+    assert [entry.token for entry in joined.logprobs.content][-9:] == [
+        entry.token for entry in whole.logprobs.content
+    ][-9:]
 
 
 def test_a_reload_brings_its_chat_template_and_sampling_defaults(engine, client, tiny, tmp_path):

@@ -153,6 +153,29 @@ def test_samples_follow_the_distribution(tiny, reference, rule, device):
     assert stats.chisquare(inside.double(), expected).pvalue > 0.001
 
 
+@pytest.mark.parametrize("penalties", [(0.7, 0.0, 1.0), (0.0, -1.5, 1.0), (-0.1, 0.3, 1.8)])
+def test_penalties_follow_their_definition_through_preemption(tiny, reference, penalties, device):
+    driver, (frequency, presence, repetition) = (
+        Driver(tiny("qwen3"), device, True, max_total_tokens=128),
+        penalties,
+    )
+    prompts = [random_tokens(10, seed) for seed in range(3)]
+    plain = driver.submit(prompts[0], 40, logprobs=True)
+    for prompt, output in zip(
+        prompts, driver.generate(prompts, 40, penalties=penalties, logprobs=True), strict=True
+    ):
+        logits = reference(torch.tensor([prompt + output.tokens])).logits[0, 9:-1]
+        said = torch.nn.functional.one_hot(torch.tensor(output.tokens), 260)
+        uses = said.cumsum(0) - said
+        logits = logits - frequency * uses - presence * (uses > 0)
+        logits = (logits * repetition ** -logits.sign()).where(uses > 0, logits)
+        expected, tolerance = logits.log_softmax(1), 1e-4 if device == "cpu" else 0.08
+        assert output.logprobs == pytest.approx(expected[said > 0].tolist(), abs=tolerance)
+        assert output.logprobs == pytest.approx(expected.amax(1).tolist(), abs=tolerance)
+    assert_greedy(reference, prompts[0], driver.result(plain), tolerance)
+    assert driver.engine.scheduler.preemptions
+
+
 def test_a_seed_gives_the_same_sample_alone_and_in_a_batch(tiny):
     driver, prompt = Driver(tiny("qwen3")), random_tokens(9)
     (alone,) = driver.generate([prompt], 20, temperature=1.0, seed=7)

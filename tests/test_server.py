@@ -17,29 +17,18 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import NibbleflowError
-from tests.support.models import copy_of, editing_json, editing_tensors, reference_logprobs, reference_model
+from tests.support.engine import GREEDY, ONE_SERVER, generate
+from tests.support.models import (
+    END,
+    copy_of,
+    editing_json,
+    editing_tensors,
+    reference_logprobs,
+    reference_model,
+)
 from tests.support.services import answers, cli, eventually, free_port, gone, running
 
-GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def engine(tiny):
-    with EngineProcess(tiny("qwen2"), "cpu") as process:
-        process.wait_until_ready()
-        yield process
-
-
-@pytest.fixture(scope="module")
-def http(engine):
-    with httpx.Client(base_url=engine.url, timeout=60, trust_env=False) as client:
-        yield client
-
-
-def generate(http, sampling=None, **body):
-    reply = http.post("/generate", json={"sampling_params": GREEDY | (sampling or {})} | body)
-    assert reply.status_code == 200, reply.text
-    return reply.json()
+pytestmark = ONE_SERVER
 
 
 def test_model_info_states_the_path_taken(http, tiny):
@@ -158,6 +147,22 @@ def test_log_probabilities(http, tiny):
             assert logprob == pytest.approx(float(row[token]), abs=1e-4)
 
 
+def test_log_probabilities_before_temperature(http, tiny):
+    sampling, prompt = {"temperature": 0.3, "max_new_tokens": 1}, [5, 6, 7]
+    reply = generate(http, sampling, input_ids=prompt, return_logprob=True, return_original_logprob=True)
+    ((logprob, token, _),) = reply["meta_info"]["output_token_logprobs"]
+    assert logprob == pytest.approx(
+        float(reference_logprobs(reference_model(tiny("qwen2")), prompt)[-1, token]), abs=1e-4
+    )
+
+
+def test_logit_bias_and_min_new_tokens(http):
+    sampling = {"logit_bias": {str(END): 100}, "ignore_eos": False, "repetition_penalty": 1.1}
+    for least in (0, 5):
+        tokens = generate(http, sampling | {"min_new_tokens": least}, text="a")["output_ids"]
+        assert tokens.index(END) == least == len(tokens) - 1
+
+
 def test_what_sglang_clients_send_at_neutral_values_is_accepted(http):
     sampling = {
         "min_new_tokens": 0,
@@ -200,6 +205,8 @@ def test_what_sglang_clients_send_at_neutral_values_is_accepted(http):
         ({"text": ["a", "b"], "sampling_params": [{}]}, "1 entries for 2 prompts"),
         ({"text": ["a"] * 5, "sampling_params": {"n": 8000}}, "at most 8192"),
         ({"text": "a", "lora_path": "adapter"}, "lora_path is not supported"),
+        ({"text": "a", "sampling_params": {"min_new_tokens": 129}}, "min_new_tokens is 129"),
+        ({"text": "a", "sampling_params": {"logit_bias": {"260": 1}}}, "logit_bias has a token outside"),
         ([1], "body"),
     ],
 )

@@ -55,13 +55,13 @@ def inventory_faults(
         if (tensor := stored.get(name)) is None:
             faults += [] if partial else [Fault(name, "missing")]
         elif tensor.dtype not in need.dtypes:
-            problem = _contradiction(description, name, tensor.dtype)
+            problem = _contradiction(description, needed, name, tensor.dtype)
             faults.append(Fault(name, problem or f"type {tensor.dtype}, expected {' or '.join(need.dtypes)}"))
         elif tensor.shape != need.shape and {tensor.shape, need.shape} != SCALARS:
             faults.append(Fault(name, f"shape {list(tensor.shape)}, expected {list(need.shape)}"))
     stranger = f"not a tensor of {description.format} {model.name}"
     for name in sorted(name for name in stored.keys() - needed.keys() if not ignored.fullmatch(name)):
-        faults.append(Fault(name, _contradiction(description, name, stored[name].dtype) or stranger))
+        faults.append(Fault(name, _contradiction(description, needed, name, stored[name].dtype) or stranger))
     return faults + gaps
 
 
@@ -92,13 +92,13 @@ def _partial_gaps(description: Description, used: list[str]) -> list[Fault]:
     ]
 
 
-def _contradiction(description: Description, name: str, dtype: str) -> str | None:
+def _contradiction(description: Description, needed: Mapping[str, Need], name: str, dtype: str) -> str | None:
     module, _, suffix = name.rpartition(".")
     if module in description.packed_modules:
         if suffix == "weight" and dtype in FLOATS:
             declared = f"declares {description.format} and does not exclude it"
             return f"stored as {dtype}, but the configuration {declared}"
-    elif CODES.get(suffix) == dtype:
+    elif CODES.get(suffix) == dtype and f"{module}.weight" in needed:
         cause = "excludes it from quantization" if description.quantization else "declares no quantization"
         return f"stored packed, but the configuration {cause}"
     return None

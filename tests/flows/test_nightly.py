@@ -25,6 +25,7 @@ def engine(monkeypatch):
 
     def serve(self, folder, why_cold=""):
         state["version"], self.folder = manifest_for(folder).weight_version, folder
+        state["deterministic"] = "--enable-deterministic-inference" in self._always
         return Handover(cold_start_reason=why_cold)
 
     def respond(path, body, headers):
@@ -66,7 +67,8 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     }
     assert release("owner/m", "m", **lax, **exam).result.version == first
     assert "below the release's" in night(250).reason
-    assert [night(knows).outcome for knows in (300, 286)] == ["ok", "ok"]
+    assert night(300).outcome == (drifted := night(286)).outcome == "ok"
+    assert "14 of 400 answers differ" in drifted.reason and engine["deterministic"]
     assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together
     assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
 

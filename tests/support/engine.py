@@ -1,0 +1,53 @@
+"""One real server for the tests of the HTTP contract. A test that changes its state must change it back."""
+
+import json
+
+import httpx
+import pytest
+
+from nibbleflow.engine.launch import EngineProcess
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+ONE_SERVER = pytest.mark.xdist_group("engine")
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    with EngineProcess(tiny("qwen2"), "cpu") as process:
+        process.wait_until_ready()
+        yield process
+
+
+@pytest.fixture(scope="session")
+def http(engine):
+    with httpx.Client(base_url=engine.url, timeout=60, trust_env=False) as client:
+        yield client
+
+
+def generate(http, sampling=None, **body):
+    reply = http.post("/generate", json={"sampling_params": GREEDY | (sampling or {})} | body)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def events(reply):
+    """Of a stream that must end properly."""
+    assert reply.status_code == 200 and reply.headers["content-type"].startswith("text/event-stream")
+    *found, end, nothing = reply.text.split("\n\n")
+    assert (end, nothing) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in found]
+
+
+def stream(http, sampling=None, **body):
+    return events(
+        http.post("/generate", json={"sampling_params": GREEDY | (sampling or {}), "stream": True} | body)
+    )
+
+
+def metrics(http):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    return {
+        sample.name.removeprefix("sglang:"): sample.value for family in families for sample in family.samples
+    }
