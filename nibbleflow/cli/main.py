@@ -35,10 +35,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name, command in COMMANDS.items():
-    open_ended = name == "serve"  # it reads the rest of SGLang's flags itself
-    app.command(
-        name, context_settings=dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), open_ended)
-    )(command)
+    app.command(name, cls=serving.ServeCommand if name == "serve" else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
+from typer.core import TyperCommand
 
 from nibbleflow.checkpoint.formats import QUANTIZATIONS
 from nibbleflow.cli import groups, options
@@ -33,32 +34,38 @@ class CacheTypeName(StrEnum):
     fp8_e5m2 = "fp8_e5m2"
 
 
-def _engine(text: str, *flags: str, **more: Any) -> Any:
-    return Option(*flags, help=text, rich_help_panel="Engine", **more)
+class ServeCommand(TyperCommand):
+    """Hands on the flags that it does not know. Its help is plain, since panels would cut the long names."""
+
+    allow_extra_args = ignore_unknown_options = True
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = None
+        super().format_help(ctx, formatter)
+
+
+def _option(text: str, *flags: str, **more: Any) -> Any:
+    return Option(*flags, help=text, **more)
 
 
 def _limit(text: str, default: str, *flags: str) -> Any:
-    return _engine(text, *flags, min=1, show_default=default)
-
-
-def _http(text: str, *flags: str, **more: Any) -> Any:
-    return Option(*flags, help=text, rich_help_panel="Server", **more)
+    return _option(text, *flags, min=1, show_default=default)
 
 
 def _engine_options(
     deterministic: Annotated[
         bool,
-        _engine("Make a request's output independent of all others.", "--enable-deterministic-inference"),
+        _option("Make a request's output independent of all others.", "--enable-deterministic-inference"),
     ] = False,
-    kv_cache_dtype: Annotated[CacheTypeName, _engine("auto is bf16; fp32 on a CPU.")] = CacheTypeName.auto,
+    kv_cache_dtype: Annotated[CacheTypeName, _option("auto is bf16; fp32 on a CPU.")] = CacheTypeName.auto,
     model_overrides: Annotated[
-        str, _engine("Entries that replace config.json's.", "--json-model-override-args")
+        str, _option("Entries that replace config.json's.", "--json-model-override-args")
     ] = "{}",
     context_length: Annotated[int | None, _limit("Most tokens in a request.", "the model's")] = None,
     max_running_requests: Annotated[int | None, _limit("The largest batch.", "2048; 256 on a CPU")] = None,
     max_total_tokens: Annotated[int | None, _limit("The KV cache's size.", "by free memory")] = None,
     chunked_prefill_size: Annotated[
-        int | None, _engine("Prompt tokens in a step.", min=-1, show_default="8192; 1024 on a CPU")
+        int | None, _option("Prompt tokens in a step.", min=-1, show_default="8192; 1024 on a CPU")
     ] = None,
     cuda_graph_max_bs: Annotated[
         int | None,
@@ -70,44 +77,46 @@ def _engine_options(
         ),
     ] = None,
     mem_fraction_static: Annotated[
-        float, _engine("GPU memory for weights, staging and KV.", min=0.01, max=1)
+        float, _option("GPU memory for weights, staging and KV.", min=0.01, max=1)
     ] = 0.85,
-    staging: Annotated[StagingName, _engine("Where a reload is prepared on a GPU host.")] = StagingName.auto,
+    staging: Annotated[StagingName, _option("Where a reload is prepared on a GPU host.")] = StagingName.auto,
     disable_cuda_graph: Annotated[
         bool,
-        _engine("Launch every kernel from Python.", "--disable-cuda-graph", "--disable-decode-cuda-graph"),
+        _option("Launch every kernel from Python.", "--disable-cuda-graph", "--disable-decode-cuda-graph"),
     ] = False,
-    disable_radix_cache: Annotated[bool, _engine("Share no prefixes.", "--disable-radix-cache")] = False,
+    disable_radix_cache: Annotated[bool, _option("Share no prefixes.", "--disable-radix-cache")] = False,
 ) -> None: ...
 
 
 def _server_options(
-    host: Annotated[str, _http("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _http("0 takes any free port.", min=0, max=65535)] = 30000,
+    host: Annotated[str, _option("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("0 takes any free port.", min=0, max=65535)] = 30000,
     served_model_name: Annotated[
-        str | None, _http("For /v1/models.", show_default="the model's path")
+        str | None, _option("For /v1/models.", show_default="the model's path")
     ] = None,
-    weight_version: Annotated[str | None, _http("A name for the weights.", show_default="their hash")] = None,
+    weight_version: Annotated[
+        str | None, _option("A name for the weights.", show_default="their hash")
+    ] = None,
     api_key: Annotated[
-        str | None, _http("Guards all routes but health and metrics.", envvar="NIBBLEFLOW_SERVER_API_KEY")
+        str | None, _option("Guards all routes but health and metrics.", envvar="NIBBLEFLOW_SERVER_API_KEY")
     ] = None,
     admin_api_key: Annotated[
         str | None,
-        _http("Guards the control routes; needed off loopback.", envvar="NIBBLEFLOW_ADMIN_API_KEY"),
+        _option("Guards the control routes; needed off loopback.", envvar="NIBBLEFLOW_ADMIN_API_KEY"),
     ] = None,
-    max_queued_requests: Annotated[int, _http("Any more get a 503.", min=0)] = MAX_QUEUED_REQUESTS,
-    max_body_bytes: Annotated[int, _http("A larger body gets a 413.", min=1, max=1 << 40)] = MAX_BODY_BYTES,
-    random_seed: Annotated[int | None, _http("For requests without a seed.", min=0, max=2**63 - 1)] = None,
+    max_queued_requests: Annotated[int, _option("Any more get a 503.", min=0)] = MAX_QUEUED_REQUESTS,
+    max_body_bytes: Annotated[int, _option("A larger body gets a 413.", min=1, max=1 << 40)] = MAX_BODY_BYTES,
+    random_seed: Annotated[int | None, _option("For requests without a seed.", min=0, max=2**63 - 1)] = None,
     return_original_logprob: Annotated[
         bool,
-        _http(
+        _option(
             "Take log-probabilities before temperature.",
             "--return-original-logprob",
             envvar="SGLANG_RETURN_ORIGINAL_LOGPROB",
         ),
     ] = False,
     incremental_streaming_output: Annotated[
-        bool, _http("Stream only what is new from /generate.", "--incremental-streaming-output")
+        bool, _option("Stream only what is new from /generate.", "--incremental-streaming-output")
     ] = False,
     inherited_socket: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None: ...

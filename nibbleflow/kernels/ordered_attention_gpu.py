@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 
 
 BLOCK_TOKENS = 64
-TILE_SCHEDULE, TAIL_SCHEDULE = Schedule(64, 4, 3), Schedule(16, 4, 3)
+TILE_SCHEDULE, TAIL_SCHEDULE = Schedule(64, 4, 5), Schedule(16, 2, 3)
 SPARE_PROGRAMS = 16  # for tiles that are not full; any beyond these wait for a program to come round
 
 

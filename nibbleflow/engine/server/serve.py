@@ -39,7 +39,7 @@ from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)
 BACKLOG = 16384
-PRIVATE = ("api_key", "admin_api_key", "inherited_socket")
+PRIVATE = ("api_key", "admin_api_key", "inherited_socket", "share_gpu")
 
 
 def serve(
