@@ -11,10 +11,11 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from nibbleflow.cli.sglang_flags import accept_or_refuse
 from nibbleflow.engine.launch import EngineProcess
-from nibbleflow.engine.server.schema import NEUTRAL_SAMPLING
+from nibbleflow.engine.server.schema import NEUTRAL_SAMPLING, GenerateBody
 from nibbleflow.errors import UsageError
 from tests.support.engine import GREEDY, ONE_SERVER, generate, metrics, stream
 from tests.support.services import cli, eventually
@@ -197,6 +198,22 @@ def test_bodies_that_are_not_json(http, content):
         assert (
             http.post(route, content=content, headers={"Content-Type": "application/json"}).status_code == 400
         )
+
+
+def test_a_long_list_of_bad_values_is_described_once():
+    many = [1.5] * 50_000
+    sampling = [
+        {"logit_bias": dict.fromkeys(map(str, range(50_000)))},
+        dict.fromkeys(map(str, range(50_000)), 1),
+        {"stop": many},
+    ]
+    for body in [
+        *({name: many} for name in GenerateBody.model_fields),
+        *({"sampling_params": s} for s in sampling),
+    ]:
+        with pytest.raises(ValidationError) as caught:
+            GenerateBody(**body)
+        assert caught.value.error_count() < 40
 
 
 def test_two_thousand_connections_at_once_leave_nothing_behind(http, engine):

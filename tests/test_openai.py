@@ -45,13 +45,14 @@ def test_completions_are_generate(engine, client):
 
 
 def test_a_streamed_completion_adds_up_to_the_plain_one(client):
-    ask = {"model": "", "prompt": "Hi", "n": 2, "seed": 3, "echo": True, "logprobs": 1, "max_tokens": 60}
+    ask = {"model": "", "prompt": "<end>Hi", "n": 2, "seed": 3, "echo": True, "logprobs": 1, "max_tokens": 60}
     whole = client.completions.create(**ask, frequency_penalty=0.5)
     *chunks, last = client.completions.create(
         **ask, frequency_penalty=0.5, stream=True, stream_options={"include_usage": True}
     )
     assert (last.choices, last.usage) == ([], whole.usage)
     for choice in whole.choices:
+        assert choice.text.startswith("Hi") and choice.logprobs.text_offset[:3] == [0, 0, 1]
         pieces = [piece for chunk in chunks for piece in chunk.choices if piece.index == choice.index]
         assert "".join(piece.text for piece in pieces) == choice.text
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [

@@ -103,6 +103,7 @@ def test_text_and_stops_survive_byte_fallback(before):
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     detokenizer, ids = Detokenizer(tokenizer), lambda text: tokenizer.encode(text).ids
     assert detokenizer.continuation(ids(before), ids("\n鸟a"), True) == "\n鸟a"
+    assert detokenizer.continuation(ids("a"), ids(before + "猫")[:-1], True).rstrip("\ufffd") == before
     for stop in ("\n", "鸟", "\n\n"):
         assert (
             detokenizer.stop_finder((stop,)).completed_by_last(
@@ -161,6 +162,10 @@ def test_logit_bias_and_min_new_tokens(http):
     for least in (0, 5):
         tokens = generate(http, sampling | {"min_new_tokens": least}, text="a")["output_ids"]
         assert tokens.index(END) == least == len(tokens) - 1
+    banned = generate(
+        http, sampling | {"min_new_tokens": 1}, text="a", return_logprob=True, token_ids_logprob=[END]
+    )
+    assert banned["meta_info"]["output_token_ids_logprobs"][0][0][0] < -1e9
 
 
 def test_what_sglang_clients_send_at_neutral_values_is_accepted(http):
@@ -207,6 +212,8 @@ def test_what_sglang_clients_send_at_neutral_values_is_accepted(http):
         ({"text": "a", "lora_path": "adapter"}, "lora_path is not supported"),
         ({"text": "a", "sampling_params": {"min_new_tokens": 129}}, "min_new_tokens is 129"),
         ({"text": "a", "sampling_params": {"logit_bias": {"260": 1}}}, "logit_bias has a token outside"),
+        ({"text": ["a", "b"], "top_logprobs_num": [1, 999]}, "top_logprobs_num.1: Input should be less"),
+        ({"text": ["a"] * 8193}, "at most 8192"),
         ([1], "body"),
     ],
 )
@@ -261,14 +268,19 @@ def test_the_server_ends_when_its_worker_dies(tiny, tmp_path):
         "--device",
         "cpu",
     ]
-    with running(command, tmp_path / "log", NIBBLEFLOW_ADMIN_API_KEY="sesame") as server:
+    with running(
+        [*command, "--health-timeout=1"], tmp_path / "log", NIBBLEFLOW_ADMIN_API_KEY="sesame"
+    ) as server:
         eventually(lambda: answers(f"http://127.0.0.1:{port}/health"))
         statuses = [
             httpx.post(f"http://127.0.0.1:{port}/flush_cache", headers=h).status_code for h in ({}, key)
         ]
         assert statuses == [401, 200]
         assert "Try another --port" in cli("serve", "--model", tiny(), "--port", port, status=1)
-        psutil.Process(server.pid).children()[0].kill()
+        (worker := psutil.Process(server.pid).children()[0]).suspend()
+        assert "silent for" in httpx.get(f"http://127.0.0.1:{port}/health_generate", timeout=20).text
+        assert not answers(f"http://127.0.0.1:{port}/health")
+        worker.kill()
         assert server.wait(20) == 1
     assert "worker process died" in (tmp_path / "log").read_text()
 

@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.server.text import Detokenizer, GrowingText
@@ -54,6 +55,16 @@ def test_text_grows_by_whole_characters_and_holds_back_only_a_stops_beginning(ti
     assert growing.extend(tokens, True) == text
     safe = next(text[:end] for end in range(len(text) + 1) if stop.startswith(text[end:]))
     assert detokenizer.stop_finder((stop,)).without_beginning_of_stop(text) == safe
+
+
+def test_a_space_survives_byte_tokens_and_a_skipped_special_one():
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    growing, tokens = GrowingText(Detokenizer(tokenizer), [256], True), [257, *"😀".encode(), 257, 256]
+    assert [growing.extend(tokens[:count], False) for count in (6, 7)] == ["😀", "😀 a"]
 
 
 @pytest.mark.parametrize("sampling", [{"max_new_tokens": 5000}, {"top_p": 7}])

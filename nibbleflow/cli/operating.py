@@ -28,6 +28,10 @@ def nightly(
     accept: Annotated[bool, Option("--accept", help="Take tonight as the new normal.")] = False,
     num_questions: Annotated[int | None, groups.like_release("Ask only the first so many.")] = None,
     device: options.Device = options.DeviceName.auto,
+    tp_size: Annotated[
+        int | None,
+        Option("--tp", "--tp-size", min=1, help="GPUs that share the model.", show_default="as released"),
+    ] = None,
     token: options.Token = None,
     store: options.Store = None,
     as_json: options.Json = False,
@@ -40,7 +44,7 @@ def nightly(
     from nibbleflow.flows import nightly as flows
 
     given: Values = {"alias": alias, "notify": notify, "release_upstream": release_upstream, "accept": accept}
-    given |= {"num_questions": num_questions, "device": device.value, "store": store}
+    given |= {"num_questions": num_questions, "device": device.value, "tp_size": tp_size, "store": store}
     try:
         nights: Any = flows.nightly(name, **given | changes)
     except BadNightError as error:

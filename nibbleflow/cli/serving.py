@@ -106,6 +106,9 @@ def _server_options(
     ] = None,
     max_queued_requests: Annotated[int, _option("Any more get a 503.", min=0)] = MAX_QUEUED_REQUESTS,
     max_body_bytes: Annotated[int, _option("A larger body gets a 413.", min=1, max=1 << 40)] = MAX_BODY_BYTES,
+    health_timeout: Annotated[
+        float | None, _option("Seconds of silence that fail /health.", min=0, show_default="20; 300 on a CPU")
+    ] = None,
     random_seed: Annotated[int | None, _option("For requests without a seed.", min=0, max=2**63 - 1)] = None,
     return_original_logprob: Annotated[
         bool,

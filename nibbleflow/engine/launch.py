@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 START_TIMEOUT_SECONDS = 3600
 STOP_TIMEOUT_SECONDS = 15
 LOG_LINES_KEPT = 20
+KEYS = ("NIBBLEFLOW_SERVER_API_KEY", "NIBBLEFLOW_ADMIN_API_KEY")  # are meant for other servers
 TIMESTAMP = re.compile(r"^\d\d:\d\d:\d\d ")
 
 
@@ -41,7 +42,7 @@ class EngineProcess:
                 stderr=subprocess.STDOUT,
                 pass_fds=[listener.fileno(), *([] if lock is None else [lock])],
                 start_new_session=True,
-                env=child_environment(),
+                env={name: value for name, value in child_environment().items() if name not in KEYS},
             )
         self.pid, self.client = self._process.pid, EngineClient(self.url)
         self._last_lines: deque[str] = deque(maxlen=LOG_LINES_KEPT)

@@ -94,6 +94,7 @@ class Runner:
         with torch.cuda.stream(stream):
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
                 step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
+                self.model.ranks.from_first(step.tokens)  # NCCL connects at a collective's first use
                 abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
                 graph.capture_begin(pool)
                 hidden = self._forward(step)

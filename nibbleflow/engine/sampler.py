@@ -15,6 +15,7 @@ from nibbleflow.kernels.suite import Kernels
 from nibbleflow.kernels.upload import Uploader
 
 ROWS_AT_ONCE = 256  # bounds the memory of work that copies or sorts the logits
+LEAST_LOGPROB = -1e30  # for a banned token, since JSON has no infinity
 
 
 class PendingScores(NamedTuple):
@@ -88,7 +89,7 @@ class Sampler:
     def _score(
         self, logits: torch.Tensor, tokens: torch.Tensor, orders: Sequence[Generate], of_prompt: bool
     ) -> PendingScores:
-        logprobs = self._kernels.log_softmax(logits)
+        logprobs = self._kernels.log_softmax(logits).clamp_(min=LEAST_LOGPROB)
         picked = np.zeros((len(orders), max(len(order.picked_token_ids) for order in orders)), np.int64)
         for row, order in enumerate(orders if picked.size else ()):
             picked[row, : len(order.picked_token_ids)] = order.picked_token_ids

@@ -39,10 +39,11 @@ def _run(channel: Channel) -> None:
     gc.freeze()  # a full collection of what start-up made would stall a step for 100 ms and more
     gc.enable()
     sys.setswitchinterval(1e-4)  # a step regains the GIL a thousand times while a reload parses headers
-    worked, load = False, Load()
+    worked, load, next_beat = False, Load(), 0.0
     while True:
-        if engine.load != load:
+        if engine.load != load or (worked and time.monotonic() > next_beat):  # a long prompt is no silence
             outbox.append(load := engine.load)
+            next_beat = time.monotonic() + 1
         if outbox:
             channel.send(*outbox)
             outbox.clear()

@@ -35,6 +35,7 @@ def nightly(
     max_kl: float | None = None,
     store: str | None = None,
     device: Device = "auto",
+    tp_size: int | None = None,
 ) -> list[Night]:
     """Release a new upstream revision, evaluate production again, and fail on a regression.
 
@@ -53,6 +54,7 @@ def nightly(
         max_kl: The largest KL divergence.
         store: A folder or s3://BUCKET/PREFIX.
         device: auto, cpu or cuda.
+        tp_size: GPUs that share the model, if not as many as in its release.
     """
     changes = dict(locals())
     if notify := notify or os.environ.get("NIBBLEFLOW_NOTIFY"):
@@ -105,7 +107,9 @@ def _release_upstream(name: str, changes: dict[str, Any]) -> str | None:
         return "not checked: nibbleflow did not release this model"
     if not last.parameters:
         return "not checked: its release did not record its parameters. Release it once more"
-    plan = releases.plan_like(last, {key: changes[key] for key in ("name", "alias", "store", "device")})
+    plan = releases.plan_like(
+        last, {key: changes[key] for key in ("name", "alias", "store", "device", "tp_size")}
+    )
     if not (revision := upstream.new_revision(plan, last)):
         return None
     try:

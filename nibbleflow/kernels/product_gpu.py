@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
 
 DENSE_TILES = (
-    Tile(128, 256, 64, 8, 3),
+    Tile(128, 256, 64, 8, 4),
     Tile(128, 128, 64, 8, 4),
     Tile(64, 128, 64, 4, 4),
     Tile(64, 32, 128, 4, 4),

@@ -26,6 +26,7 @@ HUMMING_TILES = (
     HummingTile(32, 128, 128, 6, 10.5),
     HummingTile(64, 128, 128, 5, 11.8),
     HummingTile(96, 128, 128, 4, 14.6),
+    HummingTile(128, 128, 128, 4, 15.3),
     HummingTile(128, 256, 64, 4, 28.5),
 )
 FIXED_ORDER_DEPTH = 128

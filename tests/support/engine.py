@@ -13,7 +13,10 @@ ONE_SERVER = pytest.mark.xdist_group("engine")
 
 @pytest.fixture(scope="session")
 def engine(tiny):
-    with EngineProcess(tiny("qwen2"), "cpu") as process:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NIBBLEFLOW_SERVER_API_KEY", "meant for another server")
+        process = EngineProcess(tiny("qwen2"), "cpu")
+    with process:
         process.wait_until_ready()
         yield process
 

@@ -83,10 +83,9 @@ def _describe(error: RequestValidationError) -> tuple[str, bool]:
     if any(isinstance(finding.get("input"), bytes) for finding in findings):
         return "The body must be JSON, sent with Content-Type: application/json.", True
     telling = [f for f in findings if f["type"] not in ("list_type", "model_type", "model_attributes_type")]
-    finding = (telling or findings)[0]
+    finding = max(telling or findings, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
     path = [str(part) for part in finding["loc"][1:] if isinstance(part, int) or not _is_type_name(part)]
-    problem = "unknown parameter" if finding["type"] == "extra_forbidden" else finding["msg"]
-    message = f"{'.'.join(path) or 'body'}: {problem.removeprefix('Value error, ')}"
+    message = f"{'.'.join(path) or 'body'}: {finding['msg'].removeprefix('Value error, ')}"
     return message, finding["type"].endswith(("_type", "_parsing", "_from_float"))
 
 

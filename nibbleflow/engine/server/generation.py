@@ -12,7 +12,8 @@ from nibbleflow.engine.server.text import CONTEXT_TOKENS, Detokenizer, GrowingTe
 
 NOT_FINITE = "The model produced logits that are NaN or infinite."
 RELOADED = "The weights were replaced after part of this answer had been streamed."
-ScoreRow = tuple[float, list[tuple[float, int]], list[float]]  # the token's, the top ones', the picked ones'
+Triple = tuple[float | None, int, str | None]
+ScoreRow = tuple[float, list[Triple], list[Triple]]  # the token's, the top ones', the picked ones'
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Generation:
 
     def add_scores(self, scores: Scores, row: int) -> None:
         top = list(
-            zip(scores.top_logprobs[row][: self.order.top_logprobs], scores.top_tokens[row], strict=False)
+            map(self._triple, scores.top_logprobs[row][: self.order.top_logprobs], scores.top_tokens[row])
         )
-        picked = list(scores.picked_logprobs[row][: len(self.order.picked_token_ids)])
+        picked = list(map(self._triple, scores.picked_logprobs[row], self.order.picked_token_ids))
         self._scores[scores.of_prompt].append((scores.logprobs[row], top, picked))
 
     def end(self, outcome: Finished | Exception) -> None:
@@ -168,22 +169,15 @@ class Generation:
         message = RELOADED if self._outlived_weights else "Aborted."
         return {"type": "abort", "message": message, "status_code": None, "err_type": None}
 
-    def _logprobs(self, side: str, tokens: list[int], rows: list[ScoreRow | None]) -> dict[str, Any]:
-        def triple(logprob: float | None, token: int) -> tuple[float | None, int, str | None]:
-            return (
-                logprob,
-                token,
-                self._detokenizer.piece(token) if self._presentation.text_in_logprobs else None,
-            )
+    def _triple(self, logprob: float | None, token: int) -> Triple:
+        return logprob, token, self._detokenizer.piece(token) if self._presentation.text_in_logprobs else None
 
+    def _logprobs(self, side: str, tokens: list[int], rows: list[ScoreRow | None]) -> dict[str, Any]:
         rows = rows[: len(tokens)]
-        found: dict[str, Any] = {
-            f"{side}_token_logprobs": [
-                triple(row and row[0], t) for row, t in zip(rows, tokens, strict=False)
-            ]
-        }
+        chosen = [self._triple(row and row[0], token) for row, token in zip(rows, tokens, strict=False)]
+        found: dict[str, Any] = {f"{side}_token_logprobs": chosen}
         if self.order.top_logprobs:
-            found[f"{side}_top_logprobs"] = [row and [triple(*pair) for pair in row[1]] for row in rows]
-        if picked := self.order.picked_token_ids:
-            found[f"{side}_token_ids_logprobs"] = [row and list(map(triple, row[2], picked)) for row in rows]
+            found[f"{side}_top_logprobs"] = [row and row[1] for row in rows]
+        if self.order.picked_token_ids:
+            found[f"{side}_token_ids_logprobs"] = [row and row[2] for row in rows]
         return found

@@ -1,7 +1,6 @@
 """The routes that say how the server is and what it serves."""
 
 import asyncio
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,10 @@ from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from nibbleflow import __version__
-from nibbleflow.engine.server.generation import Generation
+from nibbleflow.engine.server.generation import NOT_FINITE
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
-
-SILENCE_SECONDS = 20
 
 
 def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> APIRouter:
@@ -24,25 +21,21 @@ def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> AP
     @router.get("/health")
     @router.get("/ready")
     async def health() -> Response:
-        link.serving()
+        link.require_health()
         return Response()
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
-        """Anyone's token shows that the engine works, so a busy one gets no request of its own."""
-        link.serving()
-        deadline, steps, probe = time.monotonic() + SILENCE_SECONDS, link.steps, list[Generation]()
-        try:
-            while link.steps == steps and not link.metrics.load.paused:
-                if link.is_idle and not probe:
-                    one_token = SamplingParams(max_new_tokens=1, temperature=0)
-                    probe, _ = await generator.admit(GenerateBody(input_ids=[0], sampling_params=one_token))
-                if time.monotonic() > deadline:
-                    raise HTTPException(503, f"The engine has made no token for {SILENCE_SECONDS} s.")
-                await asyncio.sleep(0.02)
-                link.serving()
-        finally:
-            link.abort(probe)
+        """A busy engine proves itself by its progress, and gets no request of its own."""
+        link.require_health()
+        if link.is_idle and not link.metrics.load.paused:
+            one_token = SamplingParams(max_new_tokens=1, temperature=0)
+            (probe,), _ = await generator.admit(GenerateBody(input_ids=[0], sampling_params=one_token))
+            while not (probe.done.done() or link.metrics.load.paused):
+                await asyncio.wait([probe.done], timeout=0.5)
+                link.require_health()
+            if probe.failed:
+                raise HTTPException(503, NOT_FINITE)
         return Response()
 
     @router.get("/get_model_info")

@@ -128,8 +128,6 @@ async def _prompts(
         raise UsageError("The prompt is empty.")
     is_batch = isinstance(given, list) and not isinstance(given[0], int)
     prompts = given if is_batch else [given]
-    if len(prompts) > MAX_GENERATIONS:
-        raise UsageError(f"One request may have at most {MAX_GENERATIONS} prompts.")
     if body.text is None:
         return prompts, is_batch
     if (longest := max(map(len, prompts))) > context * MAX_CHARACTERS_PER_TOKEN:

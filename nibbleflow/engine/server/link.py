@@ -1,6 +1,7 @@
 """The front process's end of the connection to the worker."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Iterable
 from itertools import count
 from typing import Any
@@ -13,6 +14,8 @@ from nibbleflow.engine.server.metrics import Metrics
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.errors import NibbleflowError, UsageError
 
+SILENCE_SECONDS, CPU_SILENCE_SECONDS = 20, 300  # on a CPU, one step of a long prompt can take minutes
+
 
 class EngineDownError(NibbleflowError):
     """Or too busy; either way, a later try may work."""
@@ -21,7 +24,7 @@ class EngineDownError(NibbleflowError):
 class Link(asyncio.Protocol):
     def __init__(self, options: ServerOptions) -> None:
         self._options, self.ids, self.metrics = options, count(), Metrics()
-        self.steps = 0  # that made a token
+        self._quiet_since = time.monotonic()
         self.info: dict[str, Any] | None = None
         self.chat = Chat()
         self.ready = asyncio.Event()
@@ -42,6 +45,12 @@ class Link(asyncio.Protocol):
     def is_idle(self) -> bool:
         return not self._generations
 
+    def require_health(self) -> None:
+        usual = CPU_SILENCE_SECONDS if self.serving()["execution"]["device"] == "cpu" else SILENCE_SECONDS
+        quiet = time.monotonic() - self._quiet_since
+        if quiet > (self._options.health_timeout or usual) and not (self.is_idle or self.metrics.load.paused):
+            raise EngineDownError(f"The engine has work, and has been silent for {quiet:.0f} s.")
+
     def require_room(self, wanted: int) -> None:
         queued = self._options.max_queued_requests
         if wanted > (room := self.serving()["max_running_requests"] + queued):
@@ -55,6 +64,8 @@ class Link(asyncio.Protocol):
 
     def submit(self, generations: list[Generation]) -> None:
         self.require_room(len(generations))
+        if self.is_idle:
+            self._quiet_since = time.monotonic()
         self.send(generation.order for generation in generations)
         self._generations.update((generation.order.id, generation) for generation in generations)
 
@@ -96,6 +107,7 @@ class Link(asyncio.Protocol):
         self.fail("The engine's worker process died. The system may have ended it for lack of memory.")
 
     def data_received(self, data: bytes) -> None:
+        self._quiet_since = time.monotonic()
         for report in self._decoder.feed(data):
             self._receive(report)
 
@@ -118,7 +130,6 @@ class Link(asyncio.Protocol):
         match report:
             case messages.Tokens(ids, tokens):
                 stepped = [generations[i] for i in ids]
-                self.steps += 1
                 self.metrics.count_step(stepped)
                 self.abort([one for one, token in zip(stepped, tokens, strict=True) if one.add_token(token)])
             case messages.Started():

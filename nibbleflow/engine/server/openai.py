@@ -61,13 +61,18 @@ def openai_routes(generator: Generator) -> APIRouter:
             logprob_start_len=0 if body.echo and body.logprobs is not None else -1,
             top_logprobs_num=body.logprobs or 0,
         )
-        offsets, decode = Counter[Generation](), generator.intake.detokenizer.tokenizer.decode
+        offsets, detokenizer, skip = (
+            Counter[Generation](),
+            generator.intake.detokenizer,
+            body.sampling.skip_special_tokens,
+        )
+        unseen = detokenizer.special if skip else set()
 
         def choice(generation: Generation, reply: Reply, is_first: bool) -> Reply:
-            prompt, logprobs = decode(generation.order.prompt) if body.echo and is_first else "", None
+            echoed, logprobs = generation.order.prompt if body.echo and is_first else [], None
             if body.logprobs is not None:
-                logprobs, offsets[generation] = _text_logprobs(reply, offsets[generation])
-            return {"text": prompt + reply["text"], "logprobs": logprobs}
+                logprobs, offsets[generation] = _text_logprobs(reply, offsets[generation], unseen)
+            return {"text": detokenizer.tokenizer.decode(echoed, skip) + reply["text"], "logprobs": logprobs}
 
         return await answer(COMPLETION, body, request, (await generator.admit(order))[0], choice)
 
@@ -165,13 +170,13 @@ def _usage(generations: list[Generation]) -> Reply:
     return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
 
 
-def _text_logprobs(reply: Reply, offset: int) -> tuple[Reply, int]:
+def _text_logprobs(reply: Reply, offset: int, unseen: set[int]) -> tuple[Reply, int]:
     """And the offset of the next token."""
     meta, offsets = reply["meta_info"], [offset]
     tokens = meta["input_token_logprobs"] + meta["output_token_logprobs"]
     tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", [])
-    for *_, text in tokens:
-        offsets.append(offsets[-1] + len(text))
+    for _, token, text in tokens:
+        offsets.append(offsets[-1] + len(text) * (token not in unseen))
     return {
         "tokens": [text for *_, text in tokens],
         "token_logprobs": [logprob for logprob, *_ in tokens],

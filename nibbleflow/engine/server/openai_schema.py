@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from nibbleflow.engine.server.schema import NEUTRAL_SAMPLING, Label, SamplingParams, TokenIds, TopCount
+from nibbleflow.engine.server.schema import NEUTRAL_SAMPLING, Each, Label, SamplingParams, TokenIds, TopCount
 
 RENAMED = {
     "max_tokens": "max_new_tokens",
@@ -48,7 +48,7 @@ class Body(BaseModel):
 
 
 class CompletionBody(Body):
-    prompt: Annotated[str | list[str] | TokenIds | list[TokenIds], Field(union_mode="left_to_right")]
+    prompt: Annotated[str | Each[str] | TokenIds | Each[TokenIds], Field(union_mode="left_to_right")]
     echo: bool = False
     logprobs: TopCount | None = None
 
@@ -70,7 +70,7 @@ class Message(BaseModel):
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: Each[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}

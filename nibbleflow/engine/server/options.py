@@ -16,6 +16,7 @@ class ServerOptions:
     admin_api_key: str | None = field(default=None, repr=False)
     max_body_bytes: int = MAX_BODY_BYTES
     max_queued_requests: int = MAX_QUEUED_REQUESTS
+    health_timeout: float | None = None
     random_seed: int | None = None
     return_original_logprob: bool = False
     incremental_streaming_output: bool = False

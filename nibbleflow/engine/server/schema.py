@@ -1,6 +1,6 @@
 """Request bodies, as SGLang's clients send them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -23,7 +23,10 @@ NEUTRAL_REQUEST = (
     *("return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params"),
 )
 
-TokenIds = list[StrictInt]
+T = TypeVar("T")
+# Pydantic would otherwise describe every bad element, which for a long list takes seconds and gigabytes.
+Each = Annotated[list[T], Field(fail_fast=True, max_length=MAX_GENERATIONS)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Start = Annotated[int, Field(ge=-1)]
@@ -32,7 +35,7 @@ Label = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SamplingParams(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     max_new_tokens: Annotated[int, Field(ge=0)] | None = 128
     min_new_tokens: int = Field(0, ge=0)
@@ -43,7 +46,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=1e-6, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]] = Field({}, max_length=MAX_PICKED_TOKENS)
+    logit_bias: dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]] = {}
     stop: list[Stop] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)
     n: int = Field(1, ge=1, le=MAX_GENERATIONS)
@@ -62,6 +65,10 @@ class SamplingParams(BaseModel):
             if name in NEUTRAL_SAMPLING:
                 if value not in (NEUTRAL_SAMPLING[name], None, [], {}, ""):
                     raise ValueError(f"{name} is not supported")
+            elif name not in cls.model_fields and value is not None:
+                raise ValueError(f"{name[:100]}: unknown parameter")
+            elif name == "logit_bias" and isinstance(value, dict) and len(value) > MAX_PICKED_TOKENS:
+                raise ValueError(f"logit_bias may have at most {MAX_PICKED_TOKENS} entries")
             elif name == "logit_bias" and value in ([], ""):
                 continue
             elif value is not None or name == "max_new_tokens":
@@ -76,14 +83,14 @@ class SamplingParams(BaseModel):
 
 
 class GenerateBody(BaseModel):
-    text: str | list[str] | None = None
-    input_ids: Annotated[TokenIds | list[TokenIds] | None, Field(union_mode="left_to_right")] = None
-    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
-    rid: Label | list[Label] | None = None
-    return_logprob: bool | list[bool] = False
-    logprob_start_len: Start | list[Start] = -1
-    top_logprobs_num: TopCount | list[TopCount] = 0
-    token_ids_logprob: Picked | list[Picked | None] | None = None
+    text: str | Each[str] | None = None
+    input_ids: Annotated[TokenIds | Each[TokenIds] | None, Field(union_mode="left_to_right")] = None
+    sampling_params: SamplingParams | Each[SamplingParams] = SamplingParams()
+    rid: Label | Each[Label] | None = None
+    return_logprob: bool | Each[bool] = False
+    logprob_start_len: Start | Each[Start] = -1
+    top_logprobs_num: TopCount | Each[TopCount] = 0
+    token_ids_logprob: Picked | Each[Picked | None] | None = None
     return_text_in_logprobs: bool = False
     return_original_logprob: bool | None = None
     stream: bool = False

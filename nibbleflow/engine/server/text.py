@@ -1,7 +1,7 @@
 """Turns generated tokens into text, and finds stop strings in them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from tokenizers import Tokenizer
 
@@ -13,9 +13,23 @@ MAX_CHARACTER_BYTES = 4
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        self.special = {
+            token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
+        }
+        self.piece = cache(self._piece)
         self.stop_finder = lru_cache(maxsize=64)(self._stop_finder)
 
     def continuation(self, before: Sequence[int], tokens: Sequence[int], skip_special: bool) -> str:
+        """An unfinished last character is decoded apart: byte fallback would lose the bytes before it too."""
+        text = self._decode_after(before, tokens, skip_special)
+        for cut in range(1, min(MAX_CHARACTER_BYTES, len(tokens))) if text.endswith(BROKEN_CHARACTER) else ():
+            if not (whole := self._decode_after(before, tokens[:-cut], skip_special)).endswith(
+                BROKEN_CHARACTER
+            ):
+                return whole + self.tokenizer.decode(tokens[-cut:], skip_special)
+        return text
+
+    def _decode_after(self, before: Sequence[int], tokens: Sequence[int], skip_special: bool) -> str:
         before, start = self.from_whole_character(before[-CONTEXT_TOKENS:], skip_special)
         whole = self.tokenizer.decode([*before, *tokens], skip_special)
         return whole[len(start) :] if whole.startswith(start) else self.tokenizer.decode(tokens, skip_special)
@@ -29,7 +43,7 @@ class Detokenizer:
                 break
         return tokens[skipped:], text
 
-    def piece(self, token: int) -> str:
+    def _piece(self, token: int) -> str:
         return self.tokenizer.decode([token], False)
 
     def _stop_finder(self, stops: tuple[str, ...]) -> "StopFinder":
@@ -49,7 +63,10 @@ class GrowingText:
         added = self._detokenizer.continuation(self._before, fresh, self._skip_special)
         if is_last or (added and not added.endswith(BROKEN_CHARACTER)):
             self._text, self._decoded = self._text + added, len(tokens)
-            self._before = [*self._before, *fresh][-CONTEXT_TOKENS:]
+            shown = (
+                token for token in fresh if not (self._skip_special and token in self._detokenizer.special)
+            )
+            self._before = [*self._before, *shown][-CONTEXT_TOKENS:]
         return self._text
 
 
