@@ -1,7 +1,9 @@
 """Runs steps on the device, under CUDA graphs unless they hold many prompt tokens."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +27,18 @@ def graph_sizes(largest: int) -> list[int]:
     sizes = [1, 2, 4, 6, 8, 16, 24, 32, 48]
     sizes += [*range(64, 512, 32), *range(512, 1536, 64), *range(1536, largest, 128)]
     return [*(size for size in sizes if size < largest), largest]
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold another engine's graphs, and freeing one spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class RunningStep(NamedTuple):
@@ -91,12 +105,12 @@ class Runner:
     def capture(self, sizes: Sequence[int]) -> None:
         pool, stream, abridged = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), self.model.abridged()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _no_collection():
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
                 step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
                 self.model.ranks.from_first(step.tokens)  # NCCL connects at a collective's first use
                 abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
-                graph.capture_begin(pool)
+                graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA
                 hidden = self._forward(step)
                 graph.capture_end()
                 self._graphs[size] = (graph, hidden)
