@@ -90,6 +90,11 @@ class EngineClient:
         version = reply.get("weight_version") or weight_version or self.model_info()["weight_version"]
         return Reloaded(version, seconds, reply.get("seconds", {}))
 
+    def rename(self, weight_version: str) -> None:
+        """Changes only the name that replies carry. Running requests go on."""
+        body = {"new_version": weight_version, "abort_all_requests": False}
+        self._http.request("POST", "/update_weight_version", body)
+
     def pause(self, mode: PauseMode = "retract") -> None:
         """New requests wait until `resume`. Running ones are aborted, queued again, or frozen in place."""
         self._http.request("POST", "/pause_generation", {"mode": mode})

@@ -1,11 +1,14 @@
 """Moves one running server to other weights, and back."""
 
+import logging
 from dataclasses import dataclass
 from typing import Self
 
 from nibbleflow.engine.client import EngineClient
 from nibbleflow.engine.connection import shown
-from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
+
+log = logging.getLogger(__name__)
 
 
 def check_urls(urls: list[str]) -> list[str]:
@@ -42,7 +45,10 @@ class Member:
 
     def move_to(self, path: str, weight_version: str) -> float:
         """Ours names its weights by their content, which proves them; SGLang only repeats a label."""
-        seconds = self.client.reload(path, None if self.is_ours else weight_version).seconds
+        try:
+            seconds = self.client.reload(path, None if self.is_ours else weight_version).seconds
+        except RestartNeededError as error:
+            raise RestartNeededError(f"{self.client.url}: {error}") from None
         if (found := self._serving()) != (path, weight_version):
             raise NibbleflowError(
                 f"{self.client.url} serves {found[1]} from {found[0]}, not {weight_version}."
@@ -53,9 +59,19 @@ class Member:
         """After a failed reload SGLang may hold a mixture under its old name, so it is always reloaded."""
         if self.is_ours and self._serving() == (self.model_path, self.weight_version):
             return
-        self.client.reload(self.way_back, self.weight_version)
-        if self.checksum and self.client.checksum() != self.checksum:
-            raise NibbleflowError(f"{self.way_back} no longer holds the weights that it had.")
+        log.info("Taking %s back to %s", self.client.url, self.way_back)
+        if not self.is_ours:
+            self.client.reload(self.way_back, self.weight_version)
+            return
+        # The weights get their old name only once they have proved to be the old weights.
+        found = self.client.reload(self.way_back).weight_version
+        if self.client.checksum() != self.checksum:
+            raise NibbleflowError(
+                f"it had partial updates, or {self.way_back} has changed. "
+                f"It now serves that folder as version {found}, not {self.weight_version}."
+            )
+        if self.weight_version and self.weight_version != found:
+            self.client.rename(self.weight_version)
 
     def _serving(self) -> tuple[str, str | None]:
         info = self.reader.model_info()

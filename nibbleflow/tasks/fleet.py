@@ -1,6 +1,5 @@
 """The steps of a rollout."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +21,6 @@ from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage
 from nibbleflow.tasks.releases import plan_like
 
-log = logging.getLogger(__name__)
 CANARY_TEXTS = 8
 RELOAD_SECONDS = 1800
 
@@ -123,7 +121,6 @@ def move_back(members: list[Member], there_before: list[Member]) -> str:
     """Every one is tried, whatever becomes of the others. Not a task: it also runs after a cancel."""
     stuck = [f"{member.client.url} was on this version before, and stays." for member in there_before]
     for member in reversed(members):
-        log.info("Taking %s back to %s", member.client.url, member.way_back)
         try:
             member.move_back()
         except NibbleflowError as error:

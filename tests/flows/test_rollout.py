@@ -4,10 +4,13 @@ from contextlib import ExitStack
 
 import httpx
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.engine.fleet import Member
 from nibbleflow.engine.launch import EngineProcess
-from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
 from nibbleflow.flows.release import release
 from nibbleflow.flows.rollout import rollout
 from tests.support.scripted import serving
@@ -79,6 +82,29 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         assert ours.checksum() == theirs.checksum() != before
         reloads, again = sglang.reloads, rollout("m@production", [ours.url, sglang_url], **options)
         assert sglang.reloads == reloads and "already there; canary" in again[ours.url]
+
+
+def test_only_the_old_weights_get_the_old_name_back(tiny, tmp_path):
+    old, new = tiny(nvfp4=True), tiny(seed=1, nvfp4=True)
+    save_file({"model.norm.weight": torch.full([128], 2.0)}, tmp_path / "model.safetensors")
+    with EngineProcess(old, "cpu", ["--weight-version=step-6"]) as engine:
+        client = engine.wait_until_ready()
+
+        def there_and_back():
+            member = Member.survey(client, client)
+            member.move_to(str(new), manifest_for(new).weight_version)
+            member.move_back()
+            assert client.checksum() == member.checksum
+
+        there_and_back()
+        assert client.model_info()["weight_version"] == "step-6"
+        with pytest.raises(RestartNeededError, match=client.url):
+            Member.survey(client, client).move_to(str(tiny()), "any")
+
+        client.reload(tmp_path, "step-7", partial=True)
+        with pytest.raises(NibbleflowError, match=r"partial updates.*not step-7"):
+            there_and_back()
+        assert client.model_info()["weight_version"] == manifest_for(old).weight_version
 
 
 def test_a_key_in_a_url_is_refused_before_prefect_records_it():
