@@ -77,6 +77,11 @@ def test_other_flags_say_what_is_used_instead_or_are_refused(tiny, caplog, monke
     )
 
 
+def test_the_help_lists_flags_that_are_accepted():
+    listed = cli("serve", "--help").partition("change nothing:")[2].strip().splitlines()
+    assert {"--trust-remote-code", "--expert-parallel-size 1", "--dtype"} <= {line.strip() for line in listed}
+
+
 def test_each_route_wants_its_key(strict):
     def statuses(method, route):
         with httpx.Client(base_url=strict.base_url, trust_env=False) as bare:

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from nibbleflow.checkpoint.formats import QUANTIZATIONS
 from nibbleflow.cli import groups, options
 from nibbleflow.cli.groups import Values, takes
-from nibbleflow.cli.sglang_flags import accept_or_refuse
+from nibbleflow.cli.sglang_flags import accept_or_refuse, accepted_flags
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.options import MAX_BODY_BYTES, MAX_QUEUED_REQUESTS, ServerOptions
 from nibbleflow.errors import UsageError
@@ -42,6 +42,9 @@ class ServeCommand(TyperCommand):
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.rich_markup_mode = None
         super().format_help(ctx, formatter)
+        with formatter.section("SGLang's flags that are accepted and change nothing"):
+            for flag in accepted_flags():
+                formatter.write_text(flag)
 
 
 def _option(text: str, *flags: str, **more: Any) -> Any:
@@ -104,7 +107,9 @@ def _server_options(
         str | None,
         _option("Guards the control routes; needed off loopback.", envvar="NIBBLEFLOW_ADMIN_API_KEY"),
     ] = None,
-    max_queued_requests: Annotated[int, _option("Any more get a 503.", min=0)] = MAX_QUEUED_REQUESTS,
+    max_queued_requests: Annotated[
+        int, _option("Beyond a full batch; more get a 503.", min=0)
+    ] = MAX_QUEUED_REQUESTS,
     max_body_bytes: Annotated[int, _option("A larger body gets a 413.", min=1, max=1 << 40)] = MAX_BODY_BYTES,
     health_timeout: Annotated[
         float | None, _option("Seconds of silence that fail /health.", min=0, show_default="20; 300 on a CPU")
@@ -137,7 +142,7 @@ def serve(
     quantization: Annotated[str | None, Option(help="Checked against the checkpoint's own format.")] = None,
     token: options.Token = None,
 ) -> None:
-    """Run the engine behind SGLang's HTTP routes. SGLang's choices of backend are accepted too."""
+    """Run the engine behind SGLang's HTTP routes."""
     from nibbleflow.engine.server.worker_process import WorkerProcess
 
     accept_or_refuse(context.args)

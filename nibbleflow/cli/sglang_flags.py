@@ -16,7 +16,14 @@ class Flag(NamedTuple):
 FLAGS = {
     "--moe-runner-backend": Flag(("auto",), "its own grouped W4A16 kernel on Hopper, and torch on a CPU"),
     "--fp4-gemm-backend": Flag(("auto",), "Humming and its own W4A16 kernels on Hopper, and torch on a CPU"),
-    "--attention-backend": Flag((), "FlashInfer and its own kernels on a GPU, and torch on a CPU"),
+    "--fp8-gemm-backend": Flag(("auto",), "no FP8 products"),
+    **dict.fromkeys(
+        ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend"),
+        Flag((), "FlashInfer and its own kernels on a GPU, and torch on a CPU"),
+    ),
+    "--grammar-backend": Flag(("none",), "no grammars, and refuses requests that use one"),
+    "--schedule-policy": Flag(("fcfs",), "one queue, in order of arrival"),
+    "--max-prefill-tokens": Flag((), "only --chunked-prefill-size"),
     "--sampling-backend": Flag((), "its own sampler"),
     "--dtype": Flag(("auto",), "bf16 activations on a GPU, and fp32 on a CPU"),
     "--page-size": Flag(("16",), "pages of 16 tokens"),
@@ -24,16 +31,29 @@ FLAGS = {
     "--log-level": Flag(("info",), "one level of logging"),
     "--load-format": Flag(("auto", "safetensors")),
     "--tokenizer-mode": Flag(("auto",)),
-    "--model-checksum": Flag(()),
+    "--moe-a2a-backend": Flag(("none",)),
     **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size", "--nnodes"), Flag(("1",))),
-    **dict.fromkeys(("--pp-size", "--pipeline-parallel-size", "--ep", "--ep-size"), Flag(("1",))),
+    **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), Flag(("1",))),
+    **dict.fromkeys(("--ep", "--ep-size", "--expert-parallel-size"), Flag(("1",))),
 }
 SWITCHES = {
     "--enable-metrics": None,  # they are always on
     "--skip-server-warmup": None,
+    "--log-requests": "requests are never logged",
     "--trust-remote-code": "no code from a model's folder is ever run",
     "--disable-prefill-cuda-graph": "short prompts still run under the decoding graphs",
 }
+
+
+def accepted_flags() -> list[str]:
+    """A flag that has no substitute is shown with the values that it may have."""
+    return sorted(
+        [
+            *SWITCHES,
+            *(name for name, flag in FLAGS.items() if flag.instead),
+            *(f"{name} {'|'.join(flag.neutral)}" for name, flag in FLAGS.items() if not flag.instead),
+        ]
+    )
 
 
 def accept_or_refuse(arguments: list[str]) -> None:
@@ -50,5 +70,4 @@ def accept_or_refuse(arguments: list[str]) -> None:
         elif value not in flag.neutral and flag.instead:
             log.warning("%s %s is not used: nibbleflow has %s.", name, value, flag.instead)
         elif value not in flag.neutral:
-            only = f", except as {' or '.join(flag.neutral)}" if flag.neutral else ""
-            raise UsageError(f"{name} is not supported{only}.")
+            raise UsageError(f"{name} is not supported, except as {' or '.join(flag.neutral)}.")

@@ -181,6 +181,8 @@ def _truncation(name: str, source: Evaluation, candidate: Evaluation, policy: Po
     if theirs > MOSTLY_CUT_OFF and policy.margin < 100:
         remedy = "accuracy says little until --max-new-tokens is raised"
         return Check(name="truncation", outcome="inconclusive", reason=f"{reason}: {remedy}")
+    if rise.value > policy.max_truncated:
+        reason += f": too few answers to prove a rise of over {policy.max_truncated:g} points"
     return Check(name="truncation", outcome="pass", reason=reason)
 
 
