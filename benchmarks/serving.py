@@ -43,10 +43,10 @@ def _rows(checkpoint: Path) -> Iterator[tuple[str, object]]:
         yield f"Output tokens/s, {synthetic.REQUESTS:,} requests at once", batch
         yield "Tokens/s, one request", single
         before = host_gigabytes()
+        one_batch = sum(question.new_tokens for question in synthetic.questions(synthetic.REQUESTS)) / batch
         yield (
             "Time for ten times the requests, over the time for one batch",
-            _seconds(engine, synthetic.questions(10 * synthetic.REQUESTS))
-            / _seconds(engine, synthetic.questions(synthetic.REQUESTS)),
+            _seconds(engine, synthetic.questions(10 * synthetic.REQUESTS)) / one_batch,
         )
         yield "Host memory in GB, before and after those", f"{before:.2f}, {host_gigabytes():.2f}"
 

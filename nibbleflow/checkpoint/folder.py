@@ -74,9 +74,8 @@ def open_partial(folder: Path, base: Description, overrides: Overrides = None) -
     configured = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
     description = describe(folder, overrides) if configured else base
     ours, theirs = base.quantization, description.quantization
-    if isinstance(ours, Awq) and isinstance(
-        theirs, Awq
-    ):  # only a whole checkpoint shows what is left in 16 bits
+    # Only a whole checkpoint shows what is left in 16 bits.
+    if isinstance(ours, Awq) and isinstance(theirs, Awq):
         description = replace(description, quantization=replace(theirs, excludes=ours.excludes))
     if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
         description = replace(description, stop_token_ids=())

@@ -29,6 +29,14 @@ class Spelling(NamedTuple):
     input_scale: str
     reciprocal: bool  # whether the last two are stored as one over the scale
 
+    @property
+    def of_weights(self) -> tuple[str, ...]:
+        return self.codes, self.block_scales, self.global_scale
+
+    @property
+    def of_scales(self) -> tuple[str, ...]:
+        return self.block_scales, self.global_scale, self.input_scale
+
 
 SPELLINGS = {
     MODELOPT: Spelling("weight", "weight_scale", "weight_scale_2", INPUT_SCALE, False),
@@ -79,7 +87,7 @@ class Nvfp4(Quantization):
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return self.spelling[:3]
+        return self.spelling.of_weights
 
     def needs(self, rows: int, columns: int) -> dict[str, Need]:
         spelling = self.spelling

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.folder import Weights
+from nibbleflow.checkpoint.formats import SPELLINGS
 from nibbleflow.checkpoint.shards import ITEM_BYTES
 
 PIECE_ELEMENTS = 4 << 20
 READERS = min(8, os.cpu_count() or 1)
-SCALES = ("weight_scale", "weight_scale_2", "input_scale", "weight_global_scale", "input_global_scale")
+SCALES = {suffix for spelling in SPELLINGS.values() for suffix in spelling.of_scales}
 FIRST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 NOT_FINITE, BAD_SCALE = "holds NaN or infinity", "is not a finite, positive scale"
 BAD_BLOCK_SCALE = "holds a block scale that is NaN or negative"

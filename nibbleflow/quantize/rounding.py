@@ -39,7 +39,8 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
                     torch.tensor(largest / (MAX_CODE * LARGEST_POWER)),
                 )
                 tensors |= {
-                    f"{module}.{suffix}": t for suffix, t in zip(SPELLINGS[MODELOPT][:3], stored, strict=True)
+                    f"{module}.{suffix}": t
+                    for suffix, t in zip(SPELLINGS[MODELOPT].of_weights, stored, strict=True)
                 }
             packed += fused
     provenance = Provenance(

@@ -70,7 +70,7 @@ class LayerSink:
             for place, (of_weights, of_outputs) in enumerate(errors):
                 module = part.format(first + place)
                 for suffix, array, some in zip(
-                    self._spelling[:3], arrays, (rows, rows, slice(None)), strict=True
+                    self._spelling.of_weights, arrays, (rows, rows, slice(None)), strict=True
                 ):
                     contents[f"{module}.{suffix}"] = array[place, some]
                 self._report.tensors.append(

@@ -20,7 +20,7 @@ from typing import Any
 
 import uvicorn
 
-from nibbleflow.checkpoint.description import CONFIG, Overrides, describe, read_json
+from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe, read_json
 from nibbleflow.checkpoint.formats import QUANTIZATIONS
 from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
@@ -74,13 +74,17 @@ def _check_flags(folder: Path, overrides: Overrides, quantization: str | None) -
         raise UsageError(
             f"--quantization is {quantization}, but the checkpoint is {description.format}. {remedy}."
         )
-    for name, value in (overrides or {}).items():
-        if (read_json(folder, CONFIG) or {}).get(name) != value:
-            with suppress(NibbleflowError):  # then it is needed
-                if describe(folder, {k: v for k, v in (overrides or {}).items() if k != name}) == description:
-                    log.warning(
-                        "--json-model-override-args: %s changes nothing in how this model runs.", name
-                    )
+    if overrides:
+        _warn_of_idle_overrides(folder, overrides, description)
+
+
+def _warn_of_idle_overrides(folder: Path, overrides: dict[str, Any], description: Description) -> None:
+    config = read_json(folder, CONFIG) or {}
+    for name in (name for name, value in overrides.items() if config.get(name) != value):
+        others = {key: value for key, value in overrides.items() if key != name}
+        with suppress(NibbleflowError):  # then it is needed
+            if describe(folder, others) == description:
+                log.warning("--json-model-override-args: %s changes nothing in how this model runs.", name)
 
 
 class _Server(uvicorn.Server):
