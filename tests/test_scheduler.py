@@ -1,5 +1,7 @@
 """Batching, paging, sharing, chunking and preemption never change what a request gets."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from nibbleflow.engine.messages import Abort
+from nibbleflow.engine.runner import Runner
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import copy_of, editing_json, reference_logprobs, reference_model
 
@@ -192,3 +195,23 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, reference, device):
     for output in [driver.result(good), *later]:
         assert len(output.tokens) == 8
         assert_greedy(reference, random_tokens(10), output, 1e-4 if device == "cpu" else 0.08)
+
+
+@pytest.mark.gpu
+def test_an_engine_that_became_garbage_does_not_spoil_the_next_ones_graphs(tiny, reference, monkeypatch):
+    graphs = Driver(tiny("qwen3"), "cuda").engine.backend.runner._graphs
+    forward = Runner._forward
+
+    def forward_beside_garbage(runner, step):
+        if graphs:
+            cycle = [graphs.popitem()]
+            cycle.append(cycle)
+            del cycle
+            [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start a collection
+        return forward(runner, step)
+
+    monkeypatch.setattr(Runner, "_forward", forward_beside_garbage)
+    assert graphs
+    driver = Driver(tiny("qwen3"), "cuda")
+    assert not graphs
+    assert_greedy(reference, random_tokens(10), *driver.generate([random_tokens(10)], 8), 0.08)

@@ -160,7 +160,10 @@ class TritonMatrix:
         else:
             self._shape = (scales.shape[-1], weight.shape[-2], weight.shape[-2] // scales.shape[-2])
 
-    def multiply(self, inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.multiply_as(inputs, inputs.dtype)
+
+    def multiply_as(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         count, (columns, _, group) = len(inputs), self._shape
         tile, out = dense_tile(count, columns), inputs.new_empty(count, columns, dtype=dtype)
         blocks = -(-count // tile.rows)
@@ -195,7 +198,7 @@ class TritonMatrix:
 class CublasMatrix(TritonMatrix):
     """cuBLAS is faster, but orders its sums by the batch. It has no product for experts."""
 
-    def multiply(self, inputs: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
         return linear(inputs, self._tensors[0])
 
 
@@ -207,4 +210,4 @@ def dense_tile(rows: int, columns: int) -> Tile:
 
 
 def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return TritonMatrix(weight).multiply(inputs, torch.float32)
+    return TritonMatrix(weight).multiply_as(inputs, torch.float32)
