@@ -44,6 +44,14 @@ def test_an_expected_failure_is_a_message_and_a_status(arguments, status, cause)
     assert cause in cli(*arguments, status=status)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["release", "owner/model"], "--name"), (["list", "--stoer", "x"], "--stoer"), (["lsit"], "lsit")],
+)
+def test_a_command_line_that_does_not_parse_still_gives_a_document(arguments, cause):
+    assert cause in cli(*arguments, "--json", status=2)["error"]
+
+
 def test_a_prefect_server_that_is_down_is_explained(monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", "http://127.0.0.1:9/api")
     monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "0")

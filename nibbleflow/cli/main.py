@@ -54,12 +54,21 @@ def _start(
     log_to_stderr()
 
 
+def _print_error_document(message: str) -> None:
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+
+
 def main() -> None:
     try:
         app(prog_name="nibbleflow")
     except (NibbleflowError, OSError) as error:
         message = " ".join([str(error), *getattr(error, "__notes__", [])])
         print(f"Error: {message}", file=sys.stderr)
-        if "--json" in sys.argv:
-            print(json.dumps({"error": message}))
+        _print_error_document(message)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except SystemExit as stop:
+        # Typer prints what it cannot parse, and exits while handling that error.
+        if stop.code and (describe := getattr(stop.__context__, "format_message", None)):
+            _print_error_document(describe())
+        raise
