@@ -214,4 +214,6 @@ def test_an_engine_that_became_garbage_does_not_spoil_the_next_ones_graphs(tiny,
     assert graphs
     driver = Driver(tiny("qwen3"), "cuda")
     assert not graphs
-    assert_greedy(reference, random_tokens(10), *driver.generate([random_tokens(10)], 8), 0.08)
+    (output,) = driver.generate([random_tokens(10)], 8, logprobs=True)
+    assert len(output.tokens) == 8
+    assert_greedy(reference, random_tokens(10), output, 0.08)
