@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import synthetic
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.evaluate.exam import ExamOptions
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.evaluate.evaluation import Evaluation
@@ -22,6 +21,7 @@ from nibbleflow.evaluate.exam import Exam, ExamOptions
 from nibbleflow.evaluate.gate import Policy, judge
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import Server
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import locate
 
 Tensors = dict[str, torch.Tensor]

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import Packed, dequantize
 
 
 class Judge:

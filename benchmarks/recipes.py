@@ -10,13 +10,13 @@ import torch
 
 from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.evaluate.datasets import load_problems
+from nibbleflow.files.hub import HubOptions
+from nibbleflow.files.tables import read_text
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.recipes import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize
-from nibbleflow.records import read_text
 from nibbleflow.registry.locate import locate
 
 PROBLEMS, PASSAGES, PASSAGE_CHARACTERS = 20, 12, 1200

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from nibbleflow.checkpoint.declaration import declare
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.formats import W4A4, Nvfp4
 from nibbleflow.checkpoint.inventory import Need, needed_tensors
 from nibbleflow.checkpoint.tensors import as_bytes
-from nibbleflow.checkpoint.writer import ShardWriter
+from nibbleflow.files.writer import ShardWriter
+from nibbleflow.formats.declaration import declare
+from nibbleflow.formats.quantization import W4A4, Nvfp4
 from nibbleflow.quantize.background import Backlog
 
 CONFIG: dict[str, Any] = {

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.formats import Nvfp4
-from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
-from nibbleflow.checkpoint.stored import unusable_bits
-from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
+from nibbleflow.formats.bits import unusable_bits
+from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.quantization import Nvfp4
+from nibbleflow.formats.values import DTYPES, find_unusable
 from nibbleflow.kernels.packing import encode
 from tests.support.formats import decode_nvfp4
 from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte

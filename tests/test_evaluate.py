@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.scoring import extract_answer, gold_answer
+from nibbleflow.files.hub import HubOptions
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli
 

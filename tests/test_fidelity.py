@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.damage import DAMAGE, damaged
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.launch import EngineProcess
@@ -18,6 +17,7 @@ from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure,
 from nibbleflow.evaluate.gate import Policy, judge
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import Server
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.calibration import BUILT_IN, load_calibration
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.run import quantize

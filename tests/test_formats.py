@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.nights import Night
 from nibbleflow.evaluate.results import Result
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
 from nibbleflow.registry.gc import Collector

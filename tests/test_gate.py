@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from benchmarks.power import simulate
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.gate import Policy, judge
@@ -18,6 +17,7 @@ from nibbleflow.evaluate.results import Rival, best_first
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import Server
 from nibbleflow.evaluate.statistics import Paired, exact_p, mean_per_token, share
+from nibbleflow.files.hub import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import cli

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from nibbleflow.checkpoint.awq import AwqTensors, dequantize_awq
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
+from nibbleflow.formats.awq import AwqTensors, dequantize_awq
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.run import quantize

@@ -10,12 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nibbleflow.checkpoint.families import read_architecture
-from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.engine.runner import Runner
 from nibbleflow.engine.weights.share import Share, take
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.models.families import read_architecture
+from nibbleflow.models.parameters import parameters
 from nibbleflow.quantize.rounding import round_coarsely
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import SHAPE, as_awq, copy_of, editing_tensors, write_model

@@ -6,12 +6,12 @@ from itertools import count
 
 import pytest
 
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.protocols import Protocol
 from nibbleflow.evaluate.servers import Server
+from nibbleflow.files.hub import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import cli

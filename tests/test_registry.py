@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.checkpoint.manifest import Manifest, read_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError, UsageError
+from nibbleflow.files.hashing import FileRecord
 from nibbleflow.registry.documents import fresh_key
 from nibbleflow.registry.gc import Collector
 from nibbleflow.registry.locate import locate

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.snapshot import fetch_snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError
+from nibbleflow.files.hub import HubOptions
 from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte, write_model
 from tests.support.services import cli
 

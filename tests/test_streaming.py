@@ -93,7 +93,7 @@ def test_each_recipe_loses_less_than_the_one_before(tiny, tmp_path, family, devi
 def test_sources_and_outputs_of_any_type_and_sharding(tmp_path, dtype, shard_size, monkeypatch):
     source = write_model(tmp_path / "source", "qwen3_moe", dtype=dtype, shard_size=shard_size)
     quantize(source, tmp_path / "whole", "search")
-    monkeypatch.setattr("nibbleflow.checkpoint.writer.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("nibbleflow.files.writer.SHARD_BYTES", 100_000)
     monkeypatch.setattr("nibbleflow.checkpoint.tensors.PIECE_ELEMENTS", 250)
     monkeypatch.setattr("nibbleflow.quantize.layer.BATCH_BYTES", 1)
     quantize(source, tmp_path / "split", "search")

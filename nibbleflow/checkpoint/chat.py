@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nibbleflow.checkpoint.description import GENERATION_CONFIG, TOKENIZER_CONFIG, read_json, read_small_file
+from nibbleflow.checkpoint.description import GENERATION_CONFIG, TOKENIZER_CONFIG
 from nibbleflow.errors import CheckpointError
+from nibbleflow.files.small import read_json, read_small_file
 
 TEMPLATE, OLDER_TEMPLATE = "chat_template.jinja", "chat_template.json"
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

@@ -5,15 +5,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import orjson
 from pydantic import ValidationError
 
-from nibbleflow.checkpoint.architecture import Architecture
-from nibbleflow.checkpoint.declaration import read_quantization
-from nibbleflow.checkpoint.families import read_architecture
-from nibbleflow.checkpoint.formats import Quantization
-from nibbleflow.checkpoint.parameters import parameters
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
+from nibbleflow.files.small import read_json
+from nibbleflow.formats.declaration import read_quantization
+from nibbleflow.formats.quantization import Quantization
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.families import read_architecture
+from nibbleflow.models.parameters import parameters
 
 MAX_END_TOKENS = 32
 CONFIG = "config.json"
@@ -53,39 +53,6 @@ def _packed_modules(description: Description) -> frozenset[str]:
     quantizable = (entry for entry in parameters(description.architecture) if entry.quantizable)
     modules = (module for entry in quantizable for module, _ in entry.modules())
     return frozenset(module for module in modules if not quantization.excludes_module(module))
-
-
-def unreadable(path: Path) -> str | None:
-    """Why `path` is not a regular file, if it isn't."""
-    if path.is_file():
-        return None
-    if path.exists():
-        return "not a regular file"
-    return f"a dangling link to {path.readlink()}" if path.is_symlink() else "missing"
-
-
-def read_small_file(folder: Path, name: str) -> bytes | None:
-    path = folder / name
-    if (problem := unreadable(path)) == "missing":
-        return None
-    if problem:
-        raise CheckpointError(folder, [Fault(name, problem)])
-    return path.read_bytes()
-
-
-def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
-    try:
-        value = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise CheckpointError(folder, [Fault(name, f"not valid JSON ({error})")]) from None
-    if not isinstance(value, dict):
-        raise CheckpointError(folder, [Fault(name, "not a JSON object")])
-    return value
-
-
-def read_json(folder: Path, name: str) -> dict[str, Any] | None:
-    content = read_small_file(folder, name)
-    return None if content is None else parse_json(folder, name, content)
 
 
 def foreign_because(folder: Path) -> str | None:

@@ -13,12 +13,11 @@ from nibbleflow.checkpoint.description import (
     Description,
     Overrides,
     describe,
-    unreadable,
 )
-from nibbleflow.checkpoint.formats import Awq, Quantization
 from nibbleflow.checkpoint.inventory import as_stored, inventory_faults
-from nibbleflow.checkpoint.parameters import HEAD
-from nibbleflow.checkpoint.shards import (
+from nibbleflow.checkpoint.stacked import unstack
+from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.shards import (
     INDEX,
     Shard,
     StoredTensor,
@@ -29,8 +28,9 @@ from nibbleflow.checkpoint.shards import (
     shard_names,
     weight_files,
 )
-from nibbleflow.checkpoint.stacked import unstack
-from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.small import unreadable
+from nibbleflow.formats.quantization import Awq, Quantization
+from nibbleflow.models.parameters import HEAD
 
 
 @dataclass(frozen=True)

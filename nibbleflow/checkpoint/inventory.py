@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.checkpoint.formats import FLOATS, Awq, Need
-from nibbleflow.checkpoint.parameters import HEAD, parameters
-from nibbleflow.checkpoint.shards import StoredTensor
 from nibbleflow.errors import Fault
+from nibbleflow.files.shards import StoredTensor
+from nibbleflow.formats.quantization import FLOATS, Awq, Need
+from nibbleflow.models.parameters import HEAD, parameters
 
 UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
 SCALARS = {(), (1,)}

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from nibbleflow.checkpoint.description import parse_json, read_small_file, unreadable
 from nibbleflow.checkpoint.folder import Weights
-from nibbleflow.checkpoint.hashing import FileRecord, record_files, weight_version
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
+from nibbleflow.files.hashing import FileRecord, record_files, weight_version
+from nibbleflow.files.small import parse_json, read_small_file, unreadable
 
 MANIFEST = "nibbleflow.json"
 FORMAT_VERSION = 1

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, foreign_because
 from nibbleflow.checkpoint.folder import Weights, open_checkpoint, open_weights
-from nibbleflow.checkpoint.hub import HubOptions, HubRepository
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
-from nibbleflow.checkpoint.shards import INDEX, shard_names
+from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.shards import INDEX, shard_names
 
 
 @dataclass(frozen=True)

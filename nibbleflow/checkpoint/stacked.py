@@ -2,7 +2,7 @@
 
 import re
 
-from nibbleflow.checkpoint.shards import StoredTensor
+from nibbleflow.files.shards import StoredTensor
 
 _STACKED = re.compile(
     r"(.*)\.(input_linear\.weight|output_linear\.weight|experts\.gate_up_proj|experts\.down_proj)"

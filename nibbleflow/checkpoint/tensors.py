@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.folder import Weights
 from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, read_bits
-from nibbleflow.checkpoint.values import DTYPES
+from nibbleflow.formats.values import DTYPES
 
 
 def as_bytes(tensor: torch.Tensor) -> NDArray[Any]:

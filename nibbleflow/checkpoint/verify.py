@@ -8,7 +8,6 @@ from pathlib import Path
 
 from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_checkpoint
-from nibbleflow.checkpoint.hashing import FileRecord, record_files
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import (
     Manifest,
@@ -18,17 +17,12 @@ from nibbleflow.checkpoint.manifest import (
     model_files,
     read_manifest,
 )
-from nibbleflow.checkpoint.parameters import HEAD
-from nibbleflow.checkpoint.stored import (
-    PIECE_ELEMENTS,
-    READERS,
-    UNTIED_HEAD,
-    as_floats,
-    read_bits,
-    unusable_bits,
-)
+from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, READERS, UNTIED_HEAD, read_bits
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.hashing import FileRecord, record_files
+from nibbleflow.formats.bits import as_floats, unusable_bits
+from nibbleflow.models.parameters import HEAD
 
 
 def manifest_for(folder: Path) -> Manifest:

@@ -76,7 +76,7 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Write a verified, self-contained NVFP4 checkpoint."""
-    from nibbleflow.checkpoint.atomic import require_vacant
+    from nibbleflow.files.atomic import require_vacant
     from nibbleflow.quantize.calibration import load_calibration
     from nibbleflow.quantize.recipes import Recipe
     from nibbleflow.quantize.report import REPORT, read_report

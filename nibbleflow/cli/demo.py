@@ -62,8 +62,8 @@ def demo(
 
 
 def _choose_questions() -> tuple[dict[str, Any], str]:
-    from nibbleflow.checkpoint.hub import HubOptions
     from nibbleflow.evaluate.datasets import load_problems
+    from nibbleflow.files.hub import HubOptions
 
     try:
         load_problems("gsm8k", None, 1, HubOptions())

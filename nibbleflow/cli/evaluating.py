@@ -13,9 +13,9 @@ from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
 
 if TYPE_CHECKING:
-    from nibbleflow.checkpoint.hub import HubOptions
     from nibbleflow.evaluate.evaluation import Evaluation
     from nibbleflow.evaluate.exam import Exam
+    from nibbleflow.files.hub import HubOptions
 
 SUBJECT = "A file of `eval --json`, a server's URL, or a model."
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from nibbleflow.checkpoint.hub import HubOptions
+    from nibbleflow.files.hub import HubOptions
 
 HUB, WEIGHTS = "Hub", "Quantization"
 
@@ -81,7 +81,7 @@ def use_token(token: str | None) -> None:
 def hub_options(
     revision: str | None, cache_dir: Path | None, offline: bool, token: str | None
 ) -> "HubOptions":
-    from nibbleflow.checkpoint.hub import HubOptions
+    from nibbleflow.files.hub import HubOptions
 
     use_token(token)
     return HubOptions(revision, cache_dir, offline)

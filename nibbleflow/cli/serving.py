@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from typer import Context, Option
 from typer.core import TyperCommand
 
-from nibbleflow.checkpoint.formats import QUANTIZATIONS
 from nibbleflow.cli import groups, options
 from nibbleflow.cli.groups import Values, takes
 from nibbleflow.cli.sglang_flags import accept_or_refuse, accepted_flags
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.options import MAX_BODY_BYTES, MAX_QUEUED_REQUESTS, ServerOptions
 from nibbleflow.errors import UsageError
+from nibbleflow.formats.quantization import QUANTIZATIONS
 
 WHOLE_PROMPTS = 32_768  # for SGLang's chunk size of -1
 

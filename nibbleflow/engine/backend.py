@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape, require_fitting_scales
 from nibbleflow.engine.models.decoder import Decoder, Parts
@@ -28,6 +27,7 @@ from nibbleflow.kernels.attention import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.product import DenseMatrix, TiledMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.suite import cpu_kernels
+from nibbleflow.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 CPU_CACHE_BYTES = 4 << 30

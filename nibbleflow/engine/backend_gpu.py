@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
@@ -32,6 +31,7 @@ from nibbleflow.kernels.product import Matrix
 from nibbleflow.kernels.product_gpu import CublasMatrix, TritonMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.suite import gpu_kernels
+from nibbleflow.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers

@@ -2,12 +2,12 @@
 
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.tensors import read_stretch
 from nibbleflow.engine.options import CacheType
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.rope import PAGE
+from nibbleflow.models.architecture import Architecture
 
 CACHE_TYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 

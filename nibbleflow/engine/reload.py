@@ -11,13 +11,13 @@ import xxhash
 
 from nibbleflow.checkpoint.chat import Chat, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.engine.kv_cache import require_fitting_scales
 from nibbleflow.engine.messages import Reply
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.transaction import Transaction
 from nibbleflow.engine.weights.arena import Arena, Staged
 from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import download_partial, is_bucket, locate
 from nibbleflow.settings import work_folder
 

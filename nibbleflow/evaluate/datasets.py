@@ -6,12 +6,12 @@ from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 
-from nibbleflow.checkpoint.hub import HubOptions, HubRepository
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import word_problems
 from nibbleflow.evaluate.protocols import Problem
 from nibbleflow.evaluate.scoring import gold_answer
-from nibbleflow.records import Record, read_records
+from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.tables import Record, read_records
 from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
 

@@ -12,7 +12,7 @@ from nibbleflow.evaluate.exam import Exam, conditions
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import Protocol, digest
 from nibbleflow.evaluate.statistics import Estimate, share
-from nibbleflow.records import read_text
+from nibbleflow.files.tables import read_text
 
 BULKY = {"answers", "probe"}
 

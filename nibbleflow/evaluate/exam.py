@@ -8,12 +8,12 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from nibbleflow import settings
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.datasets import load_problems
 from nibbleflow.evaluate.protocols import Problem, Prompt, Protocol, ProtocolName, spelled
+from nibbleflow.files.hub import HubOptions
+from nibbleflow.files.tables import read_text
 from nibbleflow.options import Options
-from nibbleflow.records import read_text
 from nibbleflow.registry.inputs import local_file
 
 OTHER_TEXT = Path(__file__).with_name("other_text.txt")  # model-written; shares nothing with calibration

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.hashing import FileRecord, record_file
-from nibbleflow.checkpoint.writer import ShardWriter
+from nibbleflow.files.hashing import FileRecord, record_file
+from nibbleflow.files.writer import ShardWriter
 
 T = TypeVar("T")
 R = TypeVar("R")

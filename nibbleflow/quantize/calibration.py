@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from nibbleflow.checkpoint.hub import HubOptions, HubRepository
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.records import MAX_FILE_BYTES, TABLE_SUFFIXES, Record, read_records, read_text
+from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.tables import MAX_FILE_BYTES, TABLE_SUFFIXES, Record, read_records, read_text
 from nibbleflow.registry.inputs import local_file
 
 BUILT_IN = Path(__file__).with_name("calibration.txt")  # model-written

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from nibbleflow.checkpoint.atomic import draft_of, lasting_draft, require_room
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.files.atomic import draft_of, lasting_draft, require_room
 from nibbleflow.quantize.report import Report
 
 log = logging.getLogger(__name__)

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from nibbleflow import __version__
-from nibbleflow.checkpoint.architecture import Architecture
-from nibbleflow.checkpoint.declaration import declare
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, read_json
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
-from nibbleflow.checkpoint.formats import MODELOPT, Nvfp4
-from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
-from nibbleflow.checkpoint.parameters import HEAD, parameters
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.files.hashing import FileRecord
+from nibbleflow.files.small import read_json
+from nibbleflow.formats.declaration import declare
+from nibbleflow.formats.quantization import MODELOPT, Nvfp4
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.parameters import HEAD, parameters
 
 
 def declared_as(model: Architecture, algorithm: str, packed: Collection[str], dialect: str) -> Nvfp4:

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.nn import functional
 
-from nibbleflow.checkpoint.architecture import Architecture
 from nibbleflow.engine.models.rotary import angle_table
 from nibbleflow.kernels.activation import gated_silu, gelu
 from nibbleflow.kernels.norm import add_norm
+from nibbleflow.models.architecture import Architecture
 from nibbleflow.quantize.moments import Sample
 
 CHUNK_TOKENS = 2048

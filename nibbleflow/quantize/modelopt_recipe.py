@@ -15,13 +15,14 @@ import psutil
 import torch
 from tqdm import tqdm
 
-from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG, read_json
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import Checkpoint, Weights
-from nibbleflow.checkpoint.formats import BLOCK
-from nibbleflow.checkpoint.parameters import Parameter
-from nibbleflow.checkpoint.shards import INDEX
-from nibbleflow.checkpoint.values import DTYPES
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnsupportedError, UsageError
+from nibbleflow.files.shards import INDEX
+from nibbleflow.files.small import read_json
+from nibbleflow.formats.quantization import BLOCK
+from nibbleflow.formats.values import DTYPES
+from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.selection import too_narrow
 from nibbleflow.quantize.solve import SMALLEST_RANGE
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from nibbleflow.checkpoint.formats import SPELLINGS
 from nibbleflow.errors import UsageError
+from nibbleflow.formats.quantization import SPELLINGS
 from nibbleflow.settings import DEFAULT_FORMAT
 
 STREAMING = ("max", "search", "gptq")

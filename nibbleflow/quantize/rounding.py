@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from nibbleflow.checkpoint.atomic import new_folder
-from nibbleflow.checkpoint.formats import BLOCK, MODELOPT, SPELLINGS, W4A16
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
-from nibbleflow.checkpoint.nvfp4 import Packed
-from nibbleflow.checkpoint.shards import SINGLE
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.files.atomic import new_folder
+from nibbleflow.files.shards import SINGLE
+from nibbleflow.formats.nvfp4 import Packed
+from nibbleflow.formats.quantization import BLOCK, MODELOPT, SPELLINGS, W4A16
 from nibbleflow.kernels.packing import MAX_CODE, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.run import open_source

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from nibbleflow.checkpoint.atomic import new_folder, require_vacant
 from nibbleflow.checkpoint.description import describe, foreign_because
 from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_weights
-from nibbleflow.checkpoint.formats import W4A4, W4A16
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
-from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
+from nibbleflow.files.atomic import new_folder, require_vacant
+from nibbleflow.formats.quantization import W4A4, W4A16
+from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.calibration import MAX_TOKENS_EACH, Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.foreign import finish_foreign, open_foreign, scaled_modules

@@ -1,9 +1,9 @@
 """Decides which matrices are quantized, and says why the others are not."""
 
-from nibbleflow.checkpoint.architecture import Architecture
-from nibbleflow.checkpoint.formats import BLOCK, W4A16, Nvfp4
-from nibbleflow.checkpoint.parameters import HEAD, Parameter, parameters
 from nibbleflow.errors import UsageError
+from nibbleflow.formats.quantization import BLOCK, W4A16, Nvfp4
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.parameters import HEAD, Parameter, parameters
 
 
 def too_narrow(model: Architecture) -> list[Parameter]:

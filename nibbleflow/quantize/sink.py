@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.formats import SPELLINGS
-from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.formats.quantization import SPELLINGS
+from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.layer import Samples
 from nibbleflow.quantize.moments import measure
 from nibbleflow.quantize.recipes import Recipe

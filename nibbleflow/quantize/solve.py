@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import Packed, dequantize
 from nibbleflow.kernels import feedback, packing
 from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE
 from nibbleflow.quantize import gptq

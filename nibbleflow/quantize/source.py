@@ -7,11 +7,12 @@ from functools import partial
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.parameters import Parameter
-from nibbleflow.checkpoint.stored import NOT_FINITE, READERS, read_into
+from nibbleflow.checkpoint.stored import READERS, read_into
 from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_stretch
-from nibbleflow.checkpoint.values import DTYPES, find_unusable
 from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.formats.bits import NOT_FINITE
+from nibbleflow.formats.values import DTYPES, find_unusable
+from nibbleflow.models.parameters import Parameter
 
 EMBEDDING_ROWS = 4096
 

@@ -15,12 +15,12 @@ import torch
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import FLOATS, W4A4, W4A16
 from nibbleflow.checkpoint.inventory import needed_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
-from nibbleflow.checkpoint.parameters import Parameter, parameters
 from nibbleflow.checkpoint.tensors import as_bytes
-from nibbleflow.checkpoint.writer import Entry, ShardWriter, size_of
+from nibbleflow.files.writer import Entry, ShardWriter, size_of
+from nibbleflow.formats.quantization import FLOATS, W4A4, W4A16
+from nibbleflow.models.parameters import Parameter, parameters
 from nibbleflow.quantize.background import Output, one_ahead
 from nibbleflow.quantize.draft import Draft, Progress, open_draft
 from nibbleflow.quantize.export import declared_as, finish_export

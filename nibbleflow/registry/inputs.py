@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nibbleflow.checkpoint.hashing import record_file
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.records import MAX_FILE_BYTES
+from nibbleflow.files.hashing import record_file
+from nibbleflow.files.tables import MAX_FILE_BYTES
 from nibbleflow.registry.locate import is_bucket
 from nibbleflow.registry.registry import Registry, model_key
 from nibbleflow.registry.storage import open_storage

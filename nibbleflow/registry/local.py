@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
 from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
 from nibbleflow.registry.storage import Stored, Upload
 
 PARTIAL = ".partial-"

@@ -4,13 +4,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nibbleflow.checkpoint.atomic import new_folder
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
-from nibbleflow.checkpoint.shards import INDEX, shard_names, weight_files
 from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, vet
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.files.atomic import new_folder
+from nibbleflow.files.hub import HubOptions
+from nibbleflow.files.shards import INDEX, shard_names, weight_files
 from nibbleflow.registry.copies import copy_folder
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry

@@ -12,8 +12,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
-from nibbleflow.checkpoint.hashing import FileRecord
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
+from nibbleflow.files.hashing import FileRecord
 from nibbleflow.registry.s3_upload import HASH_FIELD, ObjectUpload, code_of
 from nibbleflow.registry.storage import S3_SCHEME, Stored, Upload
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, block_digest, file_digest
 from nibbleflow.errors import CheckpointError
+from nibbleflow.files.hashing import HASH_BLOCK, block_digest, file_digest
 from nibbleflow.registry.storage import PART_BYTES, Storage, Upload
 
 HASH_FIELD = "xxh3"

@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, FileRecord
 from nibbleflow.errors import CheckpointError, Fault, UsageError
+from nibbleflow.files.hashing import HASH_BLOCK, FileRecord
 
 S3_SCHEME = "s3://"
 PART_BYTES = 4 * HASH_BLOCK

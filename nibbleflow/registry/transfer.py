@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from nibbleflow.checkpoint.atomic import lasting_draft, require_room
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, FileRecord, Recorder
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UnreachableError
+from nibbleflow.files.atomic import lasting_draft, require_room
+from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, Recorder
 from nibbleflow.registry.storage import PART_BYTES, Storage
 
 PARALLEL_FILES, PARALLEL_PARTS = 4, 8

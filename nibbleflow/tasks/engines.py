@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Self
 
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.formats import W4A4
 from nibbleflow.engine.client import EngineClient, Reloaded
 from nibbleflow.engine.gpu_lock import gpu_lock
 from nibbleflow.engine.launch import EngineProcess
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.results import Handover
+from nibbleflow.formats.quantization import W4A4
 from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage
 

@@ -7,12 +7,12 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 
 from nibbleflow import settings
-from nibbleflow.checkpoint.hub import HubOptions
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.engine.options import Device
 from nibbleflow.evaluate.datasets import NAMED_SETS
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.gate import Policy
+from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.registry.names import check_alias, check_name
 from nibbleflow.registry.registry import Registry

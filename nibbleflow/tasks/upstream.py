@@ -1,7 +1,7 @@
 """Whether a model's source has a revision that was never released."""
 
-from nibbleflow.checkpoint.hub import HubRepository
 from nibbleflow.evaluate.results import Result
+from nibbleflow.files.hub import HubRepository
 from nibbleflow.tasks import checkpoints
 from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage

@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
-from nibbleflow.checkpoint.hashing import record_files
 from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.files.hashing import record_files
 from nibbleflow.registry import gc, promotion
 from nibbleflow.registry.registry import Registry
 from tests.support.scripted import in_background

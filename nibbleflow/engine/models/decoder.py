@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.formats import INPUT_SCALE
 from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.weights.share import Share
+from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.kernels.activation import gelu
 from nibbleflow.kernels.attention import Attend
 from nibbleflow.kernels.input_rounding import RoundedInputs

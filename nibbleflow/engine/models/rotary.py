@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture, Rope
+from nibbleflow.models.architecture import Architecture, Rope
 
 
 def angle_table(model: Architecture, positions: int) -> torch.Tensor:

@@ -20,9 +20,7 @@ from typing import Any
 
 import uvicorn
 
-from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe, read_json
-from nibbleflow.checkpoint.formats import QUANTIZATIONS
-from nibbleflow.checkpoint.hub import HubOptions
+from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.client import describe_path
 from nibbleflow.engine.messages import Start, encode
@@ -35,6 +33,9 @@ from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.engine.server.worker_process import WorkerProcess
 from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.files.hub import HubOptions
+from nibbleflow.files.small import read_json
+from nibbleflow.formats.quantization import QUANTIZATIONS
 from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ import torch
 import xxhash
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.hashing import patched_version
 from nibbleflow.engine.weights.fingerprint import Fingerprint
 from nibbleflow.engine.weights.layout import STRIPE, Image, Layout
 from nibbleflow.engine.weights.pack import Packer
 from nibbleflow.engine.weights.pinning import pin
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.files.hashing import patched_version
 
 CHUNK_BYTES = 256 << 20
 CHECKSUM_BYTES = 16 << 20

@@ -4,9 +4,9 @@ from dataclasses import fields
 
 from nibbleflow.checkpoint.description import TOKENIZER, Description
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import Awq
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError
+from nibbleflow.formats.quantization import Awq
 
 
 class Fingerprint:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.awq import AwqTensors
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.checkpoint.formats import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
-from nibbleflow.checkpoint.parameters import Parameter, parameters
 from nibbleflow.engine.weights.share import WIDTH_STEP, Share
 from nibbleflow.errors import UnsupportedError
+from nibbleflow.formats.awq import AwqTensors
+from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
 from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.models.parameters import Parameter, parameters
 
 ALIGNMENT = 256
 STRIPE = 1 << 16  # the arena is checked in stripes of this many bytes

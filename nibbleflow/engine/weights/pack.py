@@ -4,20 +4,20 @@ from contextlib import AbstractContextManager, closing
 
 import torch
 
-from nibbleflow.checkpoint.awq import AwqTensors, dequantize_awq
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4
-from nibbleflow.checkpoint.hashing import weight_version
 from nibbleflow.checkpoint.manifest import changed, manifest_faults, read_manifest
-from nibbleflow.checkpoint.nvfp4 import Packed, dequantize
-from nibbleflow.checkpoint.parameters import Parameter
 from nibbleflow.checkpoint.stored import UNTIED_HEAD
-from nibbleflow.checkpoint.values import find_unusable
 from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.engine.weights.plan import Source, Stack, Unit, plan_units
 from nibbleflow.engine.weights.reader import OpenShards, Reader
 from nibbleflow.engine.weights.share import take
 from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.hashing import weight_version
+from nibbleflow.formats.awq import AwqTensors, dequantize_awq
+from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4
+from nibbleflow.formats.values import find_unusable
+from nibbleflow.models.parameters import Parameter
 
 
 class Packer:

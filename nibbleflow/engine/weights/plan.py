@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.formats import INPUT_SCALE, Nvfp4
-from nibbleflow.checkpoint.hashing import HASH_BLOCK
-from nibbleflow.checkpoint.parameters import HEAD, Parameter
-from nibbleflow.checkpoint.shards import StoredTensor
-from nibbleflow.checkpoint.values import DTYPES
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.share import Cut, Share
+from nibbleflow.files.hashing import HASH_BLOCK
+from nibbleflow.files.shards import StoredTensor
+from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4
+from nibbleflow.formats.values import DTYPES
+from nibbleflow.models.parameters import HEAD, Parameter
 
 UNIT_BYTES = 192 << 20  # read and packed at a time; blocks on a unit's edge are read twice
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}

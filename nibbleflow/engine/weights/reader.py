@@ -12,10 +12,10 @@ from types import TracebackType
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.hashing import HASH_BLOCK, file_digest
 from nibbleflow.engine.weights.plan import Block
 from nibbleflow.engine.weights.read_pool import SUPPORTED, InlineReads, ReadPool, Stretch
 from nibbleflow.engine.weights.read_process import ENDED_EARLY
+from nibbleflow.files.hashing import HASH_BLOCK, file_digest
 
 MAX_PROCESSES = 16
 BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device

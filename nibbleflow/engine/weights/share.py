@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.architecture import Architecture
-from nibbleflow.checkpoint.parameters import Parameter
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.parameters import Parameter
 
 WIDTH_STEP = 32  # feed-forward widths are cut at multiples of this, which keeps NVFP4's blocks whole
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.shards import INDEX, ITEM_BYTES, SINGLE
+from nibbleflow.files.shards import INDEX, ITEM_BYTES, SINGLE
 
 # Shards are small, because one file is written, hashed and uploaded by one thread.
 SHARD_BYTES, MOST_SHARDS = 256 << 20, 128

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.checkpoint.architecture import Architecture, Count, Experts, Family
-from nibbleflow.checkpoint.families.llama import llama
+from nibbleflow.models.architecture import Architecture, Count, Experts, Family
+from nibbleflow.models.families.llama import llama
 
 
 class _Config(BaseModel):

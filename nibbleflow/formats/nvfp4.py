@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.formats import BLOCK
+from nibbleflow.formats.quantization import BLOCK
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nibbleflow.checkpoint.architecture import Architecture
+from nibbleflow.models.architecture import Architecture
 
 HEAD = "lm_head"
 Parts = tuple[tuple[str, int], ...]  # a module's name, with {} for the expert's number, and its rows

@@ -15,8 +15,8 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import BaseModel, ValidationError
 
-from nibbleflow.checkpoint.description import unreadable
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
+from nibbleflow.files.small import unreadable
 
 log = logging.getLogger(__name__)
 COMMIT = re.compile(r"[0-9a-f]{40}")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import orjson
 
-from nibbleflow.checkpoint.description import parse_json, read_small_file, unreadable
 from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.small import parse_json, read_small_file, unreadable
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

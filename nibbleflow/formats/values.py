@@ -2,7 +2,7 @@
 
 import torch
 
-from nibbleflow.checkpoint.stored import BAD_BLOCK_SCALE, BAD_SCALE, NOT_FINITE, SCALES
+from nibbleflow.formats.bits import BAD_BLOCK_SCALE, BAD_SCALE, NOT_FINITE, SCALES
 
 DTYPES = {
     "BF16": torch.bfloat16,

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from nibbleflow.checkpoint.formats import (
+from nibbleflow.errors import UnsupportedError
+from nibbleflow.formats.quantization import (
     BLOCK,
     COMPRESSED_TENSORS,
     MODELOPT,
@@ -16,7 +17,6 @@ from nibbleflow.checkpoint.formats import (
     Nvfp4,
     Quantization,
 )
-from nibbleflow.errors import UnsupportedError
 
 SUPPORTED = "nibbleflow reads 16-bit, NVFP4 (ModelOpt's or compressed-tensors') and 4-bit AWQ checkpoints."
 PACKED_NVFP4 = "nvfp4-pack-quantized"

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.checkpoint.architecture import Architecture, Count, Family, Names, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, Names, refuse_if_used
 
 NAMES = Names(
     embedding="transformer.wte",

@@ -6,8 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from nibbleflow.checkpoint.architecture import Architecture, Family
 from nibbleflow.errors import UnsupportedError
+from nibbleflow.models.architecture import Architecture, Family
 
 
 @cache

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.checkpoint.architecture import Architecture, Count, Family, Rope, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, Rope, refuse_if_used
 
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")

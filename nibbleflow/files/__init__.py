@@ -1,0 +1,1 @@
+"""Reading, writing, hashing and downloading files, with no knowledge of models."""

@@ -1,0 +1,1 @@
+"""What each model family's layers are, and which tensors they need. Nothing here imports torch."""
