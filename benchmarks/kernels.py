@@ -11,12 +11,12 @@ from humming.tune import get_heuristics_config
 from benchmarks.report import print_table
 from benchmarks.timing import limit, microseconds
 from nibbleflow.kernels import routing_gpu
-from nibbleflow.kernels.attention import AttentionPlan, Spans
-from nibbleflow.kernels.attention_gpu import PromptAttention
-from nibbleflow.kernels.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.humming_gpu import humming_kernels, launch_humming, layer_config
-from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
-from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.flashinfer_gpu import PromptAttention
+from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
+from nibbleflow.kernels.gemm.humming_gpu import humming_kernels, launch_humming, layer_config
+from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
+from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import starts_of

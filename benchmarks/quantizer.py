@@ -20,7 +20,7 @@ from benchmarks.timing import limit, microseconds
 from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
-from nibbleflow.kernels import packing, packing_gpu
+from nibbleflow.kernels.fp4 import packing, packing_gpu
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.recipes import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize

@@ -6,7 +6,7 @@ from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import UnsupportedError
-from nibbleflow.kernels import input_rounding, input_rounding_gpu
+from nibbleflow.kernels.fp4 import input_rounding, input_rounding_gpu
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.recipes import Recipe
 from nibbleflow.quantize.run import quantize

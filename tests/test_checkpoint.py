@@ -18,7 +18,7 @@ from nibbleflow.formats.bits import unusable_bits
 from nibbleflow.formats.nvfp4 import Packed, dequantize
 from nibbleflow.formats.quantization import Nvfp4
 from nibbleflow.formats.values import DTYPES, find_unusable
-from nibbleflow.kernels.packing import encode
+from nibbleflow.kernels.fp4.packing import encode
 from tests.support.formats import decode_nvfp4
 from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte
 from tests.support.services import cli

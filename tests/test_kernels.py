@@ -7,12 +7,15 @@ import torch
 pytest.importorskip("triton")
 
 from nibbleflow.engine.batch import Inputs, all_decoding
-from nibbleflow.kernels import cascade_plan, product_gpu, routing_gpu, sampling
-from nibbleflow.kernels.attention import AttentionPlan, Spans, TokenwiseAttention, TorchAttention
-from nibbleflow.kernels.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.ordered_attention_gpu import OrderedAttention
-from nibbleflow.kernels.product import DenseMatrix
-from nibbleflow.kernels.product_gpu import TritonMatrix
+from nibbleflow.kernels import routing_gpu, sampling
+from nibbleflow.kernels.attention import cascade_plan
+from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.deterministic_gpu import OrderedAttention
+from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
+from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
+from nibbleflow.kernels.gemm import linear_gpu
+from nibbleflow.kernels.gemm.linear import DenseMatrix
+from nibbleflow.kernels.gemm.linear_gpu import TritonMatrix
 from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import starts_of
@@ -135,9 +138,9 @@ def test_triton_products_in_sixteen_bits_and_awq(tokens, rows, group):
 def test_every_tile_gives_a_row_the_same_bits():
     inputs = normal(2500, 2048)
     for weight in (normal(128, 2048), normal(20_001, 2048)):
-        whole = product_gpu.scores(inputs, weight)
+        whole = linear_gpu.scores(inputs, weight)
         for count in (1, 16, 17, 64, 65, 300):
-            assert torch.equal(product_gpu.scores(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
+            assert torch.equal(linear_gpu.scores(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
 
 
 @pytest.mark.parametrize("vocabulary", [260, 9001])
@@ -240,7 +243,7 @@ def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
     if device == "cpu":
         found = TorchAttention(kv_heads, 0.2).prepare(plan, 3)(exact(queries), exact(cache))
     else:
-        from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
+        from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PromptAttention
 
         prompts = PromptAttention(queries.device, heads, kv_heads, dim, 0.2)
         found = GpuAttention(prompts, CascadeAttention(cache.keys, heads, 0.2, 3, 128)).prepare(plan, 3)(

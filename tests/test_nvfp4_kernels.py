@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from nibbleflow.kernels.activation import gated_silu
-from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.kernels.product import DenseMatrix
+from nibbleflow.kernels.gemm.linear import DenseMatrix
+from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from tests.support.formats import decode_nvfp4
 
 pytestmark = pytest.mark.gpu
 
 
 def matrix_of(shape, codes=None, scales=None, global_scale=None):
-    from nibbleflow.kernels.humming_gpu import repack
-    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
+    from nibbleflow.kernels.gemm.humming_gpu import repack
+    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
 
     torch.manual_seed(0)
     size = (shape.experts or 1, shape.rows)
@@ -43,7 +43,7 @@ def test_dense(rows, columns):
 
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
 def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(rows, columns):
-    from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix
+    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
 
     ordinary, _ = matrix_of(Nvfp4Shape(0, rows, columns))
     matrix = Nvfp4Matrix(ordinary.shape, ordinary.tensors, fixed_order=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nibbleflow.kernels import packing
+from nibbleflow.kernels.fp4 import packing
 from nibbleflow.quantize import gptq
 from nibbleflow.quantize.solve import scale_for
 from tests.support.formats import decode_nvfp4
@@ -55,7 +55,7 @@ def test_the_search_beats_max_scaling_in_every_block_and_nearly_matches_all_126_
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("columns", [16, 576, 4304])
 def test_the_gpu_kernel(columns):
-    packing_gpu = pytest.importorskip("nibbleflow.kernels.packing_gpu")
+    packing_gpu = pytest.importorskip("nibbleflow.kernels.fp4.packing_gpu")
     weight, outer, importance = awkward_weights(columns)
 
     def fused(counts):
@@ -73,7 +73,7 @@ def test_the_gpu_kernel(columns):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize(("kernel", "where"), [("feedback", "cpu"), ("feedback_gpu", DEVICE)])
+@pytest.mark.parametrize(("kernel", "where"), [("gptq_panel", "cpu"), ("gptq_panel_gpu", DEVICE)])
 def test_feedback_is_gptq_as_published(kernel, where):
     """One column at a time, with the inverse Hessian updated by elimination."""
     torch.manual_seed(0)
@@ -87,6 +87,6 @@ def test_feedback_is_gptq_as_published(kernel, where):
             error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / unit) * unit
             matrix -= error[:, None] * inverse[column] / inverse[column, column]
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
-    round_panel = pytest.importorskip(f"nibbleflow.kernels.{kernel}").round_panel
+    round_panel = pytest.importorskip(f"nibbleflow.kernels.fp4.{kernel}").round_panel
     found = gptq.round_with_feedback(weight.to(where), gram.to(where), scales.to(where), round_panel)
     torch.testing.assert_close(found.cpu(), expected.float())

@@ -23,8 +23,8 @@ from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError, UnsupportedError, UsageError
-from nibbleflow.kernels.attention import TokenwiseAttention, TorchAttention
-from nibbleflow.kernels.product import DenseMatrix, TiledMatrix
+from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
+from nibbleflow.kernels.gemm.linear import DenseMatrix, TiledMatrix
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.suite import cpu_kernels
 from nibbleflow.models.architecture import Architecture

@@ -22,13 +22,13 @@ from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.attention import Attention
-from nibbleflow.kernels.attention_gpu import GpuAttention, PromptAttention
-from nibbleflow.kernels.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.nvfp4_gpu import Nvfp4Matrix, compile_products
-from nibbleflow.kernels.ordered_attention_gpu import OrderedAttention
-from nibbleflow.kernels.product import Matrix
-from nibbleflow.kernels.product_gpu import CublasMatrix, TritonMatrix
+from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.deterministic_gpu import OrderedAttention
+from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PromptAttention
+from nibbleflow.kernels.attention.interface import Attention
+from nibbleflow.kernels.gemm.linear import Matrix
+from nibbleflow.kernels.gemm.linear_gpu import CublasMatrix, TritonMatrix
+from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix, compile_products
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.suite import gpu_kernels
 from nibbleflow.models.architecture import Architecture

@@ -9,7 +9,7 @@ from nibbleflow.engine.adjustments import Adjustments, adjustments_for
 from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.pages import SCRATCH_PAGE
 from nibbleflow.engine.requests import RequestTable
-from nibbleflow.kernels.attention import AttentionPlan, Spans
+from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.rope import PAGE
 from nibbleflow.kernels.sampling import noise_keys
 from nibbleflow.kernels.upload import Ints, runs, starts_of

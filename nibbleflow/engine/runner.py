@@ -15,7 +15,7 @@ from nibbleflow.engine.models.decoder import Decoder, Step
 from nibbleflow.engine.sampler import PendingScores, Sampler
 from nibbleflow.engine.scheduler import Limits
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.attention import Attention
+from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Ints, Uploader, padded
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.feedback import PANEL, Columns
-from nibbleflow.kernels.nvfp4_layout import BLOCK
+from nibbleflow.kernels.fp4.gptq_panel import PANEL, Columns
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 # Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
 DAMPING, REFIT_DAMPING, REFIT_SHARE = 0.5, 2.0, 0.7

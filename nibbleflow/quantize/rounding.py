@@ -13,7 +13,7 @@ from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import SINGLE
 from nibbleflow.formats.nvfp4 import Packed
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, SPELLINGS, W4A16
-from nibbleflow.kernels.packing import MAX_CODE, MIN_SCALE, encode
+from nibbleflow.kernels.fp4.packing import MAX_CODE, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.run import open_source
 from nibbleflow.quantize.selection import select

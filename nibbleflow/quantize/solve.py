@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.formats.nvfp4 import Packed, dequantize
-from nibbleflow.kernels import feedback, packing
-from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE
+from nibbleflow.kernels.fp4 import gptq_panel, packing
+from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE
 from nibbleflow.quantize import gptq
 from nibbleflow.quantize.moments import Moments
 
@@ -57,7 +57,7 @@ def _kernels(
     device: torch.device,
 ) -> tuple[Callable[..., tuple[torch.Tensor, torch.Tensor]], Callable[..., None]]:
     if device.type == "cpu":
-        return packing.pack, feedback.round_panel
-    from nibbleflow.kernels import feedback_gpu, packing_gpu
+        return packing.pack, gptq_panel.round_panel
+    from nibbleflow.kernels.fp4 import gptq_panel_gpu, packing_gpu
 
-    return packing_gpu.pack, feedback_gpu.round_panel
+    return packing_gpu.pack, gptq_panel_gpu.round_panel

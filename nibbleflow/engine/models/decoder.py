@@ -10,10 +10,10 @@ from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.weights.share import Share
 from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.kernels.activation import gelu
-from nibbleflow.kernels.attention import Attend
-from nibbleflow.kernels.input_rounding import RoundedInputs
+from nibbleflow.kernels.attention.interface import Attend
+from nibbleflow.kernels.fp4.input_rounding import RoundedInputs
+from nibbleflow.kernels.gemm.linear import Matrix
 from nibbleflow.kernels.norm import mixed
-from nibbleflow.kernels.product import Matrix
 from nibbleflow.kernels.rope import HeadTransform, LayerCache
 from nibbleflow.kernels.suite import Kernels
 

@@ -11,7 +11,7 @@ from nibbleflow.engine.weights.share import WIDTH_STEP, Share
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
-from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.models.parameters import Parameter, parameters
 
 ALIGNMENT = 256

@@ -139,7 +139,7 @@ class _Writer:
                 target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
 
     def _write_packed(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
-        from nibbleflow.kernels.humming_gpu import repack
+        from nibbleflow.kernels.gemm.humming_gpu import repack
 
         shape = self._image.layout.packed[parameter.name]
         slots = [*self._image.nvfp4(parameter.name), self._image.tensors[f"{parameter.name}.part_scales"]]

@@ -3,8 +3,8 @@
 import flashinfer
 import torch
 
-from nibbleflow.kernels.attention import Attend, AttentionPlan
-from nibbleflow.kernels.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.upload import Ints
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels import packing
-from nibbleflow.kernels.nvfp4_layout import BLOCK
+from nibbleflow.kernels.fp4 import packing
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 BLOCKS_PER_PROGRAM = 64
 FIRST_STEP, LAST_STEP = tl.constexpr(packing.FIRST_STEP), tl.constexpr(packing.LAST_STEP)

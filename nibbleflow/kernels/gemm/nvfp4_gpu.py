@@ -4,10 +4,10 @@ from functools import cache
 
 import torch
 
-from nibbleflow.kernels import tiles
-from nibbleflow.kernels.humming_gpu import humming_kernels, launch_humming
-from nibbleflow.kernels.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.kernels.nvrtc_gpu import CudaKernel
+from nibbleflow.kernels.gemm import tiles
+from nibbleflow.kernels.gemm.humming_gpu import humming_kernels, launch_humming
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.gemm.nvrtc_gpu import CudaKernel
 from nibbleflow.kernels.routing import Groups, Routing
 
 

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.nvfp4_layout import BLOCK
-from nibbleflow.kernels.packing_gpu import BLOCKS_PER_PROGRAM, round_to_float
+from nibbleflow.kernels.fp4.packing_gpu import BLOCKS_PER_PROGRAM, round_to_float
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 
 @triton.jit(do_not_specialize=["blocks"])

@@ -2,7 +2,7 @@
 
 import torch
 
-from nibbleflow.kernels.nvfp4_layout import BLOCK
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 MAX_CODE, MAX_SCALE, MIN_SCALE = 6.0, 448.0, 2.0**-9
 FIRST_STEP, LAST_STEP = -2, 7  # FP8 codes around the max scale; all 126 did no better than these ten

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbleflow.kernels.attention import AttentionPlan
+from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.rope import PAGE
 from nibbleflow.kernels.upload import Ints, padded, runs
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from nibbleflow.kernels.nvfp4_layout import BLOCK
-from nibbleflow.kernels.packing import MAX_CODE, MAX_SCALE, nearest_value
-from nibbleflow.kernels.product import Matrix
+from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE, nearest_value
+from nibbleflow.kernels.gemm.linear import Matrix
+from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 from nibbleflow.kernels.routing import Routing
 
 

@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels import cascade_plan
-from nibbleflow.kernels.attention import AttentionPlan
+from nibbleflow.kernels.attention import cascade_plan
+from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped, release_next
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.upload import Uploader

@@ -4,7 +4,7 @@ import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from nibbleflow.kernels.nvfp4_layout import TILE_ROWS, Nvfp4Shape
+from nibbleflow.kernels.gemm.nvfp4_layout import TILE_ROWS, Nvfp4Shape
 
 
 class Skinny(NamedTuple):

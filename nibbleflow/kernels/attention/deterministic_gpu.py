@@ -11,14 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels import ordered_plan
-from nibbleflow.kernels.attention import Attend, AttentionPlan
+from nibbleflow.kernels.attention import deterministic_plan
+from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
 from nibbleflow.kernels.rope import PAGE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
-JOB_FIELDS, PAGE_TOKENS = tl.constexpr(ordered_plan.JOB_FIELDS), tl.constexpr(PAGE)
-PREFIX, REST = tl.constexpr(ordered_plan.PREFIX), tl.constexpr(ordered_plan.REST)
+JOB_FIELDS, PAGE_TOKENS = tl.constexpr(deterministic_plan.JOB_FIELDS), tl.constexpr(PAGE)
+PREFIX, REST = tl.constexpr(deterministic_plan.PREFIX), tl.constexpr(deterministic_plan.REST)
 
 
 class Schedule(NamedTuple):
@@ -113,14 +113,14 @@ class OrderedAttention:
         self._group, self._block = heads // self._kv_heads, BLOCK_TOKENS >> (dim > 128)
         self._constants = (scale * math.log2(math.e), self._kv_heads, self._group, dim, self._block)
         self._state = [like.new_zeros(max_rows, heads, width, dtype=torch.float32) for width in (dim, 2)]
-        tables = (2 * max_rows + max_prompt) * (ordered_plan.JOB_FIELDS + 1)
+        tables = (2 * max_rows + max_prompt) * (deterministic_plan.JOB_FIELDS + 1)
         self._uploader = Uploader(like.device, tables + max_rows * max_pages + 64)
 
     def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
         fewest_lanes = 1 << (self._group - 1).bit_length()
         tile, tail = (s._replace(lanes=max(s.lanes, fewest_lanes)) for s in (TILE_SCHEDULE, TAIL_SCHEDULE))
         tile_rows = tile.lanes // self._group
-        jobs = ordered_plan.list_jobs(plan, rows, tile_rows, self._block // PAGE)
+        jobs = deterministic_plan.list_jobs(plan, rows, tile_rows, self._block // PAGE)
         tile_count, tiles, tail_count, tails, members, pages = self._uploader.send(jobs)
         programs = len(jobs.tiles) - rows + min(rows, rows // tile_rows + SPARE_PROGRAMS)
         launches = [(programs, tile_count, tiles, tile, False), (rows, tail_count, tails, tail, True)]

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from nibbleflow.kernels.gemm.linear import linear
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
-from nibbleflow.kernels.product import linear
 from nibbleflow.kernels.routing import Routing
 
 ROW_BLOCKS_TOGETHER = 16  # whose inputs stay in the L2 cache while the weights stream past

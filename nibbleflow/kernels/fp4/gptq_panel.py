@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.kernels.packing import nearest_value
+from nibbleflow.kernels.fp4.packing import nearest_value
 
 PANEL = 64  # columns between two large products
 

@@ -12,7 +12,7 @@ from humming.kernel.humming import HummingKernel
 from humming.schema.modelopt import ModeloptNvfp4WeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 
-from nibbleflow.kernels.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 
 
 @cache

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.feedback import PANEL, Columns
-from nibbleflow.kernels.packing_gpu import round_to_float
+from nibbleflow.kernels.fp4.gptq_panel import PANEL, Columns
+from nibbleflow.kernels.fp4.packing_gpu import round_to_float
 
 ROWS_PER_PROGRAM = 32
 

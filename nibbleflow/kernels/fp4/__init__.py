@@ -1,0 +1,1 @@
+"""Rounding to NVFP4: block scales, GPTQ's inner loop, and activations."""
