@@ -15,7 +15,7 @@ from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.exam import Exam, ExamOptions
 from nibbleflow.evaluate.gate import Policy, judge

@@ -8,8 +8,8 @@ from typing import Any
 from benchmarks import synthetic
 from benchmarks.report import print_table
 from benchmarks.serving import rates
-from nibbleflow.engine.client import EngineClient
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.launch import EngineProcess
 
 PROMPTS, NEW_TOKENS = 200, 16
 MODES = {

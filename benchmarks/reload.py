@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import synthetic
 from benchmarks.report import print_table
 from benchmarks.serving import post, request_body, session
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 
 RELOADS = {"device": 4, "host": 2}
 CLIENTS = 8

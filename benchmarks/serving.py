@@ -15,7 +15,7 @@ import psutil
 from benchmarks import synthetic
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.folder import open_checkpoint
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 
 TRIALS = 3
 CONNECTIONS = 4096

@@ -8,7 +8,7 @@ import transformers
 from scipy.stats import binomtest
 
 from benchmarks.report import print_table
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer

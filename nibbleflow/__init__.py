@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError
 
 if TYPE_CHECKING:
-    from nibbleflow.engine.client import EngineClient
+    from nibbleflow.client.engine_client import EngineClient
 
 __version__ = "0.3.0"
 __all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError"]
@@ -14,5 +14,5 @@ __all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "Unreachable
 
 def __getattr__(name: str) -> Any:
     if name == "EngineClient":  # on first use, so that the command line starts without httpx
-        return import_module("nibbleflow.engine.client").EngineClient
+        return import_module("nibbleflow.client.engine_client").EngineClient
     raise AttributeError(f"module 'nibbleflow' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.messages import Abort, Finished, Generate
 from nibbleflow.engine.server.generation import Generation, Presentation
 from nibbleflow.engine.server.link import Link

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from benchmarks.damage import DAMAGE, damaged
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.exam import OTHER_TEXT, ExamOptions
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure, top_kl

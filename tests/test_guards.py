@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from nibbleflow.cli.sglang_flags import accept_or_refuse
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.server.schema import NEUTRAL_SAMPLING, GenerateBody
 from nibbleflow.errors import UsageError
 from tests.support.engine import GREEDY, ONE_SERVER, generate, metrics, stream

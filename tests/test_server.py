@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.errors import NibbleflowError
 from tests.support.engine import GREEDY, ONE_SERVER, generate

@@ -119,7 +119,7 @@ def _hub(place: Values) -> "HubOptions":
 
 
 def _evaluate(name: str, exam: "Exam", place: Values, server: Values) -> "Evaluation":
-    from nibbleflow.engine.launch import EngineProcess
+    from nibbleflow.client.launch import EngineProcess
     from nibbleflow.evaluate import run
     from nibbleflow.evaluate.servers import Server
     from nibbleflow.registry.locate import locate

@@ -66,7 +66,7 @@ def rollout(
     as_json: options.Json = False,
 ) -> None:
     """Reload running engines to a version: a canary first, then the rest. On a failure all go back."""
-    from nibbleflow.engine.fleet import check_urls
+    from nibbleflow.client.fleet import check_urls
     from nibbleflow.registry.names import split_reference
 
     urls, (name, _) = check_urls(urls), split_reference(reference)  # before Prefect records them

@@ -13,8 +13,8 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape, require_fitting_scales
-from nibbleflow.engine.models.decoder import Decoder, Parts
-from nibbleflow.engine.models.rotary import angle_table
+from nibbleflow.engine.layers.decoder import Decoder, Parts
+from nibbleflow.engine.layers.rotary import angle_table
 from nibbleflow.engine.options import Device, EngineOptions
 from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner

@@ -13,8 +13,8 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
-from nibbleflow.engine.models.decoder import Decoder, Parts
-from nibbleflow.engine.models.rotary import angle_table
+from nibbleflow.engine.layers.decoder import Decoder, Parts
+from nibbleflow.engine.layers.rotary import angle_table
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner, graph_sizes

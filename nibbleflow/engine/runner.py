@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from nibbleflow.engine.batch import Batch, Draws, Inputs, all_decoding, as_lists, scratch_inputs
+from nibbleflow.engine.layers.decoder import Decoder, Step
 from nibbleflow.engine.messages import Scores
-from nibbleflow.engine.models.decoder import Decoder, Step
 from nibbleflow.engine.sampler import PendingScores, Sampler
 from nibbleflow.engine.scheduler import Limits
 from nibbleflow.errors import NibbleflowError

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from nibbleflow.engine.connection import RefusedError
+from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
 from nibbleflow.evaluate.exam import Exam

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from nibbleflow.engine.client import describe_path
-from nibbleflow.engine.connection import Connection, RefusedError
+from nibbleflow.client.connection import Connection, RefusedError
+from nibbleflow.engine.execution import describe_path
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position

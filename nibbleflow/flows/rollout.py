@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from prefect import flow
 
 from nibbleflow import settings
-from nibbleflow.engine.fleet import check_urls
+from nibbleflow.client.fleet import check_urls
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.registry.names import split_reference
 from nibbleflow.tasks import artifacts, evaluation, fleet, releases

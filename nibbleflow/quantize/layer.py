@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.nn import functional
 
-from nibbleflow.engine.models.rotary import angle_table
+from nibbleflow.engine.layers.rotary import angle_table
 from nibbleflow.kernels.activation import gated_silu, gelu
 from nibbleflow.kernels.norm import add_norm
 from nibbleflow.models.architecture import Architecture

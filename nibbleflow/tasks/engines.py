@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.engine.client import EngineClient, Reloaded
-from nibbleflow.engine.gpu_lock import gpu_lock
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.engine_client import EngineClient, Reloaded
+from nibbleflow.client.gpu_lock import gpu_lock
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.results import Handover

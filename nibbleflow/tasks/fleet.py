@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nibbleflow.checkpoint.manifest import Manifest, manifest_faults
-from nibbleflow.engine.client import EngineClient
-from nibbleflow.engine.fleet import Member
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.fleet import Member
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.verify import manifest_for
-from nibbleflow.engine.fleet import Member
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.fleet import Member
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
 from nibbleflow.flows.release import release
 from nibbleflow.flows.rollout import rollout

@@ -13,7 +13,7 @@ from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.deployments import run_deployment
 
 from nibbleflow.checkpoint.verify import manifest_for
-from nibbleflow.engine.gpu_lock import gpu_lock
+from nibbleflow.client.gpu_lock import gpu_lock
 from nibbleflow.flows.local import PREFECT, create_pool
 from nibbleflow.registry.registry import Registry
 from tests.support.models import copy_of, editing_tensors

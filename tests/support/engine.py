@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ONE_SERVER = pytest.mark.xdist_group("engine")

@@ -22,7 +22,7 @@ import uvicorn
 
 from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.client import describe_path
+from nibbleflow.engine.execution import describe_path
 from nibbleflow.engine.messages import Start, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from nibbleflow.engine.client import EngineClient
+from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.settings import child_environment

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import Self
 
-from nibbleflow.engine.client import EngineClient
-from nibbleflow.engine.connection import shown
+from nibbleflow.client.connection import shown
+from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
 
 log = logging.getLogger(__name__)

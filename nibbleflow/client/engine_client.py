@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from nibbleflow.engine.connection import Connection
+from nibbleflow.client.connection import Connection
 from nibbleflow.errors import UsageError
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -18,21 +18,6 @@ class Reloaded:
     weight_version: str
     seconds: float  # as the caller saw it
     phases: dict[str, float]  # as the engine timed them; empty from SGLang
-
-
-def describe_path(info: Mapping[str, Any]) -> str:
-    """One line on how an engine runs its model, from /get_model_info."""
-    if not (path := info.get("execution")):
-        return "an external server"
-    graphs = f", {len(path['cuda_graphs'])} CUDA graphs" if path["cuda_graphs"] else ""
-    parts = (f"{part}: {path[part]}" for part in ("weights", "products", "attention"))
-    chosen = {
-        "activations: rounded to NVFP4": info.get("emulate_w4a4"),
-        f"KV cache: {info.get('kv_cache_dtype')}": info.get("kv_cache_dtype", "auto") != "auto",
-        f"{info.get('tp_size')} ranks": info.get("tp_size", 1) > 1,
-        "deterministic": info.get("enable_deterministic_inference"),
-    }
-    return "; ".join([path["device"] + graphs, *parts, *(text for text, holds in chosen.items() if holds)])
 
 
 class EngineClient:

@@ -1,0 +1,1 @@
+"""Reaches engines from outside: the HTTP client, the replicas of a rollout, and the launcher."""
