@@ -38,7 +38,7 @@ pytest_plugins = [
 
 
 def pytest_collection_modifyitems(items):
-    from nibbleflow.engine.backend import gpu_obstacle
+    from nibbleflow.engine.backends.device import gpu_obstacle
 
     if obstacle := gpu_obstacle(head_dim=64):
         for item in items:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
-from nibbleflow.engine.backend import settle, start_backend
+from nibbleflow.engine.backends.start import settle, start_backend
 from nibbleflow.engine.messages import Abort, Command, Generate, Load, Reply, Report, Serving
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.followers import Followers

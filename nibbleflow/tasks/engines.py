@@ -35,7 +35,7 @@ def reload(client: EngineClient, folder: Path) -> Reloaded | str:
 
 def turn_at(device: Device) -> AbstractContextManager[int | None]:
     """Runs that are side by side on one host take turns at its GPU."""
-    from nibbleflow.engine.backend import device_kind  # imports torch
+    from nibbleflow.engine.backends.device import device_kind
 
     return nullcontext() if device_kind(device) == "cpu" else gpu_lock()
 

@@ -86,7 +86,7 @@ def evaluate(url: str, exam: Exam, label: str, weight_version: str) -> Evaluatio
 
 def evaluation_key(plan: Plan, exam: Exam, subject: Subject) -> str:
     """Another kind or number of devices rounds differently, so its answers are not reused."""
-    from nibbleflow.engine.backend import device_kind  # imports torch
+    from nibbleflow.engine.backends.device import device_kind
 
     emulated = plan.emulate_w4a4 and subject.is_quantized
     machine = (device_kind(plan.device), plan.tp_size)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from nibbleflow.checkpoint.folder import open_checkpoint
-from nibbleflow.engine.backend import start_backend
+from nibbleflow.engine.backends.start import start_backend
 from nibbleflow.engine.batch import inputs_from_lists
 from nibbleflow.engine.channel import Channel
 from nibbleflow.engine.messages import Broken, Command, Reply

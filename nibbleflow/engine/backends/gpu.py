@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.engine.backend import Backend, fit_limits, format_name
+from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, Parts

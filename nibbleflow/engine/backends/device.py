@@ -1,0 +1,42 @@
+"""Chooses between the CPU and the GPU."""
+
+import logging
+from importlib.util import find_spec
+
+import torch
+
+from nibbleflow.engine.options import Device
+from nibbleflow.errors import UnsupportedError
+from nibbleflow.models.architecture import Architecture
+
+log = logging.getLogger(__name__)
+
+GPU_HEAD_DIMS = (64, 128, 256)
+
+
+def choose_device(wanted: Device, model: Architecture) -> Device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if not (obstacle := gpu_obstacle(model.head_dim)):
+        return "cuda"
+    if wanted == "cuda":
+        raise UnsupportedError(f"Cannot run on the GPU: {obstacle}. Use --device cpu.")
+    log.warning("Running on the CPU although there is a GPU: %s.", obstacle)
+    return "cpu"
+
+
+def device_kind(wanted: Device) -> str:
+    """What an engine started now would run on, if the model suits it."""
+    return "cpu" if wanted == "cpu" or gpu_obstacle(GPU_HEAD_DIMS[0]) else torch.cuda.get_device_name()
+
+
+def gpu_obstacle(head_dim: int) -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA device"
+    if missing := [name for name in ("flashinfer", "humming", "triton") if not find_spec(name)]:
+        return f"{', '.join(missing)} missing; install nibbleflow with its `gpu` extra"
+    if torch.cuda.get_device_capability() != (9, 0):
+        return f"the kernels are for Hopper, and this is {torch.cuda.get_device_name()}"
+    if head_dim not in GPU_HEAD_DIMS:
+        return f"the attention kernels need a head_dim in {GPU_HEAD_DIMS}, and this model's is {head_dim}"
+    return None
