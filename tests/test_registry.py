@@ -15,7 +15,7 @@ from nibbleflow.registry.gc import Collector
 from nibbleflow.registry.locate import locate
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
-from nibbleflow.registry.storage import open_storage
+from nibbleflow.registry.storage.location import open_storage
 from tests.support.faulty import random_version
 from tests.support.models import editing_json, flip_byte
 from tests.support.services import cli

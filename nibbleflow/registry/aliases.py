@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from nibbleflow.errors import NibbleflowError, summarize
 from nibbleflow.registry.names import VERSION, check_alias, check_name
-from nibbleflow.registry.storage import Storage
+from nibbleflow.registry.storage.interface import Storage
 
 
 class Move(BaseModel):

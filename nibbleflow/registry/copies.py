@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, manifest_faults
 from nibbleflow.errors import UsageError
-from nibbleflow.registry.storage import Storage
+from nibbleflow.registry.storage.interface import Storage
 from nibbleflow.registry.transfer import download_checkpoint
 from nibbleflow.settings import home
 

@@ -10,7 +10,7 @@ from uuid import uuid4
 from pydantic import BaseModel, ValidationError
 
 from nibbleflow.errors import NibbleflowError, summarize
-from nibbleflow.registry.storage import Storage
+from nibbleflow.registry.storage.interface import Storage
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=BaseModel)

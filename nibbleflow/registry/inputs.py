@@ -9,7 +9,7 @@ from nibbleflow.files.hashing import record_file
 from nibbleflow.files.tables import MAX_FILE_BYTES
 from nibbleflow.registry.locate import is_bucket
 from nibbleflow.registry.registry import Registry, model_key
-from nibbleflow.registry.storage import open_storage
+from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.settings import work_folder
 
 

@@ -14,7 +14,8 @@ from nibbleflow.files.shards import INDEX, shard_names, weight_files
 from nibbleflow.registry.copies import copy_folder
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry
-from nibbleflow.registry.storage import S3_SCHEME, Storage, open_storage
+from nibbleflow.registry.storage.interface import S3_SCHEME, Storage
+from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.registry.transfer import download_checkpoint, download_files
 from nibbleflow.settings import work_folder
 

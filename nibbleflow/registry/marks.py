@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.registry.storage import Storage, Stored
+from nibbleflow.registry.storage.interface import Storage, Stored
 
 log = logging.getLogger(__name__)
 PIN, CLAIM, UPLOAD, PUSHED = "pin.", "claim.", "upload.", "pushed"

@@ -14,7 +14,8 @@ from nibbleflow.registry.copies import copy_folder, copy_of
 from nibbleflow.registry.documents import Documents, content_key
 from nibbleflow.registry.marks import DRAFT, PUSHED, UPLOAD, Marks
 from nibbleflow.registry.names import VERSION, check_name
-from nibbleflow.registry.storage import Upload, open_storage
+from nibbleflow.registry.storage.interface import Upload
+from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.registry.transfer import DAMAGED, Transfer, download_checkpoint, size_faults, transfer
 from nibbleflow.settings import default_store
 

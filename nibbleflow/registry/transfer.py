@@ -13,7 +13,7 @@ from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UnreachableError
 from nibbleflow.files.atomic import lasting_draft, require_room
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, Recorder
-from nibbleflow.registry.storage import PART_BYTES, Storage
+from nibbleflow.registry.storage.interface import PART_BYTES, Storage
 
 PARALLEL_FILES, PARALLEL_PARTS = 4, 8
 JOURNAL = ".pulled"

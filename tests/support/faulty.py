@@ -18,7 +18,7 @@ from tests.support.scripted import in_background
 
 STEPS = ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "open", "http.client.send")
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([__name__, "nibbleflow.registry.s3"])
+PROCESSES.set_forkserver_preload([__name__, "nibbleflow.registry.storage.s3"])
 
 
 def random_version(folder, seed, megabytes=0):

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
-from nibbleflow.registry.storage import Stored, Upload
+from nibbleflow.registry.storage.interface import Stored, Upload
 
 PARTIAL = ".partial-"
 DRAFT_TRIES = 20

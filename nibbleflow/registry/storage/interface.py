@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from nibbleflow.errors import CheckpointError, Fault, UsageError
+from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord
 
 S3_SCHEME = "s3://"
@@ -70,15 +70,3 @@ class Storage(Protocol):
         """Directly under `prefix`."""
 
     def folders(self, prefix: str) -> list[str]: ...
-
-
-def open_storage(location: str) -> Storage:
-    if location.lower().startswith(S3_SCHEME):
-        from nibbleflow.registry.s3 import S3Storage
-
-        return S3Storage(location)
-    if "://" in location or not location:
-        raise UsageError(f"A store is a folder or s3://BUCKET/PREFIX, not {location!r}.")
-    from nibbleflow.registry.local import FolderStorage
-
-    return FolderStorage(Path(location).expanduser().absolute())

@@ -14,8 +14,8 @@ from botocore.config import Config
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.hashing import FileRecord
-from nibbleflow.registry.s3_upload import HASH_FIELD, ObjectUpload, code_of
-from nibbleflow.registry.storage import S3_SCHEME, Stored, Upload
+from nibbleflow.registry.storage.interface import S3_SCHEME, Stored, Upload
+from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, code_of
 
 ATTEMPTS = 5
 TRANSFER = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=8)

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError
 
 from nibbleflow.errors import CheckpointError
 from nibbleflow.files.hashing import HASH_BLOCK, block_digest, file_digest
-from nibbleflow.registry.storage import PART_BYTES, Storage, Upload
+from nibbleflow.registry.storage.interface import PART_BYTES, Storage, Upload
 
 HASH_FIELD = "xxh3"
 MOST_PARTS = 10_000
