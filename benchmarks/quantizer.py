@@ -22,9 +22,9 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
 from nibbleflow.kernels.fp4 import packing, packing_gpu
 from nibbleflow.quantize.calibration import Calibration
-from nibbleflow.quantize.recipes import STREAMING, Recipe
+from nibbleflow.quantize.options import STREAMING, Recipe
+from nibbleflow.quantize.recipes.solve import scale_for
 from nibbleflow.quantize.run import quantize
-from nibbleflow.quantize.solve import scale_for
 
 LAYERS, SEQUENCES, TOKENS, MODELOPT_BATCH = 8, 64, 512, 16
 ROWS, COLUMNS = 12_288, 4096

@@ -15,7 +15,7 @@ from nibbleflow.evaluate.datasets import load_problems
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.files.tables import read_text
 from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes import STREAMING, Recipe
+from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize
 from nibbleflow.registry.locate import locate
 

@@ -8,7 +8,7 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.fp4 import input_rounding, input_rounding_gpu
 from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
 from tests.support.driver import Driver, random_tokens
 from tests.support.formats import decode_nvfp4

@@ -19,7 +19,7 @@ from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import Server
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.calibration import BUILT_IN, load_calibration
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
 from tests.support.models import reference_logprobs, reference_model
 from tests.support.scripted import serving

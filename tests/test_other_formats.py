@@ -11,7 +11,7 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
 from nibbleflow.formats.awq import AwqTensors, dequantize_awq
 from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
 from tests.support.driver import Driver, random_tokens
 from tests.support.formats import decode_awq, encode_awq

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nibbleflow.kernels.fp4 import packing
-from nibbleflow.quantize import gptq
-from nibbleflow.quantize.solve import scale_for
+from nibbleflow.quantize.recipes import gptq
+from nibbleflow.quantize.recipes.solve import scale_for
 from tests.support.formats import decode_nvfp4
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

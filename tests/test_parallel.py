@@ -16,7 +16,7 @@ from nibbleflow.engine.weights.share import Share, take
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
-from nibbleflow.quantize.rounding import round_coarsely
+from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import SHAPE, as_awq, copy_of, editing_tensors, write_model
 from tests.support.services import answers, eventually, free_port, gone, running

@@ -10,7 +10,7 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError, UsageError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from tests.support.formats import decode_nvfp4
 from tests.support.models import (
     CHAT_TEMPLATE,

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.snapshot import Snapshot
-from nibbleflow.quantize.rounding import round_coarsely
+from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.support.driver import Driver
 from tests.support.models import all_tensors, copy_of, editing_json, editing_tensors, write_model
 

@@ -13,7 +13,7 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.quantize import run, stream
 from nibbleflow.quantize.calibration import Calibration, load_calibration
-from nibbleflow.quantize.recipes import STREAMING, Recipe
+from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.report import read_report
 from tests.support.models import (
     FAMILIES,

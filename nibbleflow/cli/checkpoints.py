@@ -78,7 +78,7 @@ def quantize(
     """Write a verified, self-contained NVFP4 checkpoint."""
     from nibbleflow.files.atomic import require_vacant
     from nibbleflow.quantize.calibration import load_calibration
-    from nibbleflow.quantize.recipes import Recipe
+    from nibbleflow.quantize.options import Recipe
     from nibbleflow.quantize.report import REPORT, read_report
     from nibbleflow.registry.locate import locate
 

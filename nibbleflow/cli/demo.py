@@ -75,7 +75,7 @@ def _choose_questions() -> tuple[dict[str, Any], str]:
 
 def _put_older_version_in_production(store: str) -> str | None:
     """A reload needs something to replace. Returns the source's commit."""
-    from nibbleflow.quantize.rounding import round_coarsely
+    from nibbleflow.quantize.recipes.coarse import round_coarsely
     from nibbleflow.registry.locate import locate
     from nibbleflow.registry.promotion import promote
     from nibbleflow.registry.registry import Registry

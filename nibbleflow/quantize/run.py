@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from nibbleflow.checkpoint.description import describe, foreign_because
+from nibbleflow.checkpoint.description import foreign_because
 from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_weights
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.checkpoint.verify import verify
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.files.atomic import new_folder, require_vacant
@@ -19,9 +18,10 @@ from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.calibration import MAX_TOKENS_EACH, Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.foreign import finish_foreign, open_foreign, scaled_modules
-from nibbleflow.quantize.modelopt_recipe import run_modelopt
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
+from nibbleflow.quantize.recipes.modelopt import run_modelopt
 from nibbleflow.quantize.selection import select
+from nibbleflow.quantize.source import open_source
 from nibbleflow.quantize.stream import StreamingRun
 
 log = logging.getLogger(__name__)
@@ -72,14 +72,6 @@ def quantize(
         raise NibbleflowError("One layer did not fit in the GPU's free memory. Use --device cpu.") from None
     finally:
         torch.cuda.empty_cache()  # an engine needs the card next
-
-
-def open_source(snapshot: Snapshot, check_values: bool = True) -> Checkpoint:
-    if (description := describe(snapshot.path)).quantization:
-        raise NibbleflowError(
-            f"{snapshot.model} is already quantized ({description.format}). Give its 16-bit source."
-        )
-    return verify(snapshot.path, check_values)
 
 
 def _finish_modelopt(draft: Path, source: Weights, algorithm: str, provenance: Provenance) -> Manifest:

@@ -12,9 +12,9 @@ from nibbleflow.formats.quantization import SPELLINGS
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.layer import Samples
 from nibbleflow.quantize.moments import measure
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
+from nibbleflow.quantize.recipes.solve import Solution, scale_for, solve
 from nibbleflow.quantize.report import Report, TensorError
-from nibbleflow.quantize.solve import Solution, scale_for, solve
 
 Store = Callable[[Mapping[str, NDArray[Any]]], None]
 # Larger activations than calibration saw are clipped, and a chat template's tokens bring some. Block scales

@@ -6,10 +6,13 @@ from functools import partial
 
 import torch
 
+from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.stored import READERS, read_into
 from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_stretch
-from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.checkpoint.verify import verify
+from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
 from nibbleflow.formats.bits import NOT_FINITE
 from nibbleflow.formats.values import DTYPES, find_unusable
 from nibbleflow.models.parameters import Parameter
@@ -73,3 +76,11 @@ def _look_up(source: Checkpoint, table: str, entries: list[int], device: torch.d
     if not out.isfinite().all():
         raise CheckpointError(source.folder, [Fault(name, NOT_FINITE)])
     return out
+
+
+def open_source(snapshot: Snapshot, check_values: bool = True) -> Checkpoint:
+    if (description := describe(snapshot.path)).quantization:
+        raise NibbleflowError(
+            f"{snapshot.model} is already quantized ({description.format}). Give its 16-bit source."
+        )
+    return verify(snapshot.path, check_values)

@@ -25,7 +25,7 @@ from nibbleflow.quantize.background import Output, one_ahead
 from nibbleflow.quantize.draft import Draft, Progress, open_draft
 from nibbleflow.quantize.export import declared_as, finish_export
 from nibbleflow.quantize.layer import LayerPass
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.report import REPORT, Report
 from nibbleflow.quantize.sink import LayerSink, Store
 from nibbleflow.quantize.source import embed, read_checked, read_parameter

@@ -17,7 +17,7 @@ from nibbleflow.checkpoint.manifest import (
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.quantize.calibration import Calibration, load_calibration
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.registry.documents import content_key
 from nibbleflow.registry.locate import locate
 from nibbleflow.tasks.engines import turn_at

@@ -13,7 +13,7 @@ from nibbleflow.evaluate.datasets import NAMED_SETS
 from nibbleflow.evaluate.exam import ExamOptions
 from nibbleflow.evaluate.gate import Policy
 from nibbleflow.files.hub import HubOptions
-from nibbleflow.quantize.recipes import Recipe
+from nibbleflow.quantize.options import Recipe
 from nibbleflow.registry.names import check_alias, check_name
 from nibbleflow.registry.registry import Registry
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from nibbleflow.checkpoint.snapshot import Snapshot
-from nibbleflow.quantize.rounding import round_coarsely
+from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

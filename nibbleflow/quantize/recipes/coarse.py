@@ -15,8 +15,8 @@ from nibbleflow.formats.nvfp4 import Packed
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, SPELLINGS, W4A16
 from nibbleflow.kernels.fp4.packing import MAX_CODE, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
-from nibbleflow.quantize.run import open_source
 from nibbleflow.quantize.selection import select
+from nibbleflow.quantize.source import open_source
 
 LARGEST_POWER = 256.0  # of two that E4M3 holds
 

@@ -23,8 +23,8 @@ from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import BLOCK
 from nibbleflow.formats.values import DTYPES
 from nibbleflow.models.parameters import Parameter
+from nibbleflow.quantize.recipes.solve import SMALLEST_RANGE
 from nibbleflow.quantize.selection import too_narrow
-from nibbleflow.quantize.solve import SMALLEST_RANGE
 
 log = logging.getLogger(__name__)
 RECIPES = "general/ptq"

@@ -8,8 +8,8 @@ import torch
 from nibbleflow.formats.nvfp4 import Packed, dequantize
 from nibbleflow.kernels.fp4 import gptq_panel, packing
 from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE
-from nibbleflow.quantize import gptq
 from nibbleflow.quantize.moments import Moments
+from nibbleflow.quantize.recipes import gptq
 
 SEARCH_SCALE = 256.0  # the largest block's max scale, which leaves the search room above it
 SMALLEST_RANGE = 2.0**-20  # in place of zero, from which no scale follows

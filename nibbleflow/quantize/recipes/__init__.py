@@ -1,0 +1,1 @@
+"""The ways to round a matrix to NVFP4."""
