@@ -17,11 +17,11 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
 from nibbleflow.quantize.recipes.coarse import round_coarsely
+from tests.engine.test_deterministic import assert_repeats
+from tests.models.test_families import assert_driver_matches
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import SHAPE, as_awq, copy_of, editing_tensors, write_model
 from tests.support.services import answers, eventually, free_port, gone, running
-from tests.test_deterministic import assert_repeats
-from tests.test_models import assert_driver_matches
 
 
 def ranks(folder, count, device="cpu", **options):

@@ -13,6 +13,7 @@ from nibbleflow.formats.awq import AwqTensors, dequantize_awq
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
+from tests.models.test_families import assert_matches_transformers
 from tests.support.driver import Driver, random_tokens
 from tests.support.formats import decode_awq, encode_awq
 from tests.support.models import (
@@ -24,7 +25,6 @@ from tests.support.models import (
     reference_logprobs,
     reference_model,
 )
-from tests.test_models import assert_matches_transformers
 
 COMPRESSED, DOWN = "compressed-tensors", "model.layers.1.mlp.down_proj"
 

@@ -11,6 +11,7 @@ from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.options import Recipe
+from tests.models.test_families import assert_matches_transformers
 from tests.support.formats import decode_nvfp4
 from tests.support.models import (
     CHAT_TEMPLATE,
@@ -21,7 +22,6 @@ from tests.support.models import (
     write_model,
 )
 from tests.support.services import cli
-from tests.test_models import assert_matches_transformers
 
 MODELOPT = "modelopt:NVFP4_DEFAULT_CFG"
 TEXT = Calibration("test", ["A short text to measure activations on.", "And 1 + 1 = 2."])

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
+from tests.models.test_families import assert_driver_matches
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import as_awq, write_model
-from tests.test_models import assert_driver_matches
 
 RULES = [
     {},

@@ -15,6 +15,7 @@ from nibbleflow.quantize import run, stream
 from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.report import read_report
+from tests.models.test_families import assert_matches_transformers
 from tests.support.models import (
     FAMILIES,
     all_tensors,
@@ -26,7 +27,6 @@ from tests.support.models import (
 )
 from tests.support.questions import publish_questions, sums
 from tests.support.services import cli
-from tests.test_models import assert_matches_transformers
 
 MODELOPT = "modelopt:NVFP4_DEFAULT_CFG"
 TEXT, SHORT = load_calibration(None, 3000), load_calibration(None, 100)
