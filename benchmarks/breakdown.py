@@ -27,7 +27,7 @@ KINDS = {
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: widened weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
     "rotate": "q/k norm, RoPE and KV write",
-    "gated_silu": "Activation, where not fused",
+    "silu_and_mul": "Activation, where not fused",
     "choose|_collect": "Routing",
     "best_of": "Sampling",
     "": "Copies and the rest",

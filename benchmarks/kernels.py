@@ -12,14 +12,14 @@ from benchmarks.report import print_table
 from benchmarks.timing import limit, microseconds
 from nibbleflow.kernels import routing_gpu
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.attention.flashinfer_gpu import PromptAttention
+from nibbleflow.kernels.attention.flashinfer_gpu import PrefillAttention
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.gemm.humming_gpu import humming_kernels, launch_humming, layer_config
-from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
+from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
-from nibbleflow.kernels.upload import starts_of
+from nibbleflow.kernels.upload import offsets_of
 
 HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS, CHOSEN, WIDTH, VOCABULARY = 2048, 32, 4, 128, 128, 8, 768, 151_936
 DENSE = {"qkv": Nvfp4Shape(0, 5120, HIDDEN), "output": Nvfp4Shape(0, HIDDEN, 4096)}
@@ -51,13 +51,16 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=dtype)
 
 
-def random_matrices(shape: Nvfp4Shape) -> list[Nvfp4Matrix]:
-    def one() -> Nvfp4Matrix:
+def random_matrices(shape: Nvfp4Shape) -> list[Nvfp4Linear]:
+    def one() -> Nvfp4Linear:
         codes = torch.randint(-(2**31), 2**31, shape.codes, device="cuda", dtype=torch.int32)
         scales = torch.randint(112, 127, shape.scales, device="cuda", dtype=torch.uint8)
-        gains = torch.ones(shape.codes[0], 2, device="cuda")
-        return Nvfp4Matrix(
-            shape, Nvfp4Tensors(codes, scales.view(torch.float8_e4m3fn), gains[:, 0] * 5e-6, gains)
+        relative_scales = torch.ones(shape.codes[0], 2, device="cuda")
+        return Nvfp4Linear(
+            shape,
+            Nvfp4Tensors(
+                codes, scales.view(torch.float8_e4m3fn), relative_scales[:, 0] * 5e-6, relative_scales
+            ),
         )
 
     return [one() for _ in range(12 if shape.experts else 24)]
@@ -76,7 +79,7 @@ def _dense_rows() -> Iterator[Row]:
             inputs, out = normal(tokens, shape.columns), normal(tokens, shape.rows)
             yield (
                 *(name, tokens),
-                microseconds([partial(matrix.multiply, inputs) for matrix in matrices]),
+                microseconds([partial(matrix.forward, inputs) for matrix in matrices]),
                 _time_humming(peer, matrices, inputs, out),
                 microseconds([partial(matrix.widened, inputs) for matrix in matrices]),
                 microseconds([partial(torch.nn.functional.linear, inputs, weight) for weight in plain]),
@@ -101,7 +104,7 @@ def _expert_rows() -> Iterator[Row]:
             read = len(routing.experts.unique()) * weights * BYTES_PER_WEIGHT + inputs.nbytes
             yield (
                 *(f"experts' {name}", tokens),
-                microseconds([partial(matrix.multiply_experts, inputs, routing) for matrix in matrices]),
+                microseconds([partial(matrix.forward_experts, inputs, routing) for matrix in matrices]),
                 _time_humming(peer, matrices, inputs, out, top_k=pairs // len(inputs), **blocks),
                 *(None, None),
                 limit(read + out.nbytes, 2 * pairs * weights),
@@ -109,7 +112,7 @@ def _expert_rows() -> Iterator[Row]:
 
 
 def _time_humming(
-    kernel: torch.Tensor, matrices: list[Nvfp4Matrix], *data: torch.Tensor, **more: Any
+    kernel: torch.Tensor, matrices: list[Nvfp4Linear], *data: torch.Tensor, **more: Any
 ) -> float:
     more["locks"] = torch.zeros(1 << 16, dtype=torch.int32, device="cuda")  # its own tunings use stream-K
     return microseconds(
@@ -130,23 +133,27 @@ def _humming_blocks(experts: torch.Tensor, size: int) -> dict[str, torch.Tensor]
 
 def spans(pages: np.ndarray, length: int) -> Spans:
     return Spans(
-        pages.reshape(-1), starts_of(np.full(len(pages), pages.shape[1])), np.full(len(pages), length)
+        pages.reshape(-1), offsets_of(np.full(len(pages), pages.shape[1])), np.full(len(pages), length)
     )
 
 
 def decoding_case(rows: int) -> tuple[AttentionPlan, list[LayerCache]]:
-    own = PREFIX_PAGES + np.random.default_rng(0).permutation(rows * TAIL_TOKENS // PAGE).reshape(rows, -1)
-    prefix = spans(np.arange(PREFIX_PAGES)[None], PREFIX_PAGES * PAGE)
+    own = PREFIX_PAGES + np.random.default_rng(0).permutation(rows * TAIL_TOKENS // PAGE_SIZE).reshape(
+        rows, -1
+    )
+    prefix = spans(np.arange(PREFIX_PAGES)[None], PREFIX_PAGES * PAGE_SIZE)
     nothing = spans(own[:0], 0)
     plan = AttentionPlan(
         spans(own, TAIL_TOKENS), prefix, np.arange(rows), np.array([0, rows]), nothing, nothing.starts
     )
-    return plan, [LayerCache(*normal(2, PREFIX_PAGES + own.size, KV_HEADS, PAGE, DIM)) for _ in range(24)]
+    return plan, [
+        LayerCache(*normal(2, PREFIX_PAGES + own.size, KV_HEADS, PAGE_SIZE, DIM)) for _ in range(24)
+    ]
 
 
 def _attention_rows() -> Iterator[Row]:
     def flashinfer(plan: AttentionPlan, seen: Spans, starts: np.ndarray) -> float:
-        attention = PromptAttention(queries.device, HEADS, KV_HEADS, DIM, DIM**-0.5)
+        attention = PrefillAttention(queries.device, HEADS, KV_HEADS, DIM, DIM**-0.5)
         wrapper = attention.prepare(plan._replace(prompts=seen, prompt_starts=starts), causal=False)
         return microseconds([partial(wrapper.run, queries, tuple(cache), out=out) for cache in caches])
 
@@ -154,7 +161,7 @@ def _attention_rows() -> Iterator[Row]:
         (plan, caches), queries, out = decoding_case(rows), normal(rows, HEADS, DIM), normal(rows, HEADS, DIM)
         ours = CascadeAttention(caches[0].keys, HEADS, DIM**-0.5, rows, 128).prepare(plan, rows)
         whole = np.hstack([np.tile(plan.shared.pages, (rows, 1)), plan.own.pages.reshape(rows, -1)])
-        length, each = PREFIX_PAGES * PAGE + TAIL_TOKENS, np.arange(rows + 1)
+        length, each = PREFIX_PAGES * PAGE_SIZE + TAIL_TOKENS, np.arange(rows + 1)
         tails = limit(rows * TAIL_TOKENS * KV_HEADS * DIM * 4)
         yield (
             rows,
@@ -162,7 +169,7 @@ def _attention_rows() -> Iterator[Row]:
             flashinfer(plan, spans(whole, length), each),
             flashinfer(plan, plan.shared, plan.member_starts) + flashinfer(plan, plan.own, each),
             max(
-                tails + limit(PREFIX_PAGES * PAGE * KV_HEADS * DIM * 4),
+                tails + limit(PREFIX_PAGES * PAGE_SIZE * KV_HEADS * DIM * 4),
                 limit(0, 4 * rows * length * HEADS * DIM),
             ),
         )
@@ -178,21 +185,27 @@ def _fused_rows() -> Iterator[Row]:
 
 
 def _fused_cases(tokens: int) -> Iterator[tuple[str, str, tuple[Any, ...], int]]:
-    residual, updates, mix = (
+    residual, updates, topk_weights = (
         normal(tokens, HIDDEN),
         normal(tokens * CHOSEN, HIDDEN),
         normal(tokens, CHOSEN).float(),
     )
-    arguments: tuple[Any, ...] = (residual, updates, mix, normal(HIDDEN), 1e-6)
+    arguments: tuple[Any, ...] = (residual, updates, topk_weights, normal(HIDDEN), 1e-6)
     yield "Expert sum, residual and RMSNorm", "add_norm", arguments, updates.nbytes + 3 * residual.nbytes
     qkv, places = normal(tokens, (HEADS + 2 * KV_HEADS) * DIM), torch.arange(tokens, device="cuda").int()
-    transform = HeadTransform(None, None, normal(2 * DIM), 1e-6, normal(tokens, DIM))
-    arguments = (qkv, transform, places, places * PAGE, LayerCache(*normal(2, tokens, KV_HEADS, PAGE, DIM)))
-    yield "q/k norm, RoPE and KV write", "rotate_and_store", arguments, 2 * qkv.nbytes
+    transform = QkvEpilogue(None, None, normal(2 * DIM), 1e-6, normal(tokens, DIM))
+    arguments = (
+        qkv,
+        transform,
+        places,
+        places * PAGE_SIZE,
+        LayerCache(*normal(2, tokens, KV_HEADS, PAGE_SIZE, DIM)),
+    )
+    yield "q/k norm, RoPE and KV write", "rope_and_store_kv", arguments, 2 * qkv.nbytes
     logits = normal(tokens, EXPERTS, dtype=torch.float32)
     yield "Routing and grouping (torch: routing alone)", "route", (logits, CHOSEN, True), logits.nbytes
     gate_up = normal(tokens * CHOSEN, 2 * WIDTH)
-    yield "Activation", "gated_silu", (gate_up, None, None), gate_up.nbytes * 3 // 2
+    yield "Activation", "silu_and_mul", (gate_up, None, None), gate_up.nbytes * 3 // 2
     logits = normal(tokens, VOCABULARY, dtype=torch.float32)
     arguments = (logits, logits.new_zeros(tokens), places.repeat(2), places.clone())
     yield "Greedy sampling (torch: argmax)", "sample", arguments, logits.nbytes

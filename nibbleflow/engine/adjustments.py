@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibbleflow.engine.requests import NO_PENALTIES, RequestTable
-from nibbleflow.kernels.upload import Ints, runs
+from nibbleflow.kernels.upload import Ints, expand_counts
 
 
 class Cells(NamedTuple):
@@ -29,7 +29,7 @@ def adjustments_for(table: RequestTable, slots: Ints) -> Adjustments | None:
         return None
     slots = slots[rows]
     generated, penalties = table.length[slots] - table.prompt_length[slots], table.penalties[slots]
-    owner, place = runs(generated * (penalties != NO_PENALTIES).any(axis=1))
+    owner, place = expand_counts(generated * (penalties != NO_PENALTIES).any(axis=1))
     said = table.tokens[slots[owner], table.prompt_length[slots[owner]] + place]
 
     orders = [table.requests[slot].order for slot in slots.tolist()]

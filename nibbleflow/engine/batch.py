@@ -10,9 +10,9 @@ from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.pages import SCRATCH_PAGE
 from nibbleflow.engine.requests import RequestTable
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.sampling import noise_keys
-from nibbleflow.kernels.upload import Ints, runs, starts_of
+from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of
 
 MIN_SHARED_PAGES = 4  # a shorter prefix is cheaper to read again than to merge
 MIN_SHARERS = 2
@@ -64,13 +64,13 @@ class Batch(NamedTuple):
 def build_batch(table: RequestTable, decoding: Ints, prefilling: Ints, chunks: Ints) -> Batch:
     """`decoding` and `prefilling` are slots; `chunks` says how many tokens each of the latter computes."""
     slots, counts = np.concatenate([decoding, prefilling]), np.concatenate([np.ones_like(decoding), chunks])
-    owner, place = runs(counts)
+    owner, place = expand_counts(counts)
     token_slots, ends = slots[owner], table.computed[slots] + counts
     positions = table.computed[token_slots] + place
-    cache_slots = table.pages[token_slots, positions // PAGE] * PAGE + positions % PAGE
+    cache_slots = table.pages[token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     prompts = _spans(table, prefilling, np.zeros_like(chunks), ends[len(decoding) :])
-    plan = AttentionPlan(*_split_at_prefixes(table, decoding), prompts, starts_of(chunks))
-    first_rows, complete = starts_of(counts), ends == table.length[slots]
+    plan = AttentionPlan(*_split_at_prefixes(table, decoding), prompts, offsets_of(chunks))
+    first_rows, complete = offsets_of(counts), ends == table.length[slots]
     return Batch(
         Inputs(table.tokens[token_slots, positions], positions, cache_slots, plan),
         _draws(table, slots[complete], first_rows[1:][complete] - 1),
@@ -99,32 +99,32 @@ def scratch_inputs(decoding: int, prompts: int = 0) -> Inputs:
     def spans(count: int, length: int) -> Spans:
         return Spans(np.full(count, SCRATCH_PAGE), np.arange(count + 1), np.full(count, length))
 
-    offsets = np.concatenate([np.zeros(decoding, np.int64), np.tile(np.arange(PAGE), prompts)])
+    offsets = np.concatenate([np.zeros(decoding, np.int64), np.tile(np.arange(PAGE_SIZE), prompts)])
     plan = AttentionPlan(
         spans(decoding, 1),
         _NO_SPANS,
         _NONE,
         _NO_SPANS.starts,
-        spans(prompts, PAGE),
-        np.arange(prompts + 1) * PAGE,
+        spans(prompts, PAGE_SIZE),
+        np.arange(prompts + 1) * PAGE_SIZE,
     )
-    return Inputs(np.zeros_like(offsets), offsets, SCRATCH_PAGE * PAGE + offsets, plan)
+    return Inputs(np.zeros_like(offsets), offsets, SCRATCH_PAGE * PAGE_SIZE + offsets, plan)
 
 
 def all_decoding(inputs: Inputs) -> Inputs:
     """The same step with each prompt token as a decoding row, which a CUDA graph can run."""
     plan, prompts = inputs.attention, inputs.attention.prompts
     chunks = np.diff(plan.prompt_starts)
-    owner, before = runs(chunks)[0], (prompts.lengths - chunks) // PAGE
+    owner, before = expand_counts(chunks)[0], (prompts.lengths - chunks) // PAGE_SIZE
     grouped = (before >= MIN_SHARED_PAGES) & (chunks >= MIN_SHARERS)  # such a chunk reads those pages once
     depth, leaders = np.where(grouped, before, 0), np.flatnonzero(grouped)
     own = _parts_of(prompts, owner, depth[owner], inputs.positions[inputs.decoding :] + 1)
-    shared = _parts_of(prompts, leaders, np.zeros_like(leaders), depth[leaders] * PAGE)
+    shared = _parts_of(prompts, leaders, np.zeros_like(leaders), depth[leaders] * PAGE_SIZE)
     joined = AttentionPlan(
         _joined(plan.own, own),
         _joined(plan.shared, shared),
         np.concatenate([plan.members, inputs.decoding + np.flatnonzero(grouped[owner])]),
-        starts_of(np.concatenate([np.diff(plan.member_starts), chunks[leaders]])),
+        offsets_of(np.concatenate([np.diff(plan.member_starts), chunks[leaders]])),
         _NO_SPANS,
         _NO_SPANS.starts,
     )
@@ -134,7 +134,7 @@ def all_decoding(inputs: Inputs) -> Inputs:
 def choose_prefixes(table: RequestTable, slots: Ints, users: Ints) -> None:
     """Gives each row the prefix that saves most reading: its length times the other rows that hold it."""
     pages = table.pages
-    reach = (table.length[slots] - 1) // PAGE  # a row keeps at least its newest token to itself
+    reach = (table.length[slots] - 1) // PAGE_SIZE  # a row keeps at least its newest token to itself
     # Sharing only thins out with depth, so the search stops where no page has a second user.
     width = MIN_SHARED_PAGES
     while width < pages.shape[1] and ((reach > width) & (users[pages[slots, width]] > 1)).any():
@@ -151,18 +151,20 @@ def choose_prefixes(table: RequestTable, slots: Ints, users: Ints) -> None:
 def _spans(table: RequestTable, slots: Ints, first_pages: Ints, ends: Ints) -> Spans:
     if not len(slots):
         return _NO_SPANS
-    counts = -(-ends // PAGE) - first_pages
-    owner, place = runs(counts)
+    counts = -(-ends // PAGE_SIZE) - first_pages
+    owner, place = expand_counts(counts)
     return Spans(
-        table.pages[slots[owner], first_pages[owner] + place], starts_of(counts), ends - first_pages * PAGE
+        table.pages[slots[owner], first_pages[owner] + place],
+        offsets_of(counts),
+        ends - first_pages * PAGE_SIZE,
     )
 
 
 def _parts_of(spans: Spans, which: Ints, first_pages: Ints, ends: Ints) -> Spans:
-    counts = -(-ends // PAGE) - first_pages
-    owner, place = runs(counts)
+    counts = -(-ends // PAGE_SIZE) - first_pages
+    owner, place = expand_counts(counts)
     pages = spans.pages[(spans.starts[which] + first_pages)[owner] + place]
-    return Spans(pages, starts_of(counts), ends - first_pages * PAGE)
+    return Spans(pages, offsets_of(counts), ends - first_pages * PAGE_SIZE)
 
 
 def _joined(first: Spans, second: Spans) -> Spans:
@@ -188,9 +190,9 @@ def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, 
     by_group, leaders = np.argsort(group, kind="stable"), leaders[worthwhile]
     return (
         _spans(table, slots, depth, ends),
-        _spans(table, slots[leaders], np.zeros_like(leaders), depth[leaders] * PAGE),
+        _spans(table, slots[leaders], np.zeros_like(leaders), depth[leaders] * PAGE_SIZE),
         by_group[depth[by_group] > 0],
-        starts_of(sizes[worthwhile]),
+        offsets_of(sizes[worthwhile]),
     )
 
 

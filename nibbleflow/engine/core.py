@@ -20,7 +20,7 @@ from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
 from nibbleflow.engine.weights.arena import Staged, UndoFailedError
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 HELD_IN_PLACE = (
@@ -224,7 +224,7 @@ class Engine:
             "context_length": limits.context,
             "max_running_requests": limits.running,
             "chunked_prefill_size": limits.prefill_tokens,
-            "max_total_tokens": (limits.pages - 1) * PAGE,
+            "max_total_tokens": (limits.pages - 1) * PAGE_SIZE,
             "weight_bytes": self.backend.arena.live.layout.size,
             "tokenizer_identity": self.backend.arena.fingerprint.tokenizer,
             "emulate_w4a4": self._options.emulate_w4a4,

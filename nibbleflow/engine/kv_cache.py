@@ -6,14 +6,14 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.tensors import read_stretch
 from nibbleflow.engine.options import CacheType
 from nibbleflow.errors import UnsupportedError
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.architecture import Architecture
 
 CACHE_TYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def cache_shape(model: Architecture, pages: int) -> tuple[int, ...]:
-    return model.layers, 2, pages, model.kv_heads, PAGE, model.head_dim
+    return model.layers, 2, pages, model.kv_heads, PAGE_SIZE, model.head_dim
 
 
 def bytes_per_token(model: Architecture, dtype: torch.dtype) -> int:

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.upload import Ints
 
 SCRATCH_PAGE = 0  # written by padding rows, never read by a request
@@ -82,5 +82,5 @@ class PagePool:
 
 
 def _page_contents(tokens: Ints) -> list[bytes]:
-    whole = np.ascontiguousarray(tokens[: len(tokens) // PAGE * PAGE], np.int32)
-    return whole.view(f"V{4 * PAGE}").tolist()
+    whole = np.ascontiguousarray(tokens[: len(tokens) // PAGE_SIZE * PAGE_SIZE], np.int32)
+    return whole.view(f"V{4 * PAGE_SIZE}").tolist()

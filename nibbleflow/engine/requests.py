@@ -4,7 +4,7 @@ import numpy as np
 
 from nibbleflow.engine.messages import Generate
 from nibbleflow.engine.pages import NO_PREFIX
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 
 EMPTY = -1
 NO_TOKEN = -2
@@ -51,7 +51,7 @@ class RequestTable:
         self.computed = np.zeros(slots, np.int64)  # tokens whose keys and values are written or on their way
         self.limit = np.zeros(slots, np.int64)
         self.exhausted = np.zeros(slots, bool)  # its last token is being sampled
-        self.pages = np.zeros((slots, -(-context // PAGE)), np.int32)
+        self.pages = np.zeros((slots, -(-context // PAGE_SIZE)), np.int32)
         self.held = np.zeros(slots, np.int64)
         self.shared = np.zeros(slots, np.int64)  # leading pages that are read together with other rows'
         self.stop_tokens = np.full((slots, stop_tokens), NO_TOKEN, np.int32)

@@ -19,7 +19,7 @@ from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Ints, Uploader, padded
 
-GRAPHED_PROMPT_TOKENS = 512  # with more, attention made for prompts gains more than a graph saves
+GRAPHED_PROMPT_TOKENS = 512  # with more, attention made for prompts relative_scales more than a graph saves
 
 
 def graph_sizes(largest: int) -> list[int]:

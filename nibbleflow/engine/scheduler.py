@@ -11,7 +11,7 @@ from nibbleflow.engine.batch import Batch, Draws, build_batch, choose_prefixes
 from nibbleflow.engine.messages import MAX_STOP_TOKENS, Finished, Generate, Report, Restarted, Started, Tokens
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.requests import EMPTY, Request, RequestTable
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.sampling import FAILED
 from nibbleflow.kernels.upload import Ints
 
@@ -55,7 +55,7 @@ class Scheduler:
         table = self.table
         while True:
             slots = np.flatnonzero((table.id != EMPTY) & ~table.exhausted)
-            growing = slots[table.computed[slots] == table.held[slots] * PAGE]
+            growing = slots[table.computed[slots] == table.held[slots] * PAGE_SIZE]
             if len(growing) <= self.pool.available:
                 break
             if step_running:  # a request can only be put back once all of its tokens are known
@@ -136,7 +136,7 @@ class Scheduler:
             return None
         request = self.waiting[0]
         shared, prefix = self.pool.match(request.tokens[: request.reusable_tokens])
-        fresh = -(-len(request.tokens) // PAGE) - len(shared)
+        fresh = -(-len(request.tokens) // PAGE_SIZE) - len(shared)
         # One page is kept back for each running request, or admitting would lead straight to preempting.
         if fresh + self.pool.idle_among(shared) + self.running > self.pool.available:
             return None
@@ -144,15 +144,15 @@ class Scheduler:
         self.pool.hold(shared)
         request.prefix, request.published_pages = prefix, len(shared)
         if not request.started:
-            request.weight_version, request.cached_tokens = self.weight_version, len(shared) * PAGE
+            request.weight_version, request.cached_tokens = self.weight_version, len(shared) * PAGE_SIZE
             self._report(Started(request.order.id, request.cached_tokens, self.weight_version))
         stop_tokens = [] if request.order.ignore_eos else [*request.order.stop_token_ids, *self.end_tokens]
-        return self.table.seat(request, shared + self.pool.take(fresh), len(shared) * PAGE, stop_tokens)
+        return self.table.seat(request, shared + self.pool.take(fresh), len(shared) * PAGE_SIZE, stop_tokens)
 
     def _publish(self, request: Request, tokens: int) -> None:
-        first, last = request.published_pages, tokens // PAGE
+        first, last = request.published_pages, tokens // PAGE_SIZE
         if last > first:
-            content = self.table.tokens[request.slot, first * PAGE : last * PAGE]
+            content = self.table.tokens[request.slot, first * PAGE_SIZE : last * PAGE_SIZE]
             request.prefix = self.pool.publish(
                 request.prefix, content, self.table.pages[request.slot, first:last]
             )

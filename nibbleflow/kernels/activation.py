@@ -6,16 +6,18 @@ from collections.abc import Callable
 import torch
 
 
-def gated_silu(
+def silu_and_mul(
     gate_up: torch.Tensor,
-    gains: torch.Tensor | None,
+    relative_scales: torch.Tensor | None,
     experts: torch.Tensor | None,
     silu: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
 ) -> torch.Tensor:
-    """`gains` [experts, 2] finishes scaling the two halves; `experts` says which of its rows a row takes."""
+    """`relative_scales` [experts, 2] finishes scaling the two halves; `experts` says which of its rows a row takes."""
     halves = gate_up.unflatten(1, (2, -1))
-    if gains is not None:
-        halves = halves * (gains if experts is None else gains[experts.flatten()])[..., None]
+    if relative_scales is not None:
+        halves = (
+            halves * (relative_scales if experts is None else relative_scales[experts.flatten()])[..., None]
+        )
     return silu(halves[:, 0]).mul_(halves[:, 1])
 
 

@@ -10,9 +10,9 @@ TILE_ROWS, TILE_COLUMNS = 4, 256
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gated_silu(
+def _silu_and_mul(
     gate_up: tl.tensor,
-    gains: tl.tensor,
+    relative_scales: tl.tensor,
     experts: tl.tensor,
     out: tl.tensor,
     rows: int,
@@ -27,19 +27,21 @@ def _gated_silu(
     inside = (row < rows) & (column < WIDTH)
     gate = tl.load(gate_up + row * 2 * WIDTH + column, inside, 0).to(tl.float32)
     up = tl.load(gate_up + row * 2 * WIDTH + WIDTH + column, inside, 0).to(tl.float32)
-    if gains is not None:
+    if relative_scales is not None:
         if experts is not None:
-            gains += 2 * tl.load(experts + row, row < rows, 0)
-        gate *= tl.load(gains)
-        up *= tl.load(gains + 1)
+            relative_scales += 2 * tl.load(experts + row, row < rows, 0)
+        gate *= tl.load(relative_scales)
+        up *= tl.load(relative_scales + 1)
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 
-def gated_silu(
-    gate_up: torch.Tensor, gains: torch.Tensor | None, experts: torch.Tensor | None
+def silu_and_mul(
+    gate_up: torch.Tensor, relative_scales: torch.Tensor | None, experts: torch.Tensor | None
 ) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (-(-rows // TILE_ROWS), -(-width // TILE_COLUMNS))
-    _gated_silu[grid](gate_up, gains, experts, out, rows, width, TILE_ROWS, TILE_COLUMNS, **overlapped())
+    _silu_and_mul[grid](
+        gate_up, relative_scales, experts, out, rows, width, TILE_ROWS, TILE_COLUMNS, **overlapped()
+    )
     return out

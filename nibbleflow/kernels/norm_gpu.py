@@ -11,7 +11,7 @@ from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
 def _add_norm(
     residual: tl.tensor,
     update: tl.tensor,
-    mix: tl.tensor,
+    topk_weights: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -28,8 +28,8 @@ def _add_norm(
     total = tl.load(residual + token * WIDTH + column, inside, 0).to(tl.float32)
     for term in tl.static_range(TERMS):
         value = tl.load(update + (token * TERMS + term) * WIDTH + column, inside, 0).to(tl.float32)
-        if mix is not None:
-            value *= tl.load(mix + token * TERMS + term)
+        if topk_weights is not None:
+            value *= tl.load(topk_weights + token * TERMS + term)
         total += value
     if TERMS > 0:
         tl.store(residual + token * WIDTH + column, total, inside)
@@ -44,7 +44,7 @@ def _add_norm(
 def add_norm(
     residual: torch.Tensor,
     update: torch.Tensor | None,
-    mix: torch.Tensor | None,
+    topk_weights: torch.Tensor | None,
     weight: torch.Tensor,
     epsilon: float,
     bias: torch.Tensor | None = None,
@@ -56,7 +56,7 @@ def add_norm(
     _add_norm[(tokens,)](
         residual,
         update,
-        mix,
+        topk_weights,
         weight,
         bias,
         out,

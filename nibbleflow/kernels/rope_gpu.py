@@ -5,18 +5,18 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
-from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 
 HEADS_PER_PROGRAM = 8
 
 
 @triton.jit
-def _rotate_and_store(
+def _rope_and_store_kv(
     qkv: tl.tensor,
-    gains: tl.tensor,
+    relative_scales: tl.tensor,
     bias: tl.tensor,
     norms: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
@@ -26,7 +26,7 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -42,10 +42,10 @@ def _rotate_and_store(
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
     first = tl.load(source, inside, 0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0).to(tl.float32)
-    cos = tl.load(angles + position * DIM + column)
-    sin = tl.load(angles + position * DIM + HALF + column)
-    if gains is not None:
-        gain = tl.load(gains + part)
+    cos = tl.load(cos_sin + position * DIM + column)
+    sin = tl.load(cos_sin + position * DIM + HALF + column)
+    if relative_scales is not None:
+        gain = tl.load(relative_scales + part)
         first, second = first * gain, second * gain
     if bias is not None:
         first += tl.load(bias + head * DIM + column, inside, 0).to(tl.float32)
@@ -62,16 +62,16 @@ def _rotate_and_store(
     tl.store(target, low, part == 0)
     tl.store(target + HALF, high, part == 0)
     kv_head = head - HEADS - (part - 1) * KV_HEADS
-    cached = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + column
+    cached = ((slot // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + slot % PAGE_SIZE) * DIM + column
     tl.store(keys + cached, low, part == 1)
     tl.store(keys + cached + HALF, high, part == 1)
     tl.store(values + cached, low, inside & (part == 2))
     tl.store(values + cached + HALF, high, inside & (part == 2))
 
 
-def rotate_and_store(
+def rope_and_store_kv(
     qkv: torch.Tensor,
-    transform: HeadTransform,
+    transform: QkvEpilogue,
     positions: torch.Tensor,
     slots: torch.Tensor,
     cache: LayerCache,
@@ -80,8 +80,16 @@ def rotate_and_store(
     tokens, all_heads = len(qkv), qkv.shape[1] // dim
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
-    _rotate_and_store[(tokens, -(-all_heads // HEADS_PER_PROGRAM))](
-        *(qkv, transform.gains, transform.bias, transform.norms, transform.angles, positions, slots),
+    _rope_and_store_kv[(tokens, -(-all_heads // HEADS_PER_PROGRAM))](
+        *(
+            qkv,
+            transform.relative_scales,
+            transform.bias,
+            transform.norms,
+            transform.cos_sin,
+            positions,
+            slots,
+        ),
         *(
             cache.keys,
             cache.values,
@@ -90,7 +98,7 @@ def rotate_and_store(
             heads,
             kv_heads,
             dim,
-            PAGE,
+            PAGE_SIZE,
             HEADS_PER_PROGRAM,
         ),
         num_warps=2,

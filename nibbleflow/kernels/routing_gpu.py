@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
-from nibbleflow.kernels.routing import Groups, Routing
+from nibbleflow.kernels.routing import ExpertGroups, Routing
 
 
 @triton.jit
 def _choose(
     logits: tl.tensor,
     experts: tl.tensor,
-    mix: tl.tensor,
+    topk_weights: tl.tensor,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
     K: tl.constexpr,
@@ -38,7 +38,7 @@ def _choose(
     if NORMALIZE:
         total = tl.sum(chosen_weight)
     tl.store(experts + token * K + choice, chosen, choice < K)
-    tl.store(mix + token * K + choice, chosen_weight / total, choice < K)
+    tl.store(topk_weights + token * K + choice, chosen_weight / total, choice < K)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -69,9 +69,9 @@ def _collect(
     tl.store(counts + expert, count)
 
 
-def group(experts: torch.Tensor, expert_count: int, real_rows: torch.Tensor | None = None) -> Groups:
+def group(experts: torch.Tensor, expert_count: int, real_rows: torch.Tensor | None = None) -> ExpertGroups:
     tokens, per_token = experts.shape
-    groups = Groups(experts.new_empty(expert_count, tokens), experts.new_empty(expert_count))
+    groups = ExpertGroups(experts.new_empty(expert_count, tokens), experts.new_empty(expert_count))
     chunk, warps = (512, 8) if tokens <= 1536 else (2048, 16)
     lanes = 1 << (per_token - 1).bit_length()
     _collect[(expert_count,)](
@@ -89,11 +89,20 @@ def route(
 ) -> Routing:
     tokens, count = logits.shape
     experts = torch.empty(tokens, per_token, dtype=torch.int32, device=logits.device)
-    mix = torch.empty(tokens, per_token, dtype=torch.float32, device=logits.device)
+    topk_weights = torch.empty(tokens, per_token, dtype=torch.float32, device=logits.device)
     lanes, choice_lanes = (1 << (n - 1).bit_length() for n in (count, per_token))
     _choose[(tokens,)](
-        logits, experts, mix, count, lanes, per_token, choice_lanes, normalize, num_warps=1, **overlapped()
+        logits,
+        experts,
+        topk_weights,
+        count,
+        lanes,
+        per_token,
+        choice_lanes,
+        normalize,
+        num_warps=1,
+        **overlapped(),
     )
     # So few pairs rarely share an expert, and grouping them would cost more than it saves.
     is_few = 2 * experts.numel() <= count and not always_group
-    return Routing(experts, mix, None if is_few else group(experts, count, real_rows))
+    return Routing(experts, topk_weights, None if is_few else group(experts, count, real_rows))

@@ -39,14 +39,14 @@ def padded(array: Ints, length: int) -> Ints:
     return result
 
 
-def starts_of(counts: Ints) -> Ints:
+def offsets_of(counts: Ints) -> Ints:
     """Where each run begins if they are laid end to end, and then the total."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
 
 
-def runs(counts: Ints) -> tuple[Ints, Ints]:
+def expand_counts(counts: Ints) -> tuple[Ints, Ints]:
     """For runs of these lengths laid end to end: each element's run, and its place in that run."""
     owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) - starts_of(counts)[owner]
+    return owner, np.arange(len(owner)) - offsets_of(counts)[owner]

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.nn import functional
 
-from nibbleflow.engine.layers.rotary import angle_table
-from nibbleflow.kernels.activation import gated_silu, gelu
+from nibbleflow.engine.layers.rotary import cos_sin_cache
+from nibbleflow.kernels.activation import gelu, silu_and_mul
 from nibbleflow.kernels.norm import add_norm
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.quantize.moments import Sample
@@ -32,7 +32,7 @@ class Share(NamedTuple):
 
     tokens: torch.Tensor
     routed: int
-    mix: torch.Tensor
+    topk_weights: torch.Tensor
     importance: torch.Tensor
 
 
@@ -54,11 +54,11 @@ class LayerPass:
     def attention(self, lengths: list[int]) -> None:
         hidden = self._normalized("attention_norm")
         qkv = self._fit_dense("qkv", hidden, torch.ones_like(hidden[0, :, 0]), None)
-        angles = angle_table(self._model, max(lengths, default=1)).to(hidden.device)
+        cos_sin = cos_sin_cache(self._model, max(lengths, default=1)).to(hidden.device)
         attended = hidden.new_empty(*hidden.shape[:2], self._model.heads * self._model.head_dim)
         for rows, length in _equally_long(lengths):
             projected = (hidden[:, rows] @ qkv.mT + self._vector("qkv_bias")).view(-1, length, qkv.shape[1])
-            attended[:, rows] = self._attend(projected, angles).reshape(len(hidden), -1, attended.shape[2])
+            attended[:, rows] = self._attend(projected, cos_sin).reshape(len(hidden), -1, attended.shape[2])
         output = self._fit_dense("output", attended, self._importance(), self._streams[0] - self._streams[-1])
         self._streams.baddbmm_(attended, output.mT).add_(self._vector("output_bias"))
 
@@ -80,30 +80,34 @@ class LayerPass:
             ]
             down = self._fit_all("down", first, batch, samples)
             for share, expand, contracting in zip(batch, expansions, down, strict=True):
-                for tokens, mix in _chunks(share.tokens[: share.routed], share.mix):
+                for tokens, topk_weights in _chunks(share.tokens[: share.routed], share.topk_weights):
                     update = expand(hidden[:, tokens]) @ contracting.mT
-                    self._streams[:, tokens] += update * mix[:, None]
+                    self._streams[:, tokens] += update * topk_weights[:, None]
         if self._model.mlp_bias:
             self._streams += self._vector("down_bias")
 
     def _activated(self, gate_up: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         if not self._model.gated:
             return gelu(hidden @ gate_up.mT + self._vector("gate_up_bias"))
-        return gated_silu((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
+        return silu_and_mul((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
 
     def _shares(self, hidden: torch.Tensor, spare_tokens: int) -> list[Share]:
         importance = self._importance()
         if not (experts := self._model.experts_in(self._index)):
             return [Share(self._everyone, len(hidden), torch.ones_like(importance), importance)]
         odds = (hidden @ self._tensors["router"][0].float().T).softmax(dim=1)
-        mix, chosen = odds.topk(experts.per_token, dim=1)
-        mix = mix / mix.sum(dim=1, keepdim=True) if experts.normalize else mix
+        topk_weights, chosen = odds.topk(experts.per_token, dim=1)
+        topk_weights = (
+            topk_weights / topk_weights.sum(dim=1, keepdim=True) if experts.normalize else topk_weights
+        )
         mixes, is_routed = (
-            torch.zeros_like(odds).scatter_(1, chosen, value) for value in (mix, torch.ones_like(mix))
+            torch.zeros_like(odds).scatter_(1, chosen, value)
+            for value in (topk_weights, torch.ones_like(topk_weights))
         )
         ranked = (odds + is_routed).T.argsort(dim=1, descending=True, stable=True)
         weights = (
-            mixes.square().where(is_routed > 0, SPARE_IMPORTANCE * mix[:, -1:].square()) * importance[:, None]
+            mixes.square().where(is_routed > 0, SPARE_IMPORTANCE * topk_weights[:, -1:].square())
+            * importance[:, None]
         )
         shares = []
         for expert, routed in enumerate(is_routed.sum(dim=0).int().tolist()):
@@ -136,8 +140,8 @@ class LayerPass:
     def _vector(self, name: str) -> torch.Tensor | float:
         return self._tensors[name][0].float() if name in self._tensors else 0.0
 
-    def _attend(self, qkv: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-        model, (cos, sin) = self._model, angles[: qkv.shape[1]].chunk(2, dim=1)
+    def _attend(self, qkv: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
+        model, (cos, sin) = self._model, cos_sin[: qkv.shape[1]].chunk(2, dim=1)
         heads = qkv.unflatten(2, (-1, model.head_dim)).transpose(1, 2)
         *turned, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
         for place, part in enumerate(turned):

@@ -10,15 +10,15 @@ from nibbleflow.engine.batch import Inputs, all_decoding
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.attention import cascade_plan
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.attention.deterministic_gpu import OrderedAttention
+from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.gemm import linear_gpu
-from nibbleflow.kernels.gemm.linear import DenseMatrix
-from nibbleflow.kernels.gemm.linear_gpu import TritonMatrix
-from nibbleflow.kernels.rope import PAGE, HeadTransform, LayerCache
+from nibbleflow.kernels.gemm.linear import TorchLinear
+from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
-from nibbleflow.kernels.upload import starts_of
+from nibbleflow.kernels.upload import offsets_of
 from tests.support.formats import decode_awq, encode_awq
 
 ON_GPU = torch.cuda.is_available()
@@ -53,8 +53,8 @@ def assert_close(found, expected):
 @pytest.mark.parametrize(("width", "terms"), [(576, 0), (960, 1), (4304, 1), (2048, 8), (100, 3)])
 @pytest.mark.parametrize("centred", [False, True])
 def test_add_norm(width, terms, centred):
-    update, mix = normal(5 * terms, width) if terms else None, normal(5, terms, dtype=torch.float32)
-    arguments = [normal(5, width), update, mix if terms > 1 else None, normal(width), 1e-2]
+    update, topk_weights = normal(5 * terms, width) if terms else None, normal(5, terms, dtype=torch.float32)
+    arguments = [normal(5, width), update, topk_weights if terms > 1 else None, normal(width), 1e-2]
     arguments.append(normal(width) if centred else None)
     copies = list(map(exact, arguments))
     assert_close(FAST.add_norm(*arguments), REFERENCE.add_norm(*copies))
@@ -63,10 +63,10 @@ def test_add_norm(width, terms, centred):
 
 @pytest.mark.parametrize(("width", "experts"), [(100, None), (4304, 1), (768, 6)])
 def test_gated_silu(width, experts):
-    gains = normal(experts, 2, dtype=torch.float32) if experts else None
+    relative_scales = normal(experts, 2, dtype=torch.float32) if experts else None
     chosen = torch.randint(6, (7, 2), device=DEVICE, dtype=torch.int32) if experts == 6 else None
-    arguments = [normal(14, 2 * width), gains, chosen]
-    assert_close(FAST.gated_silu(*arguments), REFERENCE.gated_silu(*map(exact, arguments)))
+    arguments = [normal(14, 2 * width), relative_scales, chosen]
+    assert_close(FAST.silu_and_mul(*arguments), REFERENCE.silu_and_mul(*map(exact, arguments)))
 
 
 @pytest.mark.parametrize(
@@ -75,12 +75,12 @@ def test_gated_silu(width, experts):
 def test_rotate_and_store(heads, kv_heads, dim, extras):
     width = (heads + 2 * kv_heads) * dim
     optional = [normal(1, 3, dtype=torch.float32), normal(width), normal(2 * dim)] if extras else [None] * 3
-    transform = HeadTransform(*optional, 1e-2, normal(50, dim, dtype=torch.float32))
+    transform = QkvEpilogue(*optional, 1e-2, normal(50, dim, dtype=torch.float32))
     positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
-    cache = LayerCache(normal(3, kv_heads, PAGE, dim), normal(3, kv_heads, PAGE, dim))
+    cache = LayerCache(normal(3, kv_heads, PAGE_SIZE, dim), normal(3, kv_heads, PAGE_SIZE, dim))
     arguments = [normal(6, width), transform, positions, slots, cache]
     copies = list(map(exact, arguments))
-    assert_close(FAST.rotate_and_store(*arguments), REFERENCE.rotate_and_store(*copies))
+    assert_close(FAST.rope_and_store_kv(*arguments), REFERENCE.rope_and_store_kv(*copies))
     assert_close(cache.keys, copies[-1].keys)
     assert_close(cache.values, copies[-1].values)
 
@@ -92,7 +92,7 @@ def test_route(tokens, experts, k, normalize):
     logits = normal(tokens, experts, dtype=torch.float32)
     found, expected = FAST.route(logits, k, normalize), REFERENCE.route(exact(logits), k, normalize)
     assert found.experts.tolist() == expected.experts.tolist()
-    torch.testing.assert_close(found.mix.cpu(), expected.mix)
+    torch.testing.assert_close(found.topk_weights.cpu(), expected.topk_weights)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
@@ -114,8 +114,8 @@ def test_group(tokens, experts, k):
 def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
     weight, routing = normal(5, rows, columns), FAST.route(normal(tokens, 5, dtype=torch.float32), 2, True)
     inputs = normal(tokens * (1 + per_pair), columns)
-    expected = DenseMatrix(exact(weight)).multiply_experts(exact(inputs), exact(routing))
-    assert_close(TritonMatrix(weight).multiply_experts(inputs, routing), expected)
+    expected = TorchLinear(exact(weight)).forward_experts(exact(inputs), exact(routing))
+    assert_close(TritonLinear(weight).forward_experts(inputs, routing), expected)
 
 
 @pytest.mark.parametrize("group", [None, 32, 128])
@@ -127,10 +127,10 @@ def test_triton_products_in_sixteen_bits_and_awq(tokens, rows, group):
         packed = [encode_awq(weight.cpu(), group) for weight in weights]
         stored = [torch.stack([one[name] for one in packed]).to(DEVICE) for name in packed[0]]
         weights = torch.stack([decode_awq(**one) for one in packed])
-    matrix, expected = TritonMatrix(*stored), DenseMatrix(exact(weights))
-    assert_close(matrix.multiply(inputs), exact(inputs) @ exact(weights[0]).T)
+    matrix, expected = TritonLinear(*stored), TorchLinear(exact(weights))
+    assert_close(matrix.forward(inputs), exact(inputs) @ exact(weights[0]).T)
     assert_close(
-        matrix.multiply_experts(inputs, routing), expected.multiply_experts(exact(inputs), exact(routing))
+        matrix.forward_experts(inputs, routing), expected.forward_experts(exact(inputs), exact(routing))
     )
 
 
@@ -138,9 +138,9 @@ def test_triton_products_in_sixteen_bits_and_awq(tokens, rows, group):
 def test_every_tile_gives_a_row_the_same_bits():
     inputs = normal(2500, 2048)
     for weight in (normal(128, 2048), normal(20_001, 2048)):
-        whole = linear_gpu.scores(inputs, weight)
+        whole = linear_gpu.compute_logits(inputs, weight)
         for count in (1, 16, 17, 64, 65, 300):
-            assert torch.equal(linear_gpu.scores(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
+            assert torch.equal(linear_gpu.compute_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
 
 
 @pytest.mark.parametrize("vocabulary", [260, 9001])
@@ -162,20 +162,20 @@ def random_plan(prefixes, rows, chunks=()):
     unused = iter(np.random.default_rng(0).permutation(400))
 
     def spans(lengths):
-        counts = np.array([-(-length // PAGE) for length in lengths], np.int64)
+        counts = np.array([-(-length // PAGE_SIZE) for length in lengths], np.int64)
         pages = np.array([next(unused) for _ in range(counts.sum())], np.int64)
-        return Spans(pages, starts_of(counts), np.array(lengths, np.int64))
+        return Spans(pages, offsets_of(counts), np.array(lengths, np.int64))
 
     groups = [
         [row for row, (prefix, _) in enumerate(rows) if prefix == group] for group in range(len(prefixes))
     ]
     return AttentionPlan(
         spans([own for _, own in rows]),
-        spans([pages * PAGE for pages in prefixes]),
+        spans([pages * PAGE_SIZE for pages in prefixes]),
         np.array([row for group in groups for row in group], np.int64),
-        starts_of(np.array([len(group) for group in groups], np.int64)),
+        offsets_of(np.array([len(group) for group in groups], np.int64)),
         spans([length for length, _ in chunks]),
-        starts_of(np.array([new for _, new in chunks], np.int64)),
+        offsets_of(np.array([new for _, new in chunks], np.int64)),
     )
 
 
@@ -183,7 +183,7 @@ def plain_attention(queries, cache, plan, rows):
     """One softmax for each token over everything that it sees."""
 
     def tokens(spans, index):
-        return [(page, i) for page in spans.pages_of(index) for i in range(PAGE)][: spans.lengths[index]]
+        return [(page, i) for page in spans.pages_of(index) for i in range(PAGE_SIZE)][: spans.lengths[index]]
 
     seen = [
         (tokens(plan.shared, p) if p is not None else []) + tokens(plan.own, i)
@@ -215,10 +215,10 @@ HEADS = [(9, 3, 64), (8, 1, 128), (2, 2, 64)]
     ("heads", "kv_heads", "dim"), [*HEADS, pytest.param(4, 2, 256, marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("mix", MIXES)
-def test_decoding_attention(mix, heads, kv_heads, dim):
-    plan, rows = random_plan(*MIXES[mix]), MIXES[mix][1]
-    cache = LayerCache(normal(400, kv_heads, PAGE, dim), normal(400, kv_heads, PAGE, dim))
-    size = len(rows) + (150 if ON_GPU and mix == "two prefixes" else 2)
+def test_decoding_attention(topk_weights, heads, kv_heads, dim):
+    plan, rows = random_plan(*MIXES[topk_weights]), MIXES[topk_weights][1]
+    cache = LayerCache(normal(400, kv_heads, PAGE_SIZE, dim), normal(400, kv_heads, PAGE_SIZE, dim))
+    size = len(rows) + (150 if ON_GPU and topk_weights == "two prefixes" else 2)
     queries, out = (
         normal(size, heads, dim),
         torch.full((size, heads, dim), torch.nan, device=DEVICE, dtype=DTYPE),
@@ -229,7 +229,7 @@ def test_decoding_attention(mix, heads, kv_heads, dim):
     torch.testing.assert_close(reference, expected, atol=1e-5, rtol=1e-4)
     for row, length in enumerate(plan.own.lengths):  # what an earlier request may have left behind
         for part in cache:
-            part[plan.own.pages_of(row)[-1], :, (length - 1) % PAGE + 1 :] = torch.nan
+            part[plan.own.pages_of(row)[-1], :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
     CascadeAttention(cache.keys, heads, 0.2, size, 128).prepare(plan, size)(queries, cache, out)
     assert_close(out[: len(rows)], expected)
     assert not out[len(rows) :].any()
@@ -239,13 +239,16 @@ def test_decoding_attention(mix, heads, kv_heads, dim):
 def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
     rows = [(0, 5), (0, 20), (None, 3)]
     plan = random_plan([4], rows, [(1, 1), (33, 33), (300, 7), (64, 16)])
-    cache, queries = LayerCache(*(normal(400, kv_heads, PAGE, dim) for _ in range(2))), normal(60, heads, dim)
+    cache, queries = (
+        LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2))),
+        normal(60, heads, dim),
+    )
     if device == "cpu":
         found = TorchAttention(kv_heads, 0.2).prepare(plan, 3)(exact(queries), exact(cache))
     else:
-        from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PromptAttention
+        from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PrefillAttention
 
-        prompts = PromptAttention(queries.device, heads, kv_heads, dim, 0.2)
+        prompts = PrefillAttention(queries.device, heads, kv_heads, dim, 0.2)
         found = GpuAttention(prompts, CascadeAttention(cache.keys, heads, 0.2, 3, 128)).prepare(plan, 3)(
             queries, cache
         )
@@ -258,7 +261,10 @@ def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
 def test_attention_in_a_fixed_order(heads, kv_heads, dim):
     rows = [(0, 5), (1, 70), (None, 3), (0, 64), (1, 1)]
     plan = random_plan([4, 7], rows, [(1, 1), (33, 33), (140, 7)])
-    cache, queries = LayerCache(*(normal(400, kv_heads, PAGE, dim) for _ in range(2))), normal(46, heads, dim)
+    cache, queries = (
+        LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2))),
+        normal(46, heads, dim),
+    )
     expected = plain_attention(exact(queries), exact(cache), plan, rows)
     torch.testing.assert_close(
         TokenwiseAttention(kv_heads, 0.2).prepare(plan, 5)(exact(queries), exact(cache)),
@@ -266,7 +272,7 @@ def test_attention_in_a_fixed_order(heads, kv_heads, dim):
         atol=1e-5,
         rtol=1e-4,
     )
-    attention = OrderedAttention(cache.keys, heads, 0.2, 64, 128, 64)
+    attention = DeterministicAttention(cache.keys, heads, 0.2, 64, 128, 64)
     assert_close(found := attention.prepare(plan, 5)(queries, cache), expected)
     if ON_GPU:
         positions = np.concatenate([np.zeros(6, int), np.arange(33), np.arange(133, 140)])
@@ -288,15 +294,15 @@ def test_pieces_cover_every_page_once_and_fit_their_buffers(seed):
     )
     groups = [rows for g in range(4) if len(rows := np.flatnonzero(group == g))]
     shared_pages, total = rng.integers(1, 500, len(groups)), own_pages.sum()
-    own = Spans(np.arange(total), starts_of(own_pages), own_pages * PAGE - 3)
-    shared = Spans(total + np.arange(shared_pages.sum()), starts_of(shared_pages), shared_pages * PAGE)
+    own = Spans(np.arange(total), offsets_of(own_pages), own_pages * PAGE_SIZE - 3)
+    shared = Spans(total + np.arange(shared_pages.sum()), offsets_of(shared_pages), shared_pages * PAGE_SIZE)
     members, sizes = (
         np.array([row for rows in groups for row in rows], int),
         np.array(list(map(len, groups)), int),
     )
-    plan = AttentionPlan(own, shared, members, starts_of(sizes), None, None)
+    plan = AttentionPlan(own, shared, members, offsets_of(sizes), None, None)
     cut = cascade_plan.cut_into_pieces(plan, count, tile_rows, wanted)
-    read = [cut.pages[first : first - (-tokens // PAGE)].tolist() for first, tokens, _, _ in cut.rows]
+    read = [cut.pages[first : first - (-tokens // PAGE_SIZE)].tolist() for first, tokens, _, _ in cut.rows]
     written = []
     for first, size, page, pages, partial in cut.pieces.reshape(-1, 5)[: cut.piece_count[0]]:
         assert 0 < size <= tile_rows and pages > 0

@@ -28,7 +28,7 @@ class Driver:
         self.outputs, self.replies, self._ids = defaultdict(Output), {}, count()
         options = {"max_running_requests": 16, "max_total_tokens": 8192} | options
         self.engine = Engine(folder, EngineOptions(device=device, **options), self._receive)
-        self.engine._overlap |= overlap  # a CPU gains nothing from running ahead, but can test it
+        self.engine._overlap |= overlap  # a CPU relative_scales nothing from running ahead, but can test it
 
     def __enter__(self):
         return self

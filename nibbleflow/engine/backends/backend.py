@@ -9,7 +9,7 @@ from nibbleflow.engine.runner import Runner
 from nibbleflow.engine.scheduler import Limits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.rope import PAGE
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
@@ -29,12 +29,14 @@ def fit_limits(model: Architecture, options: EngineOptions, defaults: tuple[int,
         options.max_running_requests or defaults[0],
         options.context_length or model.usable_context,
     )
-    pages = min(tokens, options.max_total_tokens or tokens, running * (wanted + PAGE)) // PAGE
+    pages = min(tokens, options.max_total_tokens or tokens, running * (wanted + PAGE_SIZE)) // PAGE_SIZE
     if pages < 1:
-        raise NibbleflowError(f"There is room for fewer than {PAGE} tokens of KV cache.")
-    if pages * PAGE < wanted:
-        log.warning("The KV cache limits the context to %d tokens instead of %d.", pages * PAGE, wanted)
-    return Limits(min(wanted, pages * PAGE), running, options.chunked_prefill_size or defaults[1], pages + 1)
+        raise NibbleflowError(f"There is room for fewer than {PAGE_SIZE} tokens of KV cache.")
+    if pages * PAGE_SIZE < wanted:
+        log.warning("The KV cache limits the context to %d tokens instead of %d.", pages * PAGE_SIZE, wanted)
+    return Limits(
+        min(wanted, pages * PAGE_SIZE), running, options.chunked_prefill_size or defaults[1], pages + 1
+    )
 
 
 def format_name(checkpoint: Checkpoint) -> str:

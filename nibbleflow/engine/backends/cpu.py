@@ -11,7 +11,7 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, Parts
-from nibbleflow.engine.layers.rotary import angle_table
+from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner
@@ -20,7 +20,7 @@ from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
-from nibbleflow.kernels.gemm.linear import DenseMatrix, TiledMatrix
+from nibbleflow.kernels.gemm.linear import DeterministicLinear, TorchLinear
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.suite import cpu_kernels
 
@@ -41,10 +41,10 @@ def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, r
     arena = Arena(layout, torch.device("cpu"), stage_on_gpu=False)
     identity, tensors = arena.load(checkpoint), arena.live.tensors
     matrix, attention = (
-        (TiledMatrix, TokenwiseAttention) if options.deterministic else (DenseMatrix, TorchAttention)
+        (DeterministicLinear, TokenwiseAttention) if options.deterministic else (TorchLinear, TorchAttention)
     )
-    angles, kernels = angle_table(model, limits.context), cpu_kernels(options.deterministic)
-    decoder = Decoder(Parts(share, tensors, lambda name: matrix(tensors[name]), angles, kernels, ranks))
+    cos_sin, kernels = cos_sin_cache(model, limits.context), cpu_kernels(options.deterministic)
+    decoder = Decoder(Parts(share, tensors, lambda name: matrix(tensors[name]), cos_sin, kernels, ranks))
     shape = cache_shape(model, limits.pages)
     zeros = np.zeros(math.prod(shape) * cache_type.itemsize, np.uint8)  # take memory only as they are used
     caches = [LayerCache(*layer) for layer in torch.from_numpy(zeros).view(cache_type).view(shape)]

@@ -14,7 +14,7 @@ from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, Parts
-from nibbleflow.engine.layers.rotary import angle_table
+from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.ranks import Ranks
 from nibbleflow.engine.runner import Runner, graph_sizes
@@ -23,13 +23,13 @@ from nibbleflow.engine.weights.layout import Image, Layout
 from nibbleflow.engine.weights.share import Share
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.attention.deterministic_gpu import OrderedAttention
-from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PromptAttention
+from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
+from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PrefillAttention
 from nibbleflow.kernels.attention.interface import Attention
-from nibbleflow.kernels.gemm.linear import Matrix
-from nibbleflow.kernels.gemm.linear_gpu import CublasMatrix, TritonMatrix
-from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix, compile_products
-from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.gemm.linear import Linear
+from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
+from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.suite import gpu_kernels
 from nibbleflow.models.architecture import Architecture
 
@@ -42,39 +42,42 @@ LOADING, FLASHINFER = "loading weights", "compiling FlashInfer attention"
 
 def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, ranks: Ranks) -> Backend:
     model, device = share.model, torch.device("cuda", torch.cuda.current_device())
-    cache_type, fixed_order = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16), options.deterministic
+    cache_type, deterministic = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16), options.deterministic
     layout = Layout(checkpoint.description, share, torch.bfloat16, True, options.emulate_w4a4)
     stage_on_gpu, cache_bytes = _divide_memory(layout, options)
     tokens = ranks.least(cache_bytes // bytes_per_token(model, cache_type), device)
     limits, arena = fit_limits(model, options, (2048, 8192), tokens), Arena(layout, device, stage_on_gpu)
     jobs: dict[str, Callable[[], Any]] = {LOADING: partial(arena.load, checkpoint)}
-    if not fixed_order:
+    if not deterministic:
         jobs[FLASHINFER] = partial(_prompt_attention, model, device, cache_type)
     for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
-        jobs[f"compiling NVFP4 products for {size}"] = partial(compile_products, shape, "gate_up" in name)
+        jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
     done = _run_side_by_side(jobs)
 
     cache = torch.zeros(cache_shape(model, limits.pages), dtype=cache_type, device=device)
-    angles, matrix = angle_table(model, limits.context).to(device), partial(_matrix, arena.live, fixed_order)
-    decoder = Decoder(Parts(share, arena.live.tensors, matrix, angles, gpu_kernels(fixed_order), ranks))
-    sizes = (cache[0, 0], model.heads, model.attention_scale, limits.running, -(-limits.context // PAGE))
+    cos_sin, matrix = (
+        cos_sin_cache(model, limits.context).to(device),
+        partial(_matrix, arena.live, deterministic),
+    )
+    decoder = Decoder(Parts(share, arena.live.tensors, matrix, cos_sin, gpu_kernels(deterministic), ranks))
+    sizes = (cache[0, 0], model.heads, model.attention_scale, limits.running, -(-limits.context // PAGE_SIZE))
     attention: Attention = (
-        OrderedAttention(*sizes, limits.prefill_tokens)
-        if fixed_order
+        DeterministicAttention(*sizes, limits.prefill_tokens)
+        if deterministic
         else GpuAttention(done[FLASHINFER], CascadeAttention(*sizes))
     )
     runner = Runner(decoder, attention, [LayerCache(*layer) for layer in cache], limits)
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
         runner.capture(graph_sizes(min(limits.running, options.cuda_graph_max_bs or limits.running)))
-    path = _path(checkpoint, layout, fixed_order)
+    path = _path(checkpoint, layout, deterministic)
     path |= {"cuda_graphs": runner.graph_sizes, "staging": "device" if stage_on_gpu else "host"}
     return Backend(arena, runner, limits, done[LOADING], path)
 
 
-def _path(checkpoint: Checkpoint, layout: Layout, fixed_order: bool) -> dict[str, Any]:
-    weights, products = "bf16", "Triton" if fixed_order else "cuBLAS and Triton"
+def _path(checkpoint: Checkpoint, layout: Layout, deterministic: bool) -> dict[str, Any]:
+    weights, products = "bf16", "Triton" if deterministic else "cuBLAS and Triton"
     if layout.packed or layout.awq_groups:
         weights = format_name(checkpoint)
         products = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
@@ -85,7 +88,7 @@ def _path(checkpoint: Checkpoint, layout: Layout, fixed_order: bool) -> dict[str
         "device": torch.cuda.get_device_name(),
         "weights": weights,
         "products": products,
-        "attention": "own kernel, in a fixed order" if fixed_order else cascade,
+        "attention": "own kernel, in a fixed order" if deterministic else cascade,
     }
 
 
@@ -104,20 +107,20 @@ def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
     return stage_on_gpu, cache_bytes
 
 
-def _prompt_attention(model: Architecture, device: torch.device, cache_type: torch.dtype) -> PromptAttention:
-    attention = PromptAttention(
+def _prompt_attention(model: Architecture, device: torch.device, cache_type: torch.dtype) -> PrefillAttention:
+    attention = PrefillAttention(
         device, model.heads, model.kv_heads, model.head_dim, model.attention_scale, cache_type
     )
     attention.prepare(scratch_inputs(0, prompts=1).attention)  # the first plan compiles
     return attention
 
 
-def _matrix(image: Image, fixed_order: bool, name: str) -> Matrix:
+def _matrix(image: Image, deterministic: bool, name: str) -> Linear:
     if shape := image.layout.packed.get(name):
-        return Nvfp4Matrix(shape, image.nvfp4(name), fixed_order)
+        return Nvfp4Linear(shape, image.nvfp4(name), deterministic)
     if name in image.layout.awq_groups:
-        return TritonMatrix(*image.awq(name))
-    return (TritonMatrix if fixed_order else CublasMatrix)(image.tensors[name])
+        return TritonLinear(*image.awq(name))
+    return (TritonLinear if deterministic else CublasLinear)(image.tensors[name])
 
 
 def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> dict[str, Any]:

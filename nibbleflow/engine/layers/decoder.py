@@ -11,10 +11,10 @@ from nibbleflow.engine.weights.share import Share
 from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.kernels.activation import gelu
 from nibbleflow.kernels.attention.interface import Attend
-from nibbleflow.kernels.fp4.input_rounding import RoundedInputs
-from nibbleflow.kernels.gemm.linear import Matrix
-from nibbleflow.kernels.norm import mixed
-from nibbleflow.kernels.rope import HeadTransform, LayerCache
+from nibbleflow.kernels.fp4.input_rounding import W4A4Linear
+from nibbleflow.kernels.gemm.linear import Linear
+from nibbleflow.kernels.norm import combine_experts
+from nibbleflow.kernels.rope import LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels
 
 
@@ -31,17 +31,17 @@ class Parts(NamedTuple):
 
     share: Share
     tensors: Mapping[str, torch.Tensor]
-    matrix: Callable[[str], Matrix]
-    angles: torch.Tensor
+    matrix: Callable[[str], Linear]
+    cos_sin: torch.Tensor
     kernels: Kernels
     ranks: Ranks
 
 
-def _matrix(parts: Parts, name: str) -> Matrix:
+def _matrix(parts: Parts, name: str) -> Linear:
     """The arena holds activation scales only where 4-bit activations are emulated."""
     if (scales := parts.tensors.get(f"{name}.{INPUT_SCALE}")) is None:
         return parts.matrix(name)
-    return RoundedInputs(parts.matrix(name), scales, parts.kernels.round_inputs)
+    return W4A4Linear(parts.matrix(name), scales, parts.kernels.round_inputs)
 
 
 class Norm:
@@ -54,10 +54,10 @@ class Norm:
         )
 
     def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor | None, mix: torch.Tensor | None
+        self, residual: torch.Tensor, update: torch.Tensor | None, topk_weights: torch.Tensor | None
     ) -> torch.Tensor:
         """Adds `update` to `residual` first."""
-        return self._add_norm(residual, update, mix, *self._constants)
+        return self._add_norm(residual, update, topk_weights, *self._constants)
 
 
 class Layer:
@@ -73,7 +73,9 @@ class Layer:
             parts.tensors.get(f"{name}_bias") for name in projections
         )
         qk_norm, self.router = (parts.tensors.get(f"{index}.{name}") for name in ("qk_norm", "router"))
-        self.heads = HeadTransform(self.qkv.gains, qkv_bias, qk_norm, model.norm_epsilon, parts.angles)
+        self.heads = QkvEpilogue(
+            self.qkv.relative_scales, qkv_bias, qk_norm, model.norm_epsilon, parts.cos_sin
+        )
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -81,25 +83,33 @@ class Layer:
         return self.experts, *map(type, (self.qkv, self.output, self.gate_up, self.down))
 
     def attention(self, hidden: torch.Tensor, step: Step, cache: LayerCache) -> torch.Tensor:
-        qkv = self.qkv.multiply(hidden)
-        queries = self.kernels.rotate_and_store(qkv, self.heads, step.positions, step.cache_slots, cache)
-        out = self.output.multiply(step.attend(queries, cache).flatten(1))
+        qkv = self.qkv.forward(hidden)
+        queries = self.kernels.rope_and_store_kv(qkv, self.heads, step.positions, step.cache_slots, cache)
+        out = self.output.forward(step.attend(queries, cache).flatten(1))
         return _plus(self.ranks.sum(out), self.output_bias)
 
     def feed_forward(self, hidden: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
         """With experts: a row for each token and expert, and the weights that the next norm sums them by."""
         if self.experts is None or self.router is None:
-            inner = _plus(self.gate_up.multiply(hidden), self.up_bias)
-            inner = self.kernels.gated_silu(inner, self.gate_up.gains, None) if self.gated else gelu(inner)
-            return _plus(self.ranks.sum(self.down.multiply(inner)), self.down_bias), None
-        logits = self.kernels.scores(hidden, self.router)
+            inner = _plus(self.gate_up.forward(hidden), self.up_bias)
+            inner = (
+                self.kernels.silu_and_mul(inner, self.gate_up.relative_scales, None)
+                if self.gated
+                else gelu(inner)
+            )
+            return _plus(self.ranks.sum(self.down.forward(inner)), self.down_bias), None
+        logits = self.kernels.compute_logits(hidden, self.router)
         routing = self.kernels.route(logits, self.experts.per_token, self.experts.normalize, step.real_rows)
-        activated = self.gate_up.multiply_and_activate(hidden, routing)
+        activated = self.gate_up.forward_experts_silu(hidden, routing)
         if activated is None:
-            gate_up = self.gate_up.multiply_experts(hidden, routing)
-            activated = self.kernels.gated_silu(gate_up, self.gate_up.gains, routing.experts)
-        out = self.down.multiply_experts(activated, routing)
-        return (out, routing.mix) if self.ranks.size == 1 else (self.ranks.sum(mixed(out, routing.mix)), None)
+            gate_up = self.gate_up.forward_experts(hidden, routing)
+            activated = self.kernels.silu_and_mul(gate_up, self.gate_up.relative_scales, routing.experts)
+        out = self.down.forward_experts(activated, routing)
+        return (
+            (out, routing.topk_weights)
+            if self.ranks.size == 1
+            else (self.ranks.sum(combine_experts(out, routing.topk_weights)), None)
+        )
 
 
 def _plus(out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -124,15 +134,15 @@ class Decoder:
         return short
 
     def hidden_states(self, step: Step, caches: Sequence[LayerCache]) -> torch.Tensor:
-        residual, update, mix = self._embed(step), None, None
+        residual, update, topk_weights = self._embed(step), None, None
         for layer, cache in zip(self.layers, caches, strict=True):
-            hidden = layer.attention_norm(residual, update, mix)
+            hidden = layer.attention_norm(residual, update, topk_weights)
             hidden = layer.mlp_norm(residual, layer.attention(hidden, step, cache), None)
-            update, mix = layer.feed_forward(hidden, step)
-        return self._norm(residual, update, mix)
+            update, topk_weights = layer.feed_forward(hidden, step)
+        return self._norm(residual, update, topk_weights)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self.kernels.scores(hidden, self._head)
+        logits = self.kernels.compute_logits(hidden, self._head)
         if self.ranks.size > 1:
             logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self._model.vocab_size].contiguous()
         return logits if self._model.logits_scaling == 1 else logits.div_(self._model.logits_scaling)

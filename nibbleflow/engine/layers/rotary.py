@@ -7,7 +7,7 @@ import torch
 from nibbleflow.models.architecture import Architecture, Rope
 
 
-def angle_table(model: Architecture, positions: int) -> torch.Tensor:
+def cos_sin_cache(model: Architecture, positions: int) -> torch.Tensor:
     """[positions, head_dim]: cosines, then sines. A model without RoPE turns by nothing."""
     if (rope := model.rope) is None:
         return torch.tensor([1.0, 0.0]).repeat_interleave(model.head_dim // 2).repeat(positions, 1)

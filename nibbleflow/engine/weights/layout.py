@@ -82,7 +82,10 @@ class Layout:
         self._add(f"{parameter.name}.codes", torch.int32, shape.codes)
         self._add(f"{parameter.name}.scales", torch.float8_e4m3fn, shape.scales)
         self._add(f"{parameter.name}.global_scale", torch.float32, shape.codes[:1])
-        for field in ("gains", "part_scales"):  # a partial update derives the gains from the latter again
+        for field in (
+            "relative_scales",
+            "part_scales",
+        ):  # a partial update derives the relative_scales from the latter again
             self._add(f"{parameter.name}.{field}", torch.float32, (shape.codes[0], len(parameter.parts)))
 
     def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

@@ -15,11 +15,11 @@ import triton.language as tl
 from nibbleflow.kernels.attention import cascade_plan
 from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped, release_next
-from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
 PIECE_FIELDS, ROW_FIELDS = tl.constexpr(cascade_plan.PIECE_FIELDS), tl.constexpr(cascade_plan.ROW_FIELDS)
-PAGE_TOKENS = tl.constexpr(PAGE)
+PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
 
 
 class Schedule(NamedTuple):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
-from nibbleflow.kernels.rope import PAGE
-from nibbleflow.kernels.upload import Ints, padded, runs, starts_of
+from nibbleflow.kernels.rope import PAGE_SIZE
+from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of, padded
 
 MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_PIECE_PAGES = 8
@@ -47,7 +47,7 @@ def cut_into_pieces(plan: AttentionPlan, rows: int, tile_rows: int, wanted: int)
 
     taken = own_pages[long_rows] - 1
     live[long_rows, 0] += taken
-    live[long_rows, 1] -= taken * PAGE
+    live[long_rows, 1] -= taken * PAGE_SIZE
     members = np.concatenate([plan.members, long_rows])
     sizes = np.concatenate([np.diff(plan.member_starts), np.ones_like(long_rows)])
     first_page = np.concatenate([len(own.pages) + shared.starts[:-1], own.starts[long_rows]])
@@ -62,13 +62,13 @@ def cut_into_pieces(plan: AttentionPlan, rows: int, tile_rows: int, wanted: int)
     prefix_splits[plan.members] = np.repeat(splits, sizes)[: len(plan.members)]
     row_table[:, 3] = prefix_splits
     row_table[long_rows, 3] += splits[len(shared.lengths) :]
-    row_table[:, 2] = starts_of(row_table[:, 3])[:-1]
+    row_table[:, 2] = offsets_of(row_table[:, 3])[:-1]
     first_partial = np.concatenate([np.zeros_like(shared.lengths), prefix_splits[long_rows]])
 
-    span, place = runs(tiles * splits)
+    span, place = expand_counts(tiles * splits)
     split, tile = np.divmod(place, tiles[span])
     columns = [
-        starts_of(sizes)[span] + tile * tile_rows,
+        offsets_of(sizes)[span] + tile * tile_rows,
         np.minimum(tile_rows, sizes[span] - tile * tile_rows),
         first_page[span] + split * piece_pages[span],
         np.minimum(piece_pages[span], pages[span] - split * piece_pages[span]),

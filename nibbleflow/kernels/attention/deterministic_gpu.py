@@ -14,10 +14,10 @@ import triton.language as tl
 from nibbleflow.kernels.attention import deterministic_plan
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
-from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
-JOB_FIELDS, PAGE_TOKENS = tl.constexpr(deterministic_plan.JOB_FIELDS), tl.constexpr(PAGE)
+JOB_FIELDS, PAGE_TOKENS = tl.constexpr(deterministic_plan.JOB_FIELDS), tl.constexpr(PAGE_SIZE)
 PREFIX, REST = tl.constexpr(deterministic_plan.PREFIX), tl.constexpr(deterministic_plan.REST)
 
 
@@ -104,7 +104,7 @@ def _attend_in_order(
             tl.store(out + cells, total / mass[:, None], used[:, None])
 
 
-class OrderedAttention:
+class DeterministicAttention:
     def __init__(
         self, like: torch.Tensor, heads: int, scale: float, max_rows: int, max_pages: int, max_prompt: int
     ) -> None:
@@ -120,7 +120,7 @@ class OrderedAttention:
         fewest_lanes = 1 << (self._group - 1).bit_length()
         tile, tail = (s._replace(lanes=max(s.lanes, fewest_lanes)) for s in (TILE_SCHEDULE, TAIL_SCHEDULE))
         tile_rows = tile.lanes // self._group
-        jobs = deterministic_plan.list_jobs(plan, rows, tile_rows, self._block // PAGE)
+        jobs = deterministic_plan.list_jobs(plan, rows, tile_rows, self._block // PAGE_SIZE)
         tile_count, tiles, tail_count, tails, members, pages = self._uploader.send(jobs)
         programs = len(jobs.tiles) - rows + min(rows, rows // tile_rows + SPARE_PROGRAMS)
         launches = [(programs, tile_count, tiles, tile, False), (rows, tail_count, tails, tail, True)]

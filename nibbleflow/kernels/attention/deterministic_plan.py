@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
-from nibbleflow.kernels.rope import PAGE
-from nibbleflow.kernels.upload import Ints, padded, runs
+from nibbleflow.kernels.rope import PAGE_SIZE
+from nibbleflow.kernels.upload import Ints, expand_counts, padded
 
 # First member, members, first page, tokens that the last one sees, first borrowed page, borrowed pages,
 # and the mode.
@@ -31,14 +31,14 @@ def list_jobs(plan: AttentionPlan, rows: int, tile_rows: int, block_pages: int) 
     blocked, left_over = np.divmod(np.diff(shared.starts), block_pages)
     prefix_page, blocked = len(own.pages) + shared.starts[:-1], blocked * block_pages
 
-    tails, group = np.zeros((len(own.lengths), JOB_FIELDS), np.int32), runs(sizes)[0]
+    tails, group = np.zeros((len(own.lengths), JOB_FIELDS), np.int32), expand_counts(sizes)[0]
     tails[:, :4] = _table(rows + np.arange(len(tails)), 1, own.starts[:-1], own.lengths)
-    tails[plan.members, 3] += left_over[group] * PAGE
+    tails[plan.members, 3] += left_over[group] * PAGE_SIZE
     tails[plan.members, 4:] = _table((prefix_page + blocked)[group], left_over[group], REST)
 
     group, first, count = _tiles(sizes, tile_rows)
     prefixes = _table(
-        plan.member_starts[group] + first, count, prefix_page[group], blocked[group] * PAGE, 0, 0, PREFIX
+        plan.member_starts[group] + first, count, prefix_page[group], blocked[group] * PAGE_SIZE, 0, 0, PREFIX
     )
     chunk, first, count = _tiles(chunks, tile_rows)
     pieces = _table(
@@ -61,7 +61,7 @@ def list_jobs(plan: AttentionPlan, rows: int, tile_rows: int, block_pages: int) 
 
 def _tiles(sizes: Ints, tile_rows: int) -> tuple[Ints, Ints, Ints]:
     """Each tile's owner, its first row within the owner, and its rows."""
-    owner, place = runs(-(-sizes // tile_rows))
+    owner, place = expand_counts(-(-sizes // tile_rows))
     return owner, place * tile_rows, np.minimum(tile_rows, sizes[owner] - place * tile_rows)
 
 

@@ -5,13 +5,13 @@ import torch
 
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
-from nibbleflow.kernels.rope import PAGE, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Ints
 
 WORKSPACE_BYTES = 384 << 20
 
 
-class PromptAttention:
+class PrefillAttention:
     def __init__(
         self,
         device: torch.device,
@@ -21,7 +21,7 @@ class PromptAttention:
         scale: float,
         cache_type: torch.dtype = torch.bfloat16,
     ) -> None:
-        self._shape, self._scale, self._cache_type = (heads, kv_heads, head_dim, PAGE), scale, cache_type
+        self._shape, self._scale, self._cache_type = (heads, kv_heads, head_dim, PAGE_SIZE), scale, cache_type
         workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         # Planning writes a pinned buffer that the step before may not have read yet, so two take turns.
         self._wrappers = [
@@ -38,7 +38,8 @@ class PromptAttention:
         prompts = plan.prompts
         self._wrappers[0].plan(
             *map(
-                pinned, (plan.prompt_starts, prompts.starts, prompts.pages, (prompts.lengths - 1) % PAGE + 1)
+                pinned,
+                (plan.prompt_starts, prompts.starts, prompts.pages, (prompts.lengths - 1) % PAGE_SIZE + 1),
             ),
             *self._shape,
             causal=causal,
@@ -50,7 +51,7 @@ class PromptAttention:
 
 
 class GpuAttention:
-    def __init__(self, prompts: PromptAttention, decoding: CascadeAttention) -> None:
+    def __init__(self, prompts: PrefillAttention, decoding: CascadeAttention) -> None:
         self._prompts, self._decoding = prompts, decoding
 
     def prepare(self, plan: AttentionPlan, rows: int) -> Attend:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan, Spans
-from nibbleflow.kernels.rope import PAGE, LayerCache
-from nibbleflow.kernels.upload import Ints, runs
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
+from nibbleflow.kernels.upload import Ints, expand_counts
 
 
 class TorchAttention:
@@ -54,7 +54,7 @@ class TorchAttention:
         size_class = np.ceil(np.log(np.maximum(counts, 4)) / np.log(1.5))
         for rows in (np.flatnonzero(size_class == value) for value in np.unique(size_class)):
             place = np.minimum(np.arange(counts[rows].max()), counts[rows, None] - 1)
-            unseen = np.arange(place.shape[1] * PAGE) >= own.lengths[rows, None, None, None]
+            unseen = np.arange(place.shape[1] * PAGE_SIZE) >= own.lengths[rows, None, None, None]
             index = self._index(own.pages[own.starts[rows, None] + place])
             tails.append((torch.from_numpy(rows), index, torch.from_numpy(unseen)))
         return tails
@@ -86,13 +86,13 @@ class TokenwiseAttention(TorchAttention):
 
     def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
         prefix_of = dict(
-            zip(plan.members.tolist(), runs(np.diff(plan.member_starts))[0].tolist(), strict=True)
+            zip(plan.members.tolist(), expand_counts(np.diff(plan.member_starts))[0].tolist(), strict=True)
         )
         requests = []  # each one's pages, and how many tokens each of its queries sees
         for row, length in enumerate(plan.own.lengths.tolist()):
             prefix = plan.shared.pages_of(prefix_of[row]) if row in prefix_of else plan.own.pages[:0]
             pages = np.concatenate([prefix, plan.own.pages_of(row)])
-            requests.append((self._index(pages), [len(prefix) * PAGE + length]))
+            requests.append((self._index(pages), [len(prefix) * PAGE_SIZE + length]))
         for chunk, new in enumerate(np.diff(plan.prompt_starts).tolist()):
             end = int(plan.prompts.lengths[chunk]) + 1
             requests.append((self._index(plan.prompts.pages_of(chunk)), [*range(end - new, end)]))

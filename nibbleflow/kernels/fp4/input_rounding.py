@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE, nearest_value
-from nibbleflow.kernels.gemm.linear import Matrix
+from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 from nibbleflow.kernels.routing import Routing
 
@@ -18,23 +18,23 @@ def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tens
     return nearest_value(blocks / units.where(units > 0, 1)).mul_(units).flatten(1).to(inputs.dtype)
 
 
-class RoundedInputs:
+class W4A4Linear:
     """A matrix that sees its inputs in 4 bits. Fused parts and experts share the largest `input_scales`."""
 
     def __init__(
-        self, matrix: Matrix, input_scales: torch.Tensor, rounding: Callable[..., torch.Tensor]
+        self, matrix: Linear, input_scales: torch.Tensor, rounding: Callable[..., torch.Tensor]
     ) -> None:
         self._matrix, self._input_scales, self._rounding = matrix, input_scales, rounding
-        self.gains = matrix.gains
+        self.relative_scales = matrix.relative_scales
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self._matrix.multiply(self._rounded(inputs))
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._matrix.forward(self._rounded(inputs))
 
-    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        return self._matrix.multiply_experts(self._rounded(inputs), routing)
+    def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+        return self._matrix.forward_experts(self._rounded(inputs), routing)
 
-    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
-        return self._matrix.multiply_and_activate(self._rounded(inputs), routing)
+    def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        return self._matrix.forward_experts_silu(self._rounded(inputs), routing)
 
     def _rounded(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._rounding(inputs, self._input_scales.amax())  # each time, for a reload changes them

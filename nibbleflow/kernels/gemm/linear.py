@@ -13,23 +13,23 @@ ONEDNN_WEIGHTS = 1 << 18  # for fewer, preparing a product of a new shape costs 
 TILE_TOKENS = 32
 
 
-class Matrix(Protocol):
+class Linear(Protocol):
     """A weight matrix, or one for each expert.
 
     Fused parts may have different global scales. A product then leaves each part to be multiplied by
-    its entry in `gains`, which the next kernel does as it reads.
+    its entry in `relative_scales`, which the next kernel does as it reads.
     """
 
     @property
-    def gains(self) -> torch.Tensor | None: ...
+    def relative_scales(self) -> torch.Tensor | None: ...
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor: ...
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor: ...
 
-    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+    def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         """Gives a row for each pair of token and expert, from a row for each token or each pair."""
 
-    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
-        """`multiply_experts` and then `gated_silu`, or None if no one kernel does both for this case."""
+    def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        """`forward_experts` and then `silu_and_mul`, or None if no one kernel does both for this case."""
 
 
 def linear_in_tiles(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -39,17 +39,17 @@ def linear_in_tiles(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.cat(tiles)[: len(inputs)].contiguous()
 
 
-class DenseMatrix:
-    gains = None
+class TorchLinear:
+    relative_scales = None
     _expert_product: Callable[..., torch.Tensor] = staticmethod(torch.nn.functional.linear)
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight = weight
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return linear(inputs, self.weight)
 
-    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+    def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         experts = routing.experts.flatten()
         out = inputs.new_empty(len(experts), self.weight.shape[1])
         sorted_pairs = experts.argsort(stable=True).split(experts.bincount().tolist())
@@ -58,14 +58,14 @@ class DenseMatrix:
                 out[pairs] = self._expert_product(inputs[pairs // (len(out) // len(inputs))], weight)
         return out
 
-    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> None:
+    def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> None:
         return None
 
 
-class TiledMatrix(DenseMatrix):
+class DeterministicLinear(TorchLinear):
     _expert_product = staticmethod(linear_in_tiles)
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return linear_in_tiles(inputs, self.weight)
 
 
@@ -86,7 +86,7 @@ def _has_onednn_on_amd() -> bool:
     )
 
 
-def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def compute_logits(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """A product kept in float32. Rounded to bf16, logits would tie and log-probabilities be off by 0.06."""
     if inputs.dtype == torch.float32:
         return linear(inputs, weight)

@@ -146,10 +146,10 @@ def _multiply_experts(
     tl.store(out + pair * N + column, total, live & (column < N))
 
 
-class TritonMatrix:
+class TritonLinear:
     """`weight` alone is [..., rows, columns]. With `zeros` and `scales`, the three are as AWQ stores them."""
 
-    gains = None
+    relative_scales = None
 
     def __init__(
         self, weight: torch.Tensor, zeros: torch.Tensor | None = None, scales: torch.Tensor | None = None
@@ -160,10 +160,10 @@ class TritonMatrix:
         else:
             self._shape = (scales.shape[-1], weight.shape[-2], weight.shape[-2] // scales.shape[-2])
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self.multiply_as(inputs, inputs.dtype)
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.forward_as(inputs, inputs.dtype)
 
-    def multiply_as(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def forward_as(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         count, (columns, _, group) = len(inputs), self._shape
         tile, out = dense_tile(count, columns), inputs.new_empty(count, columns, dtype=dtype)
         blocks = -(-count // tile.rows)
@@ -178,7 +178,7 @@ class TritonMatrix:
         )
         return out
 
-    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+    def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         experts, (columns, _, group), count = len(self._tensors[0]), self._shape, routing.experts.numel()
         out, load = inputs.new_empty(count, columns), count / experts
         rows = 16 if load <= 12 else 64 if load <= 56 else 128
@@ -191,14 +191,14 @@ class TritonMatrix:
         )
         return out
 
-    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> None:
+    def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> None:
         return None
 
 
-class CublasMatrix(TritonMatrix):
+class CublasLinear(TritonLinear):
     """cuBLAS is faster, but orders its sums by the batch. It has no product for experts."""
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return linear(inputs, self._tensors[0])
 
 
@@ -209,5 +209,5 @@ def dense_tile(rows: int, columns: int) -> Tile:
     return next(busy, tiles[-1])
 
 
-def scores(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return TritonMatrix(weight).multiply_as(inputs, torch.float32)
+def compute_logits(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return TritonLinear(weight).forward_as(inputs, torch.float32)

@@ -8,7 +8,7 @@ from nibbleflow.kernels.gemm import tiles
 from nibbleflow.kernels.gemm.humming_gpu import humming_kernels, launch_humming
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.gemm.nvrtc_gpu import CudaKernel
-from nibbleflow.kernels.routing import Groups, Routing
+from nibbleflow.kernels.routing import ExpertGroups, Routing
 
 
 @cache
@@ -41,7 +41,7 @@ def _can_gate(shape: Nvfp4Shape) -> bool:
     return shape.rows % (2 * TILE_ROWS) == 0  # the up half must begin a tile
 
 
-def compile_products(shape: Nvfp4Shape, gated: bool) -> None:
+def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
     """The kernels that take long to compile, so that start-up can do them side by side."""
     if shape.experts:
         _grouped_kernel(shape.experts, gated and _can_gate(shape))
@@ -49,13 +49,13 @@ def compile_products(shape: Nvfp4Shape, gated: bool) -> None:
         _humming_tiles(shape)
 
 
-class Nvfp4Matrix:
-    def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors, fixed_order: bool = False) -> None:
+class Nvfp4Linear:
+    def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors, deterministic: bool = False) -> None:
         self.shape, self.tensors = shape, tensors
-        self.gains = tensors.gains if tensors.gains.shape[1] > 1 else None
-        self._choose = tiles.fixed_order_kernel if fixed_order else tiles.dense_kernel
+        self.relative_scales = tensors.relative_scales if tensors.relative_scales.shape[1] > 1 else None
+        self._choose = tiles.fixed_order_kernel if deterministic else tiles.dense_kernel
 
-    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         choice = self._choose(len(inputs), self.shape, _sm_count())
         if choice is None:
             return self.widened(inputs)
@@ -64,13 +64,13 @@ class Nvfp4Matrix:
         out = inputs.new_empty(len(inputs), self.shape.rows)
         return launch_humming(_humming_tiles(self.shape)[choice], self.shape, self.tensors, inputs, out)
 
-    def multiply_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
+    def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         pairs = routing.experts.numel()
         if routing.groups:
             return self.grouped(inputs, pairs, routing.groups, False)
         return self.skinny(inputs, routing.experts, tiles.skinny_for_experts(pairs, self.shape, _sm_count()))
 
-    def multiply_and_activate(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+    def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
         if routing.groups and _can_gate(self.shape):
             return self.grouped(inputs, routing.experts.numel(), routing.groups, True)
         return None
@@ -103,12 +103,12 @@ class Nvfp4Matrix:
         )
         return out
 
-    def grouped(self, inputs: torch.Tensor, pairs: int, groups: Groups, gated: bool) -> torch.Tensor:
-        (experts, rows, columns), (codes, scales, global_scale, gains) = self.shape, self.tensors
+    def grouped(self, inputs: torch.Tensor, pairs: int, groups: ExpertGroups, gated: bool) -> torch.Tensor:
+        (experts, rows, columns), (codes, scales, global_scale, relative_scales) = self.shape, self.tensors
         out = inputs.new_empty(pairs, rows // 2 if gated else rows)
         _grouped_kernel(experts, gated).launch(
             (_sm_count(), 1),
-            (inputs, codes, scales, global_scale, gains, out, *groups),
+            (inputs, codes, scales, global_scale, relative_scales, out, *groups),
             (
                 *(groups.pairs.shape[1], pairs // len(inputs), out.shape[1], columns // BLOCK),
                 *(codes.shape[1], -(-rows // TILE_ROWS), scales.shape[1], scales.shape[2] // TILE_ROWS),

@@ -35,4 +35,4 @@ class Nvfp4Tensors(NamedTuple):
     codes: torch.Tensor
     scales: torch.Tensor
     global_scale: torch.Tensor  # [experts or 1]
-    gains: torch.Tensor  # [experts or 1, parts]: each part's own global scale over `global_scale`
+    relative_scales: torch.Tensor  # [experts or 1, parts]: each part's own global scale over `global_scale`

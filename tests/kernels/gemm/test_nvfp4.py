@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from nibbleflow.kernels.activation import gated_silu
-from nibbleflow.kernels.gemm.linear import DenseMatrix
+from nibbleflow.kernels.activation import silu_and_mul
+from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from tests.support.formats import decode_nvfp4
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def matrix_of(shape, codes=None, scales=None, global_scale=None):
     from nibbleflow.kernels.gemm.humming_gpu import repack
-    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
+    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 
     torch.manual_seed(0)
     size = (shape.experts or 1, shape.rows)
@@ -22,8 +22,8 @@ def matrix_of(shape, codes=None, scales=None, global_scale=None):
         scales = torch.randint(90, 127, (*size, shape.columns // 16), device="cuda", dtype=torch.uint8)
         global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
     scales = scales.view(torch.float8_e4m3fn)
-    gains = torch.rand(size[0], 2, device="cuda") + 0.2
-    matrix = Nvfp4Matrix(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, gains))
+    relative_scales = torch.rand(size[0], 2, device="cuda") + 0.2
+    matrix = Nvfp4Linear(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, relative_scales))
     return matrix, decode_nvfp4(codes, scales, global_scale[:, None, None])
 
 
@@ -38,18 +38,18 @@ def test_dense(rows, columns):
     matrix, weight = matrix_of(Nvfp4Shape(0, rows, columns))
     for tokens in (1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 257, 640, 1209, 2048, 5000):
         inputs = torch.randn(tokens, columns, device="cuda").bfloat16()
-        assert_close_and_repeatable(lambda x=inputs: matrix.multiply(x), inputs.float() @ weight[0].T)
+        assert_close_and_repeatable(lambda x=inputs: matrix.forward(x), inputs.float() @ weight[0].T)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
 def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(rows, columns):
-    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Matrix
+    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 
     ordinary, _ = matrix_of(Nvfp4Shape(0, rows, columns))
-    matrix = Nvfp4Matrix(ordinary.shape, ordinary.tensors, fixed_order=True)
-    whole = matrix.multiply(inputs := torch.randn(5000, columns, device="cuda").bfloat16())
+    matrix = Nvfp4Linear(ordinary.shape, ordinary.tensors, deterministic=True)
+    whole = matrix.forward(inputs := torch.randn(5000, columns, device="cuda").bfloat16())
     for tokens in (1, 9, 33, 100, 257, 640, 1209):
-        assert torch.equal(matrix.multiply(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
+        assert torch.equal(matrix.forward(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_experts(experts, k, rows, columns):
         lopsided = torch.randn(tokens, experts, device="cuda") + torch.linspace(0, 2, experts, device="cuda")
         routing = route(lopsided, k, True)
         inputs = torch.randn(tokens * (k if rows > columns else 1), columns, device="cuda").bfloat16()
-        expected = DenseMatrix(weight).multiply_experts(inputs.float(), routing)
-        assert_close_and_repeatable(lambda x=inputs, r=routing: matrix.multiply_experts(x, r), expected)
-        if (activated := matrix.multiply_and_activate(inputs, routing)) is not None:
-            expected = gated_silu(expected, matrix.gains, routing.experts)
+        expected = TorchLinear(weight).forward_experts(inputs.float(), routing)
+        assert_close_and_repeatable(lambda x=inputs, r=routing: matrix.forward_experts(x, r), expected)
+        if (activated := matrix.forward_experts_silu(inputs, routing)) is not None:
+            expected = silu_and_mul(expected, matrix.relative_scales, routing.experts)
             torch.testing.assert_close(
                 activated.float(), expected, rtol=0.03, atol=0.02 * float(expected.std())
             )
@@ -78,10 +78,10 @@ def test_experts(experts, k, rows, columns):
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
 
-    def multiply(inputs):
+    def forward(inputs):
         if kernel == "grouped":
-            return matrix.multiply_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
-        return matrix.widened(inputs) if kernel == "widened" else matrix.multiply(inputs)
+            return matrix.forward_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
+        return matrix.widened(inputs) if kernel == "widened" else matrix.forward(inputs)
 
     codes = (torch.arange(0, 16, 2) + 16 * torch.arange(1, 16, 2)).repeat(1, 128, 8).to("cuda", torch.uint8)
     scales = (torch.arange(128) % 127).view(1, 128, 1).repeat(1, 1, 8).to("cuda", torch.uint8)
