@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import synthetic
 from benchmarks.report import print_table
 from nibbleflow.engine.core import Engine
-from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.options import EngineOptions
 
 KINDS = {
@@ -47,7 +47,7 @@ def _measure(engine: Engine, load: list[synthetic.Question]) -> Counter[str]:
     def serve() -> None:
         engine.scheduler.pool.forget()
         for number, (prompt, new_tokens) in enumerate(load):
-            engine.handle(Generate(number, prompt, new_tokens, ignore_eos=True))
+            engine.handle(GenerateRequest(number, prompt, new_tokens, ignore_eos=True))
         while engine.advance():
             pass
 

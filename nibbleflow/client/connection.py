@@ -17,7 +17,7 @@ class RefusedError(NibbleflowError):
     status = 200  # if it is the content that is wrong
 
 
-def shown(url: str) -> str:
+def redacted_url(url: str) -> str:
     """Without the password or query that it may hold."""
     try:
         return str(httpx.URL(url).copy_with(userinfo=b"", query=None)).rstrip("/")
@@ -29,7 +29,7 @@ class Connection:
     """Safe to share between threads."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
-        self.url = shown(url)
+        self.url = redacted_url(url)
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise UsageError("The API key holds a character that cannot be sent in a header.")
         self._http = httpx.Client(

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Self
 
-from nibbleflow.client.connection import shown
+from nibbleflow.client.connection import redacted_url
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
 
@@ -17,11 +17,11 @@ def check_urls(urls: list[str]) -> list[str]:
         raise UsageError("Give each engine's URL, beginning with http:// or https://.")
     if any("@" in url or "?" in url for url in urls):
         raise UsageError("A URL cannot hold a password or a query. Give the key in NIBBLEFLOW_ADMIN_API_KEY.")
-    return list(dict.fromkeys(map(shown, urls)))
+    return list(dict.fromkeys(map(redacted_url, urls)))
 
 
 @dataclass(frozen=True)
-class Member:
+class Replica:
     """A server, and what it served when it was surveyed."""
 
     client: EngineClient  # for the control routes

@@ -32,11 +32,11 @@ def adjustments_for(table: RequestTable, slots: Ints) -> Adjustments | None:
     owner, place = expand_counts(generated * (penalties != NO_PENALTIES).any(axis=1))
     said = table.tokens[slots[owner], table.prompt_length[slots[owner]] + place]
 
-    orders = [table.requests[slot].order for slot in slots.tolist()]
+    requests = [table.requests[slot].params for slot in slots.tolist()]
     biased = Cells(
-        np.repeat(rows, [len(order.biases) for order in orders]),
-        np.array([token for order in orders for token in order.biased_token_ids], np.int64),
-        np.array([bias for order in orders for bias in order.biases], np.float32),
+        np.repeat(rows, [len(params.biases) for params in requests]),
+        np.array([token for params in requests for token in params.biased_token_ids], np.int64),
+        np.array([bias for params in requests for bias in params.biases], np.float32),
     )
     stop_tokens = table.stop_tokens[slots]
     early, column = np.nonzero((stop_tokens >= 0) & (generated < table.min_new_tokens[slots])[:, None])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibbleflow.engine.adjustments import Adjustments, adjustments_for
-from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.pages import SCRATCH_PAGE
 from nibbleflow.engine.requests import RequestTable
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
         return len(self.attention.own.lengths)
 
 
-class Draws(NamedTuple):
+class SamplingBatch(NamedTuple):
     """The tokens to sample."""
 
     rows: Ints  # among the inputs
@@ -45,19 +45,19 @@ class Draws(NamedTuple):
     truncated: Ints  # which draws have top-k, top-p or min-p
     truncation: tuple[Ints, NDArray[np.float32], NDArray[np.float32]]
     scored: Ints  # which draws report log-probabilities
-    scored_orders: list[Generate]
+    scored_requests: list[GenerateRequest]
     adjustments: Adjustments | None
 
 
 class PromptScoring(NamedTuple):
-    order: Generate
+    params: GenerateRequest
     first_row: int
     targets: Ints
 
 
 class Batch(NamedTuple):
     inputs: Inputs
-    draws: Draws
+    sampling: SamplingBatch
     prompt_scorings: list[PromptScoring]
 
 
@@ -73,7 +73,7 @@ def build_batch(table: RequestTable, decoding: Ints, prefilling: Ints, chunks: I
     first_rows, complete = offsets_of(counts), ends == table.length[slots]
     return Batch(
         Inputs(table.tokens[token_slots, positions], positions, cache_slots, plan),
-        _draws(table, slots[complete], first_rows[1:][complete] - 1),
+        _sampling_batch(table, slots[complete], first_rows[1:][complete] - 1),
         _prompt_scorings(table, prefilling, chunks, first_rows[len(decoding) :]),
     )
 
@@ -196,10 +196,10 @@ def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, 
     )
 
 
-def _draws(table: RequestTable, slots: Ints, rows: Ints) -> Draws:
+def _sampling_batch(table: RequestTable, slots: Ints, rows: Ints) -> SamplingBatch:
     positions = table.length[slots]
     truncated, scored = np.flatnonzero(table.truncates[slots]), np.flatnonzero(table.scored[slots])
-    return Draws(
+    return SamplingBatch(
         rows=rows,
         slots=slots,
         ids=table.id[slots],
@@ -213,7 +213,7 @@ def _draws(table: RequestTable, slots: Ints, rows: Ints) -> Draws:
             table.min_p[slots[truncated]],
         ),
         scored=scored,
-        scored_orders=[table.requests[slot].order for slot in slots[scored].tolist()],
+        scored_requests=[table.requests[slot].params for slot in slots[scored].tolist()],
         adjustments=adjustments_for(table, slots),
     )
 
@@ -226,6 +226,6 @@ def _prompt_scorings(table: RequestTable, slots: Ints, chunks: Ints, first_rows:
         end = min(start + int(chunks[index]), request.prompt_length - 1)
         if first < end:
             row = int(first_rows[index]) + first - start
-            scorings.append(PromptScoring(request.order, row, request.tokens[first + 1 : end + 1]))
+            scorings.append(PromptScoring(request.params, row, request.tokens[first + 1 : end + 1]))
             request.next_scored = end
     return scorings

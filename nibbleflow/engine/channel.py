@@ -5,7 +5,7 @@ import socket
 import threading
 from typing import Any
 
-from nibbleflow.engine.messages import Decoder, Order, Report, encode
+from nibbleflow.engine.messages import FrontMessage, MessageDecoder, WorkerMessage, encode
 
 READ_BYTES = 1 << 20
 
@@ -14,9 +14,9 @@ class Channel:
     """Any thread may send. Only one may receive."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self._decoder, self._sending = connection, Decoder(), threading.Lock()
+        self.connection, self._decoder, self._sending = connection, MessageDecoder(), threading.Lock()
 
-    def send(self, *messages: Order | Report) -> None:
+    def send(self, *messages: FrontMessage | WorkerMessage) -> None:
         with self._sending:
             self.connection.sendall(encode(*messages))
 

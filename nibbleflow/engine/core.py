@@ -10,15 +10,23 @@ from typing import Any
 
 from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
-from nibbleflow.engine.backends.start import settle, start_backend
-from nibbleflow.engine.messages import Abort, Command, Generate, Load, Reply, Report, Serving
+from nibbleflow.engine.backends.start import resolve_options, start_backend
+from nibbleflow.engine.messages import (
+    Abort,
+    Command,
+    CommandReply,
+    GenerateRequest,
+    LoadReport,
+    Serving,
+    WorkerMessage,
+)
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.followers import Followers
 from nibbleflow.engine.parallel.transaction import Transaction
-from nibbleflow.engine.reload import Checksum, Reload, ReloadOrder
+from nibbleflow.engine.reload import Checksum, Reload, ReloadRequest
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
-from nibbleflow.engine.weights.arena import Staged, UndoFailedError
+from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.rope import PAGE_SIZE
 
@@ -36,14 +44,14 @@ class Engine:
         self,
         folder: Path,
         options: EngineOptions,
-        report: Callable[[Report], None],
+        report: Callable[[WorkerMessage], None],
         model_path: str | None = None,
         weight_version: str | None = None,
         rank_lost: Callable[[str], None] = log.error,
     ) -> None:
         """`rank_lost` is called from another thread, since this one may be waiting for that rank."""
         checkpoint = open_checkpoint(folder, options.model_overrides)
-        self._options, self._report = settle(checkpoint, options), report
+        self._options, self._report = resolve_options(checkpoint, options), report
         self._followers = Followers(rank_lost)
         self._ranks = self._followers.start(folder, self._options)
         self.backend = start_backend(checkpoint, self._options, self._ranks)
@@ -66,9 +74,9 @@ class Engine:
         return bool(self._jobs)
 
     @property
-    def load(self) -> Load:
+    def load(self) -> LoadReport:
         scheduler, pages = self.scheduler, self.backend.limits.pages - 1
-        return Load(
+        return LoadReport(
             scheduler.running, len(scheduler.waiting), 1 - scheduler.pool.available / pages, self._paused
         )
 
@@ -77,17 +85,17 @@ class Engine:
         self._followers.close()
         self._ranks.leave()
 
-    def handle(self, order: Generate | Abort | Command) -> None:
-        if isinstance(order, Generate):
+    def handle(self, order: GenerateRequest | Abort | Command) -> None:
+        if isinstance(order, GenerateRequest):
             self.scheduler.add(order)
         elif isinstance(order, Abort):
             self.scheduler.abort(order.ids)
         elif order.name == "reload":
-            self._jobs.append(Reload(order.id, ReloadOrder(**order.arguments), self._options))
+            self._jobs.append(Reload(order.id, ReloadRequest(**order.arguments), self._options))
         elif order.name == "checksum":
             self._jobs.append(Checksum(order.id))
         else:
-            self._report(Reply(order.id, *self._obey(order.name, order.arguments)))
+            self._report(CommandReply(order.id, *self._obey(order.name, order.arguments)))
 
     def advance(self) -> bool:
         """Does a step's worth of work. False means that there is none until an order or a reload is ready."""
@@ -112,7 +120,7 @@ class Engine:
         tokens, scores = step.wait()
         for message in scores:
             self._report(message)
-        self.scheduler.complete(step.draws, tokens)
+        self.scheduler.complete(step.sampling, tokens)
         return True
 
     def _warm_up(self) -> None:
@@ -120,9 +128,11 @@ class Engine:
         limits = self.backend.limits
         scheduler = Scheduler(limits, False, lambda _: None)
         for length in sorted({min(size, limits.context - 2) for size in (2, 24, 200, 1024)}):
-            scheduler.add(Generate(length, [0] * length, max_new_tokens=2, temperature=1.0, logprobs=True))
+            scheduler.add(
+                GenerateRequest(length, [0] * length, max_new_tokens=2, temperature=1.0, logprobs=True)
+            )
             while batch := scheduler.schedule(admit_new=True, step_running=False):
-                scheduler.complete(batch.draws, self.backend.runner.launch(batch).wait()[0])
+                scheduler.complete(batch.sampling, self.backend.runner.launch(batch).wait()[0])
 
     def _obey(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
         scheduler = self.scheduler
@@ -166,7 +176,7 @@ class Engine:
             self._report(reply)
         return False
 
-    def _conclude(self, reload: Reload) -> Reply | None:
+    def _conclude(self, reload: Reload) -> CommandReply | None:
         assert reload.work is not None
         order, error = reload.order, reload.work.exception()
         if error is None:
@@ -191,7 +201,7 @@ class Engine:
         self._weights.release_staging()
         return reload.reply(error)
 
-    def _switch_to(self, staged: Staged, order: ReloadOrder) -> None:
+    def _switch_to(self, staged: StagedWeights, order: ReloadRequest) -> None:
         self.scheduler.pool.forget()
         self.scheduler.restart_started()
         version = order.weight_version or staged.identity

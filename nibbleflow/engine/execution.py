@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def describe_path(info: Mapping[str, Any]) -> str:
+def describe_execution(info: Mapping[str, Any]) -> str:
     """One line on how an engine runs its model, from /get_model_info."""
     if not (path := info.get("execution")):
         return "an external server"

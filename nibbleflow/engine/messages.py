@@ -18,7 +18,7 @@ class Start:
 
 
 @dataclass(slots=True)
-class Generate:
+class GenerateRequest:
     id: int
     prompt: list[int]
     max_new_tokens: int
@@ -53,7 +53,7 @@ class Command:
 
 
 @dataclass(slots=True)
-class Reply:
+class CommandReply:
     id: int
     success: bool
     message: str
@@ -87,7 +87,7 @@ class Tokens:
 
 
 @dataclass(slots=True)
-class Scores:
+class Logprobs:
     """One row a token. Rows are as wide as the widest request among them asked for."""
 
     ids: Sequence[int]
@@ -114,25 +114,27 @@ class Restarted:
 
 
 @dataclass(slots=True)
-class Load:
+class LoadReport:
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
     paused: bool = False
 
 
-Order = Start | Generate | Abort | Command
-Report = Reply | Serving | Broken | Started | Tokens | Scores | Finished | Restarted | Load
-_KINDS = {kind.__name__: kind for kind in get_args(Order | Report)}
+FrontMessage = Start | GenerateRequest | Abort | Command
+WorkerMessage = (
+    CommandReply | Serving | Broken | Started | Tokens | Logprobs | Finished | Restarted | LoadReport
+)
+_KINDS = {kind.__name__: kind for kind in get_args(FrontMessage | WorkerMessage)}
 
 
-def encode(*messages: Order | Report) -> bytes:
+def encode(*messages: FrontMessage | WorkerMessage) -> bytes:
     """They arrive together, so that a last token is never seen without its request's end."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     return orjson.dumps([(type(message).__name__, message) for message in messages], option=options)
 
 
-class Decoder:
+class MessageDecoder:
     def __init__(self) -> None:
         self._partial = bytearray()
 

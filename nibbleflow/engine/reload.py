@@ -12,10 +12,10 @@ import xxhash
 from nibbleflow.checkpoint.chat import Chat, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
 from nibbleflow.engine.kv_cache import require_fitting_scales
-from nibbleflow.engine.messages import Reply
+from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.transaction import Transaction
-from nibbleflow.engine.weights.arena import Arena, Staged
+from nibbleflow.engine.weights.arena import Arena, StagedWeights
 from nibbleflow.errors import NibbleflowError, RestartNeededError
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import download_partial, is_bucket, locate
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class ReloadOrder:
+class ReloadRequest:
     model_path: str
     weight_version: str | None = None
     abort_all_requests: bool = False
@@ -41,9 +41,9 @@ def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOption
 
 
 class Reload:
-    def __init__(self, command_id: int, order: ReloadOrder, options: EngineOptions) -> None:
+    def __init__(self, command_id: int, order: ReloadRequest, options: EngineOptions) -> None:
         self._command_id, self.order, self._options = command_id, order, options
-        self.work: Future[Staged] | None = None
+        self.work: Future[StagedWeights] | None = None
         self.chat: Chat | None = None  # a partial update keeps the old one
         self._seconds: dict[str, float] = {}
         self._received = self._marked = time.perf_counter()
@@ -51,7 +51,7 @@ class Reload:
     def begin(self, executor: Executor, weights: Transaction) -> None:
         self.work = executor.submit(self._prepare, weights)
 
-    def _prepare(self, weights: Transaction) -> Staged:
+    def _prepare(self, weights: Transaction) -> StagedWeights:
         self.mark("queue")
         # A trainer names a new prefix at every step, and the downloads would fill the disk.
         with work_folder() if is_bucket(self.order.model_path) else nullcontext() as scratch:
@@ -69,14 +69,14 @@ class Reload:
         now = time.perf_counter()
         self._seconds[phase], self._marked = round(now - self._marked, 4), now
 
-    def reply(self, error: BaseException | None) -> Reply:
+    def reply(self, error: BaseException | None) -> CommandReply:
         details = {"seconds": self._seconds | {"total": round(time.perf_counter() - self._received, 4)}}
         if error is None:
-            return Reply(self._command_id, True, "Succeeded to update model weights.", details)
+            return CommandReply(self._command_id, True, "Succeeded to update model weights.", details)
         log.warning("Reload refused: %s", cause := explain(error))
         message = f"{cause}\nThe old weights are still serving."
         advice = {"restart_needed": isinstance(error, RestartNeededError)}
-        return Reply(self._command_id, False, message, {**details, **advice})
+        return CommandReply(self._command_id, False, message, {**details, **advice})
 
     def _fetch(self, scratch: Path | None) -> Path:
         order, options = self.order, self._options
@@ -95,13 +95,13 @@ class Checksum:
     def begin(self, executor: Executor, weights: Transaction) -> None:
         self.work = executor.submit(weights.checksums)
 
-    def reply(self) -> Reply:
+    def reply(self) -> CommandReply:
         assert self.work is not None
         if error := self.work.exception():
-            return Reply(self._command_id, False, explain(error))
+            return CommandReply(self._command_id, False, explain(error))
         ranks = self.work.result()
         whole = ranks[0] if len(ranks) == 1 else xxhash.xxh3_128_hexdigest("".join(ranks).encode())
-        return Reply(self._command_id, True, "Success.", {"checksum": whole, "ranks": ranks})
+        return CommandReply(self._command_id, True, "Success.", {"checksum": whole, "ranks": ranks})
 
 
 def explain(error: BaseException) -> str:

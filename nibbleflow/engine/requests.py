@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.pages import NO_PREFIX
 from nibbleflow.kernels.rope import PAGE_SIZE
 
@@ -12,10 +12,10 @@ NO_PENALTIES = (0.0, 0.0, 1.0)
 
 
 class Request:
-    def __init__(self, order: Generate) -> None:
-        self.order, self.prompt_length = order, len(order.prompt)
-        self.tokens = np.array(order.prompt, np.int32)  # with the output so far, once it has been preempted
-        order.prompt = []  # a queue of Python integers would take nine times the memory
+    def __init__(self, params: GenerateRequest) -> None:
+        self.params, self.prompt_length = params, len(params.prompt)
+        self.tokens = np.array(params.prompt, np.int32)  # with the output so far, once it has been preempted
+        params.prompt = []  # a queue of Python integers would take nine times the memory
         self.slot = EMPTY
         self.prefix, self.published_pages = NO_PREFIX, 0
         self.restart()
@@ -24,8 +24,8 @@ class Request:
         self.tokens = self.tokens[: self.prompt_length]
         self.weight_version: str | None = None  # set when it first runs
         self.cached_tokens = 0
-        wants_prompt = self.order.logprobs and self.order.logprob_start >= 0
-        self.next_scored = self.order.logprob_start if wants_prompt else self.prompt_length
+        wants_prompt = self.params.logprobs and self.params.logprob_start >= 0
+        self.next_scored = self.params.logprob_start if wants_prompt else self.prompt_length
 
     @property
     def started(self) -> bool:
@@ -67,35 +67,35 @@ class RequestTable:
         self.min_new_tokens = np.zeros(slots, np.int64)
         self.penalties = np.zeros((slots, len(NO_PENALTIES)), np.float32)
 
-    def seat(self, request: Request, pages: list[int], computed: int, stop_tokens: list[int]) -> int:
+    def allocate(self, request: Request, pages: list[int], computed: int, stop_tokens: list[int]) -> int:
         slot = request.slot = self.free.pop()
-        order, length = request.order, len(request.tokens)
-        self.requests[slot], self.id[slot] = request, order.id
+        params, length = request.params, len(request.tokens)
+        self.requests[slot], self.id[slot] = request, params.id
         self.tokens[slot, :length] = request.tokens
         self.length[slot] = self.known[slot] = length
-        self.computed[slot], self.limit[slot] = computed, request.prompt_length + order.max_new_tokens
+        self.computed[slot], self.limit[slot] = computed, request.prompt_length + params.max_new_tokens
         self.exhausted[slot] = False
         self.pages[slot, : len(pages)], self.held[slot], self.shared[slot] = pages, len(pages), 0
         self.stop_tokens[slot] = NO_TOKEN
         self.stop_tokens[slot, : len(stop_tokens)] = stop_tokens
-        self.temperature[slot], self.seed[slot] = order.temperature, order.seed
-        self.top_k[slot] = min(order.top_k, 2**31 - 1) if order.top_k > 0 else 2**31 - 1
+        self.temperature[slot], self.seed[slot] = params.temperature, params.seed
+        self.top_k[slot] = min(params.top_k, 2**31 - 1) if params.top_k > 0 else 2**31 - 1
         self.top_p[slot], self.min_p[slot] = (
-            max(order.top_p, 1e-30),
-            order.min_p,
+            max(params.top_p, 1e-30),
+            params.min_p,
         )  # float32 must not make it 0
-        self.truncates[slot] = order.temperature > 0 and (
-            order.top_k > 0 or order.top_p < 1 or order.min_p > 0
+        self.truncates[slot] = params.temperature > 0 and (
+            params.top_k > 0 or params.top_p < 1 or params.min_p > 0
         )
-        self.scored[slot] = order.logprobs
+        self.scored[slot] = params.logprobs
         self.adjusted[slot] = bool(
-            order.min_new_tokens or order.biases or tuple(order.penalties) != NO_PENALTIES
+            params.min_new_tokens or params.biases or tuple(params.penalties) != NO_PENALTIES
         )
-        self.prompt_length[slot], self.min_new_tokens[slot] = request.prompt_length, order.min_new_tokens
-        self.penalties[slot] = order.penalties
+        self.prompt_length[slot], self.min_new_tokens[slot] = request.prompt_length, params.min_new_tokens
+        self.penalties[slot] = params.penalties
         return slot
 
-    def unseat(self, request: Request) -> None:
+    def deallocate(self, request: Request) -> None:
         del self.requests[request.slot]
         self.id[request.slot] = EMPTY
         self.free.append(request.slot)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, Draws, Inputs, all_decoding, as_lists, scratch_inputs
-from nibbleflow.engine.layers.decoder import Decoder, Step
-from nibbleflow.engine.messages import Scores
+from nibbleflow.engine.batch import Batch, Inputs, SamplingBatch, all_decoding, as_lists, scratch_inputs
+from nibbleflow.engine.layers.decoder import Decoder, ForwardBatch
+from nibbleflow.engine.messages import Logprobs
 from nibbleflow.engine.sampler import PendingScores, Sampler
-from nibbleflow.engine.scheduler import Limits
+from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
@@ -42,7 +42,7 @@ def _no_collection() -> Iterator[None]:
 
 
 class RunningStep(NamedTuple):
-    draws: Draws
+    sampling: SamplingBatch
     tokens: torch.Tensor
     scores: list[PendingScores]
     done: torch.cuda.Event | None
@@ -51,7 +51,7 @@ class RunningStep(NamedTuple):
     def finished(self) -> bool:
         return self.done is not None and self.done.query()
 
-    def wait(self) -> tuple[Ints, list[Scores]]:
+    def wait(self) -> tuple[Ints, list[Logprobs]]:
         if self.done:
             self.done.synchronize()
         return self.tokens.numpy(), [scores.message() for scores in self.scores]
@@ -59,7 +59,7 @@ class RunningStep(NamedTuple):
 
 class Runner:
     def __init__(
-        self, model: Decoder, attention: Attention, caches: Sequence[LayerCache], limits: Limits
+        self, model: Decoder, attention: Attention, caches: Sequence[LayerCache], limits: SchedulerLimits
     ) -> None:
         self.model, self._attention, self._caches = model, attention, caches
         self._device = model.embedding.device
@@ -71,7 +71,7 @@ class Runner:
     def launch(self, batch: Batch) -> RunningStep:
         tokens, scores = self._sampler.run(batch, self.hidden_states(batch.inputs))
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return RunningStep(batch.draws, tokens, scores, done)
+        return RunningStep(batch.sampling, tokens, scores, done)
 
     def hidden_states(self, inputs: Inputs) -> torch.Tensor:
         """There may be padding rows after the real ones."""
@@ -95,7 +95,7 @@ class Runner:
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         if announce := self.model.ranks.announce:
             announce("logits", rows=len(hidden))
-        return self.model.logits(self.model.ranks.from_first(hidden))
+        return self.model.logits(self.model.ranks.broadcast(hidden))
 
     def canary(self) -> None:
         """Decodes one token the way a request would."""
@@ -108,7 +108,7 @@ class Runner:
         with torch.cuda.stream(stream), _no_collection():
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
                 step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
-                self.model.ranks.from_first(step.tokens)  # NCCL connects at a collective's first use
+                self.model.ranks.broadcast(step.tokens)  # NCCL connects at a collective's first use
                 abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
                 graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA
                 hidden = self._forward(step)
@@ -117,16 +117,16 @@ class Runner:
         stream.synchronize()
         self.graph_sizes = sorted(sizes)
 
-    def _upload(self, inputs: Inputs, rows: int) -> Step:
+    def _upload(self, inputs: Inputs, rows: int) -> ForwardBatch:
         length = len(inputs.tokens) + rows - inputs.decoding
         arrays = [padded(array, length) for array in (inputs.tokens, inputs.positions, inputs.cache_slots)]
         tokens, positions, cache_slots, real_rows = self._uploader.send(
             [*arrays, np.array([len(inputs.tokens)])]
         )
-        return Step(
+        return ForwardBatch(
             tokens, positions, cache_slots, real_rows, self._attention.prepare(inputs.attention, rows)
         )
 
-    def _forward(self, step: Step) -> torch.Tensor:
-        tokens = self.model.ranks.from_first(self._sampler.resolve(step.tokens))
+    def _forward(self, step: ForwardBatch) -> torch.Tensor:
+        tokens = self.model.ranks.broadcast(self._sampler.resolve(step.tokens))
         return self.model.hidden_states(step._replace(tokens=tokens), self._caches)

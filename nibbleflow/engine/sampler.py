@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from nibbleflow.engine.adjustments import Adjustments
-from nibbleflow.engine.batch import Batch, Draws
-from nibbleflow.engine.messages import Generate, Scores
+from nibbleflow.engine.batch import Batch, SamplingBatch
+from nibbleflow.engine.messages import GenerateRequest, Logprobs
 from nibbleflow.kernels.sampling import penalize, truncate
 from nibbleflow.kernels.suite import Kernels
 from nibbleflow.kernels.upload import Uploader
@@ -23,8 +23,8 @@ class PendingScores(NamedTuple):
     of_prompt: bool
     tensors: list[torch.Tensor]
 
-    def message(self) -> Scores:
-        return Scores(self.ids, self.of_prompt, *(tensor.tolist() for tensor in self.tensors))
+    def message(self) -> Logprobs:
+        return Logprobs(self.ids, self.of_prompt, *(tensor.tolist() for tensor in self.tensors))
 
 
 class Sampler:
@@ -45,26 +45,30 @@ class Sampler:
 
     def run(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, list[PendingScores]]:
         """The results are on the host once the device has caught up."""
-        scores, draws = [], batch.draws
-        for order, first_row, targets in batch.prompt_scorings:
+        scores, sampling = [], batch.sampling
+        for params, first_row, targets in batch.prompt_scorings:
             for start in range(0, len(targets), ROWS_AT_ONCE):
                 chunk = self._send(targets[start : start + ROWS_AT_ONCE])
                 logits = self._logits(hidden[first_row + start :][: len(chunk)])
-                scores.append(self._score(logits, chunk, [order] * len(chunk), of_prompt=True))
-        tokens = self._tokens[: len(draws.rows)]
+                scores.append(self._score(logits, chunk, [params] * len(chunk), of_prompt=True))
+        tokens = self._tokens[: len(sampling.rows)]
         if len(tokens):
-            rows, temperatures, keys = self._uploader.send([draws.rows, draws.temperatures, draws.keys])
+            rows, temperatures, keys = self._uploader.send(
+                [sampling.rows, sampling.temperatures, sampling.keys]
+            )
             all_decoding = batch.inputs.decoding == len(batch.inputs.tokens)
             logits = self._logits(hidden[: len(tokens)] if all_decoding else hidden[rows])
-            if draws.adjustments:
-                self._adjust(logits, draws.adjustments)
-            self._kernels.sample(self._truncated(logits, temperatures, draws), temperatures, keys, tokens)
-            for start in range(0, len(draws.scored), ROWS_AT_ONCE):
+            if sampling.adjustments:
+                self._adjust(logits, sampling.adjustments)
+            self._kernels.sample(self._truncated(logits, temperatures, sampling), temperatures, keys, tokens)
+            for start in range(0, len(sampling.scored), ROWS_AT_ONCE):
                 some = slice(start, start + ROWS_AT_ONCE)
-                rows, orders = self._send(draws.scored[some]), draws.scored_orders[some]
-                divisors = [1 if order.before_temperature else order.temperature or 1 for order in orders]
+                rows, requests = self._send(sampling.scored[some]), sampling.scored_requests[some]
+                divisors = [
+                    1 if params.before_temperature else params.temperature or 1 for params in requests
+                ]
                 scaled = logits[rows] / self._send(np.array(divisors, np.float32))[:, None]
-                scores.append(self._score(scaled, tokens[rows], orders, of_prompt=False))
+                scores.append(self._score(scaled, tokens[rows], requests, of_prompt=False))
         return tokens.to("cpu", non_blocking=True, copy=True), scores
 
     def _adjust(self, logits: torch.Tensor, adjustments: Adjustments) -> None:
@@ -76,29 +80,32 @@ class Sampler:
                 rows, tokens, values = map(self._send, cells)
                 logits[rows, tokens] += values
 
-    def _truncated(self, logits: torch.Tensor, temperatures: torch.Tensor, draws: Draws) -> torch.Tensor:
-        if len(draws.truncated) and len(draws.scored):
+    def _truncated(
+        self, logits: torch.Tensor, temperatures: torch.Tensor, sampling: SamplingBatch
+    ) -> torch.Tensor:
+        if len(sampling.truncated) and len(sampling.scored):
             logits = logits.clone()  # log-probabilities are those before truncation
-        for start in range(0, len(draws.truncated), ROWS_AT_ONCE):
+        for start in range(0, len(sampling.truncated), ROWS_AT_ONCE):
             rows, *rules = (
-                self._send(a[start : start + ROWS_AT_ONCE]) for a in (draws.truncated, *draws.truncation)
+                self._send(a[start : start + ROWS_AT_ONCE])
+                for a in (sampling.truncated, *sampling.truncation)
             )
             logits[rows] = truncate(logits[rows], temperatures[rows], *rules)
         return logits
 
     def _score(
-        self, logits: torch.Tensor, tokens: torch.Tensor, orders: Sequence[Generate], of_prompt: bool
+        self, logits: torch.Tensor, tokens: torch.Tensor, requests: Sequence[GenerateRequest], of_prompt: bool
     ) -> PendingScores:
         logprobs = self._kernels.log_softmax(logits).clamp_(min=LEAST_LOGPROB)
-        picked = np.zeros((len(orders), max(len(order.picked_token_ids) for order in orders)), np.int64)
-        for row, order in enumerate(orders if picked.size else ()):
-            picked[row, : len(order.picked_token_ids)] = order.picked_token_ids
+        picked = np.zeros((len(requests), max(len(params.picked_token_ids) for params in requests)), np.int64)
+        for row, params in enumerate(requests if picked.size else ()):
+            picked[row, : len(params.picked_token_ids)] = params.picked_token_ids
         results = [
             logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],
-            *logprobs.topk(max(order.top_logprobs for order in orders), dim=1),
+            *logprobs.topk(max(params.top_logprobs for params in requests), dim=1),
             logprobs.gather(1, self._send(picked)),
         ]
-        ids = [order.id for order in orders]
+        ids = [params.id for params in requests]
         return PendingScores(ids, of_prompt, [result.to("cpu", non_blocking=True) for result in results])
 
     def _send(self, array: NDArray[Any]) -> torch.Tensor:

@@ -7,8 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbleflow.checkpoint.description import MAX_END_TOKENS
-from nibbleflow.engine.batch import Batch, Draws, build_batch, choose_prefixes
-from nibbleflow.engine.messages import MAX_STOP_TOKENS, Finished, Generate, Report, Restarted, Started, Tokens
+from nibbleflow.engine.batch import Batch, SamplingBatch, build_batch, choose_prefixes
+from nibbleflow.engine.messages import (
+    MAX_STOP_TOKENS,
+    Finished,
+    GenerateRequest,
+    Restarted,
+    Started,
+    Tokens,
+    WorkerMessage,
+)
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.requests import EMPTY, Request, RequestTable
 from nibbleflow.kernels.rope import PAGE_SIZE
@@ -16,7 +24,7 @@ from nibbleflow.kernels.sampling import FAILED
 from nibbleflow.kernels.upload import Ints
 
 
-class Limits(NamedTuple):
+class SchedulerLimits(NamedTuple):
     context: int
     running: int
     prefill_tokens: int
@@ -24,7 +32,9 @@ class Limits(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, share_prefixes: bool, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, limits: SchedulerLimits, share_prefixes: bool, report: Callable[[WorkerMessage], None]
+    ) -> None:
         self.pool = PagePool(limits.pages, share_prefixes)
         self.table = RequestTable(limits.running, limits.context, MAX_STOP_TOKENS + MAX_END_TOKENS)
         self.waiting: deque[Request] = deque()
@@ -46,9 +56,9 @@ class Scheduler:
     def has_started_requests(self) -> bool:
         return bool(self.running or (self.waiting and self.waiting[0].started))
 
-    def add(self, order: Generate) -> None:
-        self._requests[order.id] = Request(order)
-        self.waiting.append(self._requests[order.id])
+    def add(self, params: GenerateRequest) -> None:
+        self._requests[params.id] = Request(params)
+        self.waiting.append(self._requests[params.id])
 
     def schedule(self, admit_new: bool, step_running: bool) -> Batch | None:
         """May be called while one earlier step is still running, whose tokens it then refers to by row."""
@@ -74,16 +84,16 @@ class Scheduler:
         table.computed[prefilling] += chunks
         if len(prefilling):
             choose_prefixes(table, np.flatnonzero(table.id != EMPTY), self.pool.users)
-        drawing = batch.draws.slots
-        table.tokens[drawing, batch.draws.positions] = -1 - np.arange(len(drawing))
+        drawing = batch.sampling.slots
+        table.tokens[drawing, batch.sampling.positions] = -1 - np.arange(len(drawing))
         table.length[drawing] += 1
         table.exhausted[drawing] = table.length[drawing] >= table.limit[drawing]
         return batch
 
-    def complete(self, draws: Draws, sampled: Ints) -> None:
+    def complete(self, sampling: SamplingBatch, sampled: Ints) -> None:
         table = self.table
-        alive = table.id[draws.slots] == draws.ids  # others ended while this step ran
-        slots, positions, tokens = draws.slots[alive], draws.positions[alive], sampled[alive]
+        alive = table.id[sampling.slots] == sampling.ids  # others ended while this step ran
+        slots, positions, tokens = sampling.slots[alive], sampling.positions[alive], sampled[alive]
         table.tokens[slots, positions] = tokens
         table.known[slots] = positions + 1
         failed = tokens == FAILED
@@ -116,7 +126,7 @@ class Scheduler:
         """After a reload: what retracted requests produced so far came from other weights."""
         for request in self.waiting:
             if request.weight_version is not None:
-                self._report(Restarted(request.order.id))
+                self._report(Restarted(request.params.id))
                 request.restart()
 
     def _fill_with_prompts(self, unfinished: list[int], admit_new: bool) -> tuple[Ints, Ints]:
@@ -145,9 +155,11 @@ class Scheduler:
         request.prefix, request.published_pages = prefix, len(shared)
         if not request.started:
             request.weight_version, request.cached_tokens = self.weight_version, len(shared) * PAGE_SIZE
-            self._report(Started(request.order.id, request.cached_tokens, self.weight_version))
-        stop_tokens = [] if request.order.ignore_eos else [*request.order.stop_token_ids, *self.end_tokens]
-        return self.table.seat(request, shared + self.pool.take(fresh), len(shared) * PAGE_SIZE, stop_tokens)
+            self._report(Started(request.params.id, request.cached_tokens, self.weight_version))
+        stop_tokens = [] if request.params.ignore_eos else [*request.params.stop_token_ids, *self.end_tokens]
+        return self.table.allocate(
+            request, shared + self.pool.take(fresh), len(shared) * PAGE_SIZE, stop_tokens
+        )
 
     def _publish(self, request: Request, tokens: int) -> None:
         first, last = request.published_pages, tokens // PAGE_SIZE
@@ -162,7 +174,7 @@ class Scheduler:
         table, slot = self.table, request.slot
         self._publish(request, int(min(table.computed[slot], table.known[slot])))
         self.pool.release(table.pages[slot, : table.held[slot]])
-        table.unseat(request)
+        table.deallocate(request)
 
     def _preempt(self, request: Request) -> None:
         request.tokens = self.table.tokens[request.slot, : self.table.known[request.slot]].copy()
@@ -173,6 +185,6 @@ class Scheduler:
     def _finish(self, request: Request, reason: str) -> None:
         if request.slot != EMPTY:
             self._vacate(request)
-        del self._requests[request.order.id]
+        del self._requests[request.params.id]
         version = request.weight_version or self.weight_version
-        self._report(Finished(request.order.id, reason, request.cached_tokens, version))
+        self._report(Finished(request.params.id, reason, request.cached_tokens, version))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from nibbleflow.client.connection import Connection, RefusedError
-from nibbleflow.engine.execution import describe_path
+from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position
@@ -55,7 +55,7 @@ class Server:
 
     @property
     def engine(self) -> str:
-        return describe_path(self.info) if self.info else f"an OpenAI-compatible server of {self._model}"
+        return describe_execution(self.info) if self.info else f"an OpenAI-compatible server of {self._model}"
 
     def model_info(self) -> dict[str, Any]:
         """Empty unless the server speaks SGLang's protocol."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.manifest import Manifest, manifest_faults
 from nibbleflow.client.engine_client import EngineClient
-from nibbleflow.client.fleet import Member
+from nibbleflow.client.fleet import Replica
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
@@ -33,10 +33,10 @@ class Target:
     for_ours: str
     for_sglang: str | None
 
-    def path_for(self, member: Member) -> str:
+    def path_for(self, member: Replica) -> str:
         return self.for_ours if member.is_ours else self.for_sglang or ""
 
-    def is_served_by(self, member: Member) -> bool:
+    def is_served_by(self, member: Replica) -> bool:
         return (member.model_path, member.weight_version) == (self.path_for(member), self.weight_version)
 
 
@@ -53,14 +53,14 @@ def shortened(release: Result | None, changes: dict[str, Any]) -> Plan:
     return plan_like(release, changes | most | {"recipe": DEFAULT_RECIPE})
 
 
-def connect(stack: ExitStack, url: str) -> Member:
+def connect(stack: ExitStack, url: str) -> Replica:
     keys = admin_key(), api_key()
     return survey(*(stack.enter_context(EngineClient(url, key, RELOAD_SECONDS)) for key in keys))
 
 
 @stage("survey", retry=True)
-def survey(client: EngineClient, reader: EngineClient) -> Member:
-    return Member.survey(client, reader)
+def survey(client: EngineClient, reader: EngineClient) -> Replica:
+    return Replica.survey(client, reader)
 
 
 @stage("place checkpoint", retry=True)
@@ -87,7 +87,7 @@ def place(
 
 
 @stage("find reference", retry=True)
-def reference_for(plan: Plan, version: str, exam: Exam, canary: Member) -> dict[str, Evaluation]:
+def reference_for(plan: Plan, version: str, exam: Exam, canary: Replica) -> dict[str, Evaluation]:
     """What the gate saw of this version, if it was asked the same; else what the canary answers now."""
     kept = plan.registry.documents(plan.name, f"evaluations/{version}")
     known = (kept.recall(name, Evaluation) for name in kept.names())
@@ -99,7 +99,7 @@ def reference_for(plan: Plan, version: str, exam: Exam, canary: Member) -> dict[
 
 
 @stage("check canary")
-def check_canary(plan: Plan, exam: Exam, canary: Member, reference: dict[str, Evaluation]) -> str:
+def check_canary(plan: Plan, exam: Exam, canary: Replica, reference: dict[str, Evaluation]) -> str:
     """So few questions can prove damage but not its absence, so only a fail stops the rollout."""
     (before,) = reference.values()
     found = _ask(canary, exam if before.probe else replace(exam, texts={}))
@@ -113,11 +113,11 @@ def check_canary(plan: Plan, exam: Exam, canary: Member, reference: dict[str, Ev
 
 
 @stage("reload", retry=True)
-def move(member: Member, target: Target) -> str:
+def move(member: Replica, target: Target) -> str:
     return f"reloaded in {member.move_to(target.path_for(member), target.weight_version):.1f} s"
 
 
-def move_back(members: list[Member], there_before: list[Member]) -> str:
+def move_back(members: list[Replica], there_before: list[Replica]) -> str:
     """Every one is tried, whatever becomes of the others. Not a task: it also runs after a cancel."""
     stuck = [f"{member.client.url} was on this version before, and stays." for member in there_before]
     for member in reversed(members):
@@ -128,6 +128,6 @@ def move_back(members: list[Member], there_before: list[Member]) -> str:
     return " ".join(stuck) or "Every engine is back on its old weights."
 
 
-def _ask(member: Member, exam: Exam) -> Evaluation:
+def _ask(member: Replica, exam: Exam) -> Evaluation:
     with Server(member.client.url, api_key(), timeout=RELOAD_SECONDS) as server:
         return run.evaluate(server, exam)

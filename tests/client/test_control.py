@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
-from nibbleflow.engine.messages import Abort, Finished, Generate
+from nibbleflow.engine.messages import Abort, Finished, GenerateRequest
 from nibbleflow.engine.server.generation import Generation, Presentation
 from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.options import ServerOptions
@@ -110,7 +110,7 @@ def test_a_retracted_request_starts_again_on_the_new_weights(client, in_backgrou
 def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_version(tiny):
     async def race():
         tokenizer, shown = load_tokenizer(tiny()), Presentation("r", SamplingParams(stop=["!"]), False)
-        generation = Generation(Generate(0, [5], 9), shown, Detokenizer(tokenizer))
+        generation = Generation(GenerateRequest(0, [5], 9), shown, Detokenizer(tokenizer))
         assert [generation.add_token(token) for token in tokenizer.encode("a!").ids] == [False, True]
         generation.begin(0, "old")
         assert not generation.restart()
@@ -147,7 +147,8 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
         async def intake():
             link.abort_named("late")
             return [
-                SimpleNamespace(rid=rid, order=Generate(i, [5], 9)) for i, rid in enumerate(["other", "late"])
+                SimpleNamespace(rid=rid, order=GenerateRequest(i, [5], 9))
+                for i, rid in enumerate(["other", "late"])
             ], True
 
         link, sent = Link(ServerOptions()), []

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from nibbleflow.checkpoint.verify import manifest_for
-from nibbleflow.client.fleet import Member
+from nibbleflow.client.fleet import Replica
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
 from nibbleflow.flows.release import release
@@ -91,7 +91,7 @@ def test_only_the_old_weights_get_the_old_name_back(tiny, tmp_path):
         client = engine.wait_until_ready()
 
         def there_and_back():
-            member = Member.survey(client, client)
+            member = Replica.survey(client, client)
             member.move_to(str(new), manifest_for(new).weight_version)
             member.move_back()
             assert client.checksum() == member.checksum
@@ -99,7 +99,7 @@ def test_only_the_old_weights_get_the_old_name_back(tiny, tmp_path):
         there_and_back()
         assert client.model_info()["weight_version"] == "step-6"
         with pytest.raises(RestartNeededError, match=client.url):
-            Member.survey(client, client).move_to(str(tiny()), "any")
+            Replica.survey(client, client).move_to(str(tiny()), "any")
 
         client.reload(tmp_path, "step-7", partial=True)
         with pytest.raises(NibbleflowError, match=r"partial updates.*not step-7"):

@@ -37,7 +37,7 @@ class Driver:
         self.engine.close()
 
     def submit(self, prompt, new_tokens, **sampling):
-        order = messages.Generate(
+        order = messages.GenerateRequest(
             next(self._ids), list(prompt), new_tokens, **{"ignore_eos": True} | sampling
         )
         self.engine.handle(order)
@@ -101,7 +101,7 @@ class Driver:
                 for request, token in zip(ids, tokens, strict=True):
                     assert not self.outputs[request].finished
                     self.outputs[request].tokens.append(token)
-            case messages.Scores():
+            case messages.Logprobs():
                 for request, logprob in zip(report.ids, report.logprobs, strict=True):
                     if not (output := self.outputs[request]).finished:
                         (output.prompt_logprobs if report.of_prompt else output.logprobs).append(logprob)
@@ -110,5 +110,5 @@ class Driver:
                 self.outputs[report.id].finished = report
             case messages.Restarted():
                 self.outputs[report.id] = Output()
-            case messages.Reply():
+            case messages.CommandReply():
                 self.replies[report.id] = report

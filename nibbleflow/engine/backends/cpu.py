@@ -10,14 +10,14 @@ import torch
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
-from nibbleflow.engine.layers.decoder import Decoder, Parts
+from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.ranks import Ranks
+from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.runner import Runner
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
-from nibbleflow.engine.weights.share import Share
+from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.gemm.linear import DeterministicLinear, TorchLinear
@@ -27,10 +27,12 @@ from nibbleflow.kernels.suite import cpu_kernels
 CPU_CACHE_BYTES = 4 << 30
 
 
-def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, ranks: Ranks) -> Backend:
-    model, cache_type = share.model, CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
-    layout = Layout(checkpoint.description, share, torch.float32, False, options.emulate_w4a4)
-    free = ranks.least(psutil.virtual_memory().available, "cpu")
+def start_on_cpu(
+    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
+) -> Backend:
+    model, cache_type = shard.model, CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
+    layout = Layout(checkpoint.description, shard, torch.float32, False, options.emulate_w4a4)
+    free = ranks.all_reduce_min(psutil.virtual_memory().available, "cpu")
     if (spare := free // ranks.size - layout.size) < 0:
         raise NibbleflowError(
             f"On a CPU this model takes {ranks.size * layout.size / 1e9:.1f} GB in fp32, and only "
@@ -44,7 +46,9 @@ def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, r
         (DeterministicLinear, TokenwiseAttention) if options.deterministic else (TorchLinear, TorchAttention)
     )
     cos_sin, kernels = cos_sin_cache(model, limits.context), cpu_kernels(options.deterministic)
-    decoder = Decoder(Parts(share, tensors, lambda name: matrix(tensors[name]), cos_sin, kernels, ranks))
+    decoder = Decoder(
+        ModelResources(shard, tensors, lambda name: matrix(tensors[name]), cos_sin, kernels, ranks)
+    )
     shape = cache_shape(model, limits.pages)
     zeros = np.zeros(math.prod(shape) * cache_type.itemsize, np.uint8)  # take memory only as they are used
     caches = [LayerCache(*layer) for layer in torch.from_numpy(zeros).view(cache_type).view(shape)]

@@ -13,14 +13,14 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import scratch_inputs
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
-from nibbleflow.engine.layers.decoder import Decoder, Parts
+from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.ranks import Ranks
+from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.runner import Runner, graph_sizes
 from nibbleflow.engine.weights.arena import Arena
-from nibbleflow.engine.weights.layout import Image, Layout
-from nibbleflow.engine.weights.share import Share
+from nibbleflow.engine.weights.layout import Layout, WeightImage
+from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
@@ -40,12 +40,14 @@ PROGRESS_SECONDS = 10
 LOADING, FLASHINFER = "loading weights", "compiling FlashInfer attention"
 
 
-def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, ranks: Ranks) -> Backend:
-    model, device = share.model, torch.device("cuda", torch.cuda.current_device())
+def start_on_gpu(
+    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
+) -> Backend:
+    model, device = shard.model, torch.device("cuda", torch.cuda.current_device())
     cache_type, deterministic = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16), options.deterministic
-    layout = Layout(checkpoint.description, share, torch.bfloat16, True, options.emulate_w4a4)
+    layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options.emulate_w4a4)
     stage_on_gpu, cache_bytes = _divide_memory(layout, options)
-    tokens = ranks.least(cache_bytes // bytes_per_token(model, cache_type), device)
+    tokens = ranks.all_reduce_min(cache_bytes // bytes_per_token(model, cache_type), device)
     limits, arena = fit_limits(model, options, (2048, 8192), tokens), Arena(layout, device, stage_on_gpu)
     jobs: dict[str, Callable[[], Any]] = {LOADING: partial(arena.load, checkpoint)}
     if not deterministic:
@@ -60,7 +62,9 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, share: Share, r
         cos_sin_cache(model, limits.context).to(device),
         partial(_matrix, arena.live, deterministic),
     )
-    decoder = Decoder(Parts(share, arena.live.tensors, matrix, cos_sin, gpu_kernels(deterministic), ranks))
+    decoder = Decoder(
+        ModelResources(shard, arena.live.tensors, matrix, cos_sin, gpu_kernels(deterministic), ranks)
+    )
     sizes = (cache[0, 0], model.heads, model.attention_scale, limits.running, -(-limits.context // PAGE_SIZE))
     attention: Attention = (
         DeterministicAttention(*sizes, limits.prefill_tokens)
@@ -115,7 +119,7 @@ def _prompt_attention(model: Architecture, device: torch.device, cache_type: tor
     return attention
 
 
-def _matrix(image: Image, deterministic: bool, name: str) -> Linear:
+def _matrix(image: WeightImage, deterministic: bool, name: str) -> Linear:
     if shape := image.layout.packed.get(name):
         return Nvfp4Linear(shape, image.nvfp4(name), deterministic)
     if name in image.layout.awq_groups:

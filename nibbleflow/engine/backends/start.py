@@ -11,12 +11,12 @@ from nibbleflow.engine.backends.cpu import start_on_cpu
 from nibbleflow.engine.backends.device import choose_device
 from nibbleflow.engine.kv_cache import require_fitting_scales
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.ranks import Ranks
-from nibbleflow.engine.weights.share import Share
+from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import UsageError
 
 
-def settle(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
+def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
     """Refuses what cannot work, and returns the options with the device chosen."""
     model = checkpoint.description.architecture
     if (options.context_length or 0) > model.usable_context:
@@ -32,12 +32,12 @@ def settle(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
     return replace(options, device=choose_device(options.device, model))
 
 
-def start_backend(checkpoint: Checkpoint, options: EngineOptions, ranks: Ranks) -> Backend:
+def start_backend(checkpoint: Checkpoint, options: EngineOptions, ranks: TensorParallelGroup) -> Backend:
     """Every rank calls this at once, with settled options."""
-    share = Share(checkpoint.description.architecture, ranks.rank, ranks.size)
+    shard = ModelShard(checkpoint.description.architecture, ranks.rank, ranks.size)
     if options.device == "cpu":
-        return start_on_cpu(checkpoint, options, share, ranks)
+        return start_on_cpu(checkpoint, options, shard, ranks)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.cuda.mem_get_info)  # makes the CUDA context while the GPU libraries are imported
         from nibbleflow.engine.backends.gpu import start_on_gpu
-    return start_on_gpu(checkpoint, options, share, ranks)
+    return start_on_gpu(checkpoint, options, shard, ranks)

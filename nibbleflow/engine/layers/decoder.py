@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.engine.parallel.ranks import Ranks
-from nibbleflow.engine.weights.share import Share
+from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.kernels.activation import gelu
 from nibbleflow.kernels.attention.interface import Attend
@@ -18,7 +18,7 @@ from nibbleflow.kernels.rope import LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels
 
 
-class Step(NamedTuple):
+class ForwardBatch(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     cache_slots: torch.Tensor
@@ -26,18 +26,18 @@ class Step(NamedTuple):
     attend: Attend
 
 
-class Parts(NamedTuple):
+class ModelResources(NamedTuple):
     """What a model is built from."""
 
-    share: Share
+    shard: ModelShard
     tensors: Mapping[str, torch.Tensor]
     matrix: Callable[[str], Linear]
     cos_sin: torch.Tensor
     kernels: Kernels
-    ranks: Ranks
+    ranks: TensorParallelGroup
 
 
-def _matrix(parts: Parts, name: str) -> Linear:
+def _matrix(parts: ModelResources, name: str) -> Linear:
     """The arena holds activation scales only where 4-bit activations are emulated."""
     if (scales := parts.tensors.get(f"{name}.{INPUT_SCALE}")) is None:
         return parts.matrix(name)
@@ -45,11 +45,11 @@ def _matrix(parts: Parts, name: str) -> Linear:
 
 
 class Norm:
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, parts: ModelResources, name: str) -> None:
         self._add_norm = parts.kernels.add_norm
         self._constants = (
             parts.tensors[name],
-            parts.share.model.residual_epsilon,
+            parts.shard.model.residual_epsilon,
             parts.tensors.get(f"{name}_bias"),
         )
 
@@ -61,8 +61,8 @@ class Norm:
 
 
 class Layer:
-    def __init__(self, parts: Parts, index: int) -> None:
-        model, self.kernels, self.ranks = parts.share.model, parts.kernels, parts.ranks
+    def __init__(self, parts: ModelResources, index: int) -> None:
+        model, self.kernels, self.ranks = parts.shard.model, parts.kernels, parts.ranks
         self.experts, self.gated = model.experts_in(index), model.gated
         self.attention_norm, self.mlp_norm = (
             Norm(parts, f"{index}.{name}_norm") for name in ("attention", "mlp")
@@ -82,13 +82,15 @@ class Layer:
         """Layers of one kind launch the same kernels."""
         return self.experts, *map(type, (self.qkv, self.output, self.gate_up, self.down))
 
-    def attention(self, hidden: torch.Tensor, step: Step, cache: LayerCache) -> torch.Tensor:
+    def attention(self, hidden: torch.Tensor, step: ForwardBatch, cache: LayerCache) -> torch.Tensor:
         qkv = self.qkv.forward(hidden)
         queries = self.kernels.rope_and_store_kv(qkv, self.heads, step.positions, step.cache_slots, cache)
         out = self.output.forward(step.attend(queries, cache).flatten(1))
-        return _plus(self.ranks.sum(out), self.output_bias)
+        return _plus(self.ranks.all_reduce(out), self.output_bias)
 
-    def feed_forward(self, hidden: torch.Tensor, step: Step) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def feed_forward(
+        self, hidden: torch.Tensor, step: ForwardBatch
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """With experts: a row for each token and expert, and the weights that the next norm sums them by."""
         if self.experts is None or self.router is None:
             inner = _plus(self.gate_up.forward(hidden), self.up_bias)
@@ -97,7 +99,7 @@ class Layer:
                 if self.gated
                 else gelu(inner)
             )
-            return _plus(self.ranks.sum(self.down.forward(inner)), self.down_bias), None
+            return _plus(self.ranks.all_reduce(self.down.forward(inner)), self.down_bias), None
         logits = self.kernels.compute_logits(hidden, self.router)
         routing = self.kernels.route(logits, self.experts.per_token, self.experts.normalize, step.real_rows)
         activated = self.gate_up.forward_experts_silu(hidden, routing)
@@ -108,7 +110,7 @@ class Layer:
         return (
             (out, routing.topk_weights)
             if self.ranks.size == 1
-            else (self.ranks.sum(combine_experts(out, routing.topk_weights)), None)
+            else (self.ranks.all_reduce(combine_experts(out, routing.topk_weights)), None)
         )
 
 
@@ -117,9 +119,9 @@ def _plus(out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 
 class Decoder:
-    def __init__(self, parts: Parts) -> None:
-        self.kernels, self.ranks, self._share = parts.kernels, parts.ranks, parts.share
-        self._model = model = parts.share.whole
+    def __init__(self, parts: ModelResources) -> None:
+        self.kernels, self.ranks, self._shard = parts.kernels, parts.ranks, parts.shard
+        self._model = model = parts.shard.whole
         self.embedding, self._positions = parts.tensors["embedding"], parts.tensors.get("positions")
         self._norm, self._head = (
             Norm(parts, "norm"),
@@ -133,7 +135,7 @@ class Decoder:
         short.layers = list({layer.kind: layer for layer in self.layers}.values())
         return short
 
-    def hidden_states(self, step: Step, caches: Sequence[LayerCache]) -> torch.Tensor:
+    def hidden_states(self, step: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
         residual, update, topk_weights = self._embed(step), None, None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden = layer.attention_norm(residual, update, topk_weights)
@@ -144,16 +146,18 @@ class Decoder:
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self.kernels.compute_logits(hidden, self._head)
         if self.ranks.size > 1:
-            logits = torch.cat(self.ranks.gather(logits), dim=1)[:, : self._model.vocab_size].contiguous()
+            logits = torch.cat(self.ranks.all_gather(logits), dim=1)[:, : self._model.vocab_size].contiguous()
         return logits if self._model.logits_scaling == 1 else logits.div_(self._model.logits_scaling)
 
-    def _embed(self, step: Step) -> torch.Tensor:
+    def _embed(self, step: ForwardBatch) -> torch.Tensor:
         if self.ranks.size == 1:
             rows = self.embedding.index_select(0, step.tokens)
         else:
-            wanted = step.tokens - self.ranks.rank * self._share.vocabulary.size
-            held = wanted.clamp(0, self._share.vocabulary.size - 1)
-            rows = self.ranks.sum(self.embedding.index_select(0, held).where((held == wanted)[:, None], 0))
+            wanted = step.tokens - self.ranks.rank * self._shard.vocabulary.size
+            held = wanted.clamp(0, self._shard.vocabulary.size - 1)
+            rows = self.ranks.all_reduce(
+                self.embedding.index_select(0, held).where((held == wanted)[:, None], 0)
+            )
         if self._model.embedding_gain != 1:
             rows *= self._model.embedding_gain
         return rows if self._positions is None else rows.add_(self._positions.index_select(0, step.positions))

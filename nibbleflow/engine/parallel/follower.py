@@ -17,11 +17,11 @@ from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.engine.backends.start import start_backend
 from nibbleflow.engine.batch import inputs_from_lists
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Broken, Command, Reply
+from nibbleflow.engine.messages import Broken, Command, CommandReply
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.ranks import Ranks
+from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.reload import explain, open_update
-from nibbleflow.engine.weights.arena import Staged, UndoFailedError
+from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
 from nibbleflow.settings import log_to_stderr
 
 
@@ -34,12 +34,12 @@ class Follower:
         self._channel, self._orders = channel, _orders(channel)
         start = next(self._orders)
         self._options = options = EngineOptions(**start.arguments["options"])
-        ranks = Ranks.join(Path(start.arguments["meeting"]), start.id, options)
+        ranks = TensorParallelGroup.join(Path(start.arguments["meeting"]), start.id, options)
         checkpoint = open_checkpoint(Path(start.arguments["folder"]), options.model_overrides)
         self._arena, self._runner, _, identity, _ = start_backend(checkpoint, options, ranks)
         self._background = ThreadPoolExecutor(1, "reload")
-        self._staged: Staged | None = None
-        channel.send(Reply(0, True, "", {"identity": identity}))
+        self._staged: StagedWeights | None = None
+        channel.send(CommandReply(0, True, "", {"identity": identity}))
 
     def obey_until_verdict(self) -> str:
         for order in self._orders:
@@ -62,9 +62,9 @@ class Follower:
 
     def _answer(self, work: Callable[..., dict[str, Any]], **arguments: Any) -> None:
         try:
-            reply = Reply(0, True, "", work(**arguments))
+            reply = CommandReply(0, True, "", work(**arguments))
         except Exception as error:
-            reply = Reply(0, False, explain(error))
+            reply = CommandReply(0, False, explain(error))
         self._channel.send(reply)
 
     def _prepare(self, folder: str, partial: bool) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Follower:
         def await_verdict() -> None:
             nonlocal swapped
             swapped = True
-            self._channel.send(Reply(0, True, ""))
+            self._channel.send(CommandReply(0, True, ""))
             if self.obey_until_verdict() != "keep":
                 raise _CalledOffError
 
@@ -89,7 +89,7 @@ class Follower:
         except Exception as error:
             if swapped or isinstance(error, UndoFailedError):  # it is no longer in step with the others
                 raise
-            self._channel.send(Reply(0, False, explain(error)))
+            self._channel.send(CommandReply(0, False, explain(error)))
             self.obey_until_verdict()
 
 

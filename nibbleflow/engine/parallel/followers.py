@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Broken, Command, Reply
+from nibbleflow.engine.messages import Broken, Command, CommandReply
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.ranks import Ranks
+from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import child_environment
 
@@ -33,25 +33,25 @@ class Followers:
         self._lost, self._closed = lost, False
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
-        self._replies: list[SimpleQueue[Reply]] = []
+        self._replies: list[SimpleQueue[CommandReply]] = []
 
-    def start(self, folder: Path, options: EngineOptions) -> Ranks:
+    def start(self, folder: Path, options: EngineOptions) -> TensorParallelGroup:
         if options.tp_size == 1:
-            return Ranks()
+            return TensorParallelGroup()
         environments = _environments(options)
         with TemporaryDirectory(prefix="nibbleflow-ranks-") as private:
             meeting = Path(private) / "store"
             start = {"folder": str(folder), "options": asdict(options), "meeting": str(meeting)}
             for rank, environment in enumerate(environments, 1):
                 self._spawn(rank, environment).send(Command(rank, "start", start))
-            return Ranks.join(meeting, 0, options, self.tell)
+            return TensorParallelGroup.join(meeting, 0, options, self.tell)
 
     def tell(self, name: str, **arguments: Any) -> None:
         for channel in self._channels:
             with suppress(OSError):  # its listener reports the loss
                 channel.send(Command(0, name, arguments))
 
-    def collect(self) -> list[Reply]:
+    def collect(self) -> list[CommandReply]:
         """Each one's answer to the last order that has one."""
         return [replies.get() for replies in self._replies]
 
@@ -96,11 +96,11 @@ class Followers:
             pass
         if not self._closed:
             self._lost(cause)
-        replies.put(Reply(rank, False, cause))
+        replies.put(CommandReply(rank, False, cause))
         channel.connection.close()
 
 
-def require_success(replies: list[Reply]) -> list[dict[str, Any]]:
+def require_success(replies: list[CommandReply]) -> list[dict[str, Any]]:
     if failures := [
         f"Rank {rank}: {reply.message}" for rank, reply in enumerate(replies, 1) if not reply.success
     ]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.parallel.followers import Followers, require_success
-from nibbleflow.engine.weights.arena import Arena, Staged, UndoFailedError
+from nibbleflow.engine.weights.arena import Arena, StagedWeights, UndoFailedError
 from nibbleflow.errors import NibbleflowError
 
 
@@ -19,7 +19,7 @@ class Transaction:
         if any(other["identity"] != identity for other in require_success(self._followers.collect())):
             raise NibbleflowError("The ranks read different weights: the folder changed while it was read.")
 
-    def prepare(self, checkpoint: Checkpoint) -> Staged:
+    def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
         self._followers.tell("prepare", folder=str(checkpoint.folder), partial=checkpoint.partial)
         try:
             staged = self.arena.prepare(checkpoint)
@@ -29,7 +29,7 @@ class Transaction:
         self.require_same_weights(staged.identity)
         return staged
 
-    def commit(self, staged: Staged, canary: Callable[[], None]) -> None:
+    def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
         """A follower swaps and checks, and then keeps its undo until it hears the verdict."""
         answered = False
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
-from nibbleflow.engine.messages import Reply
+from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
@@ -99,7 +99,7 @@ def _weight_routes(link: Link) -> APIRouter:
     return router
 
 
-def _checksums(reply: Reply) -> dict[str, Any]:
+def _checksums(reply: CommandReply) -> dict[str, Any]:
     found = reply.details
     ranks = [
         {

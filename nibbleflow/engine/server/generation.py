@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nibbleflow.engine.messages import Finished, Generate, Scores
+from nibbleflow.engine.messages import Finished, GenerateRequest, Logprobs
 from nibbleflow.engine.server.schema import SamplingParams
 from nibbleflow.engine.server.text import CONTEXT_TOKENS, Detokenizer, GrowingText
 
@@ -24,8 +24,8 @@ class Presentation:
 
 
 class Generation:
-    def __init__(self, order: Generate, presentation: Presentation, detokenizer: Detokenizer) -> None:
-        self.order, self.rid = order, presentation.rid
+    def __init__(self, params: GenerateRequest, presentation: Presentation, detokenizer: Detokenizer) -> None:
+        self.params, self.rid = params, presentation.rid
         self.done: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
         self.on_news: Callable[[], None] | None = None
         self.started, self.last_token_at = time.perf_counter(), 0.0
@@ -33,7 +33,7 @@ class Generation:
         self._presentation, self._detokenizer = presentation, detokenizer
         stops = tuple(presentation.sampling.stop)
         self._stop_finder = detokenizer.stop_finder(stops) if stops else None
-        self._prompt_end = order.prompt[-CONTEXT_TOKENS:]
+        self._prompt_end = params.prompt[-CONTEXT_TOKENS:]
         self._outlived_weights = False  # its tokens so far are all that it will get
         self._growing: GrowingText | None = None  # once part of it has been streamed
         self._streamed_tokens, self._streamed_characters, self._streamed_end = 0, 0, False
@@ -66,11 +66,11 @@ class Generation:
             self.on_news()
         return self._stop is not None
 
-    def add_scores(self, scores: Scores, row: int) -> None:
+    def add_scores(self, scores: Logprobs, row: int) -> None:
         top = list(
-            map(self._triple, scores.top_logprobs[row][: self.order.top_logprobs], scores.top_tokens[row])
+            map(self._triple, scores.top_logprobs[row][: self.params.top_logprobs], scores.top_tokens[row])
         )
-        picked = list(map(self._triple, scores.picked_logprobs[row], self.order.picked_token_ids))
+        picked = list(map(self._triple, scores.picked_logprobs[row], self.params.picked_token_ids))
         self._scores[scores.of_prompt].append((scores.logprobs[row], top, picked))
 
     def end(self, outcome: Finished | Exception) -> None:
@@ -141,16 +141,16 @@ class Generation:
         meta: dict[str, Any] = {
             "id": self.rid,
             "finish_reason": self._finish_reason(),
-            "prompt_tokens": len(self.order.prompt),
+            "prompt_tokens": len(self.params.prompt),
             "completion_tokens": len(self.tokens),
             "cached_tokens": self.cached_tokens,
             "weight_version": self.weight_version,
         }
         if self.done.done():
             meta["e2e_latency"] = time.perf_counter() - self.started
-        if self.order.logprobs:
-            start = self.order.logprob_start
-            asked = self.order.prompt[start:] if start >= 0 and not first else []
+        if self.params.logprobs:
+            start = self.params.logprob_start
+            asked = self.params.prompt[start:] if start >= 0 and not first else []
             # Nothing is predicted for the first prompt token asked about.
             meta |= self._logprobs("input", asked, [None, *self._scores[True]] if asked else [])
             meta |= self._logprobs("output", self.tokens[first:], [*self._scores[False][first:]])
@@ -176,8 +176,8 @@ class Generation:
         rows = rows[: len(tokens)]
         chosen = [self._triple(row and row[0], token) for row, token in zip(rows, tokens, strict=False)]
         found: dict[str, Any] = {f"{side}_token_logprobs": chosen}
-        if self.order.top_logprobs:
+        if self.params.top_logprobs:
             found[f"{side}_top_logprobs"] = [row and row[1] for row in rows]
-        if self.order.picked_token_ids:
+        if self.params.picked_token_ids:
             found[f"{side}_token_ids_logprobs"] = [row and row[2] for row in rows]
         return found

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from nibbleflow.engine.messages import Generate
+from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.server.generation import Generation, Presentation
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.schema import GREEDY_BELOW, MAX_GENERATIONS, GenerateBody, SamplingParams
@@ -45,7 +45,7 @@ class Intake:
                     else self._seeds.getrandbits(64)
                 )
             for sample in range(sampling.n):
-                order = Generate(
+                params = GenerateRequest(
                     id=next(ids),
                     prompt=prompt,
                     max_new_tokens=_room(prompt, sampling, info["context_length"]),
@@ -71,7 +71,7 @@ class Intake:
                     before_temperature=original,
                 )
                 shown = Presentation(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
-                generations.append(Generation(order, shown, self.detokenizer))
+                generations.append(Generation(params, shown, self.detokenizer))
         return generations, is_batch or len(generations) > 1
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.chat import Chat
 from nibbleflow.engine import messages
-from nibbleflow.engine.messages import Abort, Command, Finished, Order, Reply, Report
+from nibbleflow.engine.messages import Abort, Command, CommandReply, Finished, FrontMessage, WorkerMessage
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.metrics import Metrics
 from nibbleflow.engine.server.options import ServerOptions
@@ -29,10 +29,10 @@ class Link(asyncio.Protocol):
         self.chat = Chat()
         self.ready = asyncio.Event()
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._decoder = messages.Decoder()
+        self._decoder = messages.MessageDecoder()
         self._generations: dict[int, Generation] = {}
         self._admissions: list[set[str | None]] = []
-        self._commands: dict[int, asyncio.Future[Reply]] = {}
+        self._commands: dict[int, asyncio.Future[CommandReply]] = {}
 
     def serving(self) -> dict[str, Any]:
         if self.broken.done():
@@ -58,7 +58,7 @@ class Link(asyncio.Protocol):
         if len(self._generations) + wanted > room:
             raise EngineDownError(f"The queue is full: it holds {queued:,} requests (--max-queued-requests).")
 
-    def send(self, orders: Iterable[Order]) -> None:
+    def send(self, orders: Iterable[FrontMessage]) -> None:
         if not self.broken.done():
             self._transport.write(messages.encode(*orders))
 
@@ -66,12 +66,12 @@ class Link(asyncio.Protocol):
         self.require_room(len(generations))
         if self.is_idle:
             self._quiet_since = time.monotonic()
-        self.send(generation.order for generation in generations)
-        self._generations.update((generation.order.id, generation) for generation in generations)
+        self.send(generation.params for generation in generations)
+        self._generations.update((generation.params.id, generation) for generation in generations)
 
     def abort(self, generations: Iterable[Generation]) -> None:
         if ids := [
-            generation.order.id for generation in generations if generation.order.id in self._generations
+            generation.params.id for generation in generations if generation.params.id in self._generations
         ]:
             self.send([Abort(ids)])
 
@@ -93,7 +93,7 @@ class Link(asyncio.Protocol):
         self.abort(generation for generation in generations if missed & {None, generation.rid})
         return generations, as_list
 
-    async def command(self, name: str, **arguments: Any) -> Reply:
+    async def command(self, name: str, **arguments: Any) -> CommandReply:
         self.serving()
         order = Command(next(self.ids), name, arguments)
         self.send([order])
@@ -123,7 +123,7 @@ class Link(asyncio.Protocol):
         self._generations.clear()
         self._commands.clear()
 
-    def _receive(self, report: Report) -> None:
+    def _receive(self, report: WorkerMessage) -> None:
         if self.broken.done():
             return
         generations = self._generations
@@ -134,9 +134,9 @@ class Link(asyncio.Protocol):
                 self.abort([one for one, token in zip(stepped, tokens, strict=True) if one.add_token(token)])
             case messages.Started():
                 generations[report.id].begin(report.cached_tokens, report.weight_version)
-            case messages.Load():
+            case messages.LoadReport():
                 self.metrics.load = report
-            case messages.Scores():
+            case messages.Logprobs():
                 for row, request in enumerate(report.ids):
                     if request in generations:  # a step runs ahead, and may score a request that has ended
                         generations[request].add_scores(report, row)
@@ -146,7 +146,7 @@ class Link(asyncio.Protocol):
             case messages.Restarted():
                 if not generations[report.id].restart():
                     self.send([Abort([report.id])])
-            case Reply():
+            case CommandReply():
                 if not (waiting := self._commands.pop(report.id)).done():  # its client may have left
                     waiting.set_result(report)
             case messages.Serving():

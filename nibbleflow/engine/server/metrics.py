@@ -9,7 +9,7 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from nibbleflow.engine.messages import Load
+from nibbleflow.engine.messages import LoadReport
 from nibbleflow.engine.server.generation import Generation
 
 BOUNDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 4, 6, 8)]  # seconds
@@ -35,7 +35,7 @@ class Histogram:
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.load, self.model_name, self.reload_seconds = Load(), "", 0.0
+        self.load, self.model_name, self.reload_seconds = LoadReport(), "", 0.0
         self._totals = Counter[str]()
         self._steps = deque[tuple[float, int]]()
         self._first = Histogram("From a request's arrival to its first token.")
@@ -59,7 +59,7 @@ class Metrics(Collector):
 
     def count_end(self, generation: Generation) -> None:
         self._whole.observe(time.perf_counter() - generation.started)
-        prompt, cached = len(generation.order.prompt), generation.cached_tokens
+        prompt, cached = len(generation.params.prompt), generation.cached_tokens
         self._totals.update(num_requests=1, prompt_tokens=prompt, cached_tokens=cached)
 
     @property

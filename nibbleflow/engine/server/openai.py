@@ -18,7 +18,7 @@ from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
 from nibbleflow.engine.server.template import render_chat
 from nibbleflow.errors import UsageError, summarize
 
-Reply = dict[str, Any]
+Json = dict[str, Any]
 DEFAULT_COMPLETION_TOKENS = 16
 
 
@@ -35,7 +35,7 @@ CHAT = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 def openai_routes(generator: Generator) -> APIRouter:
     router, link = APIRouter(prefix="/v1"), generator.link
 
-    def model_card() -> Reply:
+    def model_card() -> Json:
         info = link.serving()
         card = {"id": info["served_model_name"], "object": "model", "created": 0, "owned_by": "nibbleflow"}
         return card | {"root": info["model_path"], "max_model_len": info["context_length"]}
@@ -53,7 +53,7 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:
         is_text = isinstance(body.prompt, str) or all(isinstance(entry, str) for entry in body.prompt)
-        order = _as_generate(
+        params = _as_generate(
             body,
             {"max_new_tokens": DEFAULT_COMPLETION_TOKENS},
             **{"text" if is_text else "input_ids": body.prompt},
@@ -68,13 +68,13 @@ def openai_routes(generator: Generator) -> APIRouter:
         )
         unseen = detokenizer.special if skip else set()
 
-        def choice(generation: Generation, reply: Reply, is_first: bool) -> Reply:
-            echoed, logprobs = generation.order.prompt if body.echo and is_first else [], None
+        def choice(generation: Generation, reply: Json, is_first: bool) -> Json:
+            echoed, logprobs = generation.params.prompt if body.echo and is_first else [], None
             if body.logprobs is not None:
                 logprobs, offsets[generation] = _text_logprobs(reply, offsets[generation], unseen)
             return {"text": detokenizer.tokenizer.decode(echoed, skip) + reply["text"], "logprobs": logprobs}
 
-        return await answer(COMPLETION, body, request, (await generator.admit(order))[0], choice)
+        return await answer(COMPLETION, body, request, (await generator.admit(params))[0], choice)
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
@@ -83,7 +83,7 @@ def openai_routes(generator: Generator) -> APIRouter:
             body.model_dump(include={"reasoning_effort"}, exclude_none=True) | body.chat_template_kwargs
         )
         turns = (list(map(dict, body.messages)), variables, body.continue_final_message)
-        order = _as_generate(
+        params = _as_generate(
             body,
             {"max_new_tokens": None, **link.chat.sampling},
             text=await asyncio.to_thread(render_chat, link.chat, *turns),
@@ -91,12 +91,12 @@ def openai_routes(generator: Generator) -> APIRouter:
             top_logprobs_num=body.top_logprobs,
         )
 
-        def choice(_: Generation, reply: Reply, is_first: bool) -> Reply:
+        def choice(_: Generation, reply: Json, is_first: bool) -> Json:
             message = ({"role": "assistant"} if is_first else {}) | {"content": reply["text"]}
             logprobs = _chat_logprobs(reply) if body.logprobs else None
             return {"delta" if body.stream else "message": message, "logprobs": logprobs}
 
-        generations, _ = await generator.admit(order, add_special_tokens=False)  # the template has them
+        generations, _ = await generator.admit(params, add_special_tokens=False)  # the template has them
         return await answer(CHAT, body, request, generations, choice)
 
     async def answer(
@@ -104,23 +104,23 @@ def openai_routes(generator: Generator) -> APIRouter:
         body: Body,
         request: Request,
         generations: list[Generation],
-        choice: Callable[[Generation, Reply, bool], Reply],
+        choice: Callable[[Generation, Json, bool], Json],
     ) -> Response:
         heading = {"id": f"{kind.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time())}
         heading |= {"object": kind.chunk if body.stream else kind.whole, "model": model_card()["id"]}
         begun, wanted = set[int](), body.stream_options
 
-        def entry(index: int, reply: Reply) -> Reply:
+        def entry(index: int, reply: Json) -> Json:
             content = choice(generations[index], reply, index not in begun)
             begun.add(index)
             return {"index": index, **content, **_ending(reply["meta_info"])}
 
-        def document(choices: list[Reply], about: list[Generation], with_usage: bool | None = True) -> Reply:
+        def document(choices: list[Json], about: list[Generation], with_usage: bool | None = True) -> Json:
             versions = ",".join(dict.fromkeys(generation.weight_version for generation in about))
             usage = _usage(about) if with_usage else None
             return heading | {"choices": choices, "usage": usage, "metadata": {"weight_version": versions}}
 
-        def events(index: int, generation: Generation) -> list[Reply]:
+        def events(index: int, generation: Generation) -> list[Json]:
             if generation.failed:
                 raise HTTPException(500, NOT_FINITE)
             return [
@@ -156,21 +156,21 @@ def _with_defaults(given: SamplingParams, defaults: dict[str, Any]) -> SamplingP
         ) from None
 
 
-def _ending(meta: Reply) -> Reply:
+def _ending(meta: Json) -> Json:
     reason = meta["finish_reason"] or {}
     return {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}
 
 
-def _usage(generations: list[Generation]) -> Reply:
+def _usage(generations: list[Generation]) -> Json:
     """The samples of one prompt share its list of tokens, and count it once."""
     asked = sum(
-        {id(generation.order.prompt): len(generation.order.prompt) for generation in generations}.values()
+        {id(generation.params.prompt): len(generation.params.prompt) for generation in generations}.values()
     )
     said = sum(len(generation.tokens) for generation in generations)
     return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}
 
 
-def _text_logprobs(reply: Reply, offset: int, unseen: set[int]) -> tuple[Reply, int]:
+def _text_logprobs(reply: Json, offset: int, unseen: set[int]) -> tuple[Json, int]:
     """And the offset of the next token."""
     meta, offsets = reply["meta_info"], [offset]
     tokens = meta["input_token_logprobs"] + meta["output_token_logprobs"]
@@ -193,8 +193,8 @@ def _by_text(top: list[Any]) -> dict[str, float]:
     return found
 
 
-def _chat_logprobs(reply: Reply) -> Reply:
-    def entry(logprob: float, _: int, text: str) -> Reply:
+def _chat_logprobs(reply: Json) -> Json:
+    def entry(logprob: float, _: int, text: str) -> Json:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
     tokens = reply["meta_info"]["output_token_logprobs"]

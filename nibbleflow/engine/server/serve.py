@@ -22,7 +22,7 @@ import uvicorn
 
 from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.execution import describe_path
+from nibbleflow.engine.execution import describe_execution
 from nibbleflow.engine.messages import Start, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
@@ -128,7 +128,7 @@ async def _answer(
             "Ready at %s after %.1f s: %s",
             url,
             time.monotonic() - worker.started,
-            describe_path(link.serving()),
+            describe_execution(link.serving()),
         )
 
     announcing = asyncio.create_task(announce())

@@ -11,7 +11,7 @@ import xxhash
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.weights.fingerprint import Fingerprint
-from nibbleflow.engine.weights.layout import STRIPE, Image, Layout
+from nibbleflow.engine.weights.layout import STRIPE, Layout, WeightImage
 from nibbleflow.engine.weights.pack import Packer
 from nibbleflow.engine.weights.pinning import pin
 from nibbleflow.errors import NibbleflowError
@@ -25,7 +25,7 @@ class UndoFailedError(Exception):
     """The live weights are neither the old nor the new ones. The engine must not answer again."""
 
 
-class Staged(NamedTuple):
+class StagedWeights(NamedTuple):
     checkpoint: Checkpoint
     identity: str
     sums: torch.Tensor
@@ -36,8 +36,8 @@ class Arena:
         # Held while launching kernels. Two threads that do so at once trade the GIL at every call.
         self.turn = threading.Lock() if device.type == "cuda" else nullcontext()
         self._device, self._packer = device, Packer(layout, device, self.turn)
-        self.live = Image(layout, torch.zeros(layout.size, dtype=torch.uint8, device=device))
-        self._staging = Image(layout, torch.zeros_like(self.live.buffer)) if stage_on_gpu else None
+        self.live = WeightImage(layout, torch.zeros(layout.size, dtype=torch.uint8, device=device))
+        self._staging = WeightImage(layout, torch.zeros_like(self.live.buffer)) if stage_on_gpu else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -50,20 +50,20 @@ class Arena:
             self._sums = self._stripe_sums(self.live)
         return self._identity
 
-    def prepare(self, checkpoint: Checkpoint) -> Staged:
+    def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
         """Safe to call from another thread while the live weights serve."""
         self.fingerprint.require_match(checkpoint)
         if self._staging is None:
-            self._staging = Image(self.live.layout, self._host_buffer())
+            self._staging = WeightImage(self.live.layout, self._host_buffer())
         with self._beside_serving():
             if checkpoint.partial:
                 self._staging.buffer.copy_(self.live.buffer)
             identity = self._packer.pack(checkpoint, self._staging)
             if checkpoint.partial:
                 identity = patched_version(self._identity, identity)
-            return Staged(checkpoint, identity, self._stripe_sums(self._staging))
+            return StagedWeights(checkpoint, identity, self._stripe_sums(self._staging))
 
-    def commit(self, staged: Staged, canary: Callable[[], None]) -> None:
+    def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
         """Between steps only. If anything raises, the old weights are live again, checked."""
         assert self._staging is not None
         live, staging = (image.buffer.split(CHUNK_BYTES) for image in (self.live, self._staging))
@@ -116,7 +116,7 @@ class Arena:
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def _stripe_sums(self, image: Image) -> torch.Tensor:
+    def _stripe_sums(self, image: WeightImage) -> torch.Tensor:
         chunks = (chunk.to(self._device, non_blocking=True) for chunk in image.buffer.split(CHUNK_BYTES))
         return torch.cat([chunk.view(torch.int64).view(-1, STRIPE // 8).sum(dim=1) for chunk in chunks])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.engine.weights.share import WIDTH_STEP, Share
+from nibbleflow.engine.weights.sharding import WIDTH_STEP, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
@@ -32,14 +32,14 @@ class Layout:
     def __init__(
         self,
         description: Description,
-        share: Share,
+        shard: ModelShard,
         dtype: torch.dtype,
         keep_packed: bool,
         rounds_inputs: bool,
     ) -> None:
         """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
-        self.dtype, self.rounds_inputs, self.share = dtype, rounds_inputs, share
-        self.parameters = parameters(share.model)
+        self.dtype, self.rounds_inputs, self.shard = dtype, rounds_inputs, shard
+        self.parameters = parameters(shard.model)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}
         self.awq_groups: dict[str, int] = {}
@@ -61,7 +61,7 @@ class Layout:
     def _add_if_packable(self, parameter: Parameter, quantization: Quantization | None) -> bool:
         if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA
             # A rank's columns may begin within a group, so it holds each scale once for every smaller step.
-            self._add_awq(parameter, math.gcd(quantization.group, WIDTH_STEP * self.share.is_cut))
+            self._add_awq(parameter, math.gcd(quantization.group, WIDTH_STEP * self.shard.is_sharded))
             return True
         if isinstance(quantization, Nvfp4) and not (parameter.experts and parameter.rows % 8):
             self._add_packed(parameter)  # the experts' kernel writes 8 outputs at once
@@ -112,7 +112,7 @@ def _with_input_scales(description: Description, every: list[Parameter]) -> Iter
         yield Parameter(f"{parameter.name}.{INPUT_SCALE}", parts, None, parameter.experts, INPUT_SCALE)
 
 
-class Image:
+class WeightImage:
     """A flat buffer seen through a layout: the live arena, or the staging area."""
 
     def __init__(self, layout: Layout, buffer: torch.Tensor) -> None:

@@ -7,10 +7,10 @@ import torch
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.manifest import changed, manifest_faults, read_manifest
 from nibbleflow.checkpoint.stored import UNTIED_HEAD
-from nibbleflow.engine.weights.layout import Image, Layout
-from nibbleflow.engine.weights.plan import Source, Stack, Unit, plan_units
+from nibbleflow.engine.weights.layout import Layout, WeightImage
+from nibbleflow.engine.weights.plan import Stack, StoredPart, Unit, plan_units
 from nibbleflow.engine.weights.reader import OpenShards, Reader
-from nibbleflow.engine.weights.share import take
+from nibbleflow.engine.weights.sharding import take_slices
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
 from nibbleflow.formats.awq import AwqTensors, dequantize_awq
@@ -26,7 +26,7 @@ class Packer:
         self._layout, self._device, self._reader = layout, device, Reader(device, layout.size)
         self._plans: dict[bool, tuple[object, list[Unit]]] = {}  # the last whole one and the last partial one
 
-    def pack(self, checkpoint: Checkpoint, image: Image) -> str:
+    def pack(self, checkpoint: Checkpoint, image: WeightImage) -> str:
         """Returns the identity of the checkpoint's weights. After an exception, `image` is of no use."""
         planned, units = self._plans.get(checkpoint.partial, (None, []))
         if planned != (checkpoint.shards, checkpoint.description):
@@ -54,7 +54,7 @@ class Packer:
 class _Writer:
     """Checks values as it writes them, but reads the verdicts only at the end: each read stalls a GPU."""
 
-    def __init__(self, image: Image, device: torch.device, checkpoint: Checkpoint) -> None:
+    def __init__(self, image: WeightImage, device: torch.device, checkpoint: Checkpoint) -> None:
         self._image, self._device, self._partial = image, device, checkpoint.partial
         self._format = quantization = checkpoint.description.quantization
         self._reciprocal = isinstance(quantization, Nvfp4) and quantization.spelling.reciprocal
@@ -70,7 +70,7 @@ class _Writer:
                 self._write_dense(parameter, sources, raw)
         if unit.tied_head:
             embedding = self._image.tensors["embedding"].to(self._device)
-            head = take(unit.tied_head.collect(raw), 1, self._image.layout.share.vocabulary_cut)
+            head = take_slices(unit.tied_head.collect(raw), 1, self._image.layout.shard.vocabulary_slices)
             differs = (head.to(embedding.dtype) != embedding).any()
             self._checks.append((unit.tied_head.names, differs[None], UNTIED_HEAD))
 
@@ -93,17 +93,17 @@ class _Writer:
         scales = self._checked(stack, raw).view(-1)
         return scales.reciprocal() if self._reciprocal else scales
 
-    def _nvfp4(self, source: Source, raw: torch.Tensor) -> Packed:
+    def _nvfp4(self, source: StoredPart, raw: torch.Tensor) -> Packed:
         codes, block_scales, global_scale = source.stacks
         return Packed(
             codes.collect(raw), self._checked(block_scales, raw), self._global_scales(global_scale, raw)
         )
 
-    def _awq(self, source: Source, raw: torch.Tensor) -> AwqTensors:
+    def _awq(self, source: StoredPart, raw: torch.Tensor) -> AwqTensors:
         codes, zeros, scales = source.stacks
         return AwqTensors(codes.collect(raw), zeros.collect(raw), self._checked(scales, raw))
 
-    def _unpacked(self, parameter: Parameter, source: Source, raw: torch.Tensor) -> torch.Tensor:
+    def _unpacked(self, parameter: Parameter, source: StoredPart, raw: torch.Tensor) -> torch.Tensor:
         if len(source.stacks) > 1 and isinstance(self._format, Awq):
             return dequantize_awq(self._awq(source, raw))
         if len(source.stacks) > 1:
@@ -113,7 +113,7 @@ class _Writer:
         values = self._checked(source.stacks[0], raw)
         return values.mT if parameter.transposed else values
 
-    def _write_awq(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
+    def _write_awq(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
         assert isinstance(self._format, Awq)
         group, slots = self._image.layout.awq_groups[parameter.name], self._image.awq(parameter.name)
         for source in sources:
@@ -124,11 +124,16 @@ class _Writer:
             ]
             steps = ((1, AWQ_WORD), (group, AWQ_WORD), (group, 1))
             for slot, values, (columns_each, rows_each) in zip(slots, stored, steps, strict=True):
-                own = take(take(values, 1, source.column_cut, columns_each), 2, source.row_cut, rows_each)
+                own = take_slices(
+                    take_slices(values, 1, source.column_slices, columns_each),
+                    2,
+                    source.row_slices,
+                    rows_each,
+                )
                 rows = slice(source.rows.start // rows_each, source.rows.stop // rows_each)
                 slot[source.experts, :, rows] = own.to(slot.dtype).to(slot.device)
 
-    def _write_dense(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
+    def _write_dense(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
         slot = self._image.tensors[parameter.name]
         target = slot if parameter.experts else slot[None]
         for source in sources:
@@ -138,7 +143,7 @@ class _Writer:
             else:
                 target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
 
-    def _write_packed(self, parameter: Parameter, sources: list[Source], raw: torch.Tensor) -> None:
+    def _write_packed(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
         from nibbleflow.kernels.gemm.humming_gpu import repack
 
         shape = self._image.layout.packed[parameter.name]
@@ -167,9 +172,9 @@ class _Writer:
             slot.copy_(value, non_blocking=True)
 
 
-def _own(values: torch.Tensor, source: Source, columns_each: int = 1) -> torch.Tensor:
+def _own(values: torch.Tensor, source: StoredPart, columns_each: int = 1) -> torch.Tensor:
     """This rank's part of [experts, rows, columns]."""
-    return take(take(values, 1, source.row_cut), 2, source.column_cut, columns_each)
+    return take_slices(take_slices(values, 1, source.row_slices), 2, source.column_slices, columns_each)
 
 
 def _blend(mask: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.weights.layout import Layout
-from nibbleflow.engine.weights.share import Cut, Share
+from nibbleflow.engine.weights.sharding import ModelShard, Slices
 from nibbleflow.files.hashing import HASH_BLOCK
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4
@@ -43,29 +43,29 @@ class Stack:
         return found.view(dtype).view(len(self.stored), *shape)
 
 
-class Source(NamedTuple):
+class StoredPart(NamedTuple):
     """One part of a parameter, for those of its experts that are stored alike."""
 
     part: int
     rows: slice
     experts: slice | list[int]
     stacks: list[Stack]  # one, or those that the format's `suffixes` name
-    row_cut: Cut
-    column_cut: Cut
+    row_slices: Slices
+    column_slices: Slices
 
 
 class Unit(NamedTuple):
     blocks: list[Block]
-    sources: list[tuple[Parameter, list[Source]]]
+    sources: list[tuple[Parameter, list[StoredPart]]]
     tied_head: Stack | None  # a stored copy of the embedding, to be compared with it
 
 
 def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> list[Unit]:
     """The last unit only reads the blocks that no tensor needs, so that every byte gets hashed."""
-    groups: list[list[tuple[Parameter, list[Source]]]] = [[]]
+    groups: list[list[tuple[Parameter, list[StoredPart]]]] = [[]]
     size, head = 0, f"{HEAD}.weight"
     for parameter in layout.parameters:
-        if not (sources := list(_sources(parameter, checkpoint, layout.share))):
+        if not (sources := list(_sources(parameter, checkpoint, layout.shard))):
             continue  # a partial update leaves it as it is
         if size >= UNIT_BYTES:
             groups.append([])
@@ -83,7 +83,7 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     return units + [Unit(rest[start : start + step], [], None) for start in range(0, len(rest), step)]
 
 
-def _sources(parameter: Parameter, checkpoint: Checkpoint, share: Share) -> Iterator[Source]:
+def _sources(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
     stored, quantization = checkpoint.tensors, checkpoint.description.quantization
     packed = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
     is_scale = parameter.suffix == INPUT_SCALE
@@ -102,10 +102,10 @@ def _sources(parameter: Parameter, checkpoint: Checkpoint, share: Share) -> Iter
         for (suffixes, _), experts in alike.items():
             stacks = [Stack([f"{modules[e]}.{suffix}" for e in experts], stored) for suffix in suffixes]
             which = slice(None) if len(experts) == len(modules) else experts
-            yield Source(number, rows, which, stacks, *share.cuts(parameter, number))
+            yield StoredPart(number, rows, which, stacks, *shard.slices(parameter, number))
 
 
-def _unit(group: list[tuple[Parameter, list[Source]]], head: Stack | None, device: torch.device) -> Unit:
+def _unit(group: list[tuple[Parameter, list[StoredPart]]], head: Stack | None, device: torch.device) -> Unit:
     stacks = [stack for _, sources in group for source in sources for stack in source.stacks]
     stacks += [head] if head else []
     blocks = sorted(

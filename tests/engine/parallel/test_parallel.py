@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.engine.runner import Runner
-from nibbleflow.engine.weights.share import Share, take
+from nibbleflow.engine.weights.sharding import ModelShard, take_slices
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
@@ -35,13 +35,13 @@ def test_shares_hold_everything_once_and_keep_blocks_whole(kv_heads, group, coun
         SHAPE | shape | {"model_type": "llama", "intermediate_size": 16 * blocks, "vocab_size": vocabulary}
     )
     named, held = {p.name: p for p in parameters(model)}, {"0.output": [], "0.down": [], "head": []}
-    for share in (Share(model, rank, count) for rank in range(count)):
+    for share in (ModelShard(model, rank, count) for rank in range(count)):
 
         def own(name, part=0, share=share):
             """Numbered from 1, as padding is 0."""
             rows, columns = share.cuts(named[name], part)
             assert all(edge % 16 == 0 for span in columns for edge in span)
-            return take(
+            return take_slices(
                 torch.arange(named[name].columns if columns else named[name].parts[part][1]) + 1,
                 0,
                 rows or columns,

@@ -14,7 +14,7 @@ from nibbleflow.engine.options import EngineOptions
 PATIENCE = timedelta(hours=1)  # a rank may be compiling; a dead one is noticed by its socket
 
 
-class Ranks:
+class TensorParallelGroup:
     def __init__(
         self,
         rank: int = 0,
@@ -28,7 +28,7 @@ class Ranks:
     @classmethod
     def join(
         cls, meeting: Path, rank: int, options: EngineOptions, announce: Callable[..., None] | None = None
-    ) -> "Ranks":
+    ) -> "TensorParallelGroup":
         """They meet through a file and talk over loopback. The file is not needed afterwards."""
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
@@ -49,27 +49,27 @@ class Ranks:
         if self.size > 1:
             distributed.destroy_process_group()
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """May overwrite `tensor`."""
         if self.size > 2 and self._in_order:  # a ring adds each stretch of a tensor in another order
-            first, *others = self.gather(tensor)
+            first, *others = self.all_gather(tensor)
             return sum(others, first.float()).to(tensor.dtype)
         if self.size > 1:
             distributed.all_reduce(tensor)
         return tensor
 
-    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         if self.size == 1:
             return [tensor]
         every = [torch.empty_like(tensor) for _ in range(self.size)]
         distributed.all_gather(every, tensor)
         return every
 
-    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrites `tensor` with rank 0's."""
         if self.size > 1:
             distributed.broadcast(tensor, 0)
         return tensor
 
-    def least(self, number: int, device: Any) -> int:
-        return min(map(int, self.gather(torch.tensor([number], device=device))))
+    def all_reduce_min(self, number: int, device: Any) -> int:
+        return min(map(int, self.all_gather(torch.tensor([number], device=device))))

@@ -11,47 +11,47 @@ from nibbleflow.models.parameters import Parameter
 WIDTH_STEP = 32  # feed-forward widths are cut at multiples of this, which keeps NVFP4's blocks whole
 
 
-class Span(NamedTuple):
+class Slice(NamedTuple):
     start: int
     stop: int
     size: int  # with padding
 
-    def times(self, factor: int, offset: int = 0) -> "Span":
-        return Span(offset + self.start * factor, offset + self.stop * factor, self.size * factor)
+    def times(self, factor: int, offset: int = 0) -> "Slice":
+        return Slice(offset + self.start * factor, offset + self.stop * factor, self.size * factor)
 
 
-Cut = tuple[Span, ...]  # laid end to end; none at all keeps everything
+Slices = tuple[Slice, ...]  # laid end to end; none at all keeps everything
 
 
-def take(tensor: torch.Tensor, dim: int, cut: Cut, per: int = 1) -> torch.Tensor:
+def take_slices(tensor: torch.Tensor, dim: int, slices: Slices, per: int = 1) -> torch.Tensor:
     """`per` is how many rows or columns one element along `dim` stands for."""
-    if not cut:
+    if not slices:
         return tensor
     shape = list(tensor.shape)
-    shape[dim] = sum(span.size for span in cut) // per
+    shape[dim] = sum(span.size for span in slices) // per
     out, place = tensor.new_zeros(shape), 0
-    for start, stop, size in cut:
+    for start, stop, size in slices:
         length = (stop - start) // per
         out.narrow(dim, place, length).copy_(tensor.narrow(dim, start // per, length))
         place += size // per
     return out
 
 
-def _portion(total: int, index: int, count: int, step: int = 1) -> Span:
+def _portion(total: int, index: int, count: int, step: int = 1) -> Slice:
     size = total if count == 1 else -(-total // (count * step)) * step
-    return Span(min(index * size, total), min((index + 1) * size, total), size)
+    return Slice(min(index * size, total), min((index + 1) * size, total), size)
 
 
-class Share:
+class ModelShard:
     def __init__(self, whole: Architecture, rank: int = 0, ranks: int = 1) -> None:
-        self.whole, self.is_cut = whole, ranks > 1
+        self.whole, self.is_sharded = whole, ranks > 1
         # With more ranks than KV heads, several hold the same one and divide its query heads.
         copies, group = max(1, ranks // whole.kv_heads), whole.heads // whole.kv_heads
         self._keys = _portion(whole.kv_heads, rank // copies, ranks // copies)
         self._queries = self._keys.times(group)
         if copies > 1:
             own = _portion(group, rank % copies, copies).times(1, self._queries.start)
-            self._queries = own if self._keys.stop > self._keys.start else Span(0, 0, own.size)
+            self._queries = own if self._keys.stop > self._keys.start else Slice(0, 0, own.size)
         self.vocabulary = _portion(whole.vocab_size, rank, ranks)
         self._width = _portion(whole.mlp_width, rank, ranks, WIDTH_STEP)
         self._expert_width = _portion(whole.experts.width if whole.experts else 0, rank, ranks, WIDTH_STEP)
@@ -65,18 +65,18 @@ class Share:
         )
 
     @property
-    def vocabulary_cut(self) -> Cut:
-        return (self.vocabulary,) if self.is_cut else ()
+    def vocabulary_slices(self) -> Slices:
+        return (self.vocabulary,) if self.is_sharded else ()
 
-    def cuts(self, parameter: Parameter, part: int) -> tuple[Cut, Cut]:
+    def slices(self, parameter: Parameter, part: int) -> tuple[Slices, Slices]:
         """Of a stored part's rows, and of its columns."""
-        if not self.is_cut:
+        if not self.is_sharded:
             return (), ()
         model, width = self.whole, self._expert_width if parameter.experts else self._width
         dim = model.head_dim
         match parameter.name.rpartition(".")[2]:
             case "embedding" | "head":
-                return self.vocabulary_cut, ()
+                return self.vocabulary_slices, ()
             case "qkv" | "qkv_bias" if len(parameter.parts) == 1:
                 keys, values = model.heads * dim, (model.heads + model.kv_heads) * dim
                 return (
