@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.inventory import Need, needed_tensors
+from nibbleflow.checkpoint.inventory import Need, expected_tensors
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.files.writer import ShardWriter
 from nibbleflow.formats.declaration import declare
@@ -70,7 +70,7 @@ def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, 
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
-    needs, values = dict(needed_tensors(describe(folder))), _Values(seed)
+    needs, values = dict(expected_tensors(describe(folder))), _Values(seed)
     writer = ShardWriter(folder, {name: (need.dtypes[0], need.shape) for name, need in needs.items()})
     names = list(needs)
     with Backlog() as backlog:

@@ -13,21 +13,21 @@ SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatConfig:
     template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     sampling: dict[str, float] = field(default_factory=dict)
     problem: str = "This model has no chat template."  # why there is none
 
 
-def read_chat(folder: Path) -> Chat:
+def read_chat(folder: Path) -> ChatConfig:
     """Never raises: a model whose chat files are damaged can still complete text."""
     try:
         config = read_json(folder, TOKENIZER_CONFIG) or {}
         template = _template(folder, config)
         generation = read_json(folder, GENERATION_CONFIG) or {}
     except (CheckpointError, OSError, UnicodeDecodeError) as error:
-        return Chat(problem=f"This model's chat template cannot be read. {error}")
+        return ChatConfig(problem=f"This model's chat template cannot be read. {error}")
     tokens = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in config.items()
@@ -36,7 +36,9 @@ def read_chat(folder: Path) -> Chat:
     sampling = {name: value for name in SAMPLING if isinstance(value := generation.get(name), int | float)}
     if sampling.get("top_k") == 0:  # transformers' way to turn it off
         del sampling["top_k"]
-    return Chat(template, {name: text for name, text in tokens.items() if isinstance(text, str)}, sampling)
+    return ChatConfig(
+        template, {name: text for name, text in tokens.items() if isinstance(text, str)}, sampling
+    )
 
 
 def _template(folder: Path, config: dict[str, Any]) -> str | None:

@@ -55,7 +55,7 @@ def _packed_modules(description: Description) -> frozenset[str]:
     return frozenset(module for module in modules if not quantization.excludes_module(module))
 
 
-def foreign_because(folder: Path) -> str | None:
+def unsupported_reason(folder: Path) -> str | None:
     """Why nibbleflow cannot run this 16-bit model, which ModelOpt may still be able to quantize."""
     try:
         describe(folder)

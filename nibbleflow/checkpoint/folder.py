@@ -28,13 +28,13 @@ from nibbleflow.files.shards import (
     shard_names,
     weight_files,
 )
-from nibbleflow.files.small import unreadable
+from nibbleflow.files.small import why_unreadable
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightFiles:
     folder: Path
     shards: tuple[Shard, ...]
     tensors: Mapping[str, StoredTensor]
@@ -49,20 +49,20 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Checkpoint(Weights):
+class Checkpoint(WeightFiles):
     """Weights that are known to be those of `description`."""
 
     description: Description
     partial: bool = False
 
 
-def open_weights(folder: Path) -> Weights:
+def open_weights(folder: Path) -> WeightFiles:
     """Of any architecture."""
     shards, faults = _read_shards(folder, False)
     tensors, found = _merge_headers(shards)
     if faults + found:
         raise CheckpointError(folder, faults + found)
-    return Weights(folder, shards, tensors)
+    return WeightFiles(folder, shards, tensors)
 
 
 def open_checkpoint(folder: Path, overrides: Overrides = None) -> Checkpoint:
@@ -98,7 +98,7 @@ def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
     shards, faults = _read_shards(folder, partial)
     quantization, tensors, found = _take_stock(description, shards, read_index(folder), not faults, partial)
     faults += found
-    if not partial and (problem := unreadable(folder / TOKENIZER)):
+    if not partial and (problem := why_unreadable(folder / TOKENIZER)):
         faults.append(Fault(TOKENIZER, problem))
     if faults:
         raise CheckpointError(folder, faults)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nibbleflow.checkpoint.description import Description
 from nibbleflow.errors import Fault
 from nibbleflow.files.shards import StoredTensor
-from nibbleflow.formats.quantization import FLOATS, Awq, Need
+from nibbleflow.formats.quantization import FLOATS, Awq, TensorSpec
 from nibbleflow.models.parameters import HEAD, parameters
 
 UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
@@ -15,16 +15,18 @@ SCALARS = {(), (1,)}
 CODES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 
-def needed_tensors(description: Description) -> Iterator[tuple[str, Need]]:
+def expected_tensors(description: Description) -> Iterator[tuple[str, TensorSpec]]:
     packed, quantization = description.packed_modules, description.quantization
     for parameter in parameters(description.architecture):
         for module, shape in parameter.modules():
             if quantization and parameter.quantizable and module in packed:
-                yield from ((f"{module}.{end}", need) for end, need in quantization.needs(*shape).items())
+                yield from (
+                    (f"{module}.{end}", need) for end, need in quantization.tensor_specs(*shape).items()
+                )
             else:
                 yield (
                     f"{module}.{parameter.suffix}",
-                    Need(FLOATS, shape[::-1] if parameter.transposed else shape),
+                    TensorSpec(FLOATS, shape[::-1] if parameter.transposed else shape),
                 )
 
 
@@ -43,14 +45,14 @@ def inventory_faults(
     description: Description, stored: Mapping[str, StoredTensor], partial: bool = False
 ) -> list[Fault]:
     """Every stored tensor is needed or ignored by rule, and, unless `partial`, every needed one is there."""
-    model, needed = description.architecture, dict(needed_tensors(description))
+    model, needed = description.architecture, dict(expected_tensors(description))
     ignored = re.compile(f"{UNUSED_SCALES}|{model.names.ignored}")
     gaps = []
     if partial:
         gaps = _partial_gaps(description, [n for n in stored if n in needed and not ignored.fullmatch(n)])
     if model.tied_head and f"{HEAD}.weight" in stored:
-        needed[f"{HEAD}.weight"] = Need(FLOATS, (model.vocab_size, model.hidden_size))
-    faults = list(_misfits(description))
+        needed[f"{HEAD}.weight"] = TensorSpec(FLOATS, (model.vocab_size, model.hidden_size))
+    faults = list(_shape_errors(description))
     for name, need in needed.items():
         if (tensor := stored.get(name)) is None:
             faults += [] if partial else [Fault(name, "missing")]
@@ -65,12 +67,12 @@ def inventory_faults(
     return faults + gaps
 
 
-def _misfits(description: Description) -> Iterator[Fault]:
+def _shape_errors(description: Description) -> Iterator[Fault]:
     if not (quantization := description.quantization):
         return
     for entry in parameters(description.architecture):
         for part, rows in entry.parts if entry.quantizable else ():
-            if problem := quantization.misfit(rows, entry.columns or 0):
+            if problem := quantization.shape_error(rows, entry.columns or 0):
                 packed = (module for module in entry.modules_of(part) if module in description.packed_modules)
                 yield from (
                     Fault(module, f"declared {description.format}, but {problem}") for module in packed
@@ -92,7 +94,9 @@ def _partial_gaps(description: Description, used: list[str]) -> list[Fault]:
     ]
 
 
-def _contradiction(description: Description, needed: Mapping[str, Need], name: str, dtype: str) -> str | None:
+def _contradiction(
+    description: Description, needed: Mapping[str, TensorSpec], name: str, dtype: str
+) -> str | None:
     module, _, suffix = name.rpartition(".")
     if module in description.packed_modules:
         if suffix == "weight" and dtype in FLOATS:

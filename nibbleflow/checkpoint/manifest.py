@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from nibbleflow.checkpoint.folder import Weights
+from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
-from nibbleflow.files.hashing import FileRecord, record_files, weight_version
-from nibbleflow.files.small import parse_json, read_small_file, unreadable
+from nibbleflow.files.hashing import FileRecord, hash_files, weight_version
+from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
 
 MANIFEST = "nibbleflow.json"
 FORMAT_VERSION = 1
@@ -52,10 +52,10 @@ class Manifest(BaseModel):
 
 
 def build_manifest(
-    checkpoint: Weights, provenance: Provenance, hashed: dict[str, FileRecord] | None = None
+    checkpoint: WeightFiles, provenance: Provenance, hashed: dict[str, FileRecord] | None = None
 ) -> Manifest:
     """The files in `hashed` are not read again."""
-    rest = record_files(checkpoint.folder, set(model_files(checkpoint.folder)).difference(hashed or ()))
+    rest = hash_files(checkpoint.folder, set(model_files(checkpoint.folder)).difference(hashed or ()))
     files = dict(sorted((rest | (hashed or {})).items()))
     identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
     return Manifest(weight_version=identity, files=files, provenance=provenance)
@@ -84,12 +84,12 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def manifest_faults(folder: Path, files: dict[str, FileRecord]) -> list[Fault]:
-    faults = [Fault(name, problem) for name in files if (problem := unreadable(folder / name))]
-    found = record_files(folder, files.keys() - {fault.subject for fault in faults})
-    return faults + [changed(name) for name, record in found.items() if record != files[name]]
+    faults = [Fault(name, problem) for name in files if (problem := why_unreadable(folder / name))]
+    found = hash_files(folder, files.keys() - {fault.subject for fault in faults})
+    return faults + [hash_mismatch(name) for name, record in found.items() if record != files[name]]
 
 
-def changed(name: str) -> Fault:
+def hash_mismatch(name: str) -> Fault:
     return Fault(
         name, f"its content differs from the hash in {MANIFEST} (if you edited it, delete {MANIFEST})"
     )

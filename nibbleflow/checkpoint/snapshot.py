@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, foreign_because
-from nibbleflow.checkpoint.folder import Weights, open_checkpoint, open_weights
+from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, unsupported_reason
+from nibbleflow.checkpoint.folder import WeightFiles, open_checkpoint, open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.files.hub import HubOptions, HubRepository
 from nibbleflow.files.shards import INDEX, shard_names
@@ -21,9 +21,9 @@ class Snapshot:
     fetched: tuple[str, ...] = ()
 
 
-def vet(folder: Path, any_architecture: bool) -> Callable[[Path], Weights]:
+def validate_config(folder: Path, any_architecture: bool) -> Callable[[Path], WeightFiles]:
     """Refuses a foreign model from its small files, and returns what will open it once it is whole."""
-    if any_architecture and foreign_because(folder):
+    if any_architecture and unsupported_reason(folder):
         return open_weights
     describe(folder)
     return open_checkpoint
@@ -34,7 +34,7 @@ def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = F
     folder, listed = repository.folder, [name for name in repository.files if "/" not in name]
     repository.ensure([CONFIG, *(name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in listed)])
     repository.ensure(name for name in COMPANIONS if name in listed)
-    open_whole = vet(folder, any_architecture)
+    open_whole = validate_config(folder, any_architecture)
     manifest = read_manifest(folder)
     others = manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS} if manifest else set()
     repository.ensure(sorted({*shard_names(folder, listed), *others}))

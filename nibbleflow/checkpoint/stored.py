@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.folder import Weights
+from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.files.shards import ITEM_BYTES
 
 PIECE_ELEMENTS = 4 << 20
@@ -17,7 +17,7 @@ READERS = min(8, os.cpu_count() or 1)
 UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; set that to false to use it"
 
 
-def read_into(checkpoint: Weights, targets: Sequence[tuple[str, NDArray[Any]]], skip: int = 0) -> None:
+def read_into(checkpoint: WeightFiles, targets: Sequence[tuple[str, NDArray[Any]]], skip: int = 0) -> None:
     """Fills each contiguous array with its tensor's bytes, from byte `skip` on."""
     for shard, some in groupby(targets, lambda target: checkpoint.tensors[target[0]].shard):
         with (checkpoint.folder / shard).open("rb") as file:
@@ -27,7 +27,7 @@ def read_into(checkpoint: Weights, targets: Sequence[tuple[str, NDArray[Any]]], 
                     raise checkpoint.changed(shard)
 
 
-def read_bits(checkpoint: Weights, names: Sequence[str], first: int, length: int) -> NDArray[Any]:
+def read_bits(checkpoint: WeightFiles, names: Sequence[str], first: int, length: int) -> NDArray[Any]:
     """[tensors, up to `length` elements] as unsigned integers, of tensors that have one type and size."""
     stored = checkpoint.tensors[names[0]]
     out = np.empty(

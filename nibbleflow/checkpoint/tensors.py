@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.checkpoint.folder import Weights
+from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, read_bits
 from nibbleflow.formats.values import DTYPES
 
@@ -17,14 +17,14 @@ def as_bytes(tensor: torch.Tensor) -> NDArray[Any]:
     return torch.atleast_1d(tensor).view(torch.uint8).numpy()
 
 
-def read_stretch(checkpoint: Weights, names: Sequence[str], first: int, length: int) -> torch.Tensor:
+def read_slice(checkpoint: WeightFiles, names: Sequence[str], first: int, length: int) -> torch.Tensor:
     """[tensors, up to `length` elements], of tensors that have one type and size."""
     bits = read_bits(checkpoint, names, first, length)
     return torch.from_numpy(bits.view("u1")).view(DTYPES[checkpoint.tensors[names[0]].dtype])
 
 
-def read_pieces(checkpoint: Weights, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
+def read_pieces(checkpoint: WeightFiles, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
     """The flattened tensor, `length` elements at a time."""
     length = length or PIECE_ELEMENTS
     for first in range(0, math.prod(checkpoint.tensors[name].shape), length):
-        yield read_stretch(checkpoint, [name], first, length)[0]
+        yield read_slice(checkpoint, [name], first, length)[0]

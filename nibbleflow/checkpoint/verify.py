@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nibbleflow.checkpoint.description import TOKENIZER
-from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_checkpoint
-from nibbleflow.checkpoint.inventory import needed_tensors
+from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_checkpoint
+from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.manifest import (
     Manifest,
     Provenance,
@@ -20,7 +20,7 @@ from nibbleflow.checkpoint.manifest import (
 from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, READERS, UNTIED_HEAD, read_bits
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
-from nibbleflow.files.hashing import FileRecord, record_files
+from nibbleflow.files.hashing import FileRecord, hash_files
 from nibbleflow.formats.bits import as_floats, unusable_bits
 from nibbleflow.models.parameters import HEAD
 
@@ -28,7 +28,7 @@ from nibbleflow.models.parameters import HEAD
 def manifest_for(folder: Path) -> Manifest:
     """Of a folder that passes `verify`, with each file hashed once."""
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(lambda: record_files(folder, model_files(folder)))
+        hashing = pool.submit(lambda: hash_files(folder, model_files(folder)))
         checkpoint, known = verify(folder, hashed=hashing.result), read_manifest(folder)
     return build_manifest(checkpoint, known.provenance if known else Provenance(), hashing.result())
 
@@ -54,7 +54,7 @@ def verify(
     return checkpoint
 
 
-def unusable_values(checkpoint: Weights, names: list[str]) -> list[Fault]:
+def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
     """Small tensors are checked many at a time, and large ones in pieces."""
     alike, jobs = defaultdict(list), []
     for name in names:
@@ -78,7 +78,7 @@ def unusable_values(checkpoint: Weights, names: list[str]) -> list[Fault]:
 def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]:
     names = [
         name
-        for name, _ in needed_tensors(checkpoint.description)
+        for name, _ in expected_tensors(checkpoint.description)
         if check_values
         and checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
     ]

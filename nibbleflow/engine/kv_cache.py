@@ -3,7 +3,7 @@
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.tensors import read_stretch
+from nibbleflow.checkpoint.tensors import read_slice
 from nibbleflow.engine.options import CacheType
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.rope import PAGE_SIZE
@@ -23,7 +23,7 @@ def bytes_per_token(model: Architecture, dtype: torch.dtype) -> int:
 def require_fitting_scales(checkpoint: Checkpoint, cache_type: CacheType) -> None:
     """Keys and values are held unscaled. A stored scale above 1 says that E4M3 would then clip them."""
     for name in checkpoint.tensors if cache_type == "fp8_e4m3" else ():
-        if name.endswith((".k_scale", ".v_scale")) and (read_stretch(checkpoint, [name], 0, 1024) > 1).any():
+        if name.endswith((".k_scale", ".v_scale")) and (read_slice(checkpoint, [name], 0, 1024) > 1).any():
             raise UnsupportedError(
                 f"{name} is above 1, so an fp8_e4m3 cache would clip. Use --kv-cache-dtype fp8_e5m2 or bf16."
             )

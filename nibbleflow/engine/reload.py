@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from nibbleflow.checkpoint.chat import Chat, read_chat
+from nibbleflow.checkpoint.chat import ChatConfig, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
 from nibbleflow.engine.kv_cache import require_fitting_scales
 from nibbleflow.engine.messages import CommandReply
@@ -44,7 +44,7 @@ class Reload:
     def __init__(self, command_id: int, order: ReloadRequest, options: EngineOptions) -> None:
         self._command_id, self.order, self._options = command_id, order, options
         self.work: Future[StagedWeights] | None = None
-        self.chat: Chat | None = None  # a partial update keeps the old one
+        self.chat: ChatConfig | None = None  # a partial update keeps the old one
         self._seconds: dict[str, float] = {}
         self._received = self._marked = time.perf_counter()
 

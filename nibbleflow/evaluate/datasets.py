@@ -11,7 +11,7 @@ from nibbleflow.evaluate import word_problems
 from nibbleflow.evaluate.protocols import Problem
 from nibbleflow.evaluate.scoring import gold_answer
 from nibbleflow.files.hub import HubOptions, HubRepository
-from nibbleflow.files.tables import Record, read_records
+from nibbleflow.files.tables import TableRow, read_table
 from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
 
@@ -28,7 +28,9 @@ def load_problems(
     hub, generated = replace(hub, revision=None), []  # a revision is the model's
     if dataset == word_problems.NAME:
         pairs = islice(word_problems.word_problems(), GENERATED_SHOTS + GENERATED_QUESTIONS)
-        generated = [Record(dataset, {"question": question, "answer": answer}) for question, answer in pairs]
+        generated = [
+            TableRow(dataset, {"question": question, "answer": answer}) for question, answer in pairs
+        ]
         rows = list({row.fields["question"]: row for row in generated[GENERATED_SHOTS:]}.values())
     elif dataset in HUB_SETS:
         rows = _from_hub(HUB_SETS[dataset], "test", hub, "Give the questions as a file with --dataset FILE.")
@@ -54,7 +56,7 @@ def load_problems(
     return examples, problems
 
 
-def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[Record]:
+def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[TableRow]:
     try:
         repository = HubRepository(repo_id, hub, "dataset")
         if not (
@@ -65,15 +67,15 @@ def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[Re
     except NibbleflowError as error:
         error.add_note(remedy)
         raise
-    return [row for name in names for row in read_records(repository.folder / name)]
+    return [row for name in names for row in read_table(repository.folder / name)]
 
 
-def _from_file(where: str) -> list[Record]:
+def _from_file(where: str) -> list[TableRow]:
     with local_file(where) as path:
-        return read_records(path)
+        return read_table(path)
 
 
-def _problem(record: Record, verbatim: bool) -> Problem:
+def _problem(record: TableRow, verbatim: bool) -> Problem:
     question, solution = record.fields.get("question"), record.fields.get("answer")
     if not isinstance(question, str) or not question.strip() or solution in (None, ""):
         found = (

@@ -43,7 +43,7 @@ def new_folder(target: Path, size: int) -> Iterator[Path]:
 
 
 @contextmanager
-def lasting_draft(target: Path, keep: Callable[[BaseException], bool], wait: bool) -> Iterator[Path]:
+def resumable_folder(target: Path, keep: Callable[[BaseException], bool], wait: bool) -> Iterator[Path]:
     """Like `new_folder`, but the draft outlasts a kill, and errors that `keep` accepts."""
     require_vacant(target)
     draft = draft_of(target)

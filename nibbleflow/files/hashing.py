@@ -35,7 +35,7 @@ def patched_version(base: str, patch: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{base}+{patch}".encode())
 
 
-class Recorder:
+class FileHasher:
     """Takes a file's blocks in order."""
 
     def __init__(self) -> None:
@@ -50,15 +50,15 @@ class Recorder:
         return FileRecord(size=self._size, sha256=self._sha256.hexdigest(), xxh3=file_digest(self._blocks))
 
 
-def record_file(path: Path) -> FileRecord:
-    recorder = Recorder()
+def hash_file(path: Path) -> FileRecord:
+    recorder = FileHasher()
     with path.open("rb") as file:
         while block := file.read(HASH_BLOCK):
             recorder.add(block)
     return recorder.record()
 
 
-def record_files(folder: Path, names: Iterable[str]) -> dict[str, FileRecord]:
+def hash_files(folder: Path, names: Iterable[str]) -> dict[str, FileRecord]:
     ordered = sorted(names)
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip(ordered, pool.map(record_file, (folder / name for name in ordered)), strict=True))
+        return dict(zip(ordered, pool.map(hash_file, (folder / name for name in ordered)), strict=True))

@@ -16,7 +16,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import BaseModel, ValidationError
 
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
-from nibbleflow.files.small import unreadable
+from nibbleflow.files.small import why_unreadable
 
 log = logging.getLogger(__name__)
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -144,7 +144,7 @@ class HubRepository:
 
     def _problem(self, name: str) -> str | None:
         path = self.folder / name
-        if problem := unreadable(path):
+        if problem := why_unreadable(path):
             return problem
         if (expected := self.files.get(name)) is None:
             return "not part of this commit"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import orjson
 
 from nibbleflow.errors import CheckpointError, Fault
-from nibbleflow.files.small import parse_json, read_small_file, unreadable
+from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -97,7 +97,7 @@ def _implied_by_numbering(names: set[str]) -> set[str]:
 
 def read_shard(path: Path) -> Shard:
     """Raises ValueError saying what the file is instead."""
-    if problem := unreadable(path):
+    if problem := why_unreadable(path):
         raise ValueError(problem)
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -8,7 +8,7 @@ import orjson
 from nibbleflow.errors import CheckpointError, Fault
 
 
-def unreadable(path: Path) -> str | None:
+def why_unreadable(path: Path) -> str | None:
     """Why `path` is not a regular file, if it isn't."""
     if path.is_file():
         return None
@@ -19,7 +19,7 @@ def unreadable(path: Path) -> str | None:
 
 def read_small_file(folder: Path, name: str) -> bytes | None:
     path = folder / name
-    if (problem := unreadable(path)) == "missing":
+    if (problem := why_unreadable(path)) == "missing":
         return None
     if problem:
         raise CheckpointError(folder, [Fault(name, problem)])

@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 1 << 30
 DELIMITERS = ",;\t|"
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     place: str  # for messages: the file, and the line or row
     fields: dict[str, Any]  # names are trimmed and in lower case
 
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def read_records(path: Path) -> list[Record]:
+def read_table(path: Path) -> list[TableRow]:
     _require_readable(path)
     if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
         raise NibbleflowError(f"{path}: its name must end in one of {', '.join(TABLE_SUFFIXES)}.")
@@ -47,7 +47,7 @@ def read_records(path: Path) -> list[Record]:
         fields = {str(name).strip().lower(): value for name, value in row.items()}
         if len(fields) < len(row):
             raise NibbleflowError(f"{path}, {place}: two fields differ only in letter case or spaces.")
-        records.append(Record(f"{path}, {place}", fields))
+        records.append(TableRow(f"{path}, {place}", fields))
     if not records:
         raise NibbleflowError(f"{path} has no rows.")
     return records

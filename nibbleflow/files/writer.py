@@ -15,17 +15,17 @@ from nibbleflow.files.shards import INDEX, ITEM_BYTES, SINGLE
 
 # Shards are small, because one file is written, hashed and uploaded by one thread.
 SHARD_BYTES, MOST_SHARDS = 256 << 20, 128
-Entry = tuple[str, tuple[int, ...]]  # type and shape
+TensorHeader = tuple[str, tuple[int, ...]]  # type and shape
 
 
-def size_of(entry: Entry) -> int:
+def size_of(entry: TensorHeader) -> int:
     return math.prod(entry[1]) * ITEM_BYTES[entry[0]]
 
 
 class ShardWriter:
     """Made again on the same folder with the same entries, it keeps what was written before."""
 
-    def __init__(self, folder: Path, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, folder: Path, entries: Mapping[str, TensorHeader]) -> None:
         self._places: dict[str, tuple[Path, int, int]] = {}
         self._unwritten, self._lock = dict[Path, int](), threading.Lock()
         groups = _group(entries)
@@ -61,7 +61,7 @@ class ShardWriter:
             with path.open("r+b") as file:
                 os.fsync(file)
 
-    def _begin(self, path: Path, entries: dict[str, Entry]) -> None:
+    def _begin(self, path: Path, entries: dict[str, TensorHeader]) -> None:
         spans, end = {}, 0
         for name in sorted(entries, key=lambda name: -ITEM_BYTES[entries[name][0]]):  # keeps each aligned
             spans[name] = (end, end := end + size_of(entries[name]))
@@ -79,7 +79,7 @@ class ShardWriter:
             file.truncate(base + end)
 
 
-def _group(entries: Mapping[str, Entry]) -> list[list[str]]:
+def _group(entries: Mapping[str, TensorHeader]) -> list[list[str]]:
     """A module's tensors stay together, because converters read one shard at a time."""
     groups: list[list[str]] = [[]]
     size, last_module = 0, ""

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nibbleflow.formats.quantization import SPELLINGS
+from nibbleflow.formats.quantization import TENSOR_NAMES
 
-SCALES = {suffix for spelling in SPELLINGS.values() for suffix in spelling.of_scales}
+SCALES = {suffix for tensor_names in TENSOR_NAMES.values() for suffix in tensor_names.scale_suffixes}
 FIRST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 NOT_FINITE, BAD_SCALE = "holds NaN or infinity", "is not a finite, positive scale"
 BAD_BLOCK_SCALE = "holds a block scale that is NaN or negative"

@@ -15,12 +15,12 @@ INPUT_SCALE = "input_scale"
 AWQ_WORD = 8  # codes in an int32
 
 
-class Need(NamedTuple):
+class TensorSpec(NamedTuple):
     dtypes: tuple[str, ...]
     shape: tuple[int, ...]
 
 
-class Spelling(NamedTuple):
+class TensorNames(NamedTuple):
     """The suffixes of an NVFP4 module's tensors."""
 
     codes: str
@@ -30,17 +30,17 @@ class Spelling(NamedTuple):
     reciprocal: bool  # whether the last two are stored as one over the scale
 
     @property
-    def of_weights(self) -> tuple[str, ...]:
+    def weight_suffixes(self) -> tuple[str, ...]:
         return self.codes, self.block_scales, self.global_scale
 
     @property
-    def of_scales(self) -> tuple[str, ...]:
+    def scale_suffixes(self) -> tuple[str, ...]:
         return self.block_scales, self.global_scale, self.input_scale
 
 
-SPELLINGS = {
-    MODELOPT: Spelling("weight", "weight_scale", "weight_scale_2", INPUT_SCALE, False),
-    COMPRESSED_TENSORS: Spelling(
+TENSOR_NAMES = {
+    MODELOPT: TensorNames("weight", "weight_scale", "weight_scale_2", INPUT_SCALE, False),
+    COMPRESSED_TENSORS: TensorNames(
         "weight_packed", "weight_scale", "weight_global_scale", "input_global_scale", True
     ),
 }
@@ -61,11 +61,11 @@ class Quantization(ABC):
         """Of the tensors that hold a module's weights, the codes first."""
 
     @abstractmethod
-    def needs(self, rows: int, columns: int) -> dict[str, Need]:
+    def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         """A packed module's tensors, by suffix."""
 
     @abstractmethod
-    def misfit(self, rows: int, columns: int) -> str | None:
+    def shape_error(self, rows: int, columns: int) -> str | None:
         """Why the format cannot hold a matrix of this shape."""
 
     def excludes_module(self, module: str) -> bool:
@@ -82,24 +82,24 @@ class Nvfp4(Quantization):
     targets: tuple[str, ...] | None = None  # if only these are quantized
 
     @property
-    def spelling(self) -> Spelling:
-        return SPELLINGS[self.dialect]
+    def tensor_names(self) -> TensorNames:
+        return TENSOR_NAMES[self.dialect]
 
     @property
     def suffixes(self) -> tuple[str, ...]:
-        return self.spelling.of_weights
+        return self.tensor_names.weight_suffixes
 
-    def needs(self, rows: int, columns: int) -> dict[str, Need]:
-        spelling = self.spelling
-        scalar = Need(("F32",), (1,) if spelling.reciprocal else ())
+    def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        tensor_names = self.tensor_names
+        scalar = TensorSpec(("F32",), (1,) if tensor_names.reciprocal else ())
         return {
-            spelling.codes: Need(("U8",), (rows, columns // 2)),
-            spelling.block_scales: Need(("F8_E4M3",), (rows, columns // BLOCK)),
-            spelling.global_scale: scalar,
-            **({spelling.input_scale: scalar} if self.has_input_scales else {}),
+            tensor_names.codes: TensorSpec(("U8",), (rows, columns // 2)),
+            tensor_names.block_scales: TensorSpec(("F8_E4M3",), (rows, columns // BLOCK)),
+            tensor_names.global_scale: scalar,
+            **({tensor_names.input_scale: scalar} if self.has_input_scales else {}),
         }
 
-    def misfit(self, rows: int, columns: int) -> str | None:
+    def shape_error(self, rows: int, columns: int) -> str | None:
         return f"its width {columns} is not a multiple of {BLOCK}" if columns % BLOCK else None
 
     def excludes_module(self, module: str) -> bool:
@@ -118,14 +118,14 @@ class Awq(Quantization):
     def suffixes(self) -> tuple[str, ...]:
         return "qweight", "qzeros", "scales"
 
-    def needs(self, rows: int, columns: int) -> dict[str, Need]:
+    def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         return {
-            "qweight": Need(("I32",), (columns, rows // AWQ_WORD)),
-            "qzeros": Need(("I32",), (columns // self.group, rows // AWQ_WORD)),
-            "scales": Need(FLOATS, (columns // self.group, rows)),
+            "qweight": TensorSpec(("I32",), (columns, rows // AWQ_WORD)),
+            "qzeros": TensorSpec(("I32",), (columns // self.group, rows // AWQ_WORD)),
+            "scales": TensorSpec(FLOATS, (columns // self.group, rows)),
         }
 
-    def misfit(self, rows: int, columns: int) -> str | None:
+    def shape_error(self, rows: int, columns: int) -> str | None:
         if rows % AWQ_WORD:
             return f"its {rows} outputs are not a multiple of {AWQ_WORD}"
         return f"its width {columns} is not a multiple of {self.group}" if columns % self.group else None

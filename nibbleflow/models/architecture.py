@@ -38,7 +38,7 @@ class Experts:
     router: str = "gate"
 
 
-class Names(NamedTuple):
+class ModuleNames(NamedTuple):
     """Of modules in a checkpoint. Those from `attention_norm` on lie within `layer`."""
 
     embedding: str = "model.embed_tokens"
@@ -81,7 +81,7 @@ class Architecture:
     mlp_bias: bool = False
     transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
     window: int | None = None  # of sliding attention, which within it is plain attention
-    names: Names = Names()  # noqa: RUF009
+    names: ModuleNames = ModuleNames()  # noqa: RUF009
     name: str = ""
     model_type: str = ""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from nibbleflow.models.architecture import Architecture
 
 HEAD = "lm_head"
-Parts = tuple[tuple[str, int], ...]  # a module's name, with {} for the expert's number, and its rows
+FusedModules = tuple[tuple[str, int], ...]  # a module's name, with {} for the expert's number, and its rows
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Parameter:
     """One runtime tensor: its parts' rows, stacked, and once for each expert if there are experts."""
 
     name: str
-    parts: Parts
+    parts: FusedModules
     columns: int | None = None  # None for a vector
     experts: int = 0
     suffix: str = "weight"
@@ -62,7 +62,7 @@ def _norm(model: Architecture, name: str, module: str) -> Iterator[Parameter]:
 
 
 def _projection(
-    model: Architecture, name: str, parts: Parts, columns: int, has_bias: bool, experts: int = 0
+    model: Architecture, name: str, parts: FusedModules, columns: int, has_bias: bool, experts: int = 0
 ) -> Iterator[Parameter]:
     yield Parameter(name, parts, columns, experts, quantizable=True, transposed=model.transposed)
     if has_bias:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from nibbleflow.files.hashing import FileRecord, record_file
+from nibbleflow.files.hashing import FileRecord, hash_file
 from nibbleflow.files.writer import ShardWriter
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Output(Backlog):
 
     def write_now(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
         for shard in self._writer.write(contents, skip):
-            self._hashing[shard.name] = self._hashers.submit(record_file, shard)
+            self._hashing[shard.name] = self._hashers.submit(hash_file, shard)
 
     def make_durable(self) -> None:
         self.finish()

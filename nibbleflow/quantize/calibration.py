@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hub import HubOptions, HubRepository
-from nibbleflow.files.tables import MAX_FILE_BYTES, TABLE_SUFFIXES, Record, read_records, read_text
+from nibbleflow.files.tables import MAX_FILE_BYTES, TABLE_SUFFIXES, TableRow, read_table, read_text
 from nibbleflow.registry.inputs import local_file
 
 BUILT_IN = Path(__file__).with_name("calibration.txt")  # model-written
@@ -57,7 +57,7 @@ def load_calibration(
         path, name = _from_hub(str(where).removeprefix(HUB_PREFIX), hub or HubOptions())
     with local_file(path) as file:
         if file.suffix.lower() in TABLE_SUFFIXES:
-            texts = [_text_of(record) for record in read_records(file)[: 4 * MAX_TEXTS]]
+            texts = [_text_of(record) for record in read_table(file)[: 4 * MAX_TEXTS]]
         else:
             texts = read_text(file).split("\n\n")
     if not (texts := [text.strip() for text in texts if text.strip()]):
@@ -85,7 +85,7 @@ def _from_hub(reference: str, hub: HubOptions) -> tuple[Path, str]:
     return repository.folder / file, f"{HUB_PREFIX}{repo_id}@{repository.commit}/{file}"
 
 
-def _text_of(record: Record) -> str:
+def _text_of(record: TableRow) -> str:
     match record.fields:
         case {"text": str(text)}:
             return text

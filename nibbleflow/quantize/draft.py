@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.files.atomic import draft_of, lasting_draft, require_room
+from nibbleflow.files.atomic import draft_of, require_room, resumable_folder
 from nibbleflow.quantize.report import Report
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def open_draft(target: Path, key: str, size: int) -> Iterator[Draft]:
     def has_progress(error: BaseException) -> bool:
         return not isinstance(error, NibbleflowError) and (draft_of(target) / PROGRESS).exists()
 
-    with lasting_draft(target, has_progress, wait=False) as folder:
+    with resumable_folder(target, has_progress, wait=False) as folder:
         draft = Draft(folder, key)
         require_room(target.resolve(), size - sum(path.stat().st_blocks * 512 for path in folder.iterdir()))
         yield draft

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nibbleflow.checkpoint.folder import Weights, open_weights
+from nibbleflow.checkpoint.folder import WeightFiles, open_weights
 from nibbleflow.checkpoint.manifest import Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.verify import unusable_values
 from nibbleflow.errors import CheckpointError, Fault
@@ -11,7 +11,7 @@ from nibbleflow.quantize.export import copy_companions, write_manifest
 CHECKED_TYPES = ("BF16", "F16", "F32")
 
 
-def open_foreign(folder: Path) -> Weights:
+def open_foreign(folder: Path) -> WeightFiles:
     """Whole shards and finite values. Whether they are the right tensors is for transformers to say."""
     weights = open_weights(folder)
     names = [
@@ -24,7 +24,7 @@ def open_foreign(folder: Path) -> Weights:
     return weights
 
 
-def scaled_modules(weights: Weights) -> list[str]:
+def scaled_modules(weights: WeightFiles) -> list[str]:
     return [name.removesuffix(".weight_scale") for name in weights.tensors if name.endswith(".weight_scale")]
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import SPELLINGS
+from nibbleflow.formats.quantization import TENSOR_NAMES
 from nibbleflow.settings import DEFAULT_FORMAT
 
 STREAMING = ("max", "search", "gptq")
@@ -29,8 +29,8 @@ class Recipe:
                 f"--exclude and --weight-only are for the recipes {', '.join(STREAMING)}. "
                 "ModelOpt's weight-only recipe is modelopt:W4A16_NVFP4_CFG."
             )
-        if self.format not in SPELLINGS:
-            raise UsageError(f"Unknown format {self.format!r}. Use {' or '.join(SPELLINGS)}.")
+        if self.format not in TENSOR_NAMES:
+            raise UsageError(f"Unknown format {self.format!r}. Use {' or '.join(TENSOR_NAMES)}.")
         if self.modelopt_config and self.format != DEFAULT_FORMAT:
             raise UsageError(f"--format {self.format} is for the recipes {', '.join(STREAMING)}.")
         for pattern in self.exclude:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from nibbleflow.checkpoint.description import foreign_because
-from nibbleflow.checkpoint.folder import Checkpoint, Weights, open_weights
+from nibbleflow.checkpoint.description import unsupported_reason
+from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_weights
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
@@ -35,7 +35,7 @@ def quantize(
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("PyTorch sees no CUDA device. Use --device cpu.")
     where = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-    foreign = foreign_because(snapshot.path)
+    foreign = unsupported_reason(snapshot.path)
     if foreign and not recipe.modelopt_config:
         raise UnsupportedError(
             f"{foreign} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
@@ -74,7 +74,7 @@ def quantize(
         torch.cuda.empty_cache()  # an engine needs the card next
 
 
-def _finish_modelopt(draft: Path, source: Weights, algorithm: str, provenance: Provenance) -> Manifest:
+def _finish_modelopt(draft: Path, source: WeightFiles, algorithm: str, provenance: Provenance) -> Manifest:
     try:
         if isinstance(source, Checkpoint) and algorithm in (W4A4, W4A16):
             # From the shards, because ModelOpt's own list of excluded modules leaves out experts.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.formats.quantization import SPELLINGS
+from nibbleflow.formats.quantization import TENSOR_NAMES
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.layer import Samples
 from nibbleflow.quantize.moments import measure
@@ -26,7 +26,7 @@ class LayerSink:
     def __init__(self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: Report) -> None:
         """`chosen` are the layer's parameters to quantize, by their names within it."""
         self._recipe, self._chosen, self._store, self._report = recipe, chosen, store, report
-        self._spelling = SPELLINGS[recipe.format]
+        self._tensor_names = TENSOR_NAMES[recipe.format]
         self._largest: dict[str, list[torch.Tensor]] = {name: [] for name in chosen}
 
     def fit(
@@ -56,7 +56,7 @@ class LayerSink:
             )
 
     def _stored(self, scale: torch.Tensor) -> torch.Tensor:
-        return scale.reciprocal() if self._spelling.reciprocal else scale
+        return scale.reciprocal() if self._tensor_names.reciprocal else scale
 
     def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:
         codes, scales, global_scale = solution.packed
@@ -67,16 +67,16 @@ class LayerSink:
         for part, rows in parameter.part_rows():
             sums = solution.errors[:, :, rows].sum(dim=2)
             errors = (sums[0::2].clamp(min=0) / sums[1::2].clamp(min=1e-30)).sqrt().T.tolist()
-            for place, (of_weights, of_outputs) in enumerate(errors):
+            for place, (weight_suffixes, of_outputs) in enumerate(errors):
                 module = part.format(first + place)
                 for suffix, array, some in zip(
-                    self._spelling.of_weights, arrays, (rows, rows, slice(None)), strict=True
+                    self._tensor_names.weight_suffixes, arrays, (rows, rows, slice(None)), strict=True
                 ):
                     contents[f"{module}.{suffix}"] = array[place, some]
                 self._report.tensors.append(
                     TensorError(
                         module=module,
-                        weight_error=round(of_weights, 5),
+                        weight_error=round(weight_suffixes, 5),
                         output_error=round(of_outputs, 5),
                         tokens=tokens[place],
                     )

@@ -10,7 +10,7 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.stored import READERS, read_into
-from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_stretch
+from nibbleflow.checkpoint.tensors import as_bytes, read_pieces, read_slice
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
 from nibbleflow.formats.bits import NOT_FINITE
@@ -70,7 +70,7 @@ def _look_up(source: Checkpoint, table: str, entries: list[int], device: torch.d
     rows = torch.tensor(entries, dtype=torch.int64, device=device)
     out = torch.empty(len(rows), width, device=device)
     for number in (rows // EMBEDDING_ROWS).unique().tolist():
-        piece = read_stretch(source, [name], number * EMBEDDING_ROWS * width, EMBEDDING_ROWS * width)
+        piece = read_slice(source, [name], number * EMBEDDING_ROWS * width, EMBEDDING_ROWS * width)
         here = rows // EMBEDDING_ROWS == number
         out[here] = piece.to(device).view(-1, width)[rows[here] % EMBEDDING_ROWS].float()
     if not out.isfinite().all():

@@ -15,10 +15,10 @@ import torch
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.inventory import needed_tensors
+from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.tensors import as_bytes
-from nibbleflow.files.writer import Entry, ShardWriter, size_of
+from nibbleflow.files.writer import ShardWriter, TensorHeader, size_of
 from nibbleflow.formats.quantization import FLOATS, W4A4, W4A16
 from nibbleflow.models.parameters import Parameter, parameters
 from nibbleflow.quantize.background import Output, one_ahead
@@ -75,14 +75,14 @@ class StreamingRun:
                 self._recipe.format,
             )
 
-    def _entries(self) -> dict[str, Entry]:
+    def _entries(self) -> dict[str, TensorHeader]:
         description = replace(
             self._source.description,
             quantization=declared_as(self._model, self._algorithm, self._packed, self._recipe.format),
         )
         return {
             name: (self._source.tensors[name].dtype if need.dtypes == FLOATS else need.dtypes[0], need.shape)
-            for name, need in needed_tensors(description)
+            for name, need in expected_tensors(description)
         }
 
     def _key(self, provenance: Provenance) -> str:
@@ -92,7 +92,7 @@ class StreamingRun:
         inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
-    def _begin(self, output: Output, entries: dict[str, Entry]) -> Progress:
+    def _begin(self, output: Output, entries: dict[str, TensorHeader]) -> Progress:
         def copy(names: list[str]) -> None:
             for name in names:
                 done = 0

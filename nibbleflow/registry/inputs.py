@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.files.hashing import record_file
+from nibbleflow.files.hashing import hash_file
 from nibbleflow.files.tables import MAX_FILE_BYTES
 from nibbleflow.registry.locate import is_bucket
 from nibbleflow.registry.registry import Registry, model_key
@@ -31,7 +31,7 @@ def local_file(where: str | Path) -> Iterator[Path]:
 def share_file(registry: Registry, name: str, path: Path) -> str:
     """Returns its address in the store."""
     _require_small(path, path.stat().st_size)
-    key = model_key(name, "inputs", record_file(path).sha256[:32], path.name)
+    key = model_key(name, "inputs", hash_file(path).sha256[:32], path.name)
     if path.name not in registry.storage.files(key.rpartition("/")[0]):
         registry.storage.write(key, path.read_bytes())
     return registry.storage.url(key)

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
-from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, vet
+from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, validate_config
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.hub import HubOptions
@@ -76,7 +76,7 @@ def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) 
     with TemporaryDirectory() as scratch:
         download_files(storage, small, Path(scratch))
         try:
-            open_whole = vet(Path(scratch), any_architecture)
+            open_whole = validate_config(Path(scratch), any_architecture)
             wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None

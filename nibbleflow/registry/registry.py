@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, changed, manifest_faults, parse_manifest
+from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, hash_mismatch, manifest_faults, parse_manifest
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
 from nibbleflow.registry.aliases import Aliases
 from nibbleflow.registry.copies import copy_folder, copy_of
@@ -117,7 +117,7 @@ class Registry:
             return None
         content = self.storage.read(f"{version_key(name, manifest.version)}/{file}") or b""
         if hashlib.sha256(content).hexdigest() != manifest.files[file].sha256:
-            raise CheckpointError(self.location(name, manifest.version), [changed(file)], DAMAGED)
+            raise CheckpointError(self.location(name, manifest.version), [hash_mismatch(file)], DAMAGED)
         return content
 
     def _upload(self, folder: Path, name: str, manifest: Manifest, resend: bool) -> None:

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UnreachableError
-from nibbleflow.files.atomic import lasting_draft, require_room
-from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, Recorder
+from nibbleflow.files.atomic import require_room, resumable_folder
+from nibbleflow.files.hashing import HASH_BLOCK, FileHasher, FileRecord
 from nibbleflow.registry.storage.interface import PART_BYTES, Storage
 
 PARALLEL_FILES, PARALLEL_PARTS = 4, 8
@@ -57,7 +57,7 @@ def size_faults(storage: Storage, prefix: str, manifest: Manifest) -> list[Fault
 
 def download_checkpoint(storage: Storage, prefix: str, manifest: Manifest, out: Path) -> None:
     """`out` appears only if every file has the manifest's hash. An interrupted pull is carried on."""
-    with lasting_draft(
+    with resumable_folder(
         out, lambda error: isinstance(error, UnreachableError | KeyboardInterrupt), wait=True
     ) as draft:
         if faults := size_faults(storage, prefix, manifest):
@@ -127,7 +127,7 @@ class _FileDownload(NamedTuple):
             self.work.progress(end - start)
             return range(start, end, HASH_BLOCK)
 
-        recorder = Recorder()
+        recorder = FileHasher()
         with self.path.open("rb") as file:  # what is hashed is what was written, as the next parts arrive
             for blocks in self.work.parts.map(arrive, range(0, record.size, PART_BYTES)):
                 for start in blocks:

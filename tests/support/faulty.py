@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
 from nibbleflow.checkpoint.manifest import Manifest
-from nibbleflow.files.hashing import record_files
+from nibbleflow.files.hashing import hash_files
 from nibbleflow.registry import gc, promotion
 from nibbleflow.registry.registry import Registry
 from tests.support.scripted import in_background
@@ -27,7 +27,7 @@ def random_version(folder, seed, megabytes=0):
     rng = random.Random(seed)
     for name, size in {"a.bin": 1000, "empty": 0, "big one.bin": (megabytes << 20) + 7}.items():
         (folder / name).write_bytes(rng.randbytes(size))
-    return Manifest(weight_version="w", files=record_files(folder, [path.name for path in folder.iterdir()]))
+    return Manifest(weight_version="w", files=hash_files(folder, [path.name for path in folder.iterdir()]))
 
 
 def operate(operation, store, folder, manifest):

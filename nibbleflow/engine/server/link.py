@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterable
 from itertools import count
 from typing import Any
 
-from nibbleflow.checkpoint.chat import Chat
+from nibbleflow.checkpoint.chat import ChatConfig
 from nibbleflow.engine import messages
 from nibbleflow.engine.messages import Abort, Command, CommandReply, Finished, FrontMessage, WorkerMessage
 from nibbleflow.engine.server.generation import Generation
@@ -26,7 +26,7 @@ class Link(asyncio.Protocol):
         self._options, self.ids, self.metrics = options, count(), Metrics()
         self._quiet_since = time.monotonic()
         self.info: dict[str, Any] | None = None
-        self.chat = Chat()
+        self.chat = ChatConfig()
         self.ready = asyncio.Event()
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._decoder = messages.MessageDecoder()
@@ -151,7 +151,7 @@ class Link(asyncio.Protocol):
                     waiting.set_result(report)
             case messages.Serving():
                 name = self._options.served_model_name or report.info["model_path"]
-                self.info, self.chat = report.info | {"served_model_name": name}, Chat(**report.chat)
+                self.info, self.chat = report.info | {"served_model_name": name}, ChatConfig(**report.chat)
                 self.metrics.model_name = (
                     self.metrics.model_name or name
                 )  # a new label would start new series

@@ -11,12 +11,12 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nibbleflow.checkpoint.chat import Chat
+from nibbleflow.checkpoint.chat import ChatConfig
 from nibbleflow.errors import UsageError
 
 
 def render_chat(
-    chat: Chat, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], continue_last: bool
+    chat: ChatConfig, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], continue_last: bool
 ) -> str:
     if chat.template is None:
         raise UsageError(f"{chat.problem} Use /v1/completions or /generate.")

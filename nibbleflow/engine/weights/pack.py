@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.manifest import changed, manifest_faults, read_manifest
+from nibbleflow.checkpoint.manifest import hash_mismatch, manifest_faults, read_manifest
 from nibbleflow.checkpoint.stored import UNTIED_HEAD
 from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.engine.weights.plan import Stack, StoredPart, Unit, plan_units
@@ -43,7 +43,7 @@ class Packer:
         if manifest:
             files = manifest.files
             faults += [
-                changed(n) for n, digest in digests.items() if n not in files or files[n].xxh3 != digest
+                hash_mismatch(n) for n, digest in digests.items() if n not in files or files[n].xxh3 != digest
             ]
             faults += manifest_faults(checkpoint.folder, {n: files[n] for n in files.keys() - digests.keys()})
         if faults:
@@ -57,7 +57,7 @@ class _Writer:
     def __init__(self, image: WeightImage, device: torch.device, checkpoint: Checkpoint) -> None:
         self._image, self._device, self._partial = image, device, checkpoint.partial
         self._format = quantization = checkpoint.description.quantization
-        self._reciprocal = isinstance(quantization, Nvfp4) and quantization.spelling.reciprocal
+        self._reciprocal = isinstance(quantization, Nvfp4) and quantization.tensor_names.reciprocal
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
 
     def write(self, unit: Unit, raw: torch.Tensor) -> None:

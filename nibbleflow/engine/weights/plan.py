@@ -88,7 +88,7 @@ def _sources(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) ->
     packed = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
     is_scale = parameter.suffix == INPUT_SCALE
     plain = (
-        quantization.spelling.input_scale
+        quantization.tensor_names.input_scale
         if is_scale and isinstance(quantization, Nvfp4)
         else parameter.suffix
     )

@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Family, Names, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, ModuleNames, refuse_if_used
 
-NAMES = Names(
+NAMES = ModuleNames(
     embedding="transformer.wte",
     positions="transformer.wpe",
     norm="transformer.ln_f",

@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from nibbleflow.checkpoint.inventory import needed_tensors
+from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_pieces
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import SINGLE
 from nibbleflow.formats.nvfp4 import Packed
-from nibbleflow.formats.quantization import BLOCK, MODELOPT, SPELLINGS, W4A16
+from nibbleflow.formats.quantization import BLOCK, MODELOPT, TENSOR_NAMES, W4A16
 from nibbleflow.kernels.fp4.packing import MAX_CODE, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.selection import select
@@ -26,7 +26,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     source = open_source(snapshot)
     tensors = {
         name: torch.cat([*read_pieces(source, name)]).view(need.shape)
-        for name, need in needed_tensors(source.description)
+        for name, need in expected_tensors(source.description)
     }
     packed: list[str] = []
     for parameter in select(source.description.architecture, ())[0]:
@@ -40,7 +40,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
                 )
                 tensors |= {
                     f"{module}.{suffix}": t
-                    for suffix, t in zip(SPELLINGS[MODELOPT].of_weights, stored, strict=True)
+                    for suffix, t in zip(TENSOR_NAMES[MODELOPT].weight_suffixes, stored, strict=True)
                 }
             packed += fused
     provenance = Provenance(

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
-from nibbleflow.checkpoint.folder import Checkpoint, Weights
+from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnsupportedError, UsageError
 from nibbleflow.files.shards import INDEX
 from nibbleflow.files.small import read_json
@@ -31,7 +31,7 @@ RECIPES = "general/ptq"
 
 
 def run_modelopt(
-    source: Weights, config_name: str, sequences: list[list[int]], device: str, out: Path
+    source: WeightFiles, config_name: str, sequences: list[list[int]], device: str, out: Path
 ) -> str:
     """Writes the shards and their configuration into `out`, and returns the algorithm that it declares."""
     with _quiet():
@@ -79,7 +79,7 @@ def _configuration(name: str, device: str) -> dict[str, Any]:
     return config
 
 
-def _narrow_patterns(source: Weights, model: torch.nn.Module) -> Iterator[str]:
+def _narrow_patterns(source: WeightFiles, model: torch.nn.Module) -> Iterator[str]:
     """ModelOpt would find only at export that a width is not a whole number of blocks."""
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and module.in_features % BLOCK:
@@ -89,16 +89,16 @@ def _narrow_patterns(source: Weights, model: torch.nn.Module) -> Iterator[str]:
         yield parameter.parts[0][0].replace(".{}.", ".").replace("gate_proj", "gate_up_proj") + "_*"
 
 
-def _too_narrow(source: Weights) -> list[Parameter]:
+def _too_narrow(source: WeightFiles) -> list[Parameter]:
     return too_narrow(source.description.architecture) if isinstance(source, Checkpoint) else []
 
 
-def _stored_type(source: Weights) -> torch.dtype:
+def _stored_type(source: WeightFiles) -> torch.dtype:
     largest = max(source.tensors.values(), key=lambda tensor: tensor.end - tensor.start)
     return DTYPES[largest.dtype]
 
 
-def _require_memory(source: Weights, device: str) -> None:
+def _require_memory(source: WeightFiles, device: str) -> None:
     needed = source.size * 4 // _stored_type(source).itemsize if device == "cpu" else source.size
     free = psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info()[0]
     if needed > free:
@@ -108,7 +108,7 @@ def _require_memory(source: Weights, device: str) -> None:
         )
 
 
-def _load(source: Weights, device: str) -> Any:
+def _load(source: WeightFiles, device: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -137,7 +137,7 @@ def _load(source: Weights, device: str) -> Any:
 
 
 def _calibrate_and_export(
-    source: Weights, config: dict[str, Any], sequences: list[list[int]], device: str, out: Path
+    source: WeightFiles, config: dict[str, Any], sequences: list[list[int]], device: str, out: Path
 ) -> None:
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint

@@ -4,7 +4,7 @@ import openai
 import pytest
 import transformers
 
-from nibbleflow.checkpoint.chat import Chat, read_chat
+from nibbleflow.checkpoint.chat import ChatConfig, read_chat
 from nibbleflow.engine.server.template import render_chat
 from nibbleflow.errors import UsageError
 from tests.support.engine import ONE_SERVER
@@ -133,7 +133,7 @@ def test_templates_render_as_in_transformers(smollm, continue_last):
     }
     for template in (chat.template, own):
         found = render_chat(
-            Chat(template, chat.special_tokens), TURNS, {"enable_thinking": True}, continue_last
+            ChatConfig(template, chat.special_tokens), TURNS, {"enable_thinking": True}, continue_last
         )
         assert found == apply(TURNS, chat_template=template, enable_thinking=True, **how)
 
@@ -143,4 +143,4 @@ def test_templates_render_as_in_transformers(smollm, continue_last):
 )
 def test_a_template_that_cannot_render_is_a_refusal(template):
     with pytest.raises(UsageError, match="chat template"):
-        render_chat(Chat(template), TURNS, {}, False)
+        render_chat(ChatConfig(template), TURNS, {}, False)
