@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.files.atomic import draft_of, require_room, resumable_folder
-from nibbleflow.quantize.report import Report
+from nibbleflow.quantize.report import QuantizationReport
 
 log = logging.getLogger(__name__)
 PROGRESS = ".progress"
@@ -22,7 +22,7 @@ PROGRESS = ".progress"
 class Progress(NamedTuple):
     layers_done: int
     streams: torch.Tensor
-    report: Report
+    report: QuantizationReport
 
 
 class Draft:
@@ -33,7 +33,7 @@ class Draft:
         try:
             with safe_open(folder / PROGRESS, "pt") as file:
                 if (notes := file.metadata())["key"] == key:
-                    report = Report.model_validate_json(notes["report"])
+                    report = QuantizationReport.model_validate_json(notes["report"])
                     self.saved = Progress(
                         int(notes["layers_done"]), file.get_tensor("streams").clone(), report
                     )

@@ -15,7 +15,7 @@ from nibbleflow.models.architecture import Architecture
 from nibbleflow.quantize.moments import Sample
 
 CHUNK_TOKENS = 2048
-BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Gram matrices
+BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Hessians
 SPARE_IMPORTANCE = 0.25  # of a token that an expert is shown though it was not routed there
 Samples = Callable[[], Iterator[Sample]]
 
@@ -27,7 +27,7 @@ class Fit(Protocol):
         """Quantizes the matrices of experts `first` on, and returns what they have become."""
 
 
-class Share(NamedTuple):
+class ExpertTokens(NamedTuple):
     """The tokens that one expert sees. The first `routed` of them are its own."""
 
     tokens: torch.Tensor
@@ -91,10 +91,10 @@ class LayerPass:
             return gelu(hidden @ gate_up.mT + self._vector("gate_up_bias"))
         return silu_and_mul((hidden @ gate_up.mT).flatten(0, 1), None, None).unflatten(0, hidden.shape[:2])
 
-    def _shares(self, hidden: torch.Tensor, spare_tokens: int) -> list[Share]:
+    def _shares(self, hidden: torch.Tensor, spare_tokens: int) -> list[ExpertTokens]:
         importance = self._importance()
         if not (experts := self._model.experts_in(self._index)):
-            return [Share(self._everyone, len(hidden), torch.ones_like(importance), importance)]
+            return [ExpertTokens(self._everyone, len(hidden), torch.ones_like(importance), importance)]
         odds = (hidden @ self._tensors["router"][0].float().T).softmax(dim=1)
         topk_weights, chosen = odds.topk(experts.per_token, dim=1)
         topk_weights = (
@@ -112,17 +112,19 @@ class LayerPass:
         shares = []
         for expert, routed in enumerate(is_routed.sum(dim=0).int().tolist()):
             tokens = ranked[expert, : max(routed, spare_tokens)]
-            shares.append(Share(tokens, routed, mixes[tokens[:routed], expert], weights[tokens, expert]))
+            shares.append(
+                ExpertTokens(tokens, routed, mixes[tokens[:routed], expert], weights[tokens, expert])
+            )
         return shares
 
     def _fit_dense(
         self, name: str, inputs: torch.Tensor, importance: torch.Tensor, drift: torch.Tensor | None
     ) -> torch.Tensor:
-        share = Share(self._everyone, len(importance), importance, importance)
+        share = ExpertTokens(self._everyone, len(importance), importance, importance)
         return self._fit_all(name, 0, [share], [partial(_samples, inputs, share, None, drift)])[0]
 
     def _fit_all(
-        self, name: str, first: int, shares: list[Share], samples: Sequence[Samples]
+        self, name: str, first: int, shares: list[ExpertTokens], samples: Sequence[Samples]
     ) -> torch.Tensor:
         """[matrices, streams, rows, columns]"""
         weights = self._tensors[name][first : first + len(shares)].float()
@@ -179,7 +181,7 @@ def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 
 def _samples(
     inputs: torch.Tensor,
-    share: Share,
+    share: ExpertTokens,
     expand: Callable[[torch.Tensor], torch.Tensor] | None,
     drift: torch.Tensor | None,
 ) -> Iterator[Sample]:

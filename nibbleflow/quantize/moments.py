@@ -17,21 +17,21 @@ class Sample(NamedTuple):
 class Moments(NamedTuple):
     largest: torch.Tensor
     squares: torch.Tensor  # [columns]
-    gram: torch.Tensor | None  # [columns, columns]
+    hessian: torch.Tensor | None  # [columns, columns]
     pull: torch.Tensor | None  # [columns, rows]: the inputs times what the unchanged weights would miss
 
 
 def measure(samples: Iterable[Sample], weight: torch.Tensor, full: bool) -> Moments:
     rows, columns = weight.shape
     largest, squares = weight.new_zeros(()), weight.new_zeros(columns)
-    gram, cross, pull = (weight.new_zeros(columns * full, width) for width in (columns, columns, rows))
+    hessian, cross, pull = (weight.new_zeros(columns * full, width) for width in (columns, columns, rows))
     for inputs, importance, drift in samples:
         largest = largest.maximum(inputs[0].abs().amax())
         weighted = inputs[-1] * importance[:, None]
         squares += (weighted * inputs[-1]).sum(dim=0)
         if full:
-            gram.addmm_(weighted.T, inputs[-1])
+            hessian.addmm_(weighted.T, inputs[-1])
             cross.addmm_(weighted.T, inputs[0] - inputs[-1])
         if full and drift is not None:
             pull.addmm_(weighted.T, drift)
-    return Moments(largest, squares, *((gram, pull.addmm_(cross, weight.T)) if full else (None, None)))
+    return Moments(largest, squares, *((hessian, pull.addmm_(cross, weight.T)) if full else (None, None)))

@@ -17,7 +17,7 @@ class TensorError(BaseModel):
     tokens: int  # that reached it
 
 
-class Report(BaseModel):
+class QuantizationReport(BaseModel):
     format_version: Literal[1] = 1
     tensors: list[TensorError] = []
     drift: list[float] = []  # after each layer, the hidden states' relative error; measured by gptq
@@ -43,5 +43,9 @@ class Report(BaseModel):
         return list(dict.fromkeys(module.rpartition(".")[0] for module in idle))
 
 
-def read_report(folder: Path) -> Report | None:
-    return Report.model_validate_json((folder / REPORT).read_bytes()) if (folder / REPORT).exists() else None
+def read_report(folder: Path) -> QuantizationReport | None:
+    return (
+        QuantizationReport.model_validate_json((folder / REPORT).read_bytes())
+        if (folder / REPORT).exists()
+        else None
+    )

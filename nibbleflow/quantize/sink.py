@@ -14,7 +14,7 @@ from nibbleflow.quantize.layer import Samples
 from nibbleflow.quantize.moments import measure
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.recipes.solve import Solution, scale_for, solve
-from nibbleflow.quantize.report import Report, TensorError
+from nibbleflow.quantize.report import QuantizationReport, TensorError
 
 Store = Callable[[Mapping[str, NDArray[Any]]], None]
 # Larger activations than calibration saw are clipped, and a chat template's tokens bring some. Block scales
@@ -23,7 +23,9 @@ INPUT_HEADROOM = 4
 
 
 class LayerSink:
-    def __init__(self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: Report) -> None:
+    def __init__(
+        self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: QuantizationReport
+    ) -> None:
         """`chosen` are the layer's parameters to quantize, by their names within it."""
         self._recipe, self._chosen, self._store, self._report = recipe, chosen, store, report
         self._tensor_names = TENSOR_NAMES[recipe.format]
@@ -67,7 +69,7 @@ class LayerSink:
         for part, rows in parameter.part_rows():
             sums = solution.errors[:, :, rows].sum(dim=2)
             errors = (sums[0::2].clamp(min=0) / sums[1::2].clamp(min=1e-30)).sqrt().T.tolist()
-            for place, (weight_suffixes, of_outputs) in enumerate(errors):
+            for place, (weight_error, output_error) in enumerate(errors):
                 module = part.format(first + place)
                 for suffix, array, some in zip(
                     self._tensor_names.weight_suffixes, arrays, (rows, rows, slice(None)), strict=True
@@ -76,8 +78,8 @@ class LayerSink:
                 self._report.tensors.append(
                     TensorError(
                         module=module,
-                        weight_error=round(weight_suffixes, 5),
-                        output_error=round(of_outputs, 5),
+                        weight_error=round(weight_error, 5),
+                        output_error=round(output_error, 5),
                         tokens=tokens[place],
                     )
                 )

@@ -26,7 +26,7 @@ from nibbleflow.quantize.draft import Draft, Progress, open_draft
 from nibbleflow.quantize.export import declared_as, finish_export
 from nibbleflow.quantize.layer import LayerPass
 from nibbleflow.quantize.options import Recipe
-from nibbleflow.quantize.report import REPORT, Report
+from nibbleflow.quantize.report import REPORT, QuantizationReport
 from nibbleflow.quantize.sink import LayerSink, Store
 from nibbleflow.quantize.source import embed, read_checked, read_parameter
 
@@ -104,11 +104,13 @@ class StreamingRun:
         for half in (kept[: len(kept) // 2], kept[len(kept) // 2 :]):  # the embedding's, and the head's
             output.add(partial(copy, half))
         streams = embed(self._source, self._sequences, self._device)
-        return Progress(0, streams.repeat(2 if self._recipe.name == "gptq" else 1, 1, 1), Report())
+        return Progress(
+            0, streams.repeat(2 if self._recipe.name == "gptq" else 1, 1, 1), QuantizationReport()
+        )
 
     def _all_layers(
         self, draft: Draft, output: Output, layers: Iterator[dict[str, torch.Tensor]], start: Progress
-    ) -> Report:
+    ) -> QuantizationReport:
         streams, report, total = start.streams.to(self._device), start.report, self._model.layers
         if first := start.layers_done:
             log.info("Carrying on after layer %d of %d", first, total)
@@ -135,7 +137,7 @@ class StreamingRun:
         tensors: dict[str, torch.Tensor],
         streams: torch.Tensor,
         store: Store,
-        report: Report,
+        report: QuantizationReport,
     ) -> None:
         sink = LayerSink(self._recipe, self._chosen[str(index)], store, report)
         layer = LayerPass(self._model, index, tensors, streams, sink.fit)

@@ -9,7 +9,7 @@ from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.results import Handover, Result, Rival, best_first
-from nibbleflow.quantize.report import REPORT, Report
+from nibbleflow.quantize.report import REPORT, QuantizationReport
 from nibbleflow.tasks import evaluation
 from nibbleflow.tasks.engines import Engine
 from nibbleflow.tasks.evaluation import Subject
@@ -106,9 +106,9 @@ def _damage(plan: Plan, version: str, error: NibbleflowError) -> str | None:
     return None
 
 
-def _quantization_report(plan: Plan, manifest: Manifest) -> Report:
+def _quantization_report(plan: Plan, manifest: Manifest) -> QuantizationReport:
     content = evaluation.read_file(plan, manifest, REPORT)
-    return Report.model_validate_json(content) if content else Report()
+    return QuantizationReport.model_validate_json(content) if content else QuantizationReport()
 
 
 def _ranked(results: list[Result]) -> list[Result]:

@@ -18,11 +18,11 @@ class Columns(NamedTuple):
     errors: torch.Tensor
 
 
-def round_panel(targets: torch.Tensor, feedback: torch.Tensor, panel: Columns) -> None:
-    """`targets` already make up for earlier panels. Column j takes feedback[:, j, i] of column i's error."""
+def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
+    """`targets` already make up for earlier panels. Column j takes propagation[:, j, i] of column i's error."""
     wanted, units, rounded, errors = panel
     for place, target in enumerate(targets.split(1, dim=1)):
         one = slice(place, place + 1)
-        target = target.baddbmm(feedback[:, one, :place], errors[:, :place])
+        target = target.baddbmm(propagation[:, one, :place], errors[:, :place])
         rounded[:, one] = value = nearest_value(target.div_(units[:, one])).mul_(units[:, one])
         errors[:, one] = wanted[:, one] - value

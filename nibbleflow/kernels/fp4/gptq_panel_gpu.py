@@ -13,7 +13,7 @@ ROWS_PER_PROGRAM = 32
 @triton.jit(do_not_specialize=["width", "rows", "columns"])
 def _round_panel(
     targets: tl.tensor,
-    feedback: tl.tensor,
+    propagation: tl.tensor,
     wanted: tl.tensor,
     units: tl.tensor,
     rounded: tl.tensor,
@@ -37,13 +37,13 @@ def _round_panel(
         error = tl.load(wanted + place, inside, 0) - value
         tl.store(rounded + place, value, inside)
         tl.store(errors + place, error, inside)
-        shares = tl.load(feedback + (matrix * columns + column) * columns + now, column < width, 0)
+        shares = tl.load(propagation + (matrix * columns + column) * columns + now, column < width, 0)
         tile += shares[:, None] * error[None, :]
 
 
-def round_panel(targets: torch.Tensor, feedback: torch.Tensor, panel: Columns) -> None:
-    """`feedback` and `panel` are slices of contiguous tensors."""
-    (count, width, rows), columns = targets.shape, feedback.stride(1)
+def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
+    """`propagation` and `panel` are slices of contiguous tensors."""
+    (count, width, rows), columns = targets.shape, propagation.stride(1)
     _round_panel[(-(-rows // ROWS_PER_PROGRAM), count)](
-        targets.contiguous(), feedback, *panel, width, rows, columns, PANEL, ROWS_PER_PROGRAM, num_warps=1
+        targets.contiguous(), propagation, *panel, width, rows, columns, PANEL, ROWS_PER_PROGRAM, num_warps=1
     )

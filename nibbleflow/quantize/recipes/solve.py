@@ -28,24 +28,26 @@ def scale_for(largest: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tens
 
 def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solution:
     """A matrix holds all fused parts, so they share its global scale, as other engines need."""
-    (pack, round_panel), target, gram = _kernels(weight.device), weight, None
+    (pack, round_panel), target, hessian = _kernels(weight.device), weight, None
     squares = torch.stack([entry.squares for entry in moments])
     # The floor keeps inputs that calibration never saw from being rounded carelessly.
     mean = squares.mean(dim=1, keepdim=True)
     importance = (squares / mean).where(mean > 0, 1) + 1e-3
     if recipe == "gptq":
-        gram, pull = (torch.stack([getattr(entry, name) for entry in moments]) for name in ("gram", "pull"))
-        target = gptq.refit(weight, gram, pull)
+        hessian, pull = (
+            torch.stack([getattr(entry, name) for entry in moments]) for name in ("hessian", "pull")
+        )
+        target = gptq.refit(weight, hessian, pull)
     global_scale = scale_for(target.abs().amax(dim=(1, 2)), MAX_SCALE if recipe == "max" else SEARCH_SCALE)
     codes, scales = pack(target, global_scale, None if recipe == "max" else importance)
-    if gram is not None:
+    if hessian is not None:
         units = scales.float() * global_scale[:, None, None]
-        rounded = gptq.round_with_feedback(target, gram, units, round_panel)
+        rounded = gptq.round_with_error_propagation(target, hessian, units, round_panel)
         codes = packing.encode(rounded, scales, global_scale)
     restored = dequantize(packed := Packed(codes, scales, global_scale))
 
     def output_size(matrix: torch.Tensor) -> torch.Tensor:
-        return (matrix * (matrix * importance[:, None] if gram is None else matrix @ gram)).sum(dim=2)
+        return (matrix * (matrix * importance[:, None] if hessian is None else matrix @ hessian)).sum(dim=2)
 
     sizes = [(restored - weight).square().sum(dim=2), weight.square().sum(dim=2)]
     return Solution(

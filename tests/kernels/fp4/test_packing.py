@@ -78,15 +78,17 @@ def test_feedback_is_gptq_as_published(kernel, where):
     """One column at a time, with the inverse Hessian updated by elimination."""
     torch.manual_seed(0)
     weight, inputs = torch.randn(2, 40, 80), torch.randn(2, 300, 80) @ torch.randn(80, 80)
-    gram, scales = inputs.mT @ inputs, torch.rand(2, 40, 5) * 0.3 + 0.3
-    lower = gptq._cholesky(gram, gptq.DAMPING).double()
+    hessian, scales = inputs.mT @ inputs, torch.rand(2, 40, 5) * 0.3 + 0.3
+    lower = gptq._cholesky(hessian, gptq.DAMPING).double()
     expected, inverses = weight.double(), (lower @ lower.mT).inverse()
-    for matrix, inverse, own_gram, units in zip(expected, inverses, gram, scales, strict=True):
+    for matrix, inverse, own_gram, units in zip(expected, inverses, hessian, scales, strict=True):
         for column in own_gram.diagonal().argsort(descending=True).tolist():
             unit = units[:, column // 16]
             error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / unit) * unit
             matrix -= error[:, None] * inverse[column] / inverse[column, column]
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
     round_panel = pytest.importorskip(f"nibbleflow.kernels.fp4.{kernel}").round_panel
-    found = gptq.round_with_feedback(weight.to(where), gram.to(where), scales.to(where), round_panel)
+    found = gptq.round_with_error_propagation(
+        weight.to(where), hessian.to(where), scales.to(where), round_panel
+    )
     torch.testing.assert_close(found.cpu(), expected.float())
