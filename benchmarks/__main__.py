@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import synthetic
-from nibbleflow.evaluate.exam import ExamOptions
+from nibbleflow.evaluate.task import TaskOptions
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
@@ -56,9 +56,9 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
     if section in ("kernels", "quantizer"):
         run()
     elif section == "versus":
-        exam = ExamOptions(**vars(arguments), fidelity_texts=0).load(HubOptions())
+        task = TaskOptions(**vars(arguments), fidelity_texts=0).load(HubOptions())
         device = "cuda" if ON_GPU else "cpu"
-        run(locate(arguments.model).path, exam, device, arguments.batch_size)
+        run(locate(arguments.model).path, task, device, arguments.batch_size)
     elif section == "reload":
         run(checkpoint(0), checkpoint(1))
     elif section == "modes":

@@ -17,10 +17,10 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.exam import Exam, ExamOptions
-from nibbleflow.evaluate.gate import Policy, judge
+from nibbleflow.evaluate.gate import GateOptions, judge
 from nibbleflow.evaluate.run import evaluate
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import EvalTask, TaskOptions
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.registry.locate import locate
 
@@ -74,16 +74,16 @@ def _edit(folder: Path, change: Callable[[Tensors], Tensors]) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
-def _rows(source: Path, sound: Path, exam: Exam, scratch: Path) -> Iterator[tuple[object, ...]]:
+def _rows(source: Path, sound: Path, task: EvalTask, scratch: Path) -> Iterator[tuple[object, ...]]:
     def examined(folder: Path, *flags: str) -> Evaluation:
         engine = EngineProcess(folder, flags=["--max-total-tokens=100000"] * (DEVICE == "cuda") + [*flags])
-        with engine, Server(engine.wait_until_ready().url) as server:
-            return evaluate(server, exam)
+        with engine, ModelServer(engine.wait_until_ready().url) as server:
+            return evaluate(server, task)
 
     def row(
         name: str, folder: Path | None, reference: Evaluation, candidate: Evaluation
     ) -> tuple[object, ...]:
-        verdict = judge(candidate, {"the reference": reference}, Policy())
+        verdict = judge(candidate, {"the reference": reference}, GateOptions())
         tops = ", ".join(f"{found.kl.value:.4f}" for found in verdict.divergences.values())
         whole = ", ".join(f"{value:.4f}" for value in full.divergence(folder).values()) if folder else None
         failed = ", ".join(check.name for check in verdict.checks if check.outcome == "fail")
@@ -91,7 +91,7 @@ def _rows(source: Path, sound: Path, exam: Exam, scratch: Path) -> Iterator[tupl
 
     encode = load_tokenizer(source).encode
     full = Judge(
-        source, {kind: [encode(text).ids for text in some] for kind, some in exam.texts.items()}, DEVICE
+        source, {kind: [encode(text).ids for text in some] for kind, some in task.texts.items()}, DEVICE
     )
     before, after = examined(source), examined(sound)
     yield row("Sound, against itself", None, after, examined(sound))
@@ -121,5 +121,5 @@ if __name__ == "__main__":
             "Verdict",
             "Failed",
         ]
-        rows = _rows(*folders, ExamOptions(**vars(arguments)).load(HubOptions()), Path(work))
+        rows = _rows(*folders, TaskOptions(**vars(arguments)).load(HubOptions()), Path(work))
         print_table(f"The gate on the {DEVICE}", header, rows)

@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 
 from benchmarks.report import print_table
-from nibbleflow.evaluate.gate import Policy, against_limit
+from nibbleflow.evaluate.gate import GateOptions, against_limit
 from nibbleflow.evaluate.statistics import Paired
 
 RUNS = 20_000
-POLICY = Policy()
+POLICY = GateOptions()
 
 
 @cache

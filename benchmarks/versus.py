@@ -9,19 +9,19 @@ from scipy.stats import binomtest
 
 from benchmarks.report import print_table
 from nibbleflow.client.launch import EngineProcess
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import EvalTask
 
 
-def run(model: Path, exam: Exam, device: str, batch_size: int) -> None:
+def run(model: Path, task: EvalTask, device: str, batch_size: int) -> None:
     """Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU."""
-    with EngineProcess(model, device) as engine, Server(engine.wait_until_ready().url) as server:
-        ours, max_new_tokens = evaluate(server, exam), exam.max_new_tokens
-    texts, seconds = _generate_with_transformers(model, exam.prompts(), max_new_tokens, device, batch_size)
+    with EngineProcess(model, device) as engine, ModelServer(engine.wait_until_ready().url) as server:
+        ours, max_new_tokens = evaluate(server, task), task.max_new_tokens
+    texts, seconds = _generate_with_transformers(model, task.prompts(), max_new_tokens, device, batch_size)
     theirs = [
-        extract_answer(text) == problem.answer for text, problem in zip(texts, exam.problems, strict=True)
+        extract_answer(text) == problem.answer for text, problem in zip(texts, task.problems, strict=True)
     ]
     pairs = [(answer.correct, other) for answer, other in zip(ours.answers, theirs, strict=True)]
     gained, lost = pairs.count((True, False)), pairs.count((False, True))
@@ -31,7 +31,7 @@ def run(model: Path, exam: Exam, device: str, batch_size: int) -> None:
         (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(theirs)),
     ]
     title = (
-        f"{ours.total} questions of {exam.name}, {len(exam.shots)} shots, {max_new_tokens} tokens, {device}"
+        f"{ours.total} questions of {task.name}, {len(task.shots)} shots, {max_new_tokens} tokens, {device}"
     )
     print_table(title, ["Generator", "Seconds", "Correct"], rows)
     p_value = binomtest(gained, gained + lost).pvalue if gained + lost else 1.0

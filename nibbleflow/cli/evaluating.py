@@ -14,30 +14,30 @@ from nibbleflow.errors import UsageError
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.evaluation import Evaluation
-    from nibbleflow.evaluate.exam import Exam
+    from nibbleflow.evaluate.task import EvalTask
     from nibbleflow.files.hub import HubOptions
 
 SUBJECT = "A file of `eval --json`, a server's URL, or a model."
 
 
-@takes(exam=groups.exam, place=groups.place, server=groups.server)
+@takes(task=groups.exam, place=groups.place, server=groups.server)
 def evaluate(
     model_or_url: Annotated[
         str, Argument(help=f"An SGLang or OpenAI-compatible server's URL, or a model. {options.MODEL_HELP}")
     ],
-    exam: Values,
+    task: Values,
     place: Values,
     server: Values,
     token: options.Token = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a model, or a running server, on GSM8K or your own questions."""
-    from nibbleflow.evaluate.exam import ExamOptions
+    from nibbleflow.evaluate.task import TaskOptions
 
     if place["emulate_w4a4"] and _is_url(model_or_url):
         raise UsageError("--emulate-w4a4 is for a model. Give it to `serve` instead.")
     options.use_token(token)
-    result = _evaluate(model_or_url, ExamOptions(**exam).load(_hub(place)), place, server)
+    result = _evaluate(model_or_url, TaskOptions(**task).load(_hub(place)), place, server)
     total, latency = result.total, result.latency
     rows = [
         ("Accuracy", result.score()),
@@ -56,11 +56,11 @@ def evaluate(
     show(as_json, result.model_dump(mode="json"), rows)
 
 
-@takes(exam=groups.exam, gate=groups.gate, place=groups.place, server=groups.server)
+@takes(task=groups.exam, gate=groups.gate, place=groups.place, server=groups.server)
 def compare(
     reference: Annotated[str, Argument(metavar="A", help=f"The reference. {SUBJECT}")],
     candidate: Annotated[str, Argument(metavar="B", help="The candidate, likewise.")],
-    exam: Values,
+    task: Values,
     gate: Values,
     place: Values,
     server: Values,
@@ -70,12 +70,12 @@ def compare(
 ) -> None:
     """Judge B against A, question by question; exit 0 only on a pass."""
     from nibbleflow.evaluate.evaluation import read_evaluation, require_comparable
-    from nibbleflow.evaluate.exam import ExamOptions
-    from nibbleflow.evaluate.gate import Policy, judge
+    from nibbleflow.evaluate.gate import GateOptions, judge
     from nibbleflow.evaluate.report import report_page
     from nibbleflow.evaluate.results import Judgement
+    from nibbleflow.evaluate.task import TaskOptions
 
-    policy, wanted = Policy(**gate), ExamOptions(**exam)
+    policy, wanted = GateOptions(**gate), TaskOptions(**task)
     if report and not report.parent.is_dir():
         raise UsageError(f"The report cannot be written: there is no folder {report.parent}.")
     if place["emulate_w4a4"] and (_is_url(candidate) or _is_saved(candidate)):
@@ -118,18 +118,18 @@ def _hub(place: Values) -> "HubOptions":
     )
 
 
-def _evaluate(name: str, exam: "Exam", place: Values, server: Values) -> "Evaluation":
+def _evaluate(name: str, task: "EvalTask", place: Values, server: Values) -> "Evaluation":
     from nibbleflow.client.launch import EngineProcess
     from nibbleflow.evaluate import run
-    from nibbleflow.evaluate.servers import Server
+    from nibbleflow.evaluate.servers import ModelServer
     from nibbleflow.registry.locate import locate
 
     with ExitStack() as stack:
         if _is_url(name):
-            asked, label = Server(name, server["api_key"], server["served_model"]), None
+            asked, label = ModelServer(name, server["api_key"], server["served_model"]), None
         else:
             found = locate(name, place["store"], _hub(place))
             flags = [f"--tp={place['tp_size']}", *["--emulate-w4a4"] * place["emulate_w4a4"]]
             engine = stack.enter_context(EngineProcess(found.path, place["device"], flags))
-            asked, label = Server(engine.wait_until_ready().url), found.model
-        return run.evaluate(stack.enter_context(asked), exam, label, server["parallel"])
+            asked, label = ModelServer(engine.wait_until_ready().url), found.model
+        return run.evaluate(stack.enter_context(asked), task, label, server["parallel"])

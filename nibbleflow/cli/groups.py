@@ -53,7 +53,7 @@ def _gate(text: str) -> Any:
     return Option(help=text, rich_help_panel="Gate")
 
 
-def exam(
+def task(
     dataset: Annotated[
         str, _exam("gsm8k, gsm8k-platinum, word-problems or a file.")
     ] = settings.DEFAULT_DATASET,

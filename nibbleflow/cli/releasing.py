@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@takes(exam=groups.exam, gate=groups.gate, place=groups.place)
+@takes(task=groups.exam, gate=groups.gate, place=groups.place)
 def release(
     model: options.Model,
     name: options.Name,
-    exam: Values,
+    task: Values,
     gate: Values,
     place: Values,
     recipe: Annotated[
@@ -59,7 +59,7 @@ def release(
         alias=alias,
         quantize_on=quantize_on,
         evaluate_on=evaluate_on,
-        **exam | gate | place,
+        **task | gate | place,
     )
     outcome = run_release(**plan.model_dump())
     show(as_json, outcome.brief(), outcome.summary())

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from nibbleflow.errors import NibbleflowError, summarize
-from nibbleflow.evaluate.exam import Exam, conditions
 from nibbleflow.evaluate.fidelity import Probe
-from nibbleflow.evaluate.protocols import Protocol, digest
-from nibbleflow.evaluate.statistics import Estimate, share
+from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
+from nibbleflow.evaluate.statistics import Estimate, proportion
+from nibbleflow.evaluate.task import EvalTask, conditions
 from nibbleflow.files.tables import read_text
 
 BULKY = {"answers", "probe"}
@@ -35,10 +35,10 @@ class Evaluation(BaseModel):
     format_version: Literal[1] = 1
     model: str | None = None
     dataset: str
-    exam: str
+    exam: str  # the task's identity
     num_shots: int
     max_new_tokens: int
-    protocol: Protocol = Protocol()
+    protocol: EvalProtocol = EvalProtocol()
     weight_version: str | None
     tokenizer: str | None = None
     engine: str
@@ -65,25 +65,25 @@ class Evaluation(BaseModel):
 
     @property
     def estimate(self) -> Estimate:
-        return share(self.by_question(lambda answer: answer.correct), self.protocol.trials)
+        return proportion(self.by_question(lambda answer: answer.correct), self.protocol.trials)
 
     def by_question(self, flag: Callable[[Answer], bool]) -> list[float]:
         trials = self.protocol.trials
         return [fmean(map(flag, self.answers[at : at + trials])) for at in range(0, self.total, trials)]
 
-    def excerpt(self, exam: Exam) -> "Evaluation | None":
-        """As if it had been of `exam`, if that has the first of its questions and texts."""
-        trials, asked = exam.protocol.trials, list(zip(exam.prompts(), exam.problems, strict=True))
+    def excerpt(self, task: EvalTask) -> "Evaluation | None":
+        """As if it had been of `task`, if that has the first of its questions and texts."""
+        trials, asked = task.protocol.trials, list(zip(task.prompts(), task.problems, strict=True))
         answers = self.answers[: len(asked) * trials]
-        wanted = [(digest(prompt), str(exam.protocol.expected(problem))) for prompt, problem in asked]
+        wanted = [(prompt_digest(prompt), str(task.protocol.expected(problem))) for prompt, problem in asked]
         found = [(answer.prompt_sha256, answer.expected) for answer in answers[::trials]]
-        if (self.protocol, self.max_new_tokens, found) != (exam.protocol, exam.max_new_tokens, wanted):
+        if (self.protocol, self.max_new_tokens, found) != (task.protocol, task.max_new_tokens, wanted):
             return None
-        probe = self.probe if exam.texts else None
+        probe = self.probe if task.texts else None
         if probe:
-            readings = {kind: some[: len(exam.texts[kind])] for kind, some in probe.readings.items()}
+            readings = {kind: some[: len(task.texts[kind])] for kind, some in probe.readings.items()}
             probe = probe.model_copy(update={"readings": readings})
-        return self.model_copy(update={"exam": exam.identity, "probe": probe, **tally(answers)})
+        return self.model_copy(update={"exam": task.identity, "probe": probe, **tally(answers)})
 
     def brief(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=BULKY)

@@ -15,7 +15,7 @@ Outcome = Literal["pass", "fail", "inconclusive"]
 MOSTLY_CUT_OFF = 0.5
 
 
-class Policy(Options):
+class GateOptions(Options):
     margin: float = Field(settings.DEFAULT_MARGIN, ge=0, le=100)
     confidence: float = Field(settings.DEFAULT_CONFIDENCE, ge=0.5, lt=1)
     max_kl: float = Field(settings.DEFAULT_MAX_KL, ge=0)
@@ -45,7 +45,7 @@ class Verdict(BaseModel):
     margin: float
     warning: str | None = None
     more_questions: int | None = None
-    policy: Policy | None = None  # from here on, absent from results of format version 1
+    policy: GateOptions | None = None  # from here on, absent from results of format version 1
     checks: list[Check] = []
     comparisons: dict[str, Comparison] = {}
     divergences: dict[str, fidelity.Divergence] = {}
@@ -60,7 +60,7 @@ class Verdict(BaseModel):
 def judge(
     candidate: Evaluation,
     references: dict[str, Evaluation],
-    policy: Policy,
+    policy: GateOptions,
     with_fidelity: bool = True,
     warnings: tuple[str, ...] = (),
 ) -> Verdict:
@@ -95,7 +95,7 @@ def judge(
         margin=policy.margin,
         warning=" ".join(notes) or None,
         more_questions=max(filter(None, needs)) if needs and all(needs) else None,
-        policy=Policy(**policy.model_dump()),
+        policy=GateOptions(**policy.model_dump()),
         checks=checks,
         comparisons=comparisons,
         divergences=measured.kinds,
@@ -118,7 +118,7 @@ def _in_points(estimate: Estimate) -> Estimate:
     return Estimate(**{name: round(100 * value, 9) for name, value in estimate})
 
 
-def _compare(reference: Evaluation, candidate: Evaluation, policy: Policy) -> Comparison:
+def _compare(reference: Evaluation, candidate: Evaluation, policy: GateOptions) -> Comparison:
     drops = _differences(reference, candidate, "correct")
     paired, lost, gained = Paired.of(drops), sum(d > 0 for d in drops), sum(d < 0 for d in drops)
     drop = _in_points(paired.drop(policy.confidence))
@@ -127,7 +127,7 @@ def _compare(reference: Evaluation, candidate: Evaluation, policy: Policy) -> Co
     return Comparison(drop=drop, lost=lost, gained=gained, p_value=exact_p(lost, gained), more_questions=more)
 
 
-def _accuracy(name: str, comparison: Comparison, policy: Policy) -> Check:
+def _accuracy(name: str, comparison: Comparison, policy: GateOptions) -> Check:
     drop, margin = comparison.drop, f"the {policy.margin:g}-point margin"
     change = (
         f"{abs(drop.value):.1f} points {'below' if drop.value > 0 else 'above'}"
@@ -147,7 +147,7 @@ def _accuracy(name: str, comparison: Comparison, policy: Policy) -> Check:
     )
 
 
-def _fidelity(name: str, measured: fidelity.Fidelity, policy: Policy) -> Iterator[Check]:
+def _fidelity(name: str, measured: fidelity.Fidelity, policy: GateOptions) -> Iterator[Check]:
     if measured.unmeasured:
         reason = f"KL was not measured, because {measured.unmeasured}; --fidelity-texts 0 judges without it"
         yield Check(name="KL", outcome="inconclusive", reason=reason)
@@ -167,7 +167,7 @@ def _fidelity(name: str, measured: fidelity.Fidelity, policy: Policy) -> Iterato
         yield Check(name=f"KL on {kind}", outcome=outcome, reason=reason)
 
 
-def _truncation(name: str, source: Evaluation, candidate: Evaluation, policy: Policy) -> Check:
+def _truncation(name: str, source: Evaluation, candidate: Evaluation, policy: GateOptions) -> Check:
     """It need not prove itself: what cut-off answers cost is in the accuracy already."""
     rise = _in_points(Paired.of(_differences(candidate, source, "truncated")).drop(policy.confidence))
     ours, theirs = (run.truncated / run.total for run in (candidate, source))
@@ -187,7 +187,7 @@ def _truncation(name: str, source: Evaluation, candidate: Evaluation, policy: Po
 
 
 def _warnings(
-    name: str, source: Evaluation, candidate: Evaluation, policy: Policy, with_fidelity: bool
+    name: str, source: Evaluation, candidate: Evaluation, policy: GateOptions, with_fidelity: bool
 ) -> Iterator[str]:
     if 100 * source.correct <= policy.margin * source.total:
         yield f"With {name} at {source.accuracy:.1%}, no candidate could have failed on accuracy."

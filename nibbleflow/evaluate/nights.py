@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.fidelity import Divergence
-from nibbleflow.evaluate.gate import Policy, judge
+from nibbleflow.evaluate.gate import GateOptions, judge
 from nibbleflow.evaluate.pages import Axis, render
 from nibbleflow.evaluate.results import Rows
 from nibbleflow.evaluate.statistics import Estimate
@@ -70,7 +70,11 @@ class Baseline(NamedTuple):
 
 
 def regressions(
-    version: str, tonight: Evaluation, kl: dict[str, Divergence], baselines: list[Baseline], policy: Policy
+    version: str,
+    tonight: Evaluation,
+    kl: dict[str, Divergence],
+    baselines: list[Baseline],
+    policy: GateOptions,
 ) -> list[str]:
     """Only what is proved counts, so that noise wakes nobody. The newest baseline comes first."""
     found = []

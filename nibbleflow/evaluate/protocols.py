@@ -25,7 +25,7 @@ class Problem:
     answer: Fraction
 
 
-class Protocol(BaseModel, frozen=True):
+class EvalProtocol(BaseModel, frozen=True):
     name: ProtocolName = "completion"
     thinking: bool | None = None  # None leaves it to the chat template
     temperature: float = 0
@@ -54,7 +54,7 @@ class Protocol(BaseModel, frozen=True):
 
     def seed_for(self, prompt: Prompt, trial: int) -> int:
         """The same for every model, so that paired answers share their luck as far as they can."""
-        return int(digest(f"{self.seed} {trial} {digest(prompt)}")[:7], 16)
+        return int(prompt_digest(f"{self.seed} {trial} {prompt_digest(prompt)}")[:7], 16)
 
     def __str__(self) -> str:
         parts = [self.name, {True: "thinking", False: "no thinking", None: ""}[self.thinking]]
@@ -64,12 +64,12 @@ class Protocol(BaseModel, frozen=True):
         return ", ".join(filter(None, [*parts, f"{self.trials} trials" * (self.trials > 1)]))
 
 
-def spelled(prompt: Prompt) -> str:
+def prompt_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else json.dumps(prompt)
 
 
-def digest(prompt: Prompt) -> str:
-    return hashlib.sha256(spelled(prompt).encode()).hexdigest()
+def prompt_digest(prompt: Prompt) -> str:
+    return hashlib.sha256(prompt_text(prompt).encode()).hexdigest()
 
 
 def _asked(problem: Problem) -> str:

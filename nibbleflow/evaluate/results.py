@@ -13,7 +13,7 @@ Rows = list[tuple[str, str]]
 EVALUATIONS = ("source", "production", "candidate")
 
 
-class Handover(BaseModel):
+class ReloadRecord(BaseModel):
     """How the candidate came to be served."""
 
     production: str | None = None  # the version that the alias named when the release began
@@ -22,7 +22,7 @@ class Handover(BaseModel):
     cold_start_reason: str | None = None
 
 
-class Rival(BaseModel):
+class CandidateSummary(BaseModel):
     recipe: str
     version: str
     outcome: Outcome
@@ -35,7 +35,7 @@ class Judgement(BaseModel):
     source: Evaluation
     candidate: Evaluation
     production: Evaluation | None = None
-    rivals: list[Rival] = []  # every recipe that was tried, the one put forward first
+    rivals: list[CandidateSummary] = []  # every recipe that was tried, the one put forward first
     layer_errors: dict[str, list[float]] = {}  # by part of a layer
     worst_tensors: dict[str, float] = {}
 
@@ -69,7 +69,7 @@ class Result(Judgement):
     recipe: str
     source_bytes: int
     candidate_bytes: int
-    reload: Handover
+    reload: ReloadRecord
     source_version: str | None = None  # of the source's content
     parameters: dict[str, Any] = {}  # of the release flow
 
@@ -136,6 +136,6 @@ class RejectedError(NibbleflowError):
         return f"{result.name}@{result.version} was not promoted: {result.verdict.reason}."
 
 
-def best_first(rivals: list[Rival]) -> list[Rival]:
+def best_first(rivals: list[CandidateSummary]) -> list[CandidateSummary]:
     """By KL, among those that did not fail. Choosing by accuracy would hand the gate the luckiest one."""
     return sorted(rivals, key=lambda rival: (rival.outcome == "fail", rival.kl is None, rival.kl))

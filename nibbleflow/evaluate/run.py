@@ -13,10 +13,10 @@ from tqdm import tqdm
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.fidelity import Probe, Reading
-from nibbleflow.evaluate.protocols import Problem, digest
-from nibbleflow.evaluate.servers import Ask, Reply, Server
+from nibbleflow.evaluate.protocols import Problem, prompt_digest
+from nibbleflow.evaluate.servers import Completion, ModelServer, Query
+from nibbleflow.evaluate.task import EvalTask
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,43 +26,45 @@ RETRY_SECONDS = (0.5, 2.0, 8.0)
 TEXT_BYTES = 1000
 
 
-def evaluate(server: Server, exam: Exam, model: str | None = None, parallel: int | None = None) -> Evaluation:
+def evaluate(
+    server: ModelServer, task: EvalTask, model: str | None = None, parallel: int | None = None
+) -> Evaluation:
     """A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point."""
-    protocol, size, weights = exam.protocol, server.batch_size(exam), _Weights(server)
+    protocol, size, weights = task.protocol, server.batch_size(task), _Weights(server)
     parallel = parallel or (BATCHED_AT_ONCE if size > 1 else SINGLY_AT_ONCE)
     size, trials = min(size, parallel), range(protocol.trials)
-    asks = [Ask(prompt, protocol.seed_for(prompt, trial)) for prompt in exam.prompts() for trial in trials]
+    asks = [Query(prompt, protocol.seed_for(prompt, trial)) for prompt in task.prompts() for trial in trials]
     log.info(
         "Asking %d questions of %s with %d shots (%s)",
-        len(exam.problems),
-        exam.name,
-        len(exam.shots),
+        len(task.problems),
+        task.name,
+        len(task.shots),
         protocol,
     )
     batches = (asks[start : start + size] for start in range(0, len(asks), size))
-    started, replies = time.perf_counter(), list[Reply]()
+    started, replies = time.perf_counter(), list[Completion]()
     with tqdm(total=len(asks), desc="Evaluating", disable=None, leave=False) as bar:
-        for batch in _in_parallel(partial(server.ask, exam=exam), batches, parallel // size):
+        for batch in _in_parallel(partial(server.ask, task=task), batches, parallel // size):
             replies += batch
             weights.require_same(reply.weight_version for reply in batch)
             bar.update(len(batch))
     seconds = time.perf_counter() - started
-    asked = ((problem, trial) for problem in exam.problems for trial in trials)
+    asked = ((problem, trial) for problem in task.problems for trial in trials)
     opened = any("</think>" in reply.text and "<think>" not in reply.text for reply in replies)
     answers = [
-        _grade(exam, opened, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)
+        _grade(task, opened, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)
     ]
     correct = sum(answer.correct for answer in answers)
     log.info("%d of %d correct, in %.1f s", correct, len(answers), seconds)
-    probe = _probe(server, exam, weights, min(parallel, TEXTS_AT_ONCE)) if exam.texts else None
+    probe = _probe(server, task, weights, min(parallel, TEXTS_AT_ONCE)) if task.texts else None
     weights.require_still_served()
     median, p95 = np.quantile([reply.seconds for reply in replies], [0.5, 0.95]).round(3).tolist()
     evaluation = Evaluation(
         model=model or server.url,
-        dataset=exam.name,
-        exam=exam.identity,
-        num_shots=len(exam.shots),
-        max_new_tokens=exam.max_new_tokens,
+        dataset=task.name,
+        exam=task.identity,
+        num_shots=len(task.shots),
+        max_new_tokens=task.max_new_tokens,
         protocol=protocol,
         weight_version=weights.version,
         tokenizer=server.info.get("tokenizer_identity"),
@@ -81,7 +83,7 @@ def evaluate(server: Server, exam: Exam, model: str | None = None, parallel: int
 class _Weights:
     """The version that the server stated or, if it states none, that its first reply carried."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ModelServer) -> None:
         self._server, self._seen = server, {server.info.get("weight_version")} - {None}
 
     @property
@@ -107,10 +109,12 @@ class _Weights:
                 raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
 
 
-def _grade(exam: Exam, opens_thinking: bool, problem: Problem, trial: int, ask: Ask, reply: Reply) -> Answer:
+def _grade(
+    task: EvalTask, opens_thinking: bool, problem: Problem, trial: int, ask: Query, reply: Completion
+) -> Answer:
     given, expected = (
-        exam.protocol.given(reply.text, reply.truncated, opens_thinking),
-        exam.protocol.expected(problem),
+        task.protocol.given(reply.text, reply.truncated, opens_thinking),
+        task.protocol.expected(problem),
     )
     return Answer(
         question=problem.question,
@@ -119,20 +123,20 @@ def _grade(exam: Exam, opens_thinking: bool, problem: Problem, trial: int, ask: 
         correct=given is not None and given == expected,
         truncated=reply.truncated,
         output=reply.text.encode(errors="replace").decode(),
-        prompt_sha256=digest(ask.prompt),
+        prompt_sha256=prompt_digest(ask.prompt),
         trial=trial,
         seconds=round(reply.seconds, 3),
     )
 
 
-def _probe(server: Server, exam: Exam, weights: _Weights, parallel: int) -> Probe:
+def _probe(server: ModelServer, task: EvalTask, weights: _Weights, parallel: int) -> Probe:
     probe = Probe(route="generate" if server.info else "openai")
     room = min(
         TEXT_BYTES, server.info.get("context_length", TEXT_BYTES + 2) - 2
     )  # a token has a byte or more
-    log.info("Reading %d texts for fidelity", sum(map(len, exam.texts.values())))
+    log.info("Reading %d texts for fidelity", sum(map(len, task.texts.values())))
     try:
-        for kind, whole in exam.texts.items():
+        for kind, whole in task.texts.items():
             texts = [text.encode()[:room].decode(errors="ignore") for text in whole]
             found = list(_in_parallel(server.read, texts, parallel))
             weights.require_same(version for _, version in found)

@@ -7,21 +7,21 @@ from typing import Any, NamedTuple, Self
 from nibbleflow.client.connection import Connection, RefusedError
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position
 from nibbleflow.evaluate.protocols import STOPS, Prompt
+from nibbleflow.evaluate.task import EvalTask
 
 BATCH = 32  # prompts in one /generate request
 REPLY_SECONDS = 6 * 3600  # on a CPU, a whole data set may be answered only at its end
 ABSENT = (200, 404, 405, 501)  # 200 is a web page that answers at every path
 
 
-class Ask(NamedTuple):
+class Query(NamedTuple):
     prompt: Prompt
     seed: int
 
 
-class Reply(NamedTuple):
+class Completion(NamedTuple):
     text: str
     truncated: bool
     tokens: int
@@ -29,7 +29,7 @@ class Reply(NamedTuple):
     seconds: float
 
 
-class Server:
+class ModelServer:
     def __init__(
         self,
         url: str,
@@ -62,13 +62,13 @@ class Server:
         found = (self._get_if_there(route) for route in ("/get_model_info", "/model_info"))
         return next((info for info in found if "model_path" in info), {})
 
-    def batch_size(self, exam: Exam) -> int:
-        return BATCH if self.info and exam.protocol.name != "chat" else 1
+    def batch_size(self, task: EvalTask) -> int:
+        return BATCH if self.info and task.protocol.name != "chat" else 1
 
-    def ask(self, asks: Sequence[Ask], exam: Exam) -> list[Reply]:
-        if self.batch_size(exam) > 1:
-            return self._generate(asks, exam)
-        return [self._complete(ask, exam) for ask in asks]
+    def ask(self, asks: Sequence[Query], task: EvalTask) -> list[Completion]:
+        if self.batch_size(task) > 1:
+            return self._generate(asks, task)
+        return [self._complete(ask, task) for ask in asks]
 
     def read(self, text: str) -> tuple[list[Position], str | None]:
         """The top tokens at each position of `text` but the first, and the weights' version."""
@@ -85,8 +85,8 @@ class Server:
         ]
         return positions, meta.get("weight_version")
 
-    def _generate(self, asks: Sequence[Ask], exam: Exam) -> list[Reply]:
-        common = {"max_new_tokens": exam.max_new_tokens, **self._sampling(exam)}
+    def _generate(self, asks: Sequence[Query], task: EvalTask) -> list[Completion]:
+        common = {"max_new_tokens": task.max_new_tokens, **self._sampling(task)}
         seeded = [common | {"sampling_seed": ask.seed} for ask in asks]
         body = {
             "text": [ask.prompt for ask in asks],
@@ -98,18 +98,18 @@ class Server:
             truncated = _require_finished(meta["finish_reason"]["type"])
             seconds = meta.get("e2e_latency") or time.perf_counter() - started
             replies.append(
-                Reply(
+                Completion(
                     reply["text"], truncated, meta["completion_tokens"], meta.get("weight_version"), seconds
                 )
             )
         return replies
 
-    def _complete(self, ask: Ask, exam: Exam) -> Reply:
-        body = {"model": self._model, "max_tokens": exam.max_new_tokens, **self._sampling(exam)}
-        body |= {"seed": ask.seed} if exam.protocol.temperature else {}
-        if exam.protocol.thinking is not None:
+    def _complete(self, ask: Query, task: EvalTask) -> Completion:
+        body = {"model": self._model, "max_tokens": task.max_new_tokens, **self._sampling(task)}
+        body |= {"seed": ask.seed} if task.protocol.temperature else {}
+        if task.protocol.thinking is not None:
             body["chat_template_kwargs"] = dict.fromkeys(
-                ("enable_thinking", "thinking"), exam.protocol.thinking
+                ("enable_thinking", "thinking"), task.protocol.thinking
             )
         is_text, started = isinstance(ask.prompt, str), time.perf_counter()
         route, field = ("/v1/completions", "prompt") if is_text else ("/v1/chat/completions", "messages")
@@ -118,10 +118,10 @@ class Server:
         truncated = _require_finished(choice["finish_reason"])
         text = choice["text"] if is_text else _with_reasoning(choice["message"])
         tokens = (reply.get("usage") or {}).get("completion_tokens") or 0
-        return Reply(text, truncated, tokens, _version(reply), seconds)
+        return Completion(text, truncated, tokens, _version(reply), seconds)
 
-    def _sampling(self, exam: Exam) -> dict[str, Any]:
-        protocol = exam.protocol
+    def _sampling(self, task: EvalTask) -> dict[str, Any]:
+        protocol = task.protocol
         sampling: dict[str, Any] = {"temperature": protocol.temperature, "top_p": protocol.top_p}
         if self.info:  # or its chat route would take them from the model's generation_config.json
             sampling |= {"top_k": protocol.top_k, "min_p": 0, "repetition_penalty": 1}

@@ -18,7 +18,7 @@ class Estimate(BaseModel):
     high: float
 
 
-def share(scores: Sequence[float], trials: int = 1) -> Estimate:
+def proportion(scores: Sequence[float], trials: int = 1) -> Estimate:
     """Wilson's 95% interval. Each score is a question's mean, whose trials count for less as they agree."""
     value, spread, z = fmean(scores), pvariance(scores), NormalDist().inv_cdf(TWO_SIDED_95)
     worth = value * (1 - value) / spread if spread else trials if 0 < value < 1 else 1

@@ -94,11 +94,11 @@ def release(
     """
     plan = Plan(**locals())
     base = storage.find_production(plan)
-    exam = evaluation.load_exam(plan)  # whatever can be refused cheaply is refused before the download
+    task = evaluation.load_task(plan)  # whatever can be refused cheaply is refused before the download
     shared = handover.share_inputs(plan) if quantize_on or evaluate_on else plan
     job = handover.Job(plan=shared, upstream=plan.model, production=base.version if base else None)
     job = handover.run_elsewhere(quantize_on, job) if quantize_on else stages.quantized(job)
-    job = handover.run_elsewhere(evaluate_on, job) if evaluate_on else stages.evaluated(job, exam)
+    job = handover.run_elsewhere(evaluate_on, job) if evaluate_on else stages.evaluated(job, task)
     if not job.result:
         raise UsageError("Nothing was evaluated. evaluate_on must name a deployment of the evaluate flow.")
     outcome = storage.promote_if_passed(plan, *job.result, base)

@@ -52,8 +52,8 @@ def rollout(
         has_sglang = not all(member.is_ours for member in members)
         target = fleet.place(plan, manifest, has_sglang, shared_folder, server_folder)
         behind = [member for member in members if not target.is_served_by(member)]
-        canary, exam = (behind or members)[0], evaluation.load_exam(plan)  # a killed run may not have checked
-        before = fleet.reference_for(plan, manifest.version, exam, canary)
+        canary, task = (behind or members)[0], evaluation.load_task(plan)  # a killed run may not have checked
+        before = fleet.reference_for(plan, manifest.version, task, canary)
         outcomes, touched = {"version": manifest.version} | dict.fromkeys(urls, "already there"), []
         try:
             for member in behind or [canary]:
@@ -62,7 +62,7 @@ def rollout(
                     outcomes[member.client.url] = fleet.move(member, target)
                 if member is canary:
                     outcomes[member.client.url] += (
-                        f"; canary: {fleet.check_canary(plan, exam, member, before)}"
+                        f"; canary: {fleet.check_canary(plan, task, member, before)}"
                     )
         except BaseException as error:
             undone = fleet.move_back(touched, [member for member in members if member not in behind])

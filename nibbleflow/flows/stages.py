@@ -3,7 +3,7 @@
 from prefect import flow
 
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.exam import Exam
+from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.tasks import assessment, checkpoints, evaluation, handover, storage
 from nibbleflow.tasks.handover import Job
 
@@ -12,12 +12,12 @@ def quantized(job: Job) -> Job:
     return job.model_copy(update={"candidates": checkpoints.make_candidates(job.plan)})
 
 
-def evaluated(job: Job, exam: Exam) -> Job:
+def evaluated(job: Job, task: EvalTask) -> Job:
     if not job.candidates:
         raise UsageError(
             "Nothing has been quantized. quantize_on must name a deployment of the quantize flow."
         )
-    results = assessment.assess(job.plan, exam, job.candidates, job.production)
+    results = assessment.assess(job.plan, task, job.candidates, job.production)
     for result in results:
         result.parameters["model"] = job.upstream
     return job.model_copy(update={"result": storage.store_results(job.plan, job.candidates, results)})
@@ -45,4 +45,4 @@ def evaluate(store: str, name: str, job: str) -> None:
         job: The record there that says what to do.
     """
     given = handover.read_job(store, name, job)
-    handover.write_job(store, name, job, evaluated(given, evaluation.load_exam(given.plan)))
+    handover.write_job(store, name, job, evaluated(given, evaluation.load_task(given.plan)))

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.registry.storage.interface import Storage, Stored
+from nibbleflow.registry.storage.interface import ObjectInfo, Storage
 
 log = logging.getLogger(__name__)
 PIN, CLAIM, UPLOAD, PUSHED = "pin.", "claim.", "upload.", "pushed"
@@ -25,7 +25,7 @@ class Marks:
     def __init__(self, storage: Storage, root: str) -> None:
         self._storage, self.root = storage, root
 
-    def present(self) -> dict[str, Stored]:
+    def present(self) -> dict[str, ObjectInfo]:
         return self._storage.files(self.root)
 
     def put(self, mark: str) -> None:

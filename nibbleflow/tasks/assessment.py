@@ -6,9 +6,9 @@ from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.gate import judge
-from nibbleflow.evaluate.results import Handover, Result, Rival, best_first
+from nibbleflow.evaluate.results import CandidateSummary, ReloadRecord, Result, best_first
+from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.quantize.report import REPORT, QuantizationReport
 from nibbleflow.tasks import evaluation
 from nibbleflow.tasks.engines import Engine
@@ -18,10 +18,10 @@ from nibbleflow.tasks.plan import Candidates, Plan
 WORST_TENSORS = 3
 
 
-def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | None) -> list[Result]:
+def assess(plan: Plan, task: EvalTask, candidates: Candidates, production: str | None) -> list[Result]:
     """A result for each candidate, the one put forward first. `production` is a version."""
     with Engine(plan) as engine:
-        bench = Bench(plan, exam, engine)
+        bench = Bench(plan, task, engine)
         references = {"the source": bench.evaluate(Subject.source(plan, candidates.source))[0]}
         engine.stop()
         if production and (found := bench.evaluate_production(production)):
@@ -43,7 +43,7 @@ def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | Non
                 f.size for name, f in manifest.files.items() if name.endswith(".safetensors")
             ),
             reload=handover.model_copy(update={"production": production}),
-            verdict=judge(candidate, references, plan, bool(exam.texts), bench.warnings),
+            verdict=judge(candidate, references, plan, bool(task.texts), bench.warnings),
             source=references["the source"],
             production=references.get("production"),
             candidate=candidate,
@@ -57,16 +57,16 @@ def assess(plan: Plan, exam: Exam, candidates: Candidates, production: str | Non
 
 
 class Bench:
-    def __init__(self, plan: Plan, exam: Exam, engine: Engine) -> None:
-        self._plan, self._exam, self._engine = plan, exam, engine
+    def __init__(self, plan: Plan, task: EvalTask, engine: Engine) -> None:
+        self._plan, self._exam, self._engine = plan, task, engine
         self._production: Subject | None = None
         self._why_cold = "a first release starts on the candidate"
         self.warnings: tuple[str, ...] = ()
 
-    def evaluate(self, subject: Subject) -> tuple[Evaluation, Handover]:
+    def evaluate(self, subject: Subject) -> tuple[Evaluation, ReloadRecord]:
         key = evaluation.evaluation_key(self._plan, self._exam, subject)
         if found := evaluation.recall(self._plan, key):
-            return found, Handover(cold_start_reason="this very checkpoint was evaluated before")
+            return found, ReloadRecord(cold_start_reason="this very checkpoint was evaluated before")
         if self._production and not self._engine.folder:  # candidates are taken in as a live server would
             self._start_on(self._production)
         handover = self._engine.serve(subject.fetch(), self._why_cold)
@@ -115,7 +115,7 @@ def _ranked(results: list[Result]) -> list[Result]:
     by_recipe = {result.recipe: result for result in results}
     rivals = best_first(
         [
-            Rival(
+            CandidateSummary(
                 recipe=r.recipe,
                 version=r.version,
                 outcome=r.verdict.outcome,

@@ -11,7 +11,7 @@ from nibbleflow.client.gpu_lock import gpu_lock
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.options import Device
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.evaluate.results import Handover
+from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.formats.quantization import W4A4
 from nibbleflow.tasks.plan import Plan
 from nibbleflow.tasks.policy import stage
@@ -62,7 +62,7 @@ class Engine:
         assert self._process is not None
         return self._process.url
 
-    def serve(self, folder: Path, why_cold: str = "no engine was running") -> Handover:
+    def serve(self, folder: Path, why_cold: str = "no engine was running") -> ReloadRecord:
         """Activations are emulated, if that was asked for, in checkpoints that have scales for them."""
         flags = ["--emulate-w4a4"] if self._emulate and describe(folder).format == W4A4 else []
         if self._process and flags != self._flags:
@@ -71,7 +71,7 @@ class Engine:
             before = self._process.client.model_info()["weight_version"]
             if isinstance(outcome := reload(self._process.client, folder), Reloaded):
                 self.folder = folder
-                return Handover(from_weights=before, seconds=round(outcome.seconds, 3))
+                return ReloadRecord(from_weights=before, seconds=round(outcome.seconds, 3))
             log.info("No reload: %s", why_cold := outcome)
         self.stop()
         try:
@@ -84,7 +84,7 @@ class Engine:
             self.stop()
             raise
         self.folder, self._flags = folder, flags
-        return Handover(cold_start_reason=why_cold)
+        return ReloadRecord(cold_start_reason=why_cold)
 
     def stop(self) -> None:
         self._held.close()

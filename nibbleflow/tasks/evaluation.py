@@ -10,8 +10,8 @@ from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.exam import Exam
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.registry.documents import content_key
 from nibbleflow.registry.locate import locate
 from nibbleflow.tasks.plan import Plan, Source
@@ -46,7 +46,7 @@ class Subject(NamedTuple):
 
 
 @stage("load questions", retry=True)
-def load_exam(plan: Plan) -> Exam:
+def load_task(plan: Plan) -> EvalTask:
     return plan.load(plan.hub)
 
 
@@ -76,21 +76,21 @@ def fetch(plan: Plan, source: Source) -> Path:
 
 
 @stage("evaluate")
-def evaluate(url: str, exam: Exam, label: str, weight_version: str) -> Evaluation:
+def evaluate(url: str, task: EvalTask, label: str, weight_version: str) -> Evaluation:
     """The score is proved to be that of these very weights."""
-    with Server(url) as server:
+    with ModelServer(url) as server:
         if (served := server.info["weight_version"]) != weight_version:
             raise NibbleflowError(f"The engine serves the weights {served}, not {label}'s {weight_version}.")
-        return run.evaluate(server, exam, label)
+        return run.evaluate(server, task, label)
 
 
-def evaluation_key(plan: Plan, exam: Exam, subject: Subject) -> str:
+def evaluation_key(plan: Plan, task: EvalTask, subject: Subject) -> str:
     """Another kind or number of devices rounds differently, so its answers are not reused."""
     from nibbleflow.engine.backends.device import device_kind
 
     emulated = plan.emulate_w4a4 and subject.is_quantized
     machine = (device_kind(plan.device), plan.tp_size)
-    rest = content_key(exam.conditions, exam.texts, emulated, machine, __version__)
+    rest = content_key(task.conditions, task.texts, emulated, machine, __version__)
     return f"{subject.version}/{rest}"
 
 

@@ -11,10 +11,10 @@ from nibbleflow.client.fleet import Replica
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.results import Result
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.registry.registry import version_key
 from nibbleflow.settings import DEFAULT_RECIPE, admin_key, api_key
 from nibbleflow.tasks.plan import Plan
@@ -87,22 +87,22 @@ def place(
 
 
 @stage("find reference", retry=True)
-def reference_for(plan: Plan, version: str, exam: Exam, canary: Replica) -> dict[str, Evaluation]:
+def reference_for(plan: Plan, version: str, task: EvalTask, canary: Replica) -> dict[str, Evaluation]:
     """What the gate saw of this version, if it was asked the same; else what the canary answers now."""
     kept = plan.registry.documents(plan.name, f"evaluations/{version}")
     known = (kept.recall(name, Evaluation) for name in kept.names())
-    alike = [part for found in known if found and (part := found.excerpt(exam))]
+    alike = [part for found in known if found and (part := found.excerpt(task))]
     emulated = plan.emulate_w4a4 if canary.emulate_w4a4 is None else canary.emulate_w4a4
     if same := [found for found in alike if found.emulate_w4a4 == emulated]:
         return {"its release": same[0]}
-    return {"the old version": _ask(canary, replace(exam, texts={}))}
+    return {"the old version": _ask(canary, replace(task, texts={}))}
 
 
 @stage("check canary")
-def check_canary(plan: Plan, exam: Exam, canary: Replica, reference: dict[str, Evaluation]) -> str:
+def check_canary(plan: Plan, task: EvalTask, canary: Replica, reference: dict[str, Evaluation]) -> str:
     """So few questions can prove damage but not its absence, so only a fail stops the rollout."""
     (before,) = reference.values()
-    found = _ask(canary, exam if before.probe else replace(exam, texts={}))
+    found = _ask(canary, task if before.probe else replace(task, texts={}))
     verdict = judge(found, reference, plan, with_fidelity=bool(before.probe))
     if verdict.outcome == "fail":
         raise NibbleflowError(f"The canary {canary.client.url} failed: {verdict.reason}.")
@@ -128,6 +128,6 @@ def move_back(members: list[Replica], there_before: list[Replica]) -> str:
     return " ".join(stuck) or "Every engine is back on its old weights."
 
 
-def _ask(member: Replica, exam: Exam) -> Evaluation:
-    with Server(member.client.url, api_key(), timeout=RELOAD_SECONDS) as server:
-        return run.evaluate(server, exam)
+def _ask(member: Replica, task: EvalTask) -> Evaluation:
+    with ModelServer(member.client.url, api_key(), timeout=RELOAD_SECONDS) as server:
+        return run.evaluate(server, task)

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import fidelity
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.exam import Exam
 from nibbleflow.evaluate.nights import Baseline, Night, NightOutcome, changed_answers, regressions, trend_page
 from nibbleflow.evaluate.results import Result
+from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.registry.documents import Documents, content_key
 from nibbleflow.registry.registry import PARALLEL_READS, Registry
 from nibbleflow.settings import PRODUCTION
@@ -36,16 +36,16 @@ def models_with(store: str | None, alias: str) -> list[str]:
 
 def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> tuple[Night, Evaluation]:
     """Production is always asked afresh: what is watched is the whole of serving it."""
-    exam, subject = evaluation.load_exam(plan), Subject.stored(plan, evaluation.resolve(plan, version))
+    task, subject = evaluation.load_task(plan), Subject.stored(plan, evaluation.resolve(plan, version))
     with Engine(plan) as engine:
-        source = _source(plan, Bench(plan, exam, engine), release) if exam.texts else None
+        source = _source(plan, Bench(plan, task, engine), release) if task.texts else None
     with Engine(plan, deterministic=True) as engine:  # so that a changed answer is a real change
         engine.serve(subject.fetch())
-        tonight = evaluation.evaluate(engine.url, exam, subject.label, subject.weight_version)
+        tonight = evaluation.evaluate(engine.url, task, subject.label, subject.weight_version)
     kl = fidelity.measure(source.probe if source else None, tonight.probe, plan.confidence)
     no_kl = kl.unmeasured if source else "it could not be evaluated"
-    conditions = content_key(exam.conditions, exam.texts, plan.emulate_w4a4)
-    baselines = _baselines(plan, conditions) or _release_as_baseline(release, exam)
+    conditions = content_key(task.conditions, task.texts, plan.emulate_w4a4)
+    baselines = _baselines(plan, conditions) or _release_as_baseline(release, task)
     found = regressions(version, tonight, kl.kinds, baselines, plan)
     outcome: NightOutcome = "accepted" if accept else "regression" if found else "ok"
     against = " or ".join(baseline.label for baseline in baselines)
@@ -57,7 +57,7 @@ def examine(plan: Plan, version: str, release: Result | None, accept: bool) -> t
         alias=plan.alias,
         version=version,
         outcome=outcome,
-        reason=reason + (f" (no KL from the source: {no_kl})" if no_kl and exam.texts else ""),
+        reason=reason + (f" (no KL from the source: {no_kl})" if no_kl and task.texts else ""),
         conditions=conditions,
         accuracy=tonight.estimate,
         kl={kind: divergence.kl for kind, divergence in kl.kinds.items()},
@@ -102,8 +102,8 @@ def _baselines(plan: Plan, conditions: str) -> list[Baseline]:
     ]
 
 
-def _release_as_baseline(release: Result | None, exam: Exam) -> list[Baseline]:
-    if not release or release.candidate.conditions != exam.conditions:
+def _release_as_baseline(release: Result | None, task: EvalTask) -> list[Baseline]:
+    if not release or release.candidate.conditions != task.conditions:
         return []
     kl = {kind: divergence.kl for kind, divergence in release.verdict.divergences.items()}
     return [Baseline("the release", release.version, release.candidate, kl)]

@@ -10,8 +10,8 @@ from nibbleflow import settings
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.engine.options import Device
 from nibbleflow.evaluate.datasets import NAMED_SETS
-from nibbleflow.evaluate.exam import ExamOptions
-from nibbleflow.evaluate.gate import Policy
+from nibbleflow.evaluate.gate import GateOptions
+from nibbleflow.evaluate.task import TaskOptions
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.registry.names import check_alias, check_name
@@ -20,7 +20,7 @@ from nibbleflow.registry.registry import Registry
 FILES = ("calibration", "dataset", "shots", "other_text")
 
 
-class Plan(ExamOptions, Policy):
+class Plan(TaskOptions, GateOptions):
     """The release flow's parameters."""
 
     model: str

@@ -12,11 +12,11 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.evaluate.exam import OTHER_TEXT, ExamOptions
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure, top_kl
-from nibbleflow.evaluate.gate import Policy, judge
+from nibbleflow.evaluate.gate import GateOptions, judge
 from nibbleflow.evaluate.run import evaluate
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import OTHER_TEXT, TaskOptions
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.quantize.calibration import BUILT_IN, load_calibration
 from nibbleflow.quantize.options import Recipe
@@ -25,7 +25,7 @@ from tests.support.models import reference_logprobs, reference_model
 from tests.support.scripted import serving
 
 ONE_WORKER = pytest.mark.xdist_group("smollm")  # they share a costly fixture
-EXAM = ExamOptions(dataset="word-problems", num_shots=1, num_questions=2, max_new_tokens=20, fidelity_texts=3)
+EXAM = TaskOptions(dataset="word-problems", num_shots=1, num_questions=2, max_new_tokens=20, fidelity_texts=3)
 
 
 def entries(logprobs):
@@ -57,7 +57,7 @@ def test_the_other_text_is_not_the_calibration_text():
 
 
 def examined(url):
-    with Server(url) as server:
+    with ModelServer(url) as server:
         return evaluate(server, EXAM.load(HubOptions()))
 
 
@@ -117,7 +117,7 @@ def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, t
     """The margin is set aside: so few questions could decide nothing."""
     source, folder, client, sound = real
     for reference in (source, sound):
-        assert judge(sound, {"it": reference}, Policy(margin=100)).outcome == "pass"
+        assert judge(sound, {"it": reference}, GateOptions(margin=100)).outcome == "pass"
     for damage in DAMAGE:
         copy = damaged(folder, tmp_path / damage.__name__, damage)
         try:
@@ -126,6 +126,6 @@ def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, t
         except RestartNeededError:
             with EngineProcess(copy, "cpu") as engine:
                 candidate, expected = examined(engine.wait_until_ready().url), "tokenizer differs"
-        verdict = judge(candidate, {"it": source}, Policy(margin=100))
+        verdict = judge(candidate, {"it": source}, GateOptions(margin=100))
         assert verdict.outcome == "fail" and expected in verdict.reason, verdict.checks
     client.reload(folder)

@@ -11,12 +11,12 @@ from scipy import stats
 
 from benchmarks.power import simulate
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.exam import ExamOptions
-from nibbleflow.evaluate.gate import Policy, judge
-from nibbleflow.evaluate.results import Rival, best_first
+from nibbleflow.evaluate.gate import GateOptions, judge
+from nibbleflow.evaluate.results import CandidateSummary, best_first
 from nibbleflow.evaluate.run import evaluate
-from nibbleflow.evaluate.servers import Server
-from nibbleflow.evaluate.statistics import Paired, exact_p, mean_per_token, share
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.statistics import Paired, exact_p, mean_per_token, proportion
+from nibbleflow.evaluate.task import TaskOptions
 from nibbleflow.files.hub import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
@@ -27,7 +27,7 @@ from tests.support.services import cli
 def test_intervals_and_tests_are_scipys(right, wrong):
     expected = stats.binomtest(right, right + wrong + 1, alternative="greater")
     assert exact_p(right, wrong + 1) == pytest.approx(expected.pvalue)
-    found = share([1] * right + [0] * (wrong + 1))
+    found = proportion([1] * right + [0] * (wrong + 1))
     wilson = stats.binomtest(right, right + wrong + 1).proportion_ci(method="wilson")
     assert (found.low, found.high) == pytest.approx(tuple(wilson), abs=1e-9)
 
@@ -42,8 +42,8 @@ def test_the_mean_of_equally_long_texts_has_students_interval():
 
 def test_trials_that_always_agree_add_no_certainty():
     scores = [1] * 30 + [0] * 70
-    assert share(scores, trials=8).high == pytest.approx(share(scores).high)
-    assert share([0.25, 0.375] * 50, trials=8).high < 0.35
+    assert proportion(scores, trials=8).high == pytest.approx(proportion(scores).high)
+    assert proportion([0.25, 0.375] * 50, trials=8).high < 0.35
 
 
 @pytest.mark.parametrize("questions", [50, 200, 1319])
@@ -70,16 +70,16 @@ def test_the_gate_has_power():
 def examine(tmp_path):
     def examine(say, questions=400, **options):
         dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, questions)))
-        exam = ExamOptions(dataset=dataset, num_shots=0, fidelity_texts=0, **options).load(HubOptions())
-        with serving(Script(say if callable(say) else knowing(say))) as url, Server(url) as server:
-            return evaluate(server, exam)
+        task = TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=0, **options).load(HubOptions())
+        with serving(Script(say if callable(say) else knowing(say))) as url, ModelServer(url) as server:
+            return evaluate(server, task)
 
     return examine
 
 
 def verdict_on(candidate, source, production=None, **policy):
     references = {"the source": source} | ({"production": production} if production else {})
-    return judge(candidate, references, Policy(**policy), with_fidelity=False)
+    return judge(candidate, references, GateOptions(**policy), with_fidelity=False)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_truncation(examine):
 
 def test_what_was_not_measured_is_not_passed(examine):
     same = examine(range(3))
-    assert judge(same, {"the source": same}, Policy()).outcome == "inconclusive"
+    assert judge(same, {"the source": same}, GateOptions()).outcome == "inconclusive"
     assert "no candidate could have failed on accuracy" in verdict_on(same, same).warning
 
 
@@ -135,7 +135,7 @@ def test_different_conditions_are_never_compared(examine, other):
 
 def test_the_best_recipe_is_chosen_by_kl_and_not_by_luck():
     rivals = [
-        Rival(recipe=recipe, version="v", outcome=outcome, accuracy=accuracy, kl=kl)
+        CandidateSummary(recipe=recipe, version="v", outcome=outcome, accuracy=accuracy, kl=kl)
         for recipe, outcome, accuracy, kl in [
             ("a", "pass", 0.6, 0.05),
             ("b", "inconclusive", 0.5, 0.03),

@@ -8,9 +8,9 @@ import pytest
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate import run
-from nibbleflow.evaluate.exam import ExamOptions
-from nibbleflow.evaluate.protocols import Protocol
-from nibbleflow.evaluate.servers import Server
+from nibbleflow.evaluate.protocols import EvalProtocol
+from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.task import TaskOptions
 from nibbleflow.files.hub import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
@@ -25,11 +25,11 @@ def ask(tmp_path, monkeypatch):
     dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, 40)))
 
     def ask(respond, **options):
-        exam = ExamOptions(**{"dataset": dataset, "num_shots": 0, "fidelity_texts": 0} | options).load(
+        task = TaskOptions(**{"dataset": dataset, "num_shots": 0, "fidelity_texts": 0} | options).load(
             HubOptions()
         )
-        with serving(respond) as url, Server(url + "/v1/") as server:
-            return run.evaluate(server, exam)
+        with serving(respond) as url, ModelServer(url + "/v1/") as server:
+            return run.evaluate(server, task)
 
     ask.dataset = dataset
     return ask
@@ -100,7 +100,7 @@ def test_every_trial_has_a_seed_of_its_own_that_repeats(ask):
 )
 def test_options_that_cannot_work(options):
     with pytest.raises(UsageError):
-        ExamOptions(**options)
+        TaskOptions(**options)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_options_that_cannot_work(options):
     ],
 )
 def test_the_sglang_protocol_keeps_that_benchmarks_flaws(text, number):
-    assert Protocol(name="sglang").given(text, truncated=False) == number
+    assert EvalProtocol(name="sglang").given(text, truncated=False) == number
 
 
 @KINDS

@@ -5,7 +5,7 @@ import pytest
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.nights import BadNightError
-from nibbleflow.evaluate.results import Handover
+from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
 from nibbleflow.registry.promotion import rollback
@@ -26,7 +26,7 @@ def engine(monkeypatch):
     def serve(self, folder, why_cold=""):
         state["version"], self.folder = manifest_for(folder).weight_version, folder
         state["deterministic"] = "--enable-deterministic-inference" in self._always
-        return Handover(cold_start_reason=why_cold)
+        return ReloadRecord(cold_start_reason=why_cold)
 
     def respond(path, body, headers):
         info = {"model_path": "m", "weight_version": state["version"]}
@@ -49,13 +49,13 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
 
     store, engine["knows"] = str(tmp_path / "store"), range(300)
     hub.publish("owner/m", tiny())
-    exam = {
+    task = {
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 400))),
         "num_shots": 0,
         "fidelity_texts": 0,
     }
     first = release(
-        "owner/m", "m", store=store, recipe="max", weight_only=True, device="cpu", **exam
+        "owner/m", "m", store=store, recipe="max", weight_only=True, device="cpu", **task
     ).result.version
     lax = {
         "store": store,
@@ -65,7 +65,7 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
         "margin": 100,
         "alias": "dev",
     }
-    assert release("owner/m", "m", **lax, **exam).result.version == first
+    assert release("owner/m", "m", **lax, **task).result.version == first
     assert "below the release's" in night(250).reason
     assert night(300).outcome == (drifted := night(286)).outcome == "ok"
     assert "14 of 400 answers differ" in drifted.reason and engine["deterministic"]

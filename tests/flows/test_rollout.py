@@ -48,7 +48,7 @@ class AsSglang:
 
 def test_all_or_none(prefect, bucket, tiny, tmp_path):
     store, old = f"s3://{bucket.name}", tiny(seed=1, nvfp4=True)
-    exam = {
+    task = {
         "dataset": "word-problems",
         "num_shots": 1,
         "num_questions": 6,
@@ -57,7 +57,7 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
     }
     with ExitStack() as stack:
         engines = [stack.enter_context(EngineProcess(old, "cpu")) for _ in range(2)]
-        made = release(str(tiny()), "m", store=store, recipe="max", device="cpu", **exam).result
+        made = release(str(tiny()), "m", store=store, recipe="max", device="cpu", **task).result
         ours, theirs = (engine.wait_until_ready() for engine in engines)
         sglang_url = stack.enter_context(serving(sglang := AsSglang(theirs.url)))
         before, folder = ours.checksum(), str(tmp_path / "shared" / "m" / made.version)

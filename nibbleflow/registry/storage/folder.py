@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
-from nibbleflow.registry.storage.interface import Stored, Upload
+from nibbleflow.registry.storage.interface import ObjectInfo, Upload
 
 PARTIAL = ".partial-"
 DRAFT_TRIES = 20
@@ -83,9 +83,9 @@ class FolderStorage:
             raise NibbleflowError(f"{self.url(key)} is missing from the store.")
         shutil.copyfile(self._root / key, path)
 
-    def files(self, prefix: str, hidden: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
         found = self._entries(prefix, hidden)
-        return {name: Stored(s.st_size, s.st_mtime) for name, s in found if stat.S_ISREG(s.st_mode)}
+        return {name: ObjectInfo(s.st_size, s.st_mtime) for name, s in found if stat.S_ISREG(s.st_mode)}
 
     def folders(self, prefix: str) -> list[str]:
         return [name for name, status in self._entries(prefix, False) if stat.S_ISDIR(status.st_mode)]

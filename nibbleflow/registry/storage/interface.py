@@ -12,7 +12,7 @@ S3_SCHEME = "s3://"
 PART_BYTES = 4 * HASH_BLOCK
 
 
-class Stored(NamedTuple):
+class ObjectInfo(NamedTuple):
     size: int
     modified: float  # seconds since 1970, by the store's clock
 
@@ -66,7 +66,7 @@ class Storage(Protocol):
 
     def download(self, key: str, path: Path) -> None: ...
 
-    def files(self, prefix: str, hidden: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
         """Directly under `prefix`."""
 
     def folders(self, prefix: str) -> list[str]: ...

@@ -14,7 +14,7 @@ from botocore.config import Config
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.hashing import FileRecord
-from nibbleflow.registry.storage.interface import S3_SCHEME, Stored, Upload
+from nibbleflow.registry.storage.interface import S3_SCHEME, ObjectInfo, Upload
 from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, code_of
 
 ATTEMPTS = 5
@@ -122,10 +122,10 @@ class S3Storage:
         with self._errors(key):
             self._client.download_file(self._bucket, self._key(key), str(path), Config=TRANSFER)
 
-    def files(self, prefix: str, hidden: bool = False) -> dict[str, Stored]:
+    def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
         named = {entry["Key"].rpartition("/")[2]: entry for entry in self._list(prefix, "Contents")}
         return {
-            name: Stored(entry["Size"], entry["LastModified"].timestamp())
+            name: ObjectInfo(entry["Size"], entry["LastModified"].timestamp())
             for name, entry in named.items()
             if name and (hidden or not name.startswith("."))
         }

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from nibbleflow import settings
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.datasets import load_problems
-from nibbleflow.evaluate.protocols import Problem, Prompt, Protocol, ProtocolName, spelled
+from nibbleflow.evaluate.protocols import EvalProtocol, Problem, Prompt, ProtocolName, prompt_text
 from nibbleflow.files.hub import HubOptions
 from nibbleflow.files.tables import read_text
 from nibbleflow.options import Options
@@ -22,11 +22,11 @@ THINKING_TOKENS, FIDELITY_TEXTS = 4096, 24
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalTask:
     name: str
     shots: list[Problem]
     problems: list[Problem]
-    protocol: Protocol = field(default_factory=Protocol)
+    protocol: EvalProtocol = field(default_factory=EvalProtocol)
     max_new_tokens: int = settings.DEFAULT_MAX_NEW_TOKENS
     texts: dict[str, list[str]] = field(default_factory=dict)  # on which fidelity is measured, by kind
 
@@ -38,7 +38,7 @@ class Exam:
         """Equal exactly when prompts and right answers are."""
         digest = hashlib.sha256()
         for prompt, problem in zip(self.prompts(), self.problems, strict=True):
-            digest.update(f"{spelled(prompt)}\0{self.protocol.expected(problem)}\0".encode())
+            digest.update(f"{prompt_text(prompt)}\0{self.protocol.expected(problem)}\0".encode())
         return digest.hexdigest()[:16]
 
     @property
@@ -46,12 +46,12 @@ class Exam:
         return conditions(self.identity, self.max_new_tokens, self.protocol)
 
 
-def conditions(identity: str, max_new_tokens: int, protocol: Protocol) -> dict[str, object]:
+def conditions(identity: str, max_new_tokens: int, protocol: EvalProtocol) -> dict[str, object]:
     """What two evaluations must share to be compared."""
     return {"protocol": str(protocol), "token limit": max_new_tokens, "questions and shots": identity}
 
 
-class ExamOptions(Options):
+class TaskOptions(Options):
     """None takes the protocol's own value."""
 
     dataset: str = settings.DEFAULT_DATASET
@@ -79,12 +79,12 @@ class ExamOptions(Options):
             raise ValueError("an interval needs at least 2 fidelity texts; 0 measures no fidelity")
         return self
 
-    def load(self, hub: HubOptions) -> Exam:
+    def load(self, hub: HubOptions) -> EvalTask:
         name = self.protocol or ("completion" if self.thinking is None else "chat")
         sampling = self.model_dump(
             include={"temperature", "top_p", "top_k", "seed", "trials"}, exclude_none=True
         )
-        protocol = Protocol(name=name, thinking=self.thinking, **sampling if self.temperature else {})
+        protocol = EvalProtocol(name=name, thinking=self.thinking, **sampling if self.temperature else {})
         as_sglang = name == "sglang"
         usual_shots = SGLANG_SHOTS if as_sglang else 0 if self.thinking else settings.DEFAULT_NUM_SHOTS
         num_shots = usual_shots if self.num_shots is None else self.num_shots
@@ -93,7 +93,7 @@ class ExamOptions(Options):
         tokens = self.max_new_tokens or (
             THINKING_TOKENS if self.thinking else settings.DEFAULT_MAX_NEW_TOKENS
         )
-        return Exam(
+        return EvalTask(
             Path(self.dataset).name, shots, asked, protocol, tokens, self._texts(problems, len(asked))
         )
 
