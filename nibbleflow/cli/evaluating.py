@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 SUBJECT = "A file of `eval --json`, a server's URL, or a model."
 
 
-@takes(task=groups.exam, place=groups.place, server=groups.server)
+@takes(task=groups.task, place=groups.place, server=groups.server)
 def evaluate(
     model_or_url: Annotated[
         str, Argument(help=f"An SGLang or OpenAI-compatible server's URL, or a model. {options.MODEL_HELP}")
@@ -56,7 +56,7 @@ def evaluate(
     show(as_json, result.model_dump(mode="json"), rows)
 
 
-@takes(task=groups.exam, gate=groups.gate, place=groups.place, server=groups.server)
+@takes(task=groups.task, gate=groups.gate, place=groups.place, server=groups.server)
 def compare(
     reference: Annotated[str, Argument(metavar="A", help=f"The reference. {SUBJECT}")],
     candidate: Annotated[str, Argument(metavar="B", help="The candidate, likewise.")],

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@takes(task=groups.exam, gate=groups.gate, place=groups.place)
+@takes(task=groups.task, gate=groups.gate, place=groups.place)
 def release(
     model: options.Model,
     name: options.Name,

@@ -54,7 +54,7 @@ class LayerSink:
                 self._stored(scale_for(torch.stack(self._largest[name]).amax() * headroom)).cpu()
             )
             self._store(
-                {f"{module}.{self._spelling.input_scale}": scale for module, _ in parameter.modules()}
+                {f"{module}.{self._tensor_names.input_scale}": scale for module, _ in parameter.modules()}
             )
 
     def _stored(self, scale: torch.Tensor) -> torch.Tensor:

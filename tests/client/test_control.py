@@ -147,7 +147,7 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
         async def intake():
             link.abort_named("late")
             return [
-                SimpleNamespace(rid=rid, order=GenerateRequest(i, [5], 9))
+                SimpleNamespace(rid=rid, params=GenerateRequest(i, [5], 9))
                 for i, rid in enumerate(["other", "late"])
             ], True
 

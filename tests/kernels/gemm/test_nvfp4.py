@@ -78,7 +78,7 @@ def test_experts(experts, k, rows, columns):
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
 
-    def forward(inputs):
+    def multiply(inputs):
         if kernel == "grouped":
             return matrix.forward_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
         return matrix.widened(inputs) if kernel == "widened" else matrix.forward(inputs)
