@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import synthetic
-from nibbleflow.evaluate.task import TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.options import TaskOptions
+from nibbleflow.evaluate.task import load_task
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
@@ -56,7 +57,14 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
     if section in ("kernels", "quantizer"):
         run()
     elif section == "versus":
-        task = TaskOptions(**vars(arguments), fidelity_texts=0).load(HubOptions())
+        options = TaskOptions(
+            dataset=arguments.dataset,
+            shots=arguments.shots,
+            num_questions=arguments.num_questions,
+            max_new_tokens=arguments.max_new_tokens,
+            fidelity_texts=0,
+        )
+        task = load_task(options, HubOptions())
         device = "cuda" if ON_GPU else "cpu"
         run(locate(arguments.model).path, task, device, arguments.batch_size)
     elif section == "reload":

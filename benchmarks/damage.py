@@ -17,11 +17,12 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.gate import GateOptions, judge
+from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import ModelServer
-from nibbleflow.evaluate.task import EvalTask, TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import EvalTask, load_task
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 
 Tensors = dict[str, torch.Tensor]
@@ -111,7 +112,8 @@ if __name__ == "__main__":
     for number in ("--num-shots", "--num-questions", "--max-new-tokens", "--fidelity-texts"):
         parser.add_argument(number, type=int)
     arguments = parser.parse_args()
-    folders = locate(arguments.source).path, locate(arguments.checkpoint).path
+    values = vars(arguments)
+    folders = locate(values.pop("source")).path, locate(values.pop("checkpoint")).path
     with TemporaryDirectory() as work:
         header = [
             "Candidate",
@@ -121,5 +123,5 @@ if __name__ == "__main__":
             "Verdict",
             "Failed",
         ]
-        rows = _rows(*folders, TaskOptions(**vars(arguments)).load(HubOptions()), Path(work))
+        rows = _rows(*folders, load_task(TaskOptions.from_values(values), HubOptions()), Path(work))
         print_table(f"The gate on the {DEVICE}", header, rows)

@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 
 from benchmarks.report import print_table
-from nibbleflow.evaluate.gate import GateOptions, against_limit
+from nibbleflow.evaluate.gate import against_limit
+from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.statistics import Paired
 
 RUNS = 20_000

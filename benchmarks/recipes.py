@@ -12,8 +12,8 @@ from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.evaluate.datasets import load_problems
-from nibbleflow.files.hub import HubOptions
 from nibbleflow.files.tables import read_text
+from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError
+from nibbleflow.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nibbleflow.client.engine_client import EngineClient
 
-__version__ = "0.3.0"
 __all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError"]
 
 

@@ -1,4 +1,4 @@
-"""Defaults that the command line and the flows share. Importing this costs nothing."""
+"""What nibbleflow takes from its environment: folders, keys and logging. Importing this costs nothing."""
 
 import logging
 import os
@@ -8,16 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-DEFAULT_RECIPE = "gptq"
-DEFAULT_FORMAT = "modelopt"
-DEFAULT_DATASET = "gsm8k"
-DEFAULT_NUM_SHOTS = 8
-DEFAULT_MAX_NEW_TOKENS = 512
-DEFAULT_MARGIN = 3.0
-DEFAULT_CONFIDENCE = 0.95
-DEFAULT_MAX_KL = 0.1
-DEFAULT_MAX_TRUNCATED = 5.0
-CANARY_QUESTIONS = 50
 PRODUCTION = "production"
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, unsupported_reason
 from nibbleflow.checkpoint.folder import WeightFiles, open_checkpoint, open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
-from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.shards import INDEX, shard_names
+from nibbleflow.options.common import HubOptions
 
 
 @dataclass(frozen=True)

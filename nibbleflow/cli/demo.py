@@ -1,4 +1,4 @@
-"""demo: the whole lifecycle on a small real model."""
+"""The demo command, which runs the whole lifecycle on a small real model."""
 
 import logging
 import time
@@ -7,45 +7,54 @@ from typing import Annotated, Any
 import typer
 
 from nibbleflow import settings
-from nibbleflow.cli import options
+from nibbleflow.cli.options import Json
 from nibbleflow.cli.output import show
 from nibbleflow.cli.releasing import run_release
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.options import GateOptions
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.options.common import DeviceOptions, HubOptions
 
 log = logging.getLogger(__name__)
-MODEL, NAME = "HuggingFaceTB/SmolLM2-360M-Instruct", "demo"
-MARGIN, FIDELITY_TEXTS = 30.0, 3
-SEEDED = "the demo needs an older version to reload from"
-QUICK_RECIPE = {"recipe": "search", "calibration_tokens": 1280}
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+NAME = "demo"
+MARGIN = 30.0
+FIDELITY_TEXTS = 3
+SEED_REASON = "the demo needs an older version to reload from"
+RECIPE = "search"
+CALIBRATION_TOKENS = 1280
 GSM8K = {"dataset": "gsm8k", "num_shots": 2, "num_questions": 8, "max_new_tokens": 100}
 GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 20, "max_new_tokens": 40}
 
 
 def demo(
+    compute: DeviceOptions,
     store: Annotated[
         str | None, typer.Option(help="A folder or s3://BUCKET/PREFIX.", show_default="~/.nibbleflow/demo")
     ] = None,
-    device: options.Device = options.DeviceName.auto,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Run the whole lifecycle on a small real model, with no set-up."""
-    started, store = time.monotonic(), store or str(settings.home() / "demo")
+    started = time.monotonic()
+    store = store or str(settings.home() / "demo")
     questions, note = _choose_questions()
     log.info(note)
     commit = _put_older_version_in_production(store)
-    outcome = run_release(
+    options = ReleaseOptions(
         model=MODEL,
         name=NAME,
         revision=commit,
         margin=MARGIN,
         fidelity_texts=FIDELITY_TEXTS,
         store=store,
-        device=device.value,
-        **QUICK_RECIPE,
+        device=compute.device,
+        recipe=RECIPE,
+        calibration_tokens=CALIBRATION_TOKENS,
         **questions,
     )
+    outcome = run_release(options)
     policy = (
-        f"a {MARGIN:g}-point margin, not the usual {settings.DEFAULT_MARGIN:g}: "
+        f"a {MARGIN:g}-point margin, not the usual {GateOptions.margin:g}: "
         f"one of {outcome.result.source.total} questions is worth {100 / outcome.result.source.total:.1f}"
     )
     seconds = round(time.monotonic() - started)
@@ -62,8 +71,8 @@ def demo(
 
 
 def _choose_questions() -> tuple[dict[str, Any], str]:
+    """Return the options for GSM8K if the hub serves it, else for generated problems, and a note on which."""
     from nibbleflow.evaluate.datasets import load_problems
-    from nibbleflow.files.hub import HubOptions
 
     try:
         load_problems("gsm8k", None, 1, HubOptions())
@@ -74,14 +83,14 @@ def _choose_questions() -> tuple[dict[str, Any], str]:
 
 
 def _put_older_version_in_production(store: str) -> str | None:
-    """A reload needs something to replace. Returns the source's commit."""
+    """Give the reload something to replace, and return the source's commit."""
     from nibbleflow.quantize.recipes.coarse import round_coarsely
     from nibbleflow.registry.locate import locate
     from nibbleflow.registry.promotion import promote
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(store)
-    if any(move.reason != SEEDED and move.number == 1 for move in registry.aliases(NAME).history()):
+    if any(move.reason != SEED_REASON and move.number == 1 for move in registry.aliases(NAME).history()):
         raise NibbleflowError(
             f"{store} has a model named {NAME} that the demo did not make. Use another store."
         )
@@ -90,5 +99,5 @@ def _put_older_version_in_production(store: str) -> str | None:
     with settings.work_folder() as work:
         manifest = round_coarsely(source, work / "older")
         registry.push(work / "older", NAME, manifest)
-    promote(registry, NAME, manifest.version, settings.PRODUCTION, forced_because=SEEDED)
+    promote(registry, NAME, manifest.version, settings.PRODUCTION, forced_because=SEED_REASON)
     return source.commit

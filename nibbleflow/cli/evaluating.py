@@ -1,50 +1,58 @@
-"""eval and compare."""
+"""The commands eval and compare."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
 
-from nibbleflow.cli import groups, options
-from nibbleflow.cli.groups import Values, takes
+from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
+from nibbleflow.evaluate.options import GateOptions, RemoteOptions, TaskOptions
+from nibbleflow.options.common import MODEL_HELP, ExecutionOptions, HubOptions, StoreOptions
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.evaluation import Evaluation
     from nibbleflow.evaluate.task import EvalTask
-    from nibbleflow.files.hub import HubOptions
 
-SUBJECT = "A file of `eval --json`, a server's URL, or a model."
+SIDE_HELP = "A file of `eval --json`, a server's URL, or a model."
+REFERENCE = "the reference"
 
 
-@takes(task=groups.task, place=groups.place, server=groups.server)
+@dataclass(frozen=True, kw_only=True)
+class EvalOptions(RemoteOptions, HubOptions, StoreOptions, ExecutionOptions, TaskOptions):
+    """What is asked, and how a model or a server is reached."""
+
+
 def evaluate(
     model_or_url: Annotated[
-        str, Argument(help=f"An SGLang or OpenAI-compatible server's URL, or a model. {options.MODEL_HELP}")
+        str, typer.Argument(help=f"An SGLang or OpenAI-compatible server's URL, or a model. {MODEL_HELP}")
     ],
-    task: Values,
-    place: Values,
-    server: Values,
-    token: options.Token = None,
-    as_json: options.Json = False,
+    options: EvalOptions,
+    token: Token = None,
+    as_json: Json = False,
 ) -> None:
     """Score a model, or a running server, on GSM8K or your own questions."""
-    from nibbleflow.evaluate.task import TaskOptions
+    from nibbleflow.evaluate.task import load_task
 
-    if place["emulate_w4a4"] and _is_url(model_or_url):
+    if options.emulate_w4a4 and _is_url(model_or_url):
         raise UsageError("--emulate-w4a4 is for a model. Give it to `serve` instead.")
-    options.use_token(token)
-    result = _evaluate(model_or_url, TaskOptions(**task).load(_hub(place)), place, server)
-    total, latency = result.total, result.latency
+    use_token(token)
+    task = load_task(options, options.only(HubOptions))
+    result = _evaluate(model_or_url, task, options)
+    invalid = result.invalid / result.total
+    truncated = result.truncated / result.total
     rows = [
         ("Accuracy", result.score()),
         ("Questions", result.questions()),
-        ("Answers", f"{result.invalid / total:.1%} without a number, {result.truncated / total:.1%} cut off"),
+        ("Answers", f"{invalid:.1%} without a number, {truncated:.1%} cut off"),
         ("Speed", f"{result.speed:,.0f} output tokens/s, {result.seconds:.1f} s"),
-        ("Latency", f"median {latency['median']:.2f} s, 95th percentile {latency['p95']:.2f} s"),
+        (
+            "Latency",
+            f"median {result.latency['median']:.2f} s, 95th percentile {result.latency['p95']:.2f} s",
+        ),
         ("Engine", result.engine),
         (
             "Weights",
@@ -56,52 +64,51 @@ def evaluate(
     show(as_json, result.model_dump(mode="json"), rows)
 
 
-@takes(task=groups.task, gate=groups.gate, place=groups.place, server=groups.server)
 def compare(
-    reference: Annotated[str, Argument(metavar="A", help=f"The reference. {SUBJECT}")],
-    candidate: Annotated[str, Argument(metavar="B", help="The candidate, likewise.")],
-    task: Values,
-    gate: Values,
-    place: Values,
-    server: Values,
-    report: Annotated[Path | None, Option(dir_okay=False, help="Write the HTML report here.")] = None,
-    token: options.Token = None,
-    as_json: options.Json = False,
+    reference: Annotated[str, typer.Argument(metavar="A", help=f"The reference. {SIDE_HELP}")],
+    candidate: Annotated[str, typer.Argument(metavar="B", help=f"The candidate. {SIDE_HELP}")],
+    options: EvalOptions,
+    gate: GateOptions,
+    report: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the HTML report here.")] = None,
+    token: Token = None,
+    as_json: Json = False,
 ) -> None:
     """Judge B against A, question by question; exit 0 only on a pass."""
     from nibbleflow.evaluate.evaluation import read_evaluation, require_comparable
-    from nibbleflow.evaluate.gate import GateOptions, judge
+    from nibbleflow.evaluate.gate import judge
     from nibbleflow.evaluate.report import report_page
     from nibbleflow.evaluate.results import Judgement
-    from nibbleflow.evaluate.task import TaskOptions
+    from nibbleflow.evaluate.task import load_task
 
-    policy, wanted = GateOptions(**gate), TaskOptions(**task)
     if report and not report.parent.is_dir():
         raise UsageError(f"The report cannot be written: there is no folder {report.parent}.")
-    if place["emulate_w4a4"] and (_is_url(candidate) or _is_saved(candidate)):
+    if options.emulate_w4a4 and (_is_url(candidate) or _is_saved(candidate)):
         raise UsageError("--emulate-w4a4 is for B, which must then be a model.")
-    options.use_token(token)
-    runs = [read_evaluation(Path(name)) if _is_saved(name) else None for name in (reference, candidate)]
-    if None in runs:
-        questions = wanted.load(_hub(place))
-        for saved in filter(None, runs):
-            require_comparable(saved.conditions, questions.conditions)
-    before = runs[0] or _evaluate(reference, questions, place | {"emulate_w4a4": False}, server)
-    after = runs[1] or _evaluate(candidate, questions, place, server)
-    verdict = judge(after, {"the reference": before}, policy, wanted.fidelity_texts != 0)
+    use_token(token)
+    before = read_evaluation(Path(reference)) if _is_saved(reference) else None
+    after = read_evaluation(Path(candidate)) if _is_saved(candidate) else None
+    if before is None or after is None:
+        task = load_task(options, options.only(HubOptions))
+        if saved := before or after:
+            require_comparable(saved.conditions, task.conditions)
+        before = before or _evaluate(reference, task, replace(options, emulate_w4a4=False))
+        after = after or _evaluate(candidate, task, options)
+    verdict = judge(after, {REFERENCE: before}, gate, with_fidelity=options.fidelity_texts != 0)
     judgement = Judgement(verdict=verdict, source=before, candidate=after)
-    paired = verdict.comparisons["the reference"]
+    paired = verdict.comparisons[REFERENCE]
     facts = [
         ("Questions", before.questions()),
         ("Reference", f"{before.model}, {before.score()}"),
         ("Candidate", f"{after.model}, {after.score()}"),
         ("Paired", f"{paired.lost} lost, {paired.gained} gained; one-sided exact p = {paired.p_value:.2g}"),
     ]
-    rows = judgement.verdict_rows() + facts + ([("Report", str(report.absolute()))] if report else [])
+    rows = judgement.verdict_rows() + facts
+    if report:
+        rows.append(("Report", str(report.absolute())))
     show(as_json, judgement.brief(), rows)
     if report:
         report.write_text(report_page(judgement, f"{after.model} against {before.model}", facts), "utf-8")
-    raise typer.Exit(verdict.outcome != "pass")
+    raise typer.Exit(0 if verdict.outcome == "pass" else 1)
 
 
 def _is_url(name: str) -> bool:
@@ -109,27 +116,26 @@ def _is_url(name: str) -> bool:
 
 
 def _is_saved(name: str) -> bool:
-    return not _is_url(name) and not Path(name).is_dir() and (Path(name).is_file() or name.endswith(".json"))
+    if _is_url(name) or Path(name).is_dir():
+        return False
+    return Path(name).is_file() or name.endswith(".json")
 
 
-def _hub(place: Values) -> "HubOptions":
-    return options.hub_options(
-        place["revision"], place["cache_dir"] and Path(place["cache_dir"]), place["offline"], None
-    )
-
-
-def _evaluate(name: str, task: "EvalTask", place: Values, server: Values) -> "Evaluation":
-    from nibbleflow.client.launch import EngineProcess
+def _evaluate(model_or_url: str, task: "EvalTask", options: EvalOptions) -> "Evaluation":
+    """Ask a running server, or an engine that is launched for the model."""
+    from nibbleflow.client.launch import EngineProcess, execution_flags
     from nibbleflow.evaluate import run
     from nibbleflow.evaluate.servers import ModelServer
     from nibbleflow.registry.locate import locate
 
     with ExitStack() as stack:
-        if _is_url(name):
-            asked, label = ModelServer(name, server["api_key"], server["served_model"]), None
+        if _is_url(model_or_url):
+            label = None
+            server = ModelServer(model_or_url, options.api_key, options.served_model)
         else:
-            found = locate(name, place["store"], _hub(place))
-            flags = [f"--tp={place['tp_size']}", *["--emulate-w4a4"] * place["emulate_w4a4"]]
-            engine = stack.enter_context(EngineProcess(found.path, place["device"], flags))
-            asked, label = ModelServer(engine.wait_until_ready().url), found.model
-        return run.evaluate(stack.enter_context(asked), task, label, server["parallel"])
+            snapshot = locate(model_or_url, options.store, options.only(HubOptions))
+            label = snapshot.model
+            flags = execution_flags(options.tp_size, options.emulate_w4a4)
+            engine = stack.enter_context(EngineProcess(snapshot.path, options.device, flags))
+            server = ModelServer(engine.wait_until_ready().url)
+        return run.evaluate(stack.enter_context(server), task, label, options.parallel)

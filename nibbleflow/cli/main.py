@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from nibbleflow import __version__
 from nibbleflow.cli import checkpoints, demo, evaluating, operating, registry, releasing, serving
+from nibbleflow.cli.options import with_flags
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import log_to_stderr
+from nibbleflow.version import __version__
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
@@ -27,7 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "rollback": registry.rollback,
     "list": registry.list_models,
     "history": registry.history,
-    "gc": registry.collect,
+    "gc": registry.collect_garbage,
     "nightly": operating.nightly,
     "rollout": operating.rollout,
     "up": operating.up,
@@ -35,7 +36,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name, command in COMMANDS.items():
-    app.command(name, cls=serving.ServeCommand if name == "serve" else None)(command)
+    app.command(name, cls=serving.ServeCommand if name == "serve" else None)(with_flags(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,6 +61,7 @@ def _print_error_document(message: str) -> None:
 
 
 def main() -> None:
+    """Run the command line, and turn an expected failure into a message and an exit status."""
     try:
         app(prog_name="nibbleflow")
     except (NibbleflowError, OSError) as error:

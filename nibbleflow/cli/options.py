@@ -1,87 +1,65 @@
-"""Arguments that several commands share."""
+"""Turns declared options into Typer's parameters, and holds the few that only the command line has."""
 
 import os
-from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Annotated, Any
 
-from typer import Argument, Option
+import typer
 
-if TYPE_CHECKING:
-    from nibbleflow.files.hub import HubOptions
+from nibbleflow.options.base import REQUIRED, Option
+from nibbleflow.options.common import HubOptions
+from nibbleflow.options.signatures import flatten
 
-HUB, WEIGHTS = "Hub", "Quantization"
-
-
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
-Model = Annotated[str, Argument(help=MODEL_HELP, show_default=False)]
-Name = Annotated[str, Option(help="The model's name in the store.", show_default=False)]
-Reference = Annotated[str, Argument(metavar="NAME@REF", help="REF is a version or an alias.")]
-Alias = Annotated[str, Option(help="The alias to move.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-Device = Annotated[DeviceName, Option(help="Where to compute.")]
-Ranks = Annotated[
-    int,
-    Option("--tp", "--tp-size", "--tensor-parallel-size", min=1, max=64, help="GPUs that share the model."),
-]
-EmulateW4A4 = Annotated[
-    bool, Option("--emulate-w4a4", help="Round activations to 4 bits too, as Blackwell serves them.")
-]
-Store = Annotated[
-    str | None,
-    Option(help="A folder or s3://BUCKET/PREFIX.", show_default="$NIBBLEFLOW_STORE or ~/.nibbleflow/store"),
-]
-
-Revision = Annotated[str | None, Option(help="A branch, tag or commit.", rich_help_panel=HUB)]
-CacheDir = Annotated[
-    Path | None,
-    Option(
-        "--cache-dir", "--download-dir", help="The hub cache, if not the standard one.", rich_help_panel=HUB
-    ),
-]
-Offline = Annotated[bool, Option("--offline", help="Use only what is cached.", rich_help_panel=HUB)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Token = Annotated[
-    str | None, Option(help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HUB)
-]
-
-Recipe = Annotated[str, Option(help="gptq, search, max, or modelopt:CONFIG.", rich_help_panel=WEIGHTS)]
-Calibration = Annotated[
     str | None,
-    Option(
-        help="A text, JSONL or Parquet file, or hf://datasets/OWNER/NAME.",
-        show_default="built-in text",
-        rich_help_panel=WEIGHTS,
+    typer.Option(
+        help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HubOptions.help_panel
     ),
 ]
-CalibrationTokens = Annotated[
-    int | None, Option(min=1, help="Use only the first so many.", show_default="all", rich_help_panel=WEIGHTS)
-]
-Exclude = Annotated[
-    list[str] | None,
-    Option(help="Keep in 16 bits: a module, a glob or re:PATTERN. Repeatable.", rich_help_panel=WEIGHTS),
-]
-Format = Annotated[str, Option("--format", help="modelopt or compressed-tensors.", rich_help_panel=WEIGHTS)]
-WeightOnly = Annotated[
-    bool, Option("--weight-only", help="Write no activation scales.", rich_help_panel=WEIGHTS)
-]
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give the command a flag for each option of the sets that it takes."""
+    return flatten(command, _to_parameter, _to_value)
 
 
 def use_token(token: str | None) -> None:
-    """Through the environment, so that it is never a flow parameter or a child's argument."""
+    """Pass the hub token through the environment, so that it is never a flow parameter or an argument."""
     if token:
         os.environ["HF_TOKEN"] = token
 
 
-def hub_options(
-    revision: str | None, cache_dir: Path | None, offline: bool, token: str | None
-) -> "HubOptions":
-    from nibbleflow.files.hub import HubOptions
+def _to_parameter(option: Option) -> Parameter:
+    form = option.command_line or option
+    if option.argument:
+        details = typer.Argument(
+            metavar=option.argument, help=option.help, show_default=option.default_text or False
+        )
+    else:
+        details = typer.Option(
+            *_flags(option),
+            help=option.help,
+            show_default=option.default_text or form.default is not REQUIRED,
+            envvar=option.envvar,
+            hidden=option.hidden,
+            min=option.ge,
+            max=option.le,
+            rich_help_panel=option.help_panel,
+        )
+    default = Parameter.empty if form.default is REQUIRED else form.default
+    return Parameter(
+        option.name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[form.type, details]
+    )
 
-    use_token(token)
-    return HubOptions(revision, cache_dir, offline)
+
+def _flags(option: Option) -> tuple[str, ...]:
+    """Name a switch that is off by default, or Typer would add a --no- form that does nothing."""
+    if option.default is False and not option.flags:
+        return ("--" + option.name.replace("_", "-"),)
+    return option.flags
+
+
+def _to_value(option: Option, value: Any) -> Any:
+    return option.command_line.convert(value) if option.command_line else value

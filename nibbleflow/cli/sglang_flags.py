@@ -9,6 +9,8 @@ log = logging.getLogger(__name__)
 
 
 class Flag(NamedTuple):
+    """One of SGLang's flags that takes a value."""
+
     neutral: tuple[str, ...]  # values that ask for what happens anyway
     instead: str | None = None  # what other values get; without it they are refused
 
@@ -46,7 +48,7 @@ SWITCHES = {
 
 
 def accepted_flags() -> list[str]:
-    """A flag that has no substitute is shown with the values that it may have."""
+    """List the accepted flags. One that has no substitute is shown with the values that it may have."""
     return sorted(
         [
             *SWITCHES,
@@ -57,17 +59,23 @@ def accepted_flags() -> list[str]:
 
 
 def accept_or_refuse(arguments: list[str]) -> None:
+    """Warn of each flag that has no effect here, and raise UsageError for one that cannot be honoured."""
     remaining = iter(arguments)
     for argument in remaining:
-        name, equals, value = argument.partition("=")
         if argument in SWITCHES:
             if note := SWITCHES[argument]:
                 log.warning("%s has no effect: %s.", argument, note)
-        elif not (flag := FLAGS.get(name)):
+            continue
+        name, has_equals, value = argument.partition("=")
+        if name not in FLAGS:
             raise UsageError(f"{name} is not supported. `nibbleflow serve --help` lists what is.")
-        elif not (value := value if equals else next(remaining, "")) or value.startswith("--"):
+        if not has_equals:
+            value = next(remaining, "")
+        if not value or value.startswith("--"):
             raise UsageError(f"{name} needs a value.")
-        elif value not in flag.neutral and flag.instead:
-            log.warning("%s %s is not used: nibbleflow has %s.", name, value, flag.instead)
-        elif value not in flag.neutral:
+        flag = FLAGS[name]
+        if value in flag.neutral:
+            continue
+        if not flag.instead:
             raise UsageError(f"{name} is not supported, except as {' or '.join(flag.neutral)}.")
+        log.warning("%s %s is not used: nibbleflow has %s.", name, value, flag.instead)

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Self
 
 from nibbleflow.client.engine_client import EngineClient
-from nibbleflow.engine.options import Device
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.options.common import Device
 from nibbleflow.settings import child_environment
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,16 @@ STOP_TIMEOUT_SECONDS = 15
 LOG_LINES_KEPT = 20
 KEYS = ("NIBBLEFLOW_SERVER_API_KEY", "NIBBLEFLOW_ADMIN_API_KEY")  # are meant for other servers
 TIMESTAMP = re.compile(r"^\d\d:\d\d:\d\d ")
+
+
+def execution_flags(tp_size: int, emulate_w4a4: bool, deterministic: bool = False) -> list[str]:
+    """Return the flags of `serve` that say how it runs a model."""
+    flags = [f"--tp={tp_size}"]
+    if emulate_w4a4:
+        flags.append("--emulate-w4a4")
+    if deterministic:
+        flags.append("--enable-deterministic-inference")
+    return flags
 
 
 class EngineProcess:

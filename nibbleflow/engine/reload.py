@@ -17,7 +17,7 @@ from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.transaction import Transaction
 from nibbleflow.engine.weights.arena import Arena, StagedWeights
 from nibbleflow.errors import NibbleflowError, RestartNeededError
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import download_partial, is_bucket, locate
 from nibbleflow.settings import work_folder
 
@@ -82,8 +82,7 @@ class Reload:
         order, options = self.order, self._options
         if order.partial and scratch:
             return download_partial(order.model_path, scratch)
-        cache_dir = Path(options.cache_dir) if options.cache_dir else None
-        hub = HubOptions(order.revision, cache_dir, options.offline)
+        hub = HubOptions(revision=order.revision, cache_dir=options.cache_dir, offline=options.offline)
         return locate(order.model_path, options.store, hub, scratch).path
 
 

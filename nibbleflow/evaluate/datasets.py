@@ -8,15 +8,16 @@ from pathlib import Path
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import word_problems
+from nibbleflow.evaluate.options import NAMED_SETS
 from nibbleflow.evaluate.protocols import Problem
 from nibbleflow.evaluate.scoring import gold_answer
-from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.tables import TableRow, read_table
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
 
 HUB_SETS = {"gsm8k": "openai/gsm8k", "gsm8k-platinum": "madrylab/gsm8k-platinum"}
-NAMED_SETS = (*HUB_SETS, word_problems.NAME)
 SHOTS_SET = HUB_SETS["gsm8k"]
 GENERATED_QUESTIONS, GENERATED_SHOTS = 1000, 50
 

@@ -3,23 +3,15 @@
 from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
-from nibbleflow import settings
 from nibbleflow.evaluate import fidelity
 from nibbleflow.evaluate.evaluation import Evaluation, require_comparable
+from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.statistics import Estimate, Paired, exact_p
-from nibbleflow.options import Options
 
 Outcome = Literal["pass", "fail", "inconclusive"]
 MOSTLY_CUT_OFF = 0.5
-
-
-class GateOptions(Options):
-    margin: float = Field(settings.DEFAULT_MARGIN, ge=0, le=100)
-    confidence: float = Field(settings.DEFAULT_CONFIDENCE, ge=0.5, lt=1)
-    max_kl: float = Field(settings.DEFAULT_MAX_KL, ge=0)
-    max_truncated: float = Field(settings.DEFAULT_MAX_TRUNCATED, ge=0, le=100)
 
 
 class Check(BaseModel):
@@ -95,7 +87,7 @@ def judge(
         margin=policy.margin,
         warning=" ".join(notes) or None,
         more_questions=max(filter(None, needs)) if needs and all(needs) else None,
-        policy=GateOptions(**policy.model_dump()),
+        policy=policy.only(GateOptions),
         checks=checks,
         comparisons=comparisons,
         divergences=measured.kinds,

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.fidelity import Divergence
-from nibbleflow.evaluate.gate import GateOptions, judge
+from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.pages import Axis, render
 from nibbleflow.evaluate.results import Rows
 from nibbleflow.evaluate.statistics import Estimate

@@ -6,13 +6,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal
 
 from pydantic import BaseModel
 
+from nibbleflow.evaluate.options import ProtocolName
 from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
 
-ProtocolName = Literal["completion", "chat", "sglang"]
 Prompt = str | list[dict[str, str]]
 STOPS = {"completion": [NEXT_QUESTION], "chat": [], "sglang": ["Question", "Assistant:", "<|separator|>"]}
 WITHOUT_SHOTS = "\n\nWork it out step by step, and end with the final number in \\boxed{}."

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
 
@@ -17,20 +16,12 @@ from pydantic import BaseModel, ValidationError
 
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.small import why_unreadable
+from nibbleflow.options.common import HubOptions
 
 log = logging.getLogger(__name__)
 COMMIT = re.compile(r"[0-9a-f]{40}")
 HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 PARALLEL_FILES = 8
-
-
-@dataclass(frozen=True)
-class HubOptions:
-    """The token is not among them: it comes from HF_TOKEN or the saved login, and so stays out of logs."""
-
-    revision: str | None = None
-    cache_dir: Path | None = None
-    offline: bool = False
 
 
 class HubFile(BaseModel):

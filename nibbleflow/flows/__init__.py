@@ -1,4 +1,4 @@
-"""Prefect flows. They only compose tasks."""
+"""Prefect flows. A flow's body lists its steps, which are tasks, in order."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A Prefect server, work pool and worker on this machine, with nibbleflow's flows deployed."""
+"""Runs a Prefect server, work pool and worker on this machine, with nibbleflow's flows deployed."""
 
 import logging
 import os
@@ -19,12 +19,13 @@ from nibbleflow.settings import child_environment, work_folder
 
 log = logging.getLogger(__name__)
 POOL = "nibbleflow"
-START_SECONDS, STOP_SECONDS = 300, 20
+START_SECONDS = 300
+STOP_SECONDS = 20
 PREFECT = [sys.executable, "-P", "-m", "prefect", "--no-prompt"]
 
 
 def run_locally(port: int, environment: dict[str, str]) -> None:
-    """Until it is interrupted, or the server or the worker ends."""
+    """Run the server and a worker until this is interrupted, or one of them ends."""
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
@@ -49,7 +50,7 @@ def run_locally(port: int, environment: dict[str, str]) -> None:
 
 
 def create_pool(api: str, name: str) -> None:
-    """Through the API, because `prefect work-pool create` has the server ask GitHub for a template."""
+    """Create a process pool through the API. `prefect work-pool create` would have the server ask GitHub."""
     pool = {
         "name": name,
         "type": "process",
@@ -63,6 +64,7 @@ def create_pool(api: str, name: str) -> None:
 
 
 def deploy(api: str, environment: dict[str, str]) -> None:
+    """Deploy the flows that prefect.yaml lists."""
     create_pool(api, POOL)
     package = Path(__file__).parents[1]
     listing = next(
@@ -95,7 +97,8 @@ def _running(arguments: list[str], environment: dict[str, str]) -> Iterator[subp
     try:
         yield process
     finally:
-        for sign in (signal.SIGINT, signal.SIGKILL):  # the second also ends what the first left behind
+        # The second signal also ends what the first left behind.
+        for stop_signal in (signal.SIGINT, signal.SIGKILL):
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, sign)
+                os.killpg(process.pid, stop_signal)
                 process.wait(STOP_SECONDS)

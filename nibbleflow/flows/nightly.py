@@ -5,117 +5,136 @@ import os
 from datetime import UTC, datetime
 from typing import Any
 
-from prefect import flow
-
-from nibbleflow import settings
-from nibbleflow.engine.options import Device
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.nights import BadNightError, Night
-from nibbleflow.evaluate.results import RejectedError
+from nibbleflow.evaluate.results import RejectedError, Result
+from nibbleflow.evaluate.task import EvalTask
+from nibbleflow.flows.definition import flow
+from nibbleflow.flows.references import evaluate_reference
 from nibbleflow.flows.release import release
-from nibbleflow.tasks import nights, notices, releases, storage, upstream
+from nibbleflow.lifecycle.as_released import options_as_released
+from nibbleflow.lifecycle.engine_slot import EngineSlot
+from nibbleflow.lifecycle.model_under_test import ModelUnderTest
+from nibbleflow.lifecycle.options import NightlyOptions, ReleaseOptions
+from nibbleflow.tasks import engines, evaluation, inputs, lookups, nights, notices
 
 log = logging.getLogger(__name__)
 
 
-@flow(name="nightly", persist_result=False)
-def nightly(
-    name: str | None = None,
-    *,
-    alias: str = settings.PRODUCTION,
-    notify: str | None = None,
-    release_upstream: bool = True,
-    accept: bool = False,
-    dataset: str | None = None,
-    shots: str | None = None,
-    num_shots: int | None = None,
-    num_questions: int | None = None,
-    max_new_tokens: int | None = None,
-    margin: float | None = None,
-    max_kl: float | None = None,
-    store: str | None = None,
-    device: Device = "auto",
-    tp_size: int | None = None,
-) -> list[Night]:
-    """Release a new upstream revision, evaluate production again, and fail on a regression.
-
-    Args:
-        name: The model's name in the store; by default, every model that has the alias.
-        alias: The alias to watch.
-        notify: A notification block, as TYPE/NAME; by default the worker's NIBBLEFLOW_NOTIFY.
-        release_upstream: Release the source if it has changed.
-        accept: Take tonight as the new normal, even if it is a regression.
-        dataset: If not the release's. The same goes for the next six.
-        shots: A file of worked examples.
-        num_shots: Worked examples in each prompt.
-        num_questions: Ask only the first so many.
-        max_new_tokens: The longest answer.
-        margin: Points of accuracy that production may lose.
-        max_kl: The largest KL divergence.
-        store: A folder or s3://BUCKET/PREFIX.
-        device: auto, cpu or cuda.
-        tp_size: GPUs that share the model, if not as many as in its release.
-    """
-    changes = dict(locals())
-    if notify := notify or os.environ.get("NIBBLEFLOW_NOTIFY"):
-        notices.load_block(notify)  # a wrong name must show tonight, not on the night of a regression
+@flow("nightly")
+def nightly(options: NightlyOptions) -> list[Night]:
+    """Release a new upstream revision, evaluate production again, and fail on a regression."""
+    block = options.notify or os.environ.get("NIBBLEFLOW_NOTIFY")
+    if block:
+        notices.load_block(block)  # a wrong name must show tonight, not on the night of a regression
     try:
-        names = [name] if name else nights.models_with(store, alias)
+        names = [options.name] if options.name else lookups.list_models(options.store, options.alias)
     except Exception as error:
-        outcomes = [
-            Night(
-                time=datetime.now(UTC), name="the store", outcome="error", alias=alias, reason=_explain(error)
-            )
-        ]
+        outcomes = [_failed_night("the store", options.alias, error)]
     else:
-        outcomes = [_one_night(each, changes | {"name": each}) for each in names]
-    if bad := [night for night in outcomes if not night.is_good]:
-        if notify:
-            subject = f"nibbleflow: {', '.join(f'{night.name} {night.outcome}' for night in bad)}"
-            notices.notify(notify, subject, str(BadNightError(bad)))
-        raise BadNightError(outcomes)
-    return outcomes
+        outcomes = [_watch_model(options, name) for name in names]
+    bad = [night for night in outcomes if not night.is_good]
+    if not bad:
+        return outcomes
+    if block:
+        subject = "nibbleflow: " + ", ".join(f"{night.name} {night.outcome}" for night in bad)
+        notices.notify(block, subject, str(BadNightError(bad)))
+    raise BadNightError(outcomes)
 
 
-def _one_night(name: str, changes: dict[str, Any]) -> Night:
-    """Trouble with one model, or with its upstream, stops nothing else."""
-    store, alias, news, trouble, answers = changes["store"], changes["alias"], None, None, None
+def _watch_model(options: NightlyOptions, name: str) -> Night:
+    """Run one model's night. Trouble with it, or with its upstream, stops nothing else."""
+    upstream_news = None
+    upstream_failed = False
     try:
-        news = _release_upstream(name, changes) if changes["release_upstream"] else None
+        if options.release_upstream:
+            upstream_news = _release_upstream(options, name)
     except Exception as error:
-        news = trouble = f"upstream could not be released: {_explain(error)}"
+        upstream_news = f"upstream could not be released: {_explain(error)}"
+        upstream_failed = True
+
+    answers = None
     try:
-        version = storage.require_alias(store, name, alias)
-        last = releases.release_behind(store, name, alias)
-        night, answers = nights.examine(releases.plan_like(last, changes), version, last, changes["accept"])
+        night, answers = _evaluate_production(options, name)
     except Exception as error:
-        night = Night(time=datetime.now(UTC), name=name, outcome="error", alias=alias, reason=_explain(error))
-    night.upstream = news
-    if trouble and night.outcome == "ok":
-        night.outcome, night.reason = "error", trouble
+        night = _failed_night(name, options.alias, error)
+    night.upstream = upstream_news
+    if upstream_failed and upstream_news and night.outcome == "ok":
+        night.outcome = "error"
+        night.reason = upstream_news
+
     try:
-        return nights.record(store, night, answers)
+        return nights.store_night(options.store, night, answers)
     except Exception as error:  # people must hear of a store that is down, too
-        return night.model_copy(
-            update={"outcome": "error", "reason": f"{night.reason}; not recorded: {_explain(error)}"}
-        )
+        reason = f"{night.reason}; not recorded: {_explain(error)}"
+        return night.model_copy(update={"outcome": "error", "reason": reason})
 
 
-def _release_upstream(name: str, changes: dict[str, Any]) -> str | None:
-    """Under the last release's own gate: what is changed for the night must not loosen that."""
-    if not (last := releases.release_behind(changes["store"], name, changes["alias"])):
+def _release_upstream(options: NightlyOptions, name: str) -> str | None:
+    """Release the source if it has changed, under the last release's own gate, and say what happened."""
+    last = lookups.find_release_behind(options.store, name, options.alias)
+    if not last:
         return "not checked: nibbleflow did not release this model"
     if not last.parameters:
         return "not checked: its release did not record its parameters. Release it once more"
-    plan = releases.plan_like(
-        last, {key: changes[key] for key in ("name", "alias", "store", "device", "tp_size")}
-    )
-    if not (revision := upstream.new_revision(plan, last)):
+    # What is changed for the night must not loosen that gate.
+    again = options_as_released(last, _on_this_host(options, name))
+    revision = inputs.find_commit(again) if last.commit else inputs.snapshot(again).version
+    # A revision that was rejected, or rolled back from, is not new.
+    if revision in (last.commit, last.source_version, *lookups.list_judged_revisions(again)):
         return None
     try:
-        return f"released {revision[:12]} as {release(**plan.model_dump()).result.version}"
+        return f"released {revision[:12]} as {release(**again.to_values()).result.version}"
     except RejectedError as error:
         return f"{revision[:12]} is new, but {error}"
+
+
+def _evaluate_production(options: NightlyOptions, name: str) -> tuple[Night, Evaluation]:
+    """Ask production afresh, because what is watched is the whole of serving it, and judge the answers."""
+    manifest = lookups.read_manifest(options.store, name, options.alias)
+    last = lookups.find_release_behind(options.store, name, options.alias)
+    asked = options_as_released(last, options.overrides | _on_this_host(options, name))
+    task = inputs.load_questions(asked)
+    source = _evaluate_source(asked, task, last)
+
+    production = ModelUnderTest.from_store(name, manifest, f"{name}@{options.alias}")
+    folder = engines.pull(asked, production)
+    with EngineSlot(asked, deterministic=True) as engine:  # so that a changed answer is a real change
+        served = engines.launch(engine, production.role, folder)
+        tonight = evaluation.evaluate(served, task, production)
+
+    baselines = nights.read_baselines(asked, task, last)
+    night = nights.gate(asked, task, manifest, tonight, source, baselines, options.accept)
+    return night, tonight
+
+
+def _evaluate_source(options: ReleaseOptions, task: EvalTask, last: Result | None) -> Evaluation | None:
+    """Get the source's evaluation, usually from the store. A source that is gone costs only the KL."""
+    if not (task.texts and last and last.source_version):
+        return None
+    try:
+        source = ModelUnderTest.from_source(lookups.find_source(options, last), f"source of {options.name}")
+        with EngineSlot(options) as engine:
+            return evaluate_reference(options, engine, task, source)
+    except NibbleflowError as error:
+        log.warning("The source cannot be evaluated: %s", error)
+        return None
+
+
+def _on_this_host(options: NightlyOptions, name: str) -> dict[str, Any]:
+    """Return the changes to a release's options that say what runs where, and nothing about the gate."""
+    return {
+        "name": name,
+        "alias": options.alias,
+        "store": options.store,
+        "device": options.device,
+        "tp_size": options.overrides.get("tp_size"),
+    }
+
+
+def _failed_night(name: str, alias: str, error: Exception) -> Night:
+    return Night(time=datetime.now(UTC), name=name, outcome="error", alias=alias, reason=_explain(error))
 
 
 def _explain(error: Exception) -> str:

@@ -1,73 +1,66 @@
 """Takes running engines to a version: one canary, then the rest, or none."""
 
 from contextlib import ExitStack
-
-from prefect import flow
+from dataclasses import replace
 
 from nibbleflow import settings
-from nibbleflow.client.fleet import check_urls
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.fleet import Replica, check_urls
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.flows.definition import flow
+from nibbleflow.lifecycle.options import RolloutOptions
+from nibbleflow.lifecycle.rollouts import ReloadedReplica, canary_options, move_back
 from nibbleflow.registry.names import split_reference
-from nibbleflow.tasks import artifacts, evaluation, fleet, releases
+from nibbleflow.tasks import artifacts, fleet, inputs, lookups
 
 
-@flow(name="rollout", flow_run_name="rollout-{reference}", persist_result=False)
-def rollout(
-    reference: str,
-    urls: list[str],
-    *,
-    shared_folder: str | None = None,
-    server_folder: str | None = None,
-    num_questions: int = settings.CANARY_QUESTIONS,
-    dataset: str | None = None,
-    shots: str | None = None,
-    num_shots: int | None = None,
-    max_new_tokens: int | None = None,
-    margin: float | None = None,
-    max_kl: float | None = None,
-    store: str | None = None,
-) -> dict[str, str]:
-    """Reload running engines to a version: a canary first, then the rest. On a failure all go back.
+@flow("rollout", "rollout-{reference}")
+def rollout(options: RolloutOptions) -> dict[str, str]:
+    """Reload running engines to a version: a canary first, then the rest. On a failure all go back."""
+    name, selector = split_reference(options.reference)
+    urls = check_urls(options.urls)
+    manifest = lookups.read_manifest(options.store, name, selector)
+    asked = canary_options(options, name, lookups.find_release_of(options.store, name, manifest))
+    with ExitStack() as connections:
+        replicas = [_survey(connections, url) for url in urls]
+        target = fleet.place(options, name, manifest, replicas)
+        behind = [replica for replica in replicas if not target.is_served_by(replica)]
+        canary = (behind or replicas)[0]  # with none behind, a killed run may have left one unchecked
 
-    Args:
-        reference: NAME@ALIAS or NAME@VERSION.
-        urls: The engines, ours or SGLang. The first that is not on the version yet is the canary.
-        shared_folder: For SGLang: a folder to pull the version into, which its hosts can see.
-        server_folder: That folder's path on those hosts, if it differs.
-        num_questions: How many the canary is asked.
-        dataset: If not the release's. The same goes for the next five.
-        shots: A file of worked examples.
-        num_shots: Worked examples in each prompt.
-        max_new_tokens: The longest answer.
-        margin: Points of accuracy that the canary may lose.
-        max_kl: The largest KL divergence of the canary from the release's evaluation.
-        store: A folder or s3://BUCKET/PREFIX.
-    """
-    changes = dict(locals(), name=split_reference(reference)[0])
-    urls = check_urls(urls)
-    manifest = evaluation.resolve(plan := releases.plan_like(None, changes), split_reference(reference)[1])
-    plan = fleet.shortened(releases.release_of(store, plan.name, manifest.version), changes)
-    with ExitStack() as stack:
-        members = [fleet.connect(stack, url) for url in urls]
-        has_sglang = not all(member.is_ours for member in members)
-        target = fleet.place(plan, manifest, has_sglang, shared_folder, server_folder)
-        behind = [member for member in members if not target.is_served_by(member)]
-        canary, task = (behind or members)[0], evaluation.load_task(plan)  # a killed run may not have checked
-        before = fleet.reference_for(plan, manifest.version, task, canary)
-        outcomes, touched = {"version": manifest.version} | dict.fromkeys(urls, "already there"), []
+        task = inputs.load_questions(asked)
+        reference_name = "its release"
+        reference = fleet.find_reference(asked, manifest, task, canary)
+        if not reference:
+            reference_name = "the old version"
+            reference = fleet.evaluate("old version", canary, replace(task, texts={}))
+        if not reference.probe:
+            task = replace(task, texts={})
+
+        outcomes = {"version": manifest.version} | dict.fromkeys(urls, "already there")
+        moved: list[Replica] = []
+
+        def reload(replica: Replica, after: object = None) -> ReloadedReplica:
+            moved.append(replica)  # first, because a failed reload may have changed it
+            reloaded = fleet.reload(replica, target, after)
+            outcomes[replica.client.url] = f"reloaded in {reloaded.seconds:.1f} s"
+            return reloaded
+
         try:
-            for member in behind or [canary]:
-                if behind:
-                    touched.append(member)
-                    outcomes[member.client.url] = fleet.move(member, target)
-                if member is canary:
-                    outcomes[member.client.url] += (
-                        f"; canary: {fleet.check_canary(plan, task, member, before)}"
-                    )
+            answers = fleet.evaluate("canary", reload(canary) if behind else canary, task)
+            verdict = fleet.gate(asked, answers, reference_name, reference)
+            outcomes[canary.client.url] += f"; canary: {verdict}"
+            for replica in behind[1:]:
+                reload(replica, after=verdict)
         except BaseException as error:
-            undone = fleet.move_back(touched, [member for member in members if member not in behind])
+            undone = move_back(moved, [replica for replica in replicas if replica not in behind])
             if isinstance(error, NibbleflowError):
                 raise NibbleflowError(f"{error} {undone}") from None
             raise
-    artifacts.publish_summary(f"rollout-{plan.name}", None, list(outcomes.items()))
+    artifacts.publish_summary(f"rollout-{name}", None, list(outcomes.items()))
     return outcomes
+
+
+def _survey(connections: ExitStack, url: str) -> Replica:
+    client = connections.enter_context(EngineClient(url, settings.admin_key(), fleet.REPLY_SECONDS))
+    reader = connections.enter_context(EngineClient(url, settings.api_key(), fleet.REPLY_SECONDS))
+    return fleet.survey(client, reader)

@@ -1,4 +1,4 @@
-"""The Prefect server that a flow run in this process reports to."""
+"""Checks the Prefect server to which a flow run in this process reports."""
 
 from prefect.client.orchestration import get_client
 
@@ -6,7 +6,7 @@ from nibbleflow.errors import NibbleflowError
 
 
 def require_server() -> None:
-    """Starts the temporary server if none is configured, and explains one that does not answer."""
+    """Start the temporary server if none is configured, and explain one that does not answer."""
     try:
         with get_client(sync_client=True) as client:
             problem: object = client.api_healthcheck()

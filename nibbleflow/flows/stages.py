@@ -1,48 +1,88 @@
-"""The two heavy stages of a release, here or as deployments that other work pools run."""
-
-from prefect import flow
+"""The two heavy stages of a release, which run within it or as deployments on other work pools."""
 
 from nibbleflow.errors import UsageError
+from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.evaluate.task import EvalTask
-from nibbleflow.tasks import assessment, checkpoints, evaluation, handover, storage
-from nibbleflow.tasks.handover import Job
+from nibbleflow.flows.definition import flow
+from nibbleflow.flows.references import evaluate_production, evaluate_reference, launch_production
+from nibbleflow.lifecycle.builds import Build
+from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
+from nibbleflow.lifecycle.model_under_test import ModelUnderTest
+from nibbleflow.lifecycle.options import ReleaseOptions, StageOptions
+from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey, already_uploaded
+from nibbleflow.lifecycle.results import EvaluatedCandidate, References
+from nibbleflow.registry.documents import fresh_key
+from nibbleflow.tasks import engines, evaluation, inputs, quantization, storage
+
+NOT_SERVED = ReloadRecord(cold_start_reason="this very checkpoint was evaluated before")
 
 
-def quantized(job: Job) -> Job:
-    return job.model_copy(update={"candidates": checkpoints.make_candidates(job.plan)})
+def quantize_stage(options: ReleaseOptions) -> PendingCandidates:
+    """Snapshot the source and quantize it by each recipe. Each upload runs beside the steps that follow."""
+    calibration = inputs.load_calibration(options)
+    source = inputs.snapshot(options)
+    uploads = []
+    for recipe in options.recipes:
+        build = Build(options.name, source, recipe, calibration)
+        if manifest := quantization.find_candidate(options, build):
+            uploads.append(already_uploaded(manifest))
+        else:
+            manifest = quantization.quantize(options, build)
+            uploads.append(quantization.upload.submit(options, build, manifest))
+    return PendingCandidates(source, uploads)
 
 
-def evaluated(job: Job, task: EvalTask) -> Job:
+def evaluate_stage(job: Job, task: EvalTask, candidates: PendingCandidates) -> ResultKey:
+    """Evaluate the source, production and each candidate; then gate the candidates and store the results."""
+    options = job.plan
+    evaluated = []
+    with EngineSlot(options) as engine:
+        source = evaluate_reference(options, engine, task, ModelUnderTest.from_source(candidates.source))
+        engine.stop()
+        production = evaluate_production(job, engine, task)
+
+        for wait_for_upload in candidates.uploads:
+            manifest = wait_for_upload()
+            model = ModelUnderTest.from_store(
+                options.name, manifest, f"candidate {manifest.provenance.recipe}"
+            )
+            if answers := evaluation.find_evaluation(options, task, model):
+                evaluated.append(EvaluatedCandidate(manifest, answers, NOT_SERVED))
+                continue
+
+            # A candidate is taken in as a live server would take it: by a reload from production.
+            folder = engines.pull(options, model)
+            running = engine.served or launch_production(options, engine, production)
+            served: Served | ColdStart = production.cold_start
+            if running:
+                served = engines.reload(engine, model.role, running, folder)
+            if isinstance(served, ColdStart):
+                served = engines.launch(engine, model.role, folder, served)
+            answers = evaluation.evaluate(served, task, model)
+            evaluation.store_evaluation(options, task, model, answers)
+            evaluated.append(EvaluatedCandidate(manifest, answers, served.reload))
+
+    references = References(candidates.source, source, production)
+    results = [evaluation.gate(job, references, candidate) for candidate in evaluated]
+    return storage.store_results(options, candidates.wait(), results, fresh_key())
+
+
+@flow("quantize", "quantize-{name}")
+def quantize(stage: StageOptions) -> None:
+    """Run a release's first stage on this worker. The release flow starts it."""
+    job = storage.read_job(stage)
+    candidates = quantize_stage(job.plan).wait()
+    storage.write_job(stage, job.model_copy(update={"candidates": candidates}))
+
+
+@flow("evaluate", "evaluate-{name}")
+def evaluate(stage: StageOptions) -> None:
+    """Run a release's second stage on this worker. The release flow starts it."""
+    job = storage.read_job(stage)
     if not job.candidates:
         raise UsageError(
             "Nothing has been quantized. quantize_on must name a deployment of the quantize flow."
         )
-    results = assessment.assess(job.plan, task, job.candidates, job.production)
-    for result in results:
-        result.parameters["model"] = job.upstream
-    return job.model_copy(update={"result": storage.store_results(job.plan, job.candidates, results)})
-
-
-@flow(name="quantize", flow_run_name="quantize-{name}", persist_result=False)
-def quantize(store: str, name: str, job: str) -> None:
-    """A release's first stage, which the release flow starts.
-
-    Args:
-        store: A folder or s3://BUCKET/PREFIX.
-        name: The model's name in it.
-        job: The record there that says what to do.
-    """
-    handover.write_job(store, name, job, quantized(handover.read_job(store, name, job)))
-
-
-@flow(name="evaluate", flow_run_name="evaluate-{name}", persist_result=False)
-def evaluate(store: str, name: str, job: str) -> None:
-    """A release's second stage, which the release flow starts.
-
-    Args:
-        store: A folder or s3://BUCKET/PREFIX.
-        name: The model's name in it.
-        job: The record there that says what to do.
-    """
-    given = handover.read_job(store, name, job)
-    handover.write_job(store, name, job, evaluated(given, evaluation.load_task(given.plan)))
+    task = inputs.load_questions(job.plan)
+    key = evaluate_stage(job, task, PendingCandidates.from_uploaded(job.candidates))
+    storage.write_job(stage, job.model_copy(update={"result": key}))

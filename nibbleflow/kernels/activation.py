@@ -12,7 +12,7 @@ def silu_and_mul(
     experts: torch.Tensor | None,
     silu: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
 ) -> torch.Tensor:
-    """`relative_scales` [experts, 2] finishes scaling the two halves; `experts` says which of its rows a row takes."""
+    """`relative_scales` [experts, 2] finishes scaling the halves; `experts` picks one for each row."""
     halves = gate_up.unflatten(1, (2, -1))
     if relative_scales is not None:
         halves = (

@@ -20,7 +20,7 @@ def add_norm(
 
 
 def combine_experts(update: torch.Tensor, topk_weights: torch.Tensor | None) -> torch.Tensor:
-    """With `topk_weights` [tokens, k], `update` has a row for each token and expert, and they are added in order."""
+    """With `topk_weights` [tokens, k], `update` has a row for each token and expert, added in order."""
     if topk_weights is None:
         return update
     first, *others = (update.view(*topk_weights.shape, -1) * topk_weights[..., None]).unbind(1)

@@ -9,8 +9,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.files.hub import HubOptions, HubRepository
+from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.tables import MAX_FILE_BYTES, TABLE_SUFFIXES, TableRow, read_table, read_text
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 
 BUILT_IN = Path(__file__).with_name("calibration.txt")  # model-written

@@ -8,7 +8,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nibbleflow import __version__
 from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
@@ -20,6 +19,7 @@ from nibbleflow.formats.declaration import declare
 from nibbleflow.formats.quantization import MODELOPT, Nvfp4
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.parameters import HEAD, parameters
+from nibbleflow.version import __version__
 
 
 def declared_as(model: Architecture, algorithm: str, packed: Collection[str], dialect: str) -> Nvfp4:

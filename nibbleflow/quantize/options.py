@@ -5,18 +5,47 @@ from dataclasses import dataclass
 
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import TENSOR_NAMES
-from nibbleflow.settings import DEFAULT_FORMAT
+from nibbleflow.options.base import Options, option
 
 STREAMING = ("max", "search", "gptq")
 MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*|nvfp4[\w-]*)")
 
 
+RECIPE_HELP = f"How weights are rounded: {', '.join(STREAMING)} or modelopt:CONFIG."
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(Options):
+    """How a model is quantized."""
+
+    help_panel = "Quantization"
+
+    recipe: str = option("gptq", RECIPE_HELP)
+    calibration: str | None = option(
+        None,
+        "The calibration text: a text, JSONL or Parquet file, or hf://datasets/OWNER/NAME.",
+        default_text="built-in text",
+    )
+    calibration_tokens: int | None = option(
+        None, "Calibrate on only this many tokens.", default_text="all", ge=1
+    )
+    exclude: list[str] | None = option(None, "Modules to keep in 16 bits, each a name, a glob or re:PATTERN.")
+    weight_only: bool = option(False, "Write no activation scales.")
+    format: str = option("modelopt", f"The format to write: {' or '.join(TENSOR_NAMES)}.")
+
+    def recipe_named(self, name: str) -> "Recipe":
+        """Combine a recipe's name with the options that every recipe takes."""
+        return Recipe(name, tuple(self.exclude or ()), self.weight_only, self.format)
+
+
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides a quantized checkpoint, apart from its source and the calibration text."""
+
     name: str
     exclude: tuple[str, ...] = ()
     weight_only: bool = False
-    format: str = DEFAULT_FORMAT
+    format: str = QuantizeOptions.format
 
     def __post_init__(self) -> None:
         if self.name not in STREAMING and not self.modelopt_config:
@@ -31,7 +60,7 @@ class Recipe:
             )
         if self.format not in TENSOR_NAMES:
             raise UsageError(f"Unknown format {self.format!r}. Use {' or '.join(TENSOR_NAMES)}.")
-        if self.modelopt_config and self.format != DEFAULT_FORMAT:
+        if self.modelopt_config and self.format != QuantizeOptions.format:
             raise UsageError(f"--format {self.format} is for the recipes {', '.join(STREAMING)}.")
         for pattern in self.exclude:
             try:

@@ -10,11 +10,11 @@ from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_weights
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.options import Device
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.files.atomic import new_folder, require_vacant
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.models.parameters import Parameter
+from nibbleflow.options.common import Device
 from nibbleflow.quantize.calibration import MAX_TOKENS_EACH, Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.foreign import finish_foreign, open_foreign, scaled_modules

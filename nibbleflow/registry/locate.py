@@ -9,8 +9,8 @@ from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build
 from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, validate_config
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.files.atomic import new_folder
-from nibbleflow.files.hub import HubOptions
 from nibbleflow.files.shards import INDEX, shard_names, weight_files
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.copies import copy_folder
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry

@@ -1,1 +1,1 @@
-"""The stages of a release as Prefect tasks: thin wrappers that add retries, logs and artifacts."""
+"""The steps of the flows as Prefect tasks: thin wrappers that add a name, retries and artifacts."""

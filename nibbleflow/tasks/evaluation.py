@@ -1,106 +1,59 @@
-"""Getting the questions, asking them, and remembering the answers by what was asked of what."""
+"""The steps that evaluate a model, reuse an evaluation, and judge a candidate."""
 
 import logging
-from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
-from nibbleflow import __version__
-from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.results import Result
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
-from nibbleflow.registry.documents import content_key
-from nibbleflow.registry.locate import locate
-from nibbleflow.tasks.plan import Plan, Source
-from nibbleflow.tasks.policy import stage
+from nibbleflow.lifecycle.engine_slot import Served
+from nibbleflow.lifecycle.model_under_test import ModelUnderTest
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.records import Job
+from nibbleflow.lifecycle.results import EvaluatedCandidate, References, judge_candidate
+from nibbleflow.quantize.report import REPORT, QuantizationReport
+from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks.step import step
 
 log = logging.getLogger(__name__)
+EVALUATIONS = "evaluations"
 
 
-class Subject(NamedTuple):
-    """A model to evaluate. It is fetched only if it has to be."""
-
-    label: str
-    version: str
-    weight_version: str
-    is_quantized: bool
-    fetch: Callable[[], Path]
-
-    @classmethod
-    def stored(cls, plan: Plan, manifest: Manifest) -> "Subject":
-        label = f"{plan.name}@{manifest.version}"
-        return cls(label, manifest.version, manifest.weight_version, True, lambda: checkout(plan, manifest))
-
-    @classmethod
-    def source(cls, plan: Plan, source: Source) -> "Subject":
-        return cls(
-            source.model,
-            source.version,
-            source.weight_version,
-            False,
-            lambda: source.folder or fetch(plan, source),
-        )
+@step("find evaluation", "of {model.role}", retry=True)
+def find_evaluation(options: ReleaseOptions, task: EvalTask, model: ModelUnderTest) -> Evaluation | None:
+    """Return the stored evaluation of the same weights under the same conditions, if there is one."""
+    evaluations = Registry(options.store).documents(options.name, EVALUATIONS)
+    evaluation = evaluations.recall(model.evaluation_key(options, task), Evaluation)
+    if evaluation:
+        log.info("Reusing the evaluation of %s", evaluation.model)
+    return evaluation
 
 
-@stage("load questions", retry=True)
-def load_task(plan: Plan) -> EvalTask:
-    return plan.load(plan.hub)
+@step("evaluate", "{model.role}")
+def evaluate(served: Served, task: EvalTask, model: ModelUnderTest) -> Evaluation:
+    """Ask the questions, having checked that the engine serves this model's very weights."""
+    with ModelServer(served.client.url) as server:
+        found = server.info["weight_version"]
+        expected = model.origin.weight_version
+        if found != expected:
+            raise NibbleflowError(f"The engine serves the weights {found}, not {model.label}'s {expected}.")
+        return run.evaluate(server, task, model.label)
 
 
-@stage("read manifest", retry=True)
-def resolve(plan: Plan, version: str) -> Manifest:
-    return plan.registry.resolve(plan.name, version)
+@step("store evaluation", "of {model.role}", retry=True)
+def store_evaluation(
+    options: ReleaseOptions, task: EvalTask, model: ModelUnderTest, evaluation: Evaluation
+) -> None:
+    """Keep an evaluation for later runs to reuse."""
+    evaluations = Registry(options.store).documents(options.name, EVALUATIONS)
+    evaluations.write(model.evaluation_key(options, task), evaluation)
 
 
-@stage("find source", retry=True)
-def read_source(plan: Plan, version: str) -> Source:
-    return plan.registry.documents(plan.name, "sources").require(version, Source)
-
-
-@stage("read file", retry=True)
-def read_file(plan: Plan, manifest: Manifest, file: str) -> bytes | None:
-    return plan.registry.read_file(plan.name, manifest, file)
-
-
-@stage("pull", retry=True)
-def checkout(plan: Plan, manifest: Manifest) -> Path:
-    return plan.registry.checkout(plan.name, manifest)
-
-
-@stage("snapshot", retry=True)
-def fetch(plan: Plan, source: Source) -> Path:
-    return locate(source.model, plan.store, plan.model_copy(update={"revision": source.commit}).hub).path
-
-
-@stage("evaluate")
-def evaluate(url: str, task: EvalTask, label: str, weight_version: str) -> Evaluation:
-    """The score is proved to be that of these very weights."""
-    with ModelServer(url) as server:
-        if (served := server.info["weight_version"]) != weight_version:
-            raise NibbleflowError(f"The engine serves the weights {served}, not {label}'s {weight_version}.")
-        return run.evaluate(server, task, label)
-
-
-def evaluation_key(plan: Plan, task: EvalTask, subject: Subject) -> str:
-    """Another kind or number of devices rounds differently, so its answers are not reused."""
-    from nibbleflow.engine.backends.device import device_kind
-
-    emulated = plan.emulate_w4a4 and subject.is_quantized
-    machine = (device_kind(plan.device), plan.tp_size)
-    rest = content_key(task.conditions, task.texts, emulated, machine, __version__)
-    return f"{subject.version}/{rest}"
-
-
-@stage("find evaluation", retry=True)
-def recall(plan: Plan, key: str) -> Evaluation | None:
-    if found := plan.registry.documents(plan.name, "evaluations").recall(key, Evaluation):
-        log.info("Reusing the evaluation of %s", found.model)
-    return found
-
-
-@stage("store evaluation", retry=True)
-def remember(plan: Plan, key: str, evaluation: Evaluation) -> None:
-    plan.registry.documents(plan.name, "evaluations").write(key, evaluation)
+@step("gate", "candidate {candidate.recipe}", retry=True)
+def gate(job: Job, references: References, candidate: EvaluatedCandidate) -> Result:
+    """Judge a candidate against the source and production."""
+    content = Registry(job.plan.store).read_file(job.plan.name, candidate.manifest, REPORT)
+    report = QuantizationReport.model_validate_json(content) if content else QuantizationReport()
+    return judge_candidate(job, references, candidate, report)

@@ -1,13 +1,14 @@
-"""Telling people, through one of Prefect's notification blocks."""
+"""Tells people of a bad night, through one of Prefect's notification blocks."""
 
 from prefect.blocks.abstract import NotificationBlock
 from prefect.blocks.core import Block
 
 from nibbleflow.errors import UnreachableError, UsageError
-from nibbleflow.tasks.policy import stage
+from nibbleflow.tasks.step import step
 
 
 def load_block(slug: str) -> NotificationBlock:
+    """Load the notification block that is named TYPE/NAME."""
     try:
         block = Block.load(slug)
     except ValueError:
@@ -19,8 +20,9 @@ def load_block(slug: str) -> NotificationBlock:
     return block
 
 
-@stage("notify", retry=True)
+@step("notify", "{slug}", retry=True)
 def notify(slug: str, subject: str, body: str) -> None:
+    """Send one notice."""
     block = load_block(slug)
     try:
         with block.raise_on_failure():

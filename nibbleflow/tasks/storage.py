@@ -1,69 +1,90 @@
-"""Reading what is in production, and storing and promoting a candidate."""
+"""The steps that store results and jobs, and move aliases."""
+
+from dataclasses import replace
 
 from nibbleflow.evaluate.report import report_page
 from nibbleflow.evaluate.results import Release, Result
+from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOptions
+from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
+from nibbleflow.lifecycle.results import rank
 from nibbleflow.registry import promotion
 from nibbleflow.registry.aliases import Cause, Move
-from nibbleflow.registry.documents import fresh_key
-from nibbleflow.registry.names import split_reference
+from nibbleflow.registry.names import check_name, split_reference
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.artifacts import publish_summary
-from nibbleflow.tasks.plan import Candidates, Plan
-from nibbleflow.tasks.policy import stage
+from nibbleflow.tasks.step import step
+
+JOBS = "jobs"
 
 
-@stage("find production", retry=True)
-def find_production(plan: Plan) -> Move | None:
-    return plan.registry.aliases(plan.name).current(plan.alias)
-
-
-@stage("find production", retry=True)
-def require_alias(store: str | None, name: str, alias: str) -> str:
-    return Registry(store).resolve(name, alias).version
-
-
-@stage("promote", retry=True)
-def promote(
-    store: str | None, reference: str, alias: str, force: bool, reason: str | None, only_from: str | None
-) -> Move:
-    because = promotion.forced_because(force, reason)
-    return promotion.promote(Registry(store), *split_reference(reference), alias, because, only_from)
-
-
-@stage("store", retry=True)
-def store_results(plan: Plan, candidates: Candidates, results: list[Result]) -> tuple[str, str]:
-    """Makes each candidate a version. Returns the first one's version, and the name of its result."""
-    registry, name = plan.registry, fresh_key()
+@step("store results", retry=True)
+def store_results(
+    options: ReleaseOptions, candidates: Candidates, results: list[Result], key: str
+) -> ResultKey:
+    """Make each candidate a version, with its result and report. A retry writes under the same `key`."""
+    registry = Registry(options.store)
     manifests = {manifest.version: manifest for manifest in candidates.manifests}
-    for result in results:
-        kept = registry.results(plan.name, result.version)
-        kept.write_page(name, report_page(result, f"{plan.name}@{result.version}", result.facts()))
-        kept.write(name, result.stored())
-        registry.publish(plan.name, manifests[result.version].model_copy(update={"results": result.brief()}))
-    registry.documents(plan.name, "sources").write(candidates.source.version, candidates.source)
-    return results[0].version, name
+    ranked = rank(results)
+    for result in ranked:
+        documents = registry.results(options.name, result.version)
+        documents.write_page(key, report_page(result, f"{options.name}@{result.version}", result.facts()))
+        documents.write(key, result.stored())
+        registry.publish(
+            options.name, manifests[result.version].model_copy(update={"results": result.brief()})
+        )
+    registry.documents(options.name, "sources").write(candidates.source.version, candidates.source)
+    return ResultKey(ranked[0].version, key)
 
 
-@stage("promote", retry=True)
-def promote_if_passed(plan: Plan, version: str, result_name: str, base: Move | None) -> Release:
-    """The alias moves only from where it stood when the release began."""
-    registry = plan.registry
-    kept = registry.results(plan.name, version)
-    result = kept.require(result_name, Result)
-    if passed := result.verdict.outcome == "pass":
-        cause = Cause(result.verdict.reason, f"{kept.root}/{result_name}.json")
-        promotion.move(registry, plan.name, plan.alias, version, base, cause)
-    for revision in filter(None, (result.source_version, result.commit)):  # until now, nightly retries
-        judged = {"format_version": 1, "version": version, "result": result_name}
-        registry.documents(plan.name, f"sources/{plan.alias}").write(revision, judged)
-    for rival in result.rivals:
-        registry.end_draft(plan.name, rival.version)
+@step("promote", "candidate {result.recipe}", retry=True)
+def promote_candidate(job: Job, key: ResultKey, result: Result) -> Move:
+    """Move the alias to a candidate that passed, but only from where it stood when the release began."""
+    options = job.plan
+    registry = Registry(options.store)
+    evidence = f"{registry.results(options.name, key.version).root}/{key.name}.json"
+    cause = Cause(result.verdict.reason, evidence)
+    return promotion.move(registry, options.name, options.alias, key.version, job.last_move, cause)
+
+
+@step("finish release", retry=True)
+def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move: Move | None) -> Release:
+    """Mark the source as judged, so that nightly stops trying it, and publish the summary."""
+    registry = Registry(options.store)
+    judged = {"format_version": 1, "version": key.version, "result": key.name}
+    for revision in filter(None, (result.source_version, result.commit)):
+        registry.documents(options.name, f"sources/{options.alias}").write(revision, judged)
+    for candidate in result.rivals:
+        registry.end_draft(options.name, candidate.version)
+    documents = registry.results(options.name, key.version)
     release = Release(
         result=result,
-        promoted=passed,
-        checkpoint_url=registry.location(plan.name, version),
-        result_url=kept.url(f"{result_name}.json"),
-        report_url=kept.url(f"{result_name}.html"),
+        promoted=move is not None,
+        checkpoint_url=registry.location(options.name, key.version),
+        result_url=documents.url(f"{key.name}.json"),
+        report_url=documents.url(f"{key.name}.html"),
     )
-    publish_summary(f"release-{plan.name}", result.verdict, release.summary())
+    publish_summary(f"release-{options.name}", result.verdict, release.summary())
     return release
+
+
+@step("promote", "{options.reference}", retry=True)
+def promote(options: PromoteOptions) -> Move:
+    """Move an alias by hand."""
+    reason = promotion.forced_because(options.force, options.reason)
+    name, selector = split_reference(options.reference)
+    return promotion.promote(
+        Registry(options.store), name, selector, options.alias, reason, options.only_from
+    )
+
+
+@step("write job", retry=True)
+def write_job(stage: StageOptions, job: Job) -> None:
+    """Put a job where another worker can read it."""
+    Registry(stage.store).documents(stage.name, JOBS).write(stage.job, job)
+
+
+@step("read job", retry=True)
+def read_job(stage: StageOptions) -> Job:
+    """Read a job, and point it at the store by the address that this worker was given."""
+    job = Registry(stage.store).documents(stage.name, JOBS).require(check_name(stage.job, "job"), Job)
+    return job.model_copy(update={"plan": replace(job.plan, store=stage.store)})

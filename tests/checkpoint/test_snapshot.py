@@ -6,7 +6,7 @@ import pytest
 
 from nibbleflow.checkpoint.snapshot import fetch_snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.options.common import HubOptions
 from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte, write_model
 from tests.support.services import cli
 
@@ -136,7 +136,7 @@ def test_a_partial_revision_is_never_replaced_by_the_older_whole_one(hub, cached
         fetch_snapshot(REPO, ONLINE)
     with pytest.raises(CheckpointError, match=newer[:12]):
         fetch_snapshot(REPO, OFFLINE)
-    assert fetch_snapshot(REPO, HubOptions(cached.commit, offline=True)).path == cached.path
+    assert fetch_snapshot(REPO, HubOptions(revision=cached.commit, offline=True)).path == cached.path
 
 
 def test_a_tensor_that_the_hub_itself_lacks_is_named(hub, tiny, tmp_path):

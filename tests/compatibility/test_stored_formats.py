@@ -11,14 +11,15 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.nights import Night
 from nibbleflow.evaluate.results import Result
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import load_task
+from nibbleflow.lifecycle.as_released import options_as_released
+from nibbleflow.lifecycle.records import Source
+from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
 from nibbleflow.registry.gc import Collector
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
-from nibbleflow.tasks.plan import Source
-from nibbleflow.tasks.releases import plan_like
 
 KINDS = {
     "aliases": Move,
@@ -56,7 +57,10 @@ def test_an_old_store_opens_whole(tmp_path, release):
     assert promote(registry, "tiny", production.version, "staging").evidence
     kept = registry.results("tiny", production.version)
     result = kept.require(kept.names()[0], Result)
-    assert plan_like(result, {"name": "tiny"}).load(HubOptions()).conditions == result.candidate.conditions
+    assert (
+        load_task(options_as_released(result, {"name": "tiny"}), HubOptions()).conditions
+        == result.candidate.conditions
+    )
     assert {
         found.version for found in Collector(registry, "tiny", 0, 0).run(False) if found.kept_because
     } == {production.version}

@@ -13,11 +13,12 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure, top_kl
-from nibbleflow.evaluate.gate import GateOptions, judge
+from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import ModelServer
-from nibbleflow.evaluate.task import OTHER_TEXT, TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import OTHER_TEXT, load_task
+from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.calibration import BUILT_IN, load_calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
@@ -25,7 +26,9 @@ from tests.support.models import reference_logprobs, reference_model
 from tests.support.scripted import serving
 
 ONE_WORKER = pytest.mark.xdist_group("smollm")  # they share a costly fixture
-EXAM = TaskOptions(dataset="word-problems", num_shots=1, num_questions=2, max_new_tokens=20, fidelity_texts=3)
+TASK_OPTIONS = TaskOptions(
+    dataset="word-problems", num_shots=1, num_questions=2, max_new_tokens=20, fidelity_texts=3
+)
 
 
 def entries(logprobs):
@@ -58,7 +61,7 @@ def test_the_other_text_is_not_the_calibration_text():
 
 def examined(url):
     with ModelServer(url) as server:
-        return evaluate(server, EXAM.load(HubOptions()))
+        return evaluate(server, load_task(TASK_OPTIONS, HubOptions()))
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +83,7 @@ def test_kl_over_http_is_close_to_the_full_one(smollm, real):
     source, folder, _, candidate = real
     models, encode = (reference_model(smollm), reference_model(folder)), load_tokenizer(smollm).encode
     for kind, found in measure(source.probe, candidate.probe, 0.95).kinds.items():
-        texts = EXAM.load(HubOptions()).texts[kind]
+        texts = load_task(TASK_OPTIONS, HubOptions()).texts[kind]
         p, q = (torch.cat([reference_logprobs(m, encode(text).ids)[:-1] for text in texts]) for m in models)
         assert 0.65 < found.kl.value / (p.exp() * (p - q)).sum(1).mean() < 1
         assert found.tokens == len(p) and found.top1.value == pytest.approx(

@@ -11,13 +11,14 @@ from scipy import stats
 
 from benchmarks.power import simulate
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.gate import GateOptions, judge
+from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.results import CandidateSummary, best_first
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.statistics import Paired, exact_p, mean_per_token, proportion
-from nibbleflow.evaluate.task import TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import load_task
+from nibbleflow.options.common import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import cli
@@ -70,7 +71,7 @@ def test_the_gate_has_power():
 def examine(tmp_path):
     def examine(say, questions=400, **options):
         dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, questions)))
-        task = TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=0, **options).load(HubOptions())
+        task = load_task(TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=0, **options), HubOptions())
         with serving(Script(say if callable(say) else knowing(say))) as url, ModelServer(url) as server:
             return evaluate(server, task)
 

@@ -8,10 +8,11 @@ import pytest
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate import run
+from nibbleflow.evaluate.options import TaskOptions
 from nibbleflow.evaluate.protocols import EvalProtocol
 from nibbleflow.evaluate.servers import ModelServer
-from nibbleflow.evaluate.task import TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import load_task
+from nibbleflow.options.common import HubOptions
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import cli
@@ -25,8 +26,8 @@ def ask(tmp_path, monkeypatch):
     dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, 40)))
 
     def ask(respond, **options):
-        task = TaskOptions(**{"dataset": dataset, "num_shots": 0, "fidelity_texts": 0} | options).load(
-            HubOptions()
+        task = load_task(
+            TaskOptions(**{"dataset": dataset, "num_shots": 0, "fidelity_texts": 0} | options), HubOptions()
         )
         with serving(respond) as url, ModelServer(url + "/v1/") as server:
             return run.evaluate(server, task)

@@ -9,18 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.options import TaskOptions
 from nibbleflow.evaluate.scoring import extract_answer, gold_answer
-from nibbleflow.evaluate.task import TaskOptions
-from nibbleflow.files.hub import HubOptions
+from nibbleflow.evaluate.task import load_task
+from nibbleflow.options.common import HubOptions
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import cli
 
 HUB = HubOptions()
 
 
-def load_task(dataset, shots, num_shots, num_questions, hub):
-    return TaskOptions(dataset=dataset, shots=shots, num_shots=num_shots, num_questions=num_questions).load(
-        hub
+def load_questions(dataset, shots, num_shots, num_questions, hub):
+    return load_task(
+        TaskOptions(dataset=dataset, shots=shots, num_shots=num_shots, num_questions=num_questions), hub
     )
 
 
@@ -67,7 +68,7 @@ def test_any_integer_is_read_back(number, template):
 def test_every_gsm8k_answer_is_read_as_its_last_line(shared, split):
     path = shared / "gsm8k" / f"{split}.jsonl"
     gold = [int(json.loads(line)["answer"].split("####")[1].replace(",", "")) for line in path.open()]
-    task = load_task(str(path), None, 0, None, HUB)
+    task = load_questions(str(path), None, 0, None, HUB)
     assert [problem.answer for problem in task.problems] == gold
     assert [task.protocol.given(problem.solution, truncated=False) for problem in task.problems] == gold
 
@@ -75,13 +76,13 @@ def test_every_gsm8k_answer_is_read_as_its_last_line(shared, split):
 def test_gsm8k_and_platinum_come_from_the_hub_with_train_shots(hub, tmp_path):
     publish_questions(hub, "openai/gsm8k", tmp_path / "a", train=sums(100, 9), test=sums(0, 5))
     publish_questions(hub, "madrylab/gsm8k-platinum", tmp_path / "b", test=sums(0, 3))
-    task = load_task("gsm8k", None, 1, 4, HubOptions(revision="the-models-branch"))
+    task = load_questions("gsm8k", None, 1, 4, HubOptions(revision="the-models-branch"))
     assert (
         task.prompts()[3] == "Question: 100 + 1?\nAnswer: It is 101.\n#### 101\n\nQuestion: 3 + 1?\nAnswer:"
     )
-    assert load_task("gsm8k-platinum", None, 1, None, HUB).prompts() == task.prompts()[:3]
+    assert load_questions("gsm8k-platinum", None, 1, None, HUB).prompts() == task.prompts()[:3]
     hub.status = 500
-    assert load_task("gsm8k", None, 1, 4, HubOptions(offline=True)) == task
+    assert load_questions("gsm8k", None, 1, 4, HubOptions(offline=True)) == task
 
 
 def test_a_hub_without_the_shots_says_what_to_do(hub, tmp_path):
@@ -92,11 +93,11 @@ def test_a_hub_without_the_shots_says_what_to_do(hub, tmp_path):
 
 def test_shots_are_never_scored(tmp_path):
     path = str(write_jsonl(tmp_path / "q.jsonl", sums(0, 6)))
-    assert [problem.answer for problem in load_task(path, path, 4, None, HUB).problems] == [5, 6]
+    assert [problem.answer for problem in load_questions(path, path, 4, None, HUB).problems] == [5, 6]
 
 
 def test_generated_problems_have_the_answers_that_their_sums_give():
-    task = load_task("word-problems", None, 8, None, HUB)
+    task = load_questions("word-problems", None, 8, None, HUB)
     assert len(task.problems) > 900 and not {*task.shots} & {*task.problems}
     for problem in task.problems:
         steps = re.findall(r"(\d+ [-+*/] \d+) = (\d+)", problem.solution)
@@ -119,7 +120,7 @@ def test_generated_problems_have_the_answers_that_their_sums_give():
 )
 def test_files_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    problems = load_task(str(tmp_path / name), None, 0, None, HUB).problems
+    problems = load_questions(str(tmp_path / name), None, 0, None, HUB).problems
     assert [(problem.question, problem.answer) for problem in problems] == [("A, b?", 1), ("é", 2)]
 
 
@@ -139,7 +140,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
 def test_a_bad_row_is_named_by_line(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(NibbleflowError, match=cause):
-        load_task(str(tmp_path / name), None, 0, None, HUB)
+        load_questions(str(tmp_path / name), None, 0, None, HUB)
 
 
 @pytest.mark.slow

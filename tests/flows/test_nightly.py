@@ -1,5 +1,7 @@
 """What counts as a regression, and when upstream is released."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from nibbleflow.checkpoint.verify import manifest_for
@@ -8,9 +10,9 @@ from nibbleflow.evaluate.nights import BadNightError
 from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
+from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
 from nibbleflow.registry.promotion import rollback
 from nibbleflow.registry.registry import Registry
-from nibbleflow.tasks import engines
 from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import WITH_PREFECT, cli
@@ -23,18 +25,19 @@ def engine(monkeypatch):
     """In place of real engines, a server that names a folder's weights and knows what the test says."""
     script, state = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]}), {}
 
-    def serve(self, folder, why_cold=""):
-        state["version"], self.folder = manifest_for(folder).weight_version, folder
-        state["deterministic"] = "--enable-deterministic-inference" in self._always
-        return ReloadRecord(cold_start_reason=why_cold)
+    def launch(self, folder, cold_start_reason):
+        state["version"] = manifest_for(folder).weight_version
+        state["deterministic"] = self.deterministic
+        self.served = Served(SimpleNamespace(url=url), [], ReloadRecord(cold_start_reason=cold_start_reason))
+        return self.served
 
     def respond(path, body, headers):
         info = {"model_path": "m", "weight_version": state["version"]}
         return (200, info) if path == "/get_model_info" else script(path, body, headers)
 
     with serving(respond) as url:
-        monkeypatch.setattr(engines.Engine, "serve", serve)
-        monkeypatch.setattr(engines.Engine, "url", url)
+        monkeypatch.setattr(EngineSlot, "launch", launch)
+        monkeypatch.setattr(EngineSlot, "reload", lambda self, served, folder: ColdStart("scripted"))
         yield state
 
 

@@ -127,7 +127,7 @@ def test_a_run_that_is_ended_leaves_no_engine(api, tiny, tmp_path, ending):
 
 def test_the_gpu_is_held_by_one_process_and_freed_by_its_death(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(tmp_path))
-    script = "from nibbleflow.engine.gpu_lock import *\nwith gpu_lock(): print('held', flush=True); input()"
+    script = "from nibbleflow.client.gpu_lock import *\nwith gpu_lock(): print('held', flush=True); input()"
     with gpu_lock():
         other = subprocess.Popen(
             [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE

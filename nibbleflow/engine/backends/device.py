@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 import torch
 
-from nibbleflow.engine.options import Device
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.models.architecture import Architecture
+from nibbleflow.options.common import Device
 
 log = logging.getLogger(__name__)
 

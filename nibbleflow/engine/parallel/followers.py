@@ -68,7 +68,7 @@ class Followers:
                 sys.executable,
                 "-P",
                 "-m",
-                "nibbleflow.engine.parallel.follower",
+                "nibbleflow.engine.follower",
                 str(theirs.fileno()),
             ]
             self._processes.append(

@@ -9,7 +9,6 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.types import ASGIApp
 
-from nibbleflow import __version__
 from nibbleflow.engine.server.control import control_routes
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.guard import Guard
@@ -21,6 +20,7 @@ from nibbleflow.engine.server.replies import error_reply, error_stream, json_rep
 from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.errors import UsageError
+from nibbleflow.version import __version__
 
 
 def build_app(

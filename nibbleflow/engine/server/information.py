@@ -7,11 +7,11 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from nibbleflow import __version__
 from nibbleflow.engine.server.generation import NOT_FINITE
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
+from nibbleflow.version import __version__
 
 
 def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> APIRouter:

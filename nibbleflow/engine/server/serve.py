@@ -33,27 +33,26 @@ from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.text import Detokenizer
 from nibbleflow.engine.server.worker_process import WorkerProcess
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.files.hub import HubOptions
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import QUANTIZATIONS
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)
 BACKLOG = 16384
-PRIVATE = ("api_key", "admin_api_key", "inherited_socket", "share_gpu")
+PRIVATE = ("api_key", "admin_api_key", "inherited_socket", "share_gpu", "revision")
 
 
 def serve(
     worker: WorkerProcess,
     model_path: str,
-    hub: HubOptions,
     engine: EngineOptions,
     server: ServerOptions,
     quantization: str | None = None,
 ) -> None:
     _allow_many_connections()
     with _bind(server) as listener:
-        folder = locate(model_path, engine.store, hub).path
+        folder = locate(model_path, engine.store, engine.only(HubOptions)).path
         _check_flags(folder, engine.model_overrides, quantization)
         worker.connection.sendall(
             encode(Start(asdict(engine), model_path, str(folder), server.weight_version))

@@ -19,7 +19,7 @@ class Columns(NamedTuple):
 
 
 def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
-    """`targets` already make up for earlier panels. Column j takes propagation[:, j, i] of column i's error."""
+    """`targets` make up for earlier panels. Column j takes propagation[:, j, i] of column i's error."""
     wanted, units, rounded, errors = panel
     for place, target in enumerate(targets.split(1, dim=1)):
         one = slice(place, place + 1)

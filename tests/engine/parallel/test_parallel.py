@@ -89,7 +89,7 @@ def test_three_ranks_in_deterministic_mode(tiny, tmp_path, kind, device):
 
 FAIL_ON_REQUEST = """
 import pathlib, sys
-if "nibbleflow.engine.parallel.follower" in sys.orig_argv:
+if "nibbleflow.engine.follower" in sys.orig_argv:
     from nibbleflow.engine.weights.arena import Arena
     def sabotaged(name, original):
         def method(*arguments):

@@ -1,0 +1,47 @@
+"""Runs a release's stage on another worker. The two share nothing but the store."""
+
+from typing import Any
+
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+
+from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.lifecycle.options import StageOptions
+from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey
+from nibbleflow.registry.documents import fresh_key
+from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks import storage
+
+POLL_SECONDS = 2
+
+
+def quantize_remotely(deployment: str, job: Job) -> PendingCandidates:
+    """Have a deployment of the quantize flow make and upload the candidates."""
+    candidates = _run_stage(deployment, job).candidates
+    if not candidates:
+        raise UsageError(
+            "Nothing has been quantized. quantize_on must name a deployment of the quantize flow."
+        )
+    return PendingCandidates.from_uploaded(candidates)
+
+
+def evaluate_remotely(deployment: str, job: Job, candidates: PendingCandidates) -> ResultKey:
+    """Have a deployment of the evaluate flow judge and store the candidates."""
+    key = _run_stage(deployment, job.model_copy(update={"candidates": candidates.wait()})).result
+    if not key:
+        raise UsageError("Nothing was evaluated. evaluate_on must name a deployment of the evaluate flow.")
+    return key
+
+
+def _run_stage(deployment: str, job: Job) -> Job:
+    stage = StageOptions(store=Registry(job.plan.store).url, name=job.plan.name, job=fresh_key())
+    storage.write_job(stage, job)
+    try:
+        run: Any = run_deployment(deployment, parameters=stage.to_values(), poll_interval=POLL_SECONDS)
+    except (ObjectNotFound, ValueError):
+        raise UsageError(
+            f"Prefect's server has no deployment {deployment!r}. Name one as FLOW/DEPLOYMENT."
+        ) from None
+    if run.state and not run.state.is_completed():
+        raise NibbleflowError(f"The run of {deployment} ended as {run.state.name}. {run.state.message or ''}")
+    return storage.read_job(stage)

@@ -1,0 +1,33 @@
+"""Recovers the options of an earlier release, so that later flows ask the same questions."""
+
+from typing import Any
+
+from nibbleflow.evaluate.results import Result
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.options.base import declared_options
+
+HOST_OPTIONS = ("store", "device", "cache_dir", "offline")  # were true only of the host that released
+
+
+def options_as_released(release: Result | None, changes: dict[str, Any]) -> ReleaseOptions:
+    """Apply changes to a release's options, or to the defaults. A change of None changes nothing."""
+    values = _stored_values(release) if release else {"model": ""}
+    declared = declared_options(ReleaseOptions)
+    values |= {name: declared[name].default for name in HOST_OPTIONS}
+    values |= {name: value for name, value in changes.items() if value is not None}
+    return ReleaseOptions.from_values(values)
+
+
+def _stored_values(release: Result) -> dict[str, Any]:
+    if release.parameters:
+        return dict(release.parameters)
+    # This is all that a result of format version 1 has.
+    return {
+        "model": release.model,
+        "recipe": release.recipe,
+        "dataset": release.candidate.dataset,
+        "num_shots": release.candidate.num_shots,
+        "max_new_tokens": release.candidate.max_new_tokens,
+        "num_questions": release.candidate.total,
+        "margin": release.verdict.margin,
+    }

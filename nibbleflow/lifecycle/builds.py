@@ -1,0 +1,36 @@
+"""One candidate's making: what decides its bytes, and where it is written."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+
+from nibbleflow import settings
+from nibbleflow.lifecycle.records import Source
+from nibbleflow.quantize.calibration import Calibration
+from nibbleflow.quantize.options import Recipe
+from nibbleflow.registry.documents import content_key
+from nibbleflow.version import __version__
+
+
+@dataclass(frozen=True)
+class Build:
+    """A recipe applied to a source, for the model `name` in the store."""
+
+    name: str
+    source: Source
+    recipe: Recipe
+    calibration: Calibration
+
+    @cached_property
+    def key(self) -> str:
+        """Hash all that decides the candidate, so that an equal build can reuse it."""
+        texts = self.calibration.texts
+        max_tokens = self.calibration.max_tokens
+        return content_key(
+            self.name, self.source.version, asdict(self.recipe), texts, max_tokens, __version__
+        )
+
+    @property
+    def folder(self) -> Path:
+        """Return the output folder. It is the same in a rerun, which carries on from there."""
+        return settings.home() / "work" / self.key

@@ -1,0 +1,138 @@
+"""Each flow's parameters, which are also the flags of the command that runs it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibbleflow.errors import UsageError
+from nibbleflow.evaluate.options import NAMED_SETS, GateOptions, TaskOptions
+from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, option, overrides
+from nibbleflow.options.common import (
+    AliasOptions,
+    DeviceOptions,
+    ExecutionOptions,
+    ModelOptions,
+    ReferenceOptions,
+    StoreOptions,
+)
+from nibbleflow.quantize.options import RECIPE_HELP, QuantizeOptions, Recipe
+from nibbleflow.registry.names import check_alias, check_name
+from nibbleflow.settings import PRODUCTION
+
+NAME_HELP = "The model's name in the store."
+INPUT_FILES = ("calibration", "dataset", "shots", "other_text")
+# What a nightly run or a rollout may ask or judge differently from the release.
+OVERRIDABLE = ("dataset", "shots", "num_shots", "max_new_tokens", "margin", "max_kl")
+AS_RELEASED = "as in the release"
+
+
+def _join_recipes(names: list[str] | None) -> str:
+    return ",".join(names or [QuantizeOptions.recipe])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseOptions(ExecutionOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, ModelOptions):
+    """The release flow's parameters. A result stores them, so that later flows ask the same questions."""
+
+    name: str = option(REQUIRED, NAME_HELP)
+    recipe: str = option(
+        QuantizeOptions.recipe,
+        f"{RECIPE_HELP} Of several, separated by commas, the best is put forward.",
+        default_text=QuantizeOptions.recipe,
+        command_line=CommandLineForm(list[str] | None, None, _join_recipes),
+    )
+    quantize_on: str | None = option(
+        None, "A deployment that quantizes, such as quantize/default.", default_text="this worker"
+    )
+    evaluate_on: str | None = option(
+        None, "A deployment that evaluates, such as evaluate/default.", default_text="this worker"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_name(self.name)
+        check_alias(self.alias)
+        if len(self.recipes) > 1 and self.fidelity_texts == 0:
+            raise UsageError("The best of several recipes is chosen by KL, which needs fidelity texts.")
+        if self.emulate_w4a4 and (self.weight_only or "W4A16" in self.recipe):
+            raise UsageError(
+                "4-bit activations are emulated from the scales that a weight-only recipe leaves out."
+            )
+        self._make_paths_absolute()
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        """List the recipes to try, each once."""
+        names = dict.fromkeys(name.strip() for name in self.recipe.split(","))
+        return [self.recipe_named(name) for name in names]
+
+    def _make_paths_absolute(self) -> None:
+        """Anchor local paths, because a nightly run repeats them from another working folder."""
+        for name in ("model", "cache_dir", *INPUT_FILES):
+            where = getattr(self, name)
+            if not where or (name == "dataset" and where in NAMED_SETS):
+                continue
+            if os.path.exists(os.path.expanduser(where)):  # noqa: PTH110, PTH111
+                object.__setattr__(self, name, str(Path(where).expanduser().absolute()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions(Options):
+    """The parameters with which the release flow starts one of its stages on another worker."""
+
+    store: str = option(REQUIRED, "The store that holds the job.")
+    name: str = option(REQUIRED, NAME_HELP)
+    job: str = option(REQUIRED, "The name of the job's record, which says what to do.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromoteOptions(AliasOptions, ReferenceOptions):
+    """The promote flow's parameters."""
+
+    force: bool = option(False, "Promote even without a passing result.")
+    reason: str | None = option(None, "Why the promotion is forced. It is kept in the history.")
+    only_from: str | None = option(
+        None, "Move the alias only if it is at this version, or at `none`.", flags=("--from",)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoticeOptions(StoreOptions):
+    """Which store is watched, and who hears of a bad night."""
+
+    notify: str | None = option(
+        None, "A Prefect notification block, as TYPE/NAME.", default_text="$NIBBLEFLOW_NOTIFY"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NightlyOptions(DeviceOptions, NoticeOptions):
+    """The nightly flow's parameters."""
+
+    name: str | None = option(
+        None, NAME_HELP, default_text="every model that has the alias", argument="[NAME]"
+    )
+    alias: str = option(PRODUCTION, "The alias to watch.")
+    release_upstream: bool = option(True, "Release the source if it has changed.")
+    accept: bool = option(False, "Take tonight as the new normal, even if it is a regression.")
+    overrides: dict[str, Any] = overrides(
+        ReleaseOptions, *OVERRIDABLE, "num_questions", "tp_size", default_text=AS_RELEASED
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutOptions(ReferenceOptions):
+    """The rollout flow's parameters."""
+
+    urls: list[str] = option(
+        REQUIRED,
+        "The engines, ours or SGLang. The first that is not on the version yet is the canary.",
+        argument="URL...",
+    )
+    shared_folder: str | None = option(
+        None, "For SGLang: a folder to pull the version into, which its hosts can see."
+    )
+    server_folder: str | None = option(None, "That folder's path on those hosts, if it differs.")
+    num_questions: int = option(50, "Number of questions that the canary is asked.", ge=1)
+    overrides: dict[str, Any] = overrides(ReleaseOptions, *OVERRIDABLE, default_text=AS_RELEASED)

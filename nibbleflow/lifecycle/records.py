@@ -1,0 +1,72 @@
+"""What a release's stages hand on, in memory or through the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel, Field
+
+from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.registry.aliases import Move
+
+
+class Source(BaseModel):
+    """The model from which a release's candidates are made."""
+
+    format_version: Literal[1] = 1
+    model: str
+    commit: str | None
+    version: str  # of its content, as in a store
+    weight_version: str
+    size: int
+    folder: Path | None = Field(None, exclude=True)  # on the host that fetched it
+
+
+class Candidates(BaseModel):
+    """Checkpoints whose files are in the store. They become versions when their manifests follow."""
+
+    source: Source
+    manifests: list[Manifest]
+
+
+@dataclass(frozen=True)
+class PendingCandidates:
+    """Candidates whose uploads may still be running. Each function waits for one's manifest."""
+
+    source: Source
+    uploads: list[Callable[[], Manifest]]
+
+    @classmethod
+    def from_uploaded(cls, candidates: Candidates) -> Self:
+        """Wrap candidates that are in the store already."""
+        return cls(candidates.source, [already_uploaded(manifest) for manifest in candidates.manifests])
+
+    def wait(self) -> Candidates:
+        """Return once every upload has ended."""
+        return Candidates(source=self.source, manifests=[upload() for upload in self.uploads])
+
+
+def already_uploaded(manifest: Manifest) -> Callable[[], Manifest]:
+    """Stand in for the upload of a candidate that needs none."""
+    return lambda: manifest
+
+
+class ResultKey(NamedTuple):
+    """Where the result of the candidate that was put forward is stored."""
+
+    version: str
+    name: str
+
+
+class Job(BaseModel):
+    """One release. A stage that runs on another worker reads it, and fills in its own part."""
+
+    format_version: Literal[1] = 1
+    plan: ReleaseOptions
+    upstream: str  # the model as it was named, which the plan may name by a copy in the store
+    production: str | None  # the version that the alias named when the release began
+    last_move: Move | None = Field(None, exclude=True)  # that put it there; known to the release flow only
+    candidates: Candidates | None = None
+    result: ResultKey | None = None

@@ -1,0 +1,124 @@
+"""Turns a release's evaluations into a result for each candidate, and ranks them."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.checkpoint.verify import verify
+from nibbleflow.errors import CheckpointError, UnsupportedError
+from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.results import CandidateSummary, ReloadRecord, Result, best_first
+from nibbleflow.lifecycle.engine_slot import ColdStart
+from nibbleflow.lifecycle.model_under_test import ModelUnderTest
+from nibbleflow.lifecycle.records import Job, Source
+from nibbleflow.quantize.report import QuantizationReport
+from nibbleflow.registry.registry import Registry
+
+WORST_TENSORS = 3
+
+
+@dataclass
+class Production:
+    """What became of the version that the alias names. It is empty at a first release."""
+
+    model: ModelUnderTest | None = None  # set only while it is believed that an engine can serve it
+    evaluation: Evaluation | None = None
+    problem: str | None = None  # why no engine can serve it
+
+    @property
+    def cold_start(self) -> ColdStart:
+        """Say why a candidate finds no running engine to be reloaded into."""
+        if self.problem:
+            return ColdStart(f"production cannot be served. {self.problem}")
+        return ColdStart("a first release starts on the candidate")
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """List what the verdict must say about production."""
+        if self.problem and not self.evaluation:
+            return (f"Production was not compared, because it cannot be served. {self.problem}",)
+        return ()
+
+
+@dataclass(frozen=True)
+class References:
+    """The models against which each candidate is judged."""
+
+    source: Source
+    source_evaluation: Evaluation
+    production: Production
+
+
+@dataclass(frozen=True)
+class EvaluatedCandidate:
+    """A candidate, its answers, and how it came to be served."""
+
+    manifest: Manifest
+    evaluation: Evaluation
+    reload: ReloadRecord
+
+    @property
+    def recipe(self) -> str:
+        """Return the name of the recipe that made it."""
+        return self.manifest.provenance.recipe or ""
+
+
+def find_damage(registry: Registry, name: str, version: str) -> str | None:
+    """Say what is wrong with a version itself, which tells its failure from that of this machine."""
+    try:
+        verify(registry.checkout(name, registry.resolve(name, version)))
+    except (CheckpointError, UnsupportedError) as damage:
+        return " ".join(str(damage).split())
+    return None
+
+
+def judge_candidate(
+    job: Job, references: References, candidate: EvaluatedCandidate, report: QuantizationReport
+) -> Result:
+    """Put one candidate to the gate, and record all that its report shows."""
+    options = job.plan
+    source = references.source
+    production = references.production
+    evaluations = {"the source": references.source_evaluation}
+    if production.evaluation:
+        evaluations["production"] = production.evaluation
+    with_fidelity = options.fidelity_texts != 0
+    files = candidate.manifest.files
+    return Result(
+        time=datetime.now(UTC),
+        name=options.name,
+        version=candidate.manifest.version,
+        alias=options.alias,
+        model=source.model,
+        commit=source.commit,
+        recipe=candidate.recipe,
+        source_bytes=source.size,
+        candidate_bytes=sum(file.size for name, file in files.items() if name.endswith(".safetensors")),
+        reload=candidate.reload.model_copy(update={"production": job.production}),
+        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, production.warnings),
+        source=references.source_evaluation,
+        production=production.evaluation,
+        candidate=candidate.evaluation,
+        layer_errors=report.by_layer(),
+        worst_tensors={entry.module: entry.output_error for entry in report.worst(WORST_TENSORS)},
+        source_version=source.version,
+        parameters=options.to_values() | {"model": job.upstream},
+    )
+
+
+def rank(results: list[Result]) -> list[Result]:
+    """Put the best result first, and give each a summary of them all."""
+    summaries = [
+        CandidateSummary(
+            recipe=result.recipe,
+            version=result.version,
+            outcome=result.verdict.outcome,
+            accuracy=result.candidate.accuracy,
+            kl=result.verdict.kl,
+        )
+        for result in results
+    ]
+    ranking = best_first(summaries)
+    by_recipe = {result.recipe: result for result in results}
+    return [by_recipe[summary.recipe].model_copy(update={"rivals": ranking}) for summary in ranking]

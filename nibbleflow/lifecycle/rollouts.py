@@ -1,0 +1,94 @@
+"""What a rollout asks its canary, where each server finds the version, and how all go back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nibbleflow.checkpoint.manifest import Manifest, manifest_faults
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.fleet import Replica
+from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.evaluate.results import Result
+from nibbleflow.lifecycle.as_released import options_as_released
+from nibbleflow.lifecycle.options import ReleaseOptions, RolloutOptions
+from nibbleflow.quantize.options import QuantizeOptions
+from nibbleflow.registry.registry import Registry, version_key
+
+CANARY_TEXTS = 8
+
+
+@dataclass(frozen=True)
+class Target:
+    """A version, and where each kind of server finds it."""
+
+    weight_version: str
+    for_ours: str
+    for_sglang: str | None
+
+    def path_for(self, replica: Replica) -> str:
+        """Return the model path to send to this replica."""
+        return self.for_ours if replica.is_ours else self.for_sglang or ""
+
+    def is_served_by(self, replica: Replica) -> bool:
+        """Say whether the replica was on this version when it was surveyed."""
+        return replica.model_path == self.path_for(replica) and replica.weight_version == self.weight_version
+
+
+@dataclass(frozen=True)
+class ReloadedReplica:
+    """A replica that now serves the target."""
+
+    client: EngineClient
+    seconds: float
+
+
+def canary_options(options: RolloutOptions, name: str, release: Result | None) -> ReleaseOptions:
+    """Shorten the release's evaluation to the first of its questions and fidelity texts."""
+    num_questions = options.num_questions
+    num_texts = CANARY_TEXTS
+    if release:
+        released_questions = release.candidate.total // release.candidate.protocol.trials
+        released_texts = min(
+            (divergence.texts for divergence in release.verdict.divergences.values()), default=0
+        )
+        num_questions = min(num_questions, released_questions)
+        num_texts = min(num_texts, released_texts)
+    changes = {
+        "name": name,
+        "store": options.store,
+        "num_questions": num_questions,
+        "fidelity_texts": num_texts,
+        "recipe": QuantizeOptions.recipe,  # several recipes would demand fidelity texts
+    }
+    return options_as_released(release, options.overrides | changes)
+
+
+def place_for_sglang(options: RolloutOptions, name: str, manifest: Manifest) -> str:
+    """Put the version where SGLang's hosts see it, and return their path to it.
+
+    SGLang checks nothing as it loads, so the folder is checked here.
+    """
+    registry = Registry(options.store)
+    version = manifest.version
+    folder = None if options.server_folder else registry.storage.local_path(version_key(name, version))
+    if options.shared_folder:
+        folder = Path(options.shared_folder).expanduser().absolute() / name / version
+        if not folder.exists():
+            registry.pull(name, manifest, folder)
+    if not folder:
+        raise UsageError("SGLang loads from a folder that its host can see. Name one with --shared-folder.")
+    if faults := manifest_faults(folder, manifest.files):
+        raise CheckpointError(folder, faults, "No server was touched.")
+    if options.server_folder:
+        return f"{options.server_folder.rstrip('/')}/{name}/{version}"
+    return str(folder)
+
+
+def move_back(moved: list[Replica], there_before: list[Replica]) -> str:
+    """Take each replica back, whatever becomes of the others. It is no task: it runs after a cancel too."""
+    stuck = [f"{replica.client.url} was on this version before, and stays." for replica in there_before]
+    for replica in reversed(moved):
+        try:
+            replica.move_back()
+        except NibbleflowError as error:
+            stuck.append(f"{replica.client.url} could NOT be taken back: {error}")
+    return " ".join(stuck) or "Every engine is back on its old weights."

@@ -1,0 +1,76 @@
+"""The options that most commands and flows have: where models are found, and where they run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nibbleflow.options.base import REQUIRED, Options, option
+from nibbleflow.settings import PRODUCTION
+
+Device = Literal["auto", "cpu", "cuda"]
+MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreOptions(Options):
+    """Where versions and results are kept."""
+
+    store: str | None = option(
+        None,
+        "The store: a folder or s3://BUCKET/PREFIX.",
+        default_text="$NIBBLEFLOW_STORE or ~/.nibbleflow/store",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AliasOptions(StoreOptions):
+    """An alias in a store."""
+
+    alias: str = option(PRODUCTION, "The alias to move.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceOptions(StoreOptions):
+    """A version in a store."""
+
+    reference: str = option(REQUIRED, "A stored version, as NAME@VERSION or NAME@ALIAS.", argument="NAME@REF")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions(Options):
+    """How the hub is read. The token comes from HF_TOKEN or the saved login, and so stays out of logs."""
+
+    help_panel = "Hub"
+
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    cache_dir: str | None = option(
+        None, "The hub cache, if not the standard one.", flags=("--cache-dir", "--download-dir")
+    )
+    offline: bool = option(False, "Use only what is cached.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(HubOptions, StoreOptions):
+    """A model, and where to look for it."""
+
+    model: str = option(REQUIRED, MODEL_HELP, argument="MODEL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions(Options):
+    """The kind of device to compute on."""
+
+    device: Device = option("auto", "Where to compute. auto takes a GPU if there is one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutionOptions(DeviceOptions):
+    """How an engine runs a model."""
+
+    tp_size: int = option(
+        1,
+        "Number of GPUs that share the model.",
+        flags=("--tp", "--tp-size", "--tensor-parallel-size"),
+        ge=1,
+        le=64,
+    )
+    emulate_w4a4: bool = option(False, "Round activations to 4 bits too, as Blackwell serves them.")

@@ -1,0 +1,74 @@
+"""The steps that read a release's inputs: questions, calibration text and the source."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.manifest import Provenance, build_manifest
+from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.evaluate.task import EvalTask, load_task
+from nibbleflow.files.hub import HubRepository
+from nibbleflow.lifecycle.options import INPUT_FILES, ReleaseOptions
+from nibbleflow.lifecycle.records import Source
+from nibbleflow.options.common import HubOptions
+from nibbleflow.quantize import calibration
+from nibbleflow.registry.inputs import share_file
+from nibbleflow.registry.locate import locate
+from nibbleflow.registry.promotion import promote
+from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks.step import step
+
+
+@step("load questions", retry=True)
+def load_questions(options: ReleaseOptions) -> EvalTask:
+    """Read the questions, shots and fidelity texts."""
+    return load_task(options, options.only(HubOptions))
+
+
+@step("load calibration", retry=True)
+def load_calibration(options: ReleaseOptions) -> calibration.Calibration:
+    """Read the calibration text."""
+    return calibration.load_calibration(
+        options.calibration, options.calibration_tokens, options.only(HubOptions)
+    )
+
+
+@step("snapshot", "source", retry=True)
+def snapshot(options: ReleaseOptions) -> Source:
+    """Fetch and check the source, and name it by its content."""
+    located = locate(options.model, options.store, options.only(HubOptions))
+    checkpoint = open_checkpoint(located.path)
+    manifest = build_manifest(checkpoint, Provenance())
+    return Source(
+        model=located.model,
+        commit=located.commit,
+        version=manifest.version,
+        weight_version=manifest.weight_version,
+        size=checkpoint.size,
+        folder=located.path,
+    )
+
+
+@step("find commit", "of {options.model}", retry=True)
+def find_commit(options: ReleaseOptions) -> str:
+    """Ask the hub which commit the source's revision names now."""
+    return HubRepository(options.model, options.only(HubOptions)).commit
+
+
+@step("share inputs", retry=True)
+def share_inputs(options: ReleaseOptions) -> ReleaseOptions:
+    """Put into the store what only this host can see, and return options that name those copies."""
+    registry = Registry(options.store)
+    copies = {}
+    for field in INPUT_FILES:
+        where = getattr(options, field)
+        if where and Path(where).is_absolute() and Path(where).is_file():
+            copies[field] = share_file(registry, options.name, Path(where))
+    folder = Path(options.model)
+    if folder.is_dir():
+        name = f"{options.name[:90]}.source"
+        manifest = manifest_for(folder)
+        registry.push(folder, name, manifest)
+        promote(registry, name, manifest.version, "latest", f"the source of {options.name}")  # so gc keeps it
+        copies["model"] = f"{name}@{manifest.version}"
+    return replace(options, **copies)  # type: ignore[arg-type]

@@ -1,0 +1,62 @@
+"""The steps that make a candidate, or find it already made."""
+
+import logging
+import shutil
+
+from nibbleflow.checkpoint.manifest import Manifest, manifest_faults, read_manifest
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.errors import NibbleflowError, UnreachableError
+from nibbleflow.lifecycle.builds import Build
+from nibbleflow.lifecycle.engine_slot import device_lock
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks.step import step
+
+log = logging.getLogger(__name__)
+BUILDS = "builds"
+
+
+@step("find", "candidate {build.recipe.name}", retry=True)
+def find_candidate(options: ReleaseOptions, build: Build) -> Manifest | None:
+    """Return the candidate of an equal build, if the store holds it whole."""
+    registry = Registry(options.store)
+    manifest = registry.documents(options.name, BUILDS).recall(build.key, Manifest)
+    if not manifest:
+        return None
+    try:
+        registry.resume_draft(options.name, manifest)
+    except UnreachableError:
+        raise
+    except NibbleflowError as error:
+        log.info("The candidate of an earlier run is not whole, so it is made again. %s", error)
+        return None
+    log.info("The %s candidate is in the store already: %s", manifest.provenance.recipe, manifest.version)
+    return manifest
+
+
+@step("quantize", "candidate {build.recipe.name}")
+def quantize(options: ReleaseOptions, build: Build) -> Manifest:
+    """Write the candidate into the build's folder."""
+    from nibbleflow.quantize import run  # imports torch, which deploying a flow has no need of
+
+    manifest = read_manifest(build.folder)
+    if manifest and not manifest_faults(build.folder, manifest.files):
+        return manifest  # from a run that could not upload it
+    shutil.rmtree(build.folder, ignore_errors=True)
+    source = build.source
+    assert source.folder is not None
+    snapshot = Snapshot(source.model, source.folder, source.commit)
+    with device_lock(options.device):
+        return run.quantize(snapshot, build.folder, build.recipe, build.calibration, options.device)
+
+
+@step("upload", "candidate {build.recipe.name}", retry=True)
+def upload(options: ReleaseOptions, build: Build, manifest: Manifest) -> Manifest:
+    """Put the candidate's files into the store, where they are not yet a version."""
+    registry = Registry(options.store)
+    builds = registry.documents(options.name, BUILDS)
+    is_repair = builds.recall(build.key, Manifest) is not None  # and S3 cannot tell which file is the bad one
+    registry.upload_draft(build.folder, options.name, manifest, resend=is_repair)
+    builds.write(build.key, manifest)
+    registry.keep_as_copy(build.folder, manifest)
+    return manifest
