@@ -5,10 +5,17 @@ from typing import NamedTuple
 
 import torch
 
+from nibbleflow.errors import UnsupportedError
+from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.parameters import Parameter
 
 WIDTH_STEP = 32  # feed-forward widths are cut at multiples of this, which keeps NVFP4's blocks whole
+# Every rank holds these whole. The two biases are added once, after the all-reduce.
+REPLICATED = {
+    *("norm", "attention_norm", "mlp_norm", "qk_norm", "norm_bias", "attention_norm_bias", "mlp_norm_bias"),
+    *("positions", "router", "output_bias", "down_bias", INPUT_SCALE),
+}
 
 
 class Slice(NamedTuple):
@@ -92,4 +99,6 @@ class ModelShard:
                 return (width,), ()
             case "down":
                 return (), (width,)
-        return (), ()
+            case kind if kind in REPLICATED:
+                return (), ()
+        raise UnsupportedError(f"{parameter.name} has no rule for tensor parallelism. Serve with --tp 1.")
