@@ -94,7 +94,8 @@ def _rows(source: Path, sound: Path, task: EvalTask, scratch: Path) -> Iterator[
     full = Judge(
         source, {kind: [encode(text).ids for text in some] for kind, some in task.texts.items()}, DEVICE
     )
-    before, after = examined(source), examined(sound)
+    before = examined(source)
+    after = examined(sound)
     yield row("Sound, against itself", None, after, examined(sound))
     yield row("Sound", sound, before, after)
     for damage in DAMAGE:

@@ -12,7 +12,9 @@ from nibbleflow.formats.nvfp4 import Packed, dequantize
 
 class Judge:
     def __init__(self, source: Path, texts: dict[str, Sequence[Sequence[int]]], device: str) -> None:
-        self._source, self._texts, self._device = source, texts, device
+        self._source = source
+        self._texts = texts
+        self._device = device
         self._expected = self._logprobs(self._load())
 
     def divergence(self, checkpoint: Path) -> dict[str, float]:
@@ -23,12 +25,11 @@ class Judge:
             name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")
         ):
             if f"{module}.weight_packed" in tensors:  # compressed-tensors, whose global scale is a divisor
-                codes, scale = (
-                    tensors[f"{module}.weight_packed"],
-                    1 / tensors[f"{module}.weight_global_scale"][0],
-                )
+                codes = tensors[f"{module}.weight_packed"]
+                scale = 1 / tensors[f"{module}.weight_global_scale"][0]
             else:
-                codes, scale = tensors[f"{module}.weight"], tensors[f"{module}.weight_scale_2"]
+                codes = tensors[f"{module}.weight"]
+                scale = tensors[f"{module}.weight_scale_2"]
             _weight_of(model, module).copy_(
                 dequantize(Packed(codes, tensors[f"{module}.weight_scale"], scale))
             )

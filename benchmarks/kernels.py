@@ -21,12 +21,20 @@ from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import offsets_of
 
-HIDDEN, HEADS, KV_HEADS, DIM, EXPERTS, CHOSEN, WIDTH, VOCABULARY = 2048, 32, 4, 128, 128, 8, 768, 151_936
+HIDDEN = 2048
+HEADS = 32
+KV_HEADS = 4
+DIM = 128
+EXPERTS = 128
+CHOSEN = 8
+WIDTH = 768
+VOCABULARY = 151_936
 DENSE = {"qkv": Nvfp4Shape(0, 5120, HIDDEN), "output": Nvfp4Shape(0, HIDDEN, 4096)}
 DENSE["an 8B model's gate and up"] = Nvfp4Shape(0, 24_576, 4096)
 SPARSE = {"gate and up": Nvfp4Shape(EXPERTS, 2 * WIDTH, HIDDEN), "down": Nvfp4Shape(EXPERTS, HIDDEN, WIDTH)}
 TOKENS = (1, 16, 64, 256, 1216, 8192)
-PREFIX_PAGES, TAIL_TOKENS = 92, 160
+PREFIX_PAGES = 92
+TAIL_TOKENS = 160
 BYTES_PER_WEIGHT = 9 / 16
 Row = tuple[object, ...]
 
@@ -73,10 +81,12 @@ def humming_tunings(shape: Nvfp4Shape) -> list[dict[str, Any]]:
 
 def _dense_rows() -> Iterator[Row]:
     for name, shape in DENSE.items():
-        matrices, weights = random_matrices(shape), shape.rows * shape.columns
+        matrices = random_matrices(shape)
+        weights = shape.rows * shape.columns
         plain = [normal(shape.rows, shape.columns) for _ in range(12)]
         for tokens, peer in zip(TOKENS, humming_kernels(shape, humming_tunings(shape)), strict=True):
-            inputs, out = normal(tokens, shape.columns), normal(tokens, shape.rows)
+            inputs = normal(tokens, shape.columns)
+            out = normal(tokens, shape.rows)
             yield (
                 *(name, tokens),
                 microseconds([partial(matrix.forward, inputs) for matrix in matrices]),
@@ -89,18 +99,15 @@ def _dense_rows() -> Iterator[Row]:
 
 def _expert_rows() -> Iterator[Row]:
     for name, shape in SPARSE.items():
-        matrices, weights, tunings = (
-            random_matrices(shape),
-            shape.rows * shape.columns,
-            humming_tunings(shape),
-        )
+        matrices = random_matrices(shape)
+        weights = shape.rows * shape.columns
+        tunings = humming_tunings(shape)
         for tokens, tuning, peer in zip(TOKENS, tunings, humming_kernels(shape, tunings), strict=True):
             routing = routing_gpu.route(normal(tokens, EXPERTS, dtype=torch.float32), CHOSEN, True)
-            pairs, blocks = tokens * CHOSEN, _humming_blocks(routing.experts, tuning["block_shape"][0])
-            inputs, out = (
-                normal(pairs if name == "down" else tokens, shape.columns),
-                normal(pairs, shape.rows),
-            )
+            pairs = tokens * CHOSEN
+            blocks = _humming_blocks(routing.experts, tuning["block_shape"][0])
+            inputs = normal(pairs if name == "down" else tokens, shape.columns)
+            out = normal(pairs, shape.rows)
             read = len(routing.experts.unique()) * weights * BYTES_PER_WEIGHT + inputs.nbytes
             yield (
                 *(f"experts' {name}", tokens),
@@ -122,7 +129,9 @@ def _time_humming(
 
 def _humming_blocks(experts: torch.Tensor, size: int) -> dict[str, torch.Tensor]:
     """Pairs sorted by expert, each expert's run padded to whole blocks. Not part of Humming's time."""
-    chosen, pairs, owners = experts.flatten().cpu(), list[int](), list[int]()
+    chosen = experts.flatten().cpu()
+    pairs = list[int]()
+    owners = list[int]()
     for expert in range(EXPERTS):
         own = (chosen == expert).nonzero()[:, 0].tolist()
         pairs += own + [len(chosen)] * (-len(own) % size)
@@ -158,10 +167,13 @@ def _attention_rows() -> Iterator[Row]:
         return microseconds([partial(wrapper.run, queries, tuple(cache), out=out) for cache in caches])
 
     for rows in TOKENS[:-1]:
-        (plan, caches), queries, out = decoding_case(rows), normal(rows, HEADS, DIM), normal(rows, HEADS, DIM)
+        (plan, caches) = decoding_case(rows)
+        queries = normal(rows, HEADS, DIM)
+        out = normal(rows, HEADS, DIM)
         ours = CascadeAttention(caches[0].keys, HEADS, DIM**-0.5, rows, 128).prepare(plan, rows)
         whole = np.hstack([np.tile(plan.shared.pages, (rows, 1)), plan.own.pages.reshape(rows, -1)])
-        length, each = PREFIX_PAGES * PAGE_SIZE + TAIL_TOKENS, np.arange(rows + 1)
+        length = PREFIX_PAGES * PAGE_SIZE + TAIL_TOKENS
+        each = np.arange(rows + 1)
         tails = limit(rows * TAIL_TOKENS * KV_HEADS * DIM * 4)
         yield (
             rows,
@@ -176,7 +188,8 @@ def _attention_rows() -> Iterator[Row]:
 
 
 def _fused_rows() -> Iterator[Row]:
-    ours, plain = gpu_kernels(), Kernels()
+    ours = gpu_kernels()
+    plain = Kernels()
     for tokens in (1, 1216):
         for label, kernel, arguments, moved in _fused_cases(tokens):
             peer = (lambda logits, *_: logits.argmax(dim=1)) if kernel == "sample" else getattr(plain, kernel)
@@ -185,14 +198,13 @@ def _fused_rows() -> Iterator[Row]:
 
 
 def _fused_cases(tokens: int) -> Iterator[tuple[str, str, tuple[Any, ...], int]]:
-    residual, updates, topk_weights = (
-        normal(tokens, HIDDEN),
-        normal(tokens * CHOSEN, HIDDEN),
-        normal(tokens, CHOSEN).float(),
-    )
+    residual = normal(tokens, HIDDEN)
+    updates = normal(tokens * CHOSEN, HIDDEN)
+    topk_weights = normal(tokens, CHOSEN).float()
     arguments: tuple[Any, ...] = (residual, updates, topk_weights, normal(HIDDEN), 1e-6)
     yield "Expert sum, residual and RMSNorm", "add_norm", arguments, updates.nbytes + 3 * residual.nbytes
-    qkv, places = normal(tokens, (HEADS + 2 * KV_HEADS) * DIM), torch.arange(tokens, device="cuda").int()
+    qkv = normal(tokens, (HEADS + 2 * KV_HEADS) * DIM)
+    places = torch.arange(tokens, device="cuda").int()
     transform = QkvEpilogue(None, None, normal(2 * DIM), 1e-6, normal(tokens, DIM))
     arguments = (
         qkv,

@@ -11,7 +11,8 @@ from benchmarks.serving import rates
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.launch import EngineProcess
 
-PROMPTS, NEW_TOKENS = 200, 16
+PROMPTS = 200
+NEW_TOKENS = 16
 MODES = {
     "Ordinary": [],
     "Deterministic": ["--enable-deterministic-inference"],
@@ -28,10 +29,8 @@ def run(nvfp4: Path, awq: Path) -> None:
 
 def row(mode: str, checkpoint: Path, flags: list[str]) -> list[object]:
     with EngineProcess(checkpoint, "cuda", flags) as engine:
-        client, prompts = (
-            engine.wait_until_ready(),
-            [question.prompt for question in synthetic.questions(PROMPTS)],
-        )
+        client = engine.wait_until_ready()
+        prompts = [question.prompt for question in synthetic.questions(PROMPTS)]
         return [
             mode,
             *rates(engine),
@@ -62,7 +61,8 @@ def repeats(client: EngineClient, prompts: list[Any], new_tokens: int = NEW_TOKE
         return [token for _, token, _ in scored]
 
     order = list(range(len(prompts)))
-    first, shuffled = answers(order, len(order), True), random.Random(0).sample(order, len(order))
+    first = answers(order, len(order), True)
+    shuffled = random.Random(0).sample(order, len(order))
     for way in ((order, len(order), False), (shuffled, 48, True), (order, 1, True)):
         pairs = list(zip(first, answers(*way), strict=True))
         yield f"{sum(tokens(a) == tokens(b) for a, b in pairs)} tokens, {sum(a == b for a, b in pairs)} bits"

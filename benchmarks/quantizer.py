@@ -26,8 +26,12 @@ from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.recipes.solve import scale_for
 from nibbleflow.quantize.run import quantize
 
-LAYERS, SEQUENCES, TOKENS, MODELOPT_BATCH = 8, 64, 512, 16
-ROWS, COLUMNS = 12_288, 4096
+LAYERS = 8
+SEQUENCES = 64
+TOKENS = 512
+MODELOPT_BATCH = 16
+ROWS = 12_288
+COLUMNS = 4096
 
 
 def run() -> None:
@@ -40,7 +44,8 @@ def run() -> None:
 
 def _packing_rows() -> Iterator[tuple[object, ...]]:
     weights = [torch.randn(1, ROWS, COLUMNS, device="cuda").bfloat16() for _ in range(4)]
-    outer, floor = scale_for(weights[0].float().abs().amax()[None]), limit(ROWS * COLUMNS * (2 + 9 / 16))
+    outer = scale_for(weights[0].float().abs().amax()[None])
+    floor = limit(ROWS * COLUMNS * (2 + 9 / 16))
     for name, importance in (("max", None), ("searched", torch.rand(1, COLUMNS, device="cuda"))):
         calls = (
             [partial(form.pack, w, outer, importance) for w in weights] for form in (packing_gpu, packing)
@@ -84,6 +89,7 @@ def _compare_weights(ours: Path, theirs: Path) -> None:
     differing = total = 0
     for name in (name for name in pair[0].tensors if name.endswith("_proj.weight")):
         for one, other in zip(*(read_pieces(checkpoint, name) for checkpoint in pair), strict=True):
-            differing, total = differing + int((one != other).sum()), total + len(one)
+            differing = differing + int((one != other).sum())
+            total = total + len(one)
     print(f"\nmax differs from ModelOpt in {differing:,} of {total:,} bytes of packed weights.")
     print("On a GPU, ModelOpt divides by multiplying with a reciprocal, so some ties fall the other way.")

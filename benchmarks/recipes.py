@@ -19,7 +19,9 @@ from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize
 from nibbleflow.registry.locate import locate
 
-PROBLEMS, PASSAGES, PASSAGE_CHARACTERS = 20, 12, 1200
+PROBLEMS = 20
+PASSAGES = 12
+PASSAGE_CHARACTERS = 1200
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

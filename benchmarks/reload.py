@@ -36,7 +36,8 @@ def _rows(a: Path, b: Path, staging: str) -> Iterator[tuple[object, ...]]:
 async def _reload_under_load(url: str, checkpoint: Path) -> list[float]:
     """Clients ask for one token at a time, so every step answers some. A silence is a time with no answer."""
     answered: list[float] = []
-    versions, stopping = set(), asyncio.Event()
+    versions = set()
+    stopping = asyncio.Event()
 
     async def keep_asking(seed: int) -> None:
         body = request_body(synthetic.Question(synthetic.token_ids(random.Random(seed), 8), 1))
@@ -51,7 +52,8 @@ async def _reload_under_load(url: str, checkpoint: Path) -> list[float]:
         for seed in range(CLIENTS):
             clients.create_task(keep_asking(seed))
         await asyncio.sleep(2 * SETTLE_SECONDS)
-        usual, started = longest_silence(), time.perf_counter()
+        usual = longest_silence()
+        started = time.perf_counter()
         del answered[:-1]
         order = json.dumps({"model_path": str(checkpoint.absolute())}).encode()
         phases = (await post(http, "/update_weights_from_disk", order))["seconds"]

@@ -34,11 +34,9 @@ def timed(*command: object) -> tuple[float, float, bytes]:
 
 def main(prefix: str, work: Path) -> None:
     timed(sys.executable, "-c", WRITE, model := work / "model")
-    ours, theirs, out = (
-        (sys.executable, "-m", "nibbleflow"),
-        ("aws", "s3", "cp", "--recursive", "--quiet"),
-        work / "out",
-    )
+    ours = (sys.executable, "-m", "nibbleflow")
+    theirs = ("aws", "s3", "cp", "--recursive", "--quiet")
+    out = work / "out"
     figures = defaultdict(list)
     version = json.loads(timed(*ours, "push", model, "--name", "m", "--store", work / "s", "--json")[2])[
         "version"

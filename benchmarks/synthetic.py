@@ -38,8 +38,10 @@ CONFIG: dict[str, Any] = {
 }
 NVFP4, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"})
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
-PREFIX_TOKENS, REQUESTS = 1486, 1209
-NOISE_BYTES, BATCH = 32 << 20, 128
+PREFIX_TOKENS = 1486
+REQUESTS = 1209
+NOISE_BYTES = 32 << 20
+BATCH = 128
 
 
 class Question(NamedTuple):
@@ -70,7 +72,8 @@ def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, 
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
-    needs, values = dict(expected_tensors(describe(folder))), _Values(seed)
+    needs = dict(expected_tensors(describe(folder)))
+    values = _Values(seed)
     writer = ShardWriter(folder, {name: (need.dtypes[0], need.shape) for name, need in needs.items()})
     names = list(needs)
     with Backlog() as backlog:
@@ -84,7 +87,8 @@ class _Values:
     """Packed tensors are windows on one pool of noise, so that writing 18 GB takes seconds."""
 
     def __init__(self, seed: int) -> None:
-        self._rng, self._device = random.Random(seed), "cuda" if torch.cuda.is_available() else "cpu"
+        self._rng = random.Random(seed)
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         torch.manual_seed(seed)
         self._pools = {
             "U8": torch.randint(256, (NOISE_BYTES,), dtype=torch.uint8).numpy(),

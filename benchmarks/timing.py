@@ -13,7 +13,8 @@ def microseconds(calls: Sequence[Callable[[], object]]) -> float:
     """The median for one call. Calls take turns, so that the L2 cache cannot hold their inputs."""
     for call in calls:
         call()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         calls[0]()  # cuBLAS sets up a workspace for each stream

@@ -18,13 +18,15 @@ from nibbleflow.evaluate.task import EvalTask
 def run(model: Path, task: EvalTask, device: str, batch_size: int) -> None:
     """Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU."""
     with EngineProcess(model, device) as engine, ModelServer(engine.wait_until_ready().url) as server:
-        ours, max_new_tokens = evaluate(server, task), task.max_new_tokens
+        ours = evaluate(server, task)
+        max_new_tokens = task.max_new_tokens
     texts, seconds = _generate_with_transformers(model, task.prompts(), max_new_tokens, device, batch_size)
     theirs = [
         extract_answer(text) == problem.answer for text, problem in zip(texts, task.problems, strict=True)
     ]
     pairs = [(answer.correct, other) for answer, other in zip(ours.answers, theirs, strict=True)]
-    gained, lost = pairs.count((True, False)), pairs.count((False, True))
+    gained = pairs.count((True, False))
+    lost = pairs.count((False, True))
     same = sum(answer.output == text for answer, text in zip(ours.answers, texts, strict=True))
     rows = [
         ("nibbleflow", ours.seconds, ours.correct),
@@ -58,7 +60,9 @@ def _generate_with_transformers(
         return [text.partition(NEXT_QUESTION)[0] for text in decoded]
 
     generate(["Warming", "Warming up"], 2)
-    ordered, answers, started = sorted(prompts, key=len), {}, time.perf_counter()
+    ordered = sorted(prompts, key=len)
+    answers = {}
+    started = time.perf_counter()
     for start in range(0, len(ordered), batch_size):
         batch = ordered[start : start + batch_size]
         answers |= zip(batch, generate(batch, max_new_tokens), strict=True)

@@ -42,7 +42,8 @@ def work_folder() -> Iterator[Path]:
 
 def child_environment() -> dict[str, str]:
     """For a child that runs with `python -P` and must import this nibbleflow, even from a checkout."""
-    root, environment = Path(__file__).parents[1], dict(os.environ)
+    root = Path(__file__).parents[1]
+    environment = dict(os.environ)
     if (root / "pyproject.toml").is_file():
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
     return environment
@@ -53,5 +54,6 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("nibbleflow")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(level)

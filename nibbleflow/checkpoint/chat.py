@@ -8,7 +8,8 @@ from nibbleflow.checkpoint.description import GENERATION_CONFIG, TOKENIZER_CONFI
 from nibbleflow.errors import CheckpointError
 from nibbleflow.files.small import read_json, read_small_file
 
-TEMPLATE, OLDER_TEMPLATE = "chat_template.jinja", "chat_template.json"
+TEMPLATE = "chat_template.jinja"
+OLDER_TEMPLATE = "chat_template.json"
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 

@@ -73,7 +73,8 @@ def open_partial(folder: Path, base: Description, overrides: Overrides = None) -
     """Some of the tensors of a model like `base`. The folder needs no configuration and no tokenizer."""
     configured = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
     description = describe(folder, overrides) if configured else base
-    ours, theirs = base.quantization, description.quantization
+    ours = base.quantization
+    theirs = description.quantization
     # Only a whole checkpoint shows what is left in 16 bits.
     if isinstance(ours, Awq) and isinstance(theirs, Awq):
         description = replace(description, quantization=replace(theirs, excludes=ours.excludes))
@@ -83,7 +84,8 @@ def open_partial(folder: Path, base: Description, overrides: Overrides = None) -
 
 
 def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[Fault]]:
-    shards, faults = [], []
+    shards = []
+    faults = []
     present = [path.name for path in folder.iterdir()]
     # No inventory would notice a file of a partial update that was passed over.
     for name in sorted({*shard_names(folder, present), *(weight_files(present) if partial else ())}):

@@ -16,7 +16,8 @@ CODES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 
 def expected_tensors(description: Description) -> Iterator[tuple[str, TensorSpec]]:
-    packed, quantization = description.packed_modules, description.quantization
+    packed = description.packed_modules
+    quantization = description.quantization
     for parameter in parameters(description.architecture):
         for module, shape in parameter.modules():
             if quantization and parameter.quantizable and module in packed:
@@ -45,7 +46,8 @@ def inventory_faults(
     description: Description, stored: Mapping[str, StoredTensor], partial: bool = False
 ) -> list[Fault]:
     """Every stored tensor is needed or ignored by rule, and, unless `partial`, every needed one is there."""
-    model, needed = description.architecture, dict(expected_tensors(description))
+    model = description.architecture
+    needed = dict(expected_tensors(description))
     ignored = re.compile(f"{UNUSED_SCALES}|{model.names.ignored}")
     gaps = []
     if partial:
@@ -83,7 +85,8 @@ def _partial_gaps(description: Description, used: list[str]) -> list[Fault]:
     if not used:
         return [Fault("the partial update", "none of its tensors is one of the model's weights")]
     # New codes under old scales would be garbage that no later check could notice.
-    given, suffixes = set(used), description.quantization.suffixes if description.quantization else ()
+    given = set(used)
+    suffixes = description.quantization.suffixes if description.quantization else ()
     modules = sorted(description.packed_modules.intersection(name.rpartition(".")[0] for name in used))
     return [
         Fault(f"{module}.{suffix}", "missing; a quantized module is replaced whole")

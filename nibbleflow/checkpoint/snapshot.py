@@ -32,7 +32,8 @@ def validate_config(folder: Path, any_architecture: bool) -> Callable[[Path], We
 
 def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = False) -> Snapshot:
     repository = HubRepository(repo_id, options)
-    folder, listed = repository.folder, [name for name in repository.files if "/" not in name]
+    folder = repository.folder
+    listed = [name for name in repository.files if "/" not in name]
     repository.ensure([CONFIG, *(name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in listed)])
     repository.ensure(name for name in COMPANIONS if name in listed)
     open_whole = validate_config(folder, any_architecture)

@@ -32,7 +32,8 @@ def unstack(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 def _split(tensor: StoredTensor, root: str, parts: tuple[str, ...]) -> dict[str, StoredTensor]:
     experts, rows, columns = tensor.shape
     names = [f"{root}.experts.{expert}.{part}.weight" for expert in range(experts) for part in parts]
-    size, shape = (tensor.end - tensor.start) // len(names), (rows // len(parts), columns)
+    size = (tensor.end - tensor.start) // len(names)
+    shape = (rows // len(parts), columns)
     starts = range(tensor.start, tensor.end, size)
     return {
         name: tensor._replace(shape=shape, start=s, end=s + size)

@@ -29,7 +29,8 @@ def manifest_for(folder: Path) -> Manifest:
     """Of a folder that passes `verify`, with each file hashed once."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(lambda: hash_files(folder, model_files(folder)))
-        checkpoint, known = verify(folder, hashed=hashing.result), read_manifest(folder)
+        checkpoint = verify(folder, hashed=hashing.result)
+        known = read_manifest(folder)
     return build_manifest(checkpoint, known.provenance if known else Provenance(), hashing.result())
 
 
@@ -56,7 +57,8 @@ def verify(
 
 def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
     """Small tensors are checked many at a time, and large ones in pieces."""
-    alike, jobs = defaultdict(list), []
+    alike = defaultdict(list)
+    jobs = []
     for name in names:
         stored = checkpoint.tensors[name]
         alike[name.rpartition(".")[2], stored.dtype, math.prod(stored.shape)].append(name)
@@ -83,7 +85,8 @@ def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]
         and checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
     ]
     yield from unusable_values(checkpoint, names)
-    head, model = f"{HEAD}.weight", checkpoint.description.architecture
+    head = f"{HEAD}.weight"
+    model = checkpoint.description.architecture
     if model.tied_head and head in checkpoint.tensors:
         for first in range(0, math.prod(checkpoint.tensors[head].shape), PIECE_ELEMENTS):
             ours, theirs = (

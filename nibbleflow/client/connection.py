@@ -70,7 +70,8 @@ class Connection:
             content = response.json()
             message = content.get("message") or content["error"]["message"]
         except (ValueError, KeyError, TypeError, AttributeError):
-            content, message = {}, response.text[:300].strip()
+            content = {}
+            message = response.text[:300].strip()
         if content.get("restart_needed"):
             raise RestartNeededError(message)
         message = f"The engine at {self.url} refused {route} (HTTP {response.status_code}): {message}"

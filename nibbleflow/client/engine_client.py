@@ -24,7 +24,8 @@ class EngineClient:
     """Safe to share between threads."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
-        self.url, self._http = url, Connection(url, api_key, timeout)
+        self.url = url
+        self._http = Connection(url, api_key, timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -28,7 +28,8 @@ def adjustments_for(table: RequestTable, slots: Ints) -> Adjustments | None:
     if not len(rows := np.flatnonzero(table.adjusted[slots])):
         return None
     slots = slots[rows]
-    generated, penalties = table.length[slots] - table.prompt_length[slots], table.penalties[slots]
+    generated = table.length[slots] - table.prompt_length[slots]
+    penalties = table.penalties[slots]
     owner, place = expand_counts(generated * (penalties != NO_PENALTIES).any(axis=1))
     said = table.tokens[slots[owner], table.prompt_length[slots[owner]] + place]
 

@@ -63,14 +63,17 @@ class Batch(NamedTuple):
 
 def build_batch(table: RequestTable, decoding: Ints, prefilling: Ints, chunks: Ints) -> Batch:
     """`decoding` and `prefilling` are slots; `chunks` says how many tokens each of the latter computes."""
-    slots, counts = np.concatenate([decoding, prefilling]), np.concatenate([np.ones_like(decoding), chunks])
+    slots = np.concatenate([decoding, prefilling])
+    counts = np.concatenate([np.ones_like(decoding), chunks])
     owner, place = expand_counts(counts)
-    token_slots, ends = slots[owner], table.computed[slots] + counts
+    token_slots = slots[owner]
+    ends = table.computed[slots] + counts
     positions = table.computed[token_slots] + place
     cache_slots = table.pages[token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     prompts = _spans(table, prefilling, np.zeros_like(chunks), ends[len(decoding) :])
     plan = AttentionPlan(*_split_at_prefixes(table, decoding), prompts, offsets_of(chunks))
-    first_rows, complete = offsets_of(counts), ends == table.length[slots]
+    first_rows = offsets_of(counts)
+    complete = ends == table.length[slots]
     return Batch(
         Inputs(table.tokens[token_slots, positions], positions, cache_slots, plan),
         _sampling_batch(table, slots[complete], first_rows[1:][complete] - 1),
@@ -113,11 +116,14 @@ def scratch_inputs(decoding: int, prompts: int = 0) -> Inputs:
 
 def all_decoding(inputs: Inputs) -> Inputs:
     """The same step with each prompt token as a decoding row, which a CUDA graph can run."""
-    plan, prompts = inputs.attention, inputs.attention.prompts
+    plan = inputs.attention
+    prompts = inputs.attention.prompts
     chunks = np.diff(plan.prompt_starts)
-    owner, before = expand_counts(chunks)[0], (prompts.lengths - chunks) // PAGE_SIZE
+    owner = expand_counts(chunks)[0]
+    before = (prompts.lengths - chunks) // PAGE_SIZE
     grouped = (before >= MIN_SHARED_PAGES) & (chunks >= MIN_SHARERS)  # such a chunk reads those pages once
-    depth, leaders = np.where(grouped, before, 0), np.flatnonzero(grouped)
+    depth = np.where(grouped, before, 0)
+    leaders = np.flatnonzero(grouped)
     own = _parts_of(prompts, owner, depth[owner], inputs.positions[inputs.decoding :] + 1)
     shared = _parts_of(prompts, leaders, np.zeros_like(leaders), depth[leaders] * PAGE_SIZE)
     joined = AttentionPlan(
@@ -177,7 +183,8 @@ def _joined(first: Spans, second: Spans) -> Spans:
 
 
 def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, Ints, Ints]:
-    depth, ends = table.shared[slots], table.length[slots]
+    depth = table.shared[slots]
+    ends = table.length[slots]
     if len(slots) < MIN_SHARERS or not depth.any():
         return _spans(table, slots, np.zeros_like(depth), ends), _NO_SPANS, _NONE, _NO_SPANS.starts
     # Rows that hold the same page hold the same tokens up to it.
@@ -187,7 +194,8 @@ def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, 
     )
     worthwhile = (pages != SCRATCH_PAGE) & (sizes >= MIN_SHARERS)
     depth = np.where(worthwhile[group], depth, 0)
-    by_group, leaders = np.argsort(group, kind="stable"), leaders[worthwhile]
+    by_group = np.argsort(group, kind="stable")
+    leaders = leaders[worthwhile]
     return (
         _spans(table, slots, depth, ends),
         _spans(table, slots[leaders], np.zeros_like(leaders), depth[leaders] * PAGE_SIZE),
@@ -198,7 +206,8 @@ def _split_at_prefixes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, 
 
 def _sampling_batch(table: RequestTable, slots: Ints, rows: Ints) -> SamplingBatch:
     positions = table.length[slots]
-    truncated, scored = np.flatnonzero(table.truncates[slots]), np.flatnonzero(table.scored[slots])
+    truncated = np.flatnonzero(table.truncates[slots])
+    scored = np.flatnonzero(table.scored[slots])
     return SamplingBatch(
         rows=rows,
         slots=slots,
@@ -222,7 +231,8 @@ def _prompt_scorings(table: RequestTable, slots: Ints, chunks: Ints, first_rows:
     scorings = []
     for index in np.flatnonzero(table.scored[slots]).tolist():
         request = table.requests[int(slots[index])]
-        start, first = int(table.computed[request.slot]), request.next_scored
+        start = int(table.computed[request.slot])
+        first = request.next_scored
         end = min(start + int(chunks[index]), request.prompt_length - 1)
         if first < end:
             row = int(first_rows[index]) + first - start

@@ -14,7 +14,9 @@ class Channel:
     """Any thread may send. Only one may receive."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self._decoder, self._sending = connection, MessageDecoder(), threading.Lock()
+        self.connection = connection
+        self._decoder = MessageDecoder()
+        self._sending = threading.Lock()
 
     def send(self, *messages: FrontMessage | WorkerMessage) -> None:
         with self._sending:

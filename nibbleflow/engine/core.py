@@ -51,7 +51,8 @@ class Engine:
     ) -> None:
         """`rank_lost` is called from another thread, since this one may be waiting for that rank."""
         checkpoint = open_checkpoint(folder, options.model_overrides)
-        self._options, self._report = resolve_options(checkpoint, options), report
+        self._options = resolve_options(checkpoint, options)
+        self._report = report
         self._followers = Followers(rank_lost)
         self._ranks = self._followers.start(folder, self._options)
         self.backend = start_backend(checkpoint, self._options, self._ranks)
@@ -75,7 +76,8 @@ class Engine:
 
     @property
     def load(self) -> LoadReport:
-        scheduler, pages = self.scheduler, self.backend.limits.pages - 1
+        scheduler = self.scheduler
+        pages = self.backend.limits.pages - 1
         return LoadReport(
             scheduler.running, len(scheduler.waiting), 1 - scheduler.pool.available / pages, self._paused
         )
@@ -178,7 +180,8 @@ class Engine:
 
     def _conclude(self, reload: Reload) -> CommandReply | None:
         assert reload.work is not None
-        order, error = reload.order, reload.work.exception()
+        order = reload.order
+        error = reload.work.exception()
         if error is None:
             if order.abort_all_requests:
                 self.scheduler.abort(None)
@@ -219,7 +222,8 @@ class Engine:
         self._report(Serving(self.info, asdict(self._chat)))
 
     def _publish(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
-        description, limits = checkpoint.description, self.backend.limits
+        description = checkpoint.description
+        limits = self.backend.limits
         self.scheduler.end_tokens = description.stop_token_ids
         self.info = {
             "model_path": model_path,

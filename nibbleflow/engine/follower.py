@@ -31,7 +31,8 @@ class _CalledOffError(Exception):
 
 class Follower:
     def __init__(self, channel: Channel) -> None:
-        self._channel, self._orders = channel, _orders(channel)
+        self._channel = channel
+        self._orders = _orders(channel)
         start = next(self._orders)
         self._options = options = EngineOptions(**start.arguments["options"])
         ranks = TensorParallelGroup.join(Path(start.arguments["meeting"]), start.id, options)

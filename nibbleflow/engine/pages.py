@@ -17,7 +17,8 @@ class PagePool:
 
     def __init__(self, pages: int, share: bool) -> None:
         self.users = np.zeros(pages, np.int32)
-        self._share, self._serials = share, count(NO_PREFIX + 1)
+        self._share = share
+        self._serials = count(NO_PREFIX + 1)
         self._free = list(range(pages - 1, SCRATCH_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # remembered but unused, oldest first
         self._known: dict[tuple[int, bytes], tuple[int, int]] = {}  # to the page and its prefix's serial
@@ -29,7 +30,8 @@ class PagePool:
 
     def match(self, tokens: Ints) -> tuple[list[int], int]:
         """The pages that hold the start of `tokens`, and that prefix's serial number."""
-        pages, prefix = [], NO_PREFIX
+        pages = []
+        prefix = NO_PREFIX
         for content in _page_contents(tokens):
             if (entry := self._known.get((prefix, content))) is None:
                 break
@@ -60,7 +62,8 @@ class PagePool:
         """Offers full pages that continue `prefix`, and returns the longer prefix's serial number."""
         for content, page in zip(_page_contents(tokens) if self._share else (), pages.tolist(), strict=False):
             if (key := (prefix, content)) not in self._known:
-                self._known[key], self._key_of[page] = (page, next(self._serials)), key
+                self._known[key] = (page, next(self._serials))
+                self._key_of[page] = key
             prefix = self._known[key][1]
         return prefix
 

@@ -34,7 +34,8 @@ class ReloadRequest:
 
 
 def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOptions) -> Checkpoint:
-    base, overrides = arena.fingerprint.description, options.model_overrides
+    base = arena.fingerprint.description
+    overrides = options.model_overrides
     checkpoint = open_partial(folder, base, overrides) if partial else open_checkpoint(folder, overrides)
     require_fitting_scales(checkpoint, options.kv_cache_dtype)
     return checkpoint
@@ -42,7 +43,9 @@ def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOption
 
 class Reload:
     def __init__(self, command_id: int, order: ReloadRequest, options: EngineOptions) -> None:
-        self._command_id, self.order, self._options = command_id, order, options
+        self._command_id = command_id
+        self.order = order
+        self._options = options
         self.work: Future[StagedWeights] | None = None
         self.chat: ChatConfig | None = None  # a partial update keeps the old one
         self._seconds: dict[str, float] = {}
@@ -67,7 +70,8 @@ class Reload:
     def mark(self, phase: str) -> None:
         """Ends a phase; the next begins now."""
         now = time.perf_counter()
-        self._seconds[phase], self._marked = round(now - self._marked, 4), now
+        self._seconds[phase] = round(now - self._marked, 4)
+        self._marked = now
 
     def reply(self, error: BaseException | None) -> CommandReply:
         details = {"seconds": self._seconds | {"total": round(time.perf_counter() - self._received, 4)}}
@@ -79,7 +83,8 @@ class Reload:
         return CommandReply(self._command_id, False, message, {**details, **advice})
 
     def _fetch(self, scratch: Path | None) -> Path:
-        order, options = self.order, self._options
+        order = self.order
+        options = self._options
         if order.partial and scratch:
             return download_partial(order.model_path, scratch)
         hub = HubOptions(revision=order.revision, cache_dir=options.cache_dir, offline=options.offline)

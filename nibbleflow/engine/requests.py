@@ -13,11 +13,13 @@ NO_PENALTIES = (0.0, 0.0, 1.0)
 
 class Request:
     def __init__(self, params: GenerateRequest) -> None:
-        self.params, self.prompt_length = params, len(params.prompt)
+        self.params = params
+        self.prompt_length = len(params.prompt)
         self.tokens = np.array(params.prompt, np.int32)  # with the output so far, once it has been preempted
         params.prompt = []  # a queue of Python integers would take nine times the memory
         self.slot = EMPTY
-        self.prefix, self.published_pages = NO_PREFIX, 0
+        self.prefix = NO_PREFIX
+        self.published_pages = 0
         self.restart()
 
     def restart(self) -> None:
@@ -69,16 +71,22 @@ class RequestTable:
 
     def allocate(self, request: Request, pages: list[int], computed: int, stop_tokens: list[int]) -> int:
         slot = request.slot = self.free.pop()
-        params, length = request.params, len(request.tokens)
-        self.requests[slot], self.id[slot] = request, params.id
+        params = request.params
+        length = len(request.tokens)
+        self.requests[slot] = request
+        self.id[slot] = params.id
         self.tokens[slot, :length] = request.tokens
         self.length[slot] = self.known[slot] = length
-        self.computed[slot], self.limit[slot] = computed, request.prompt_length + params.max_new_tokens
+        self.computed[slot] = computed
+        self.limit[slot] = request.prompt_length + params.max_new_tokens
         self.exhausted[slot] = False
-        self.pages[slot, : len(pages)], self.held[slot], self.shared[slot] = pages, len(pages), 0
+        self.pages[slot, : len(pages)] = pages
+        self.held[slot] = len(pages)
+        self.shared[slot] = 0
         self.stop_tokens[slot] = NO_TOKEN
         self.stop_tokens[slot, : len(stop_tokens)] = stop_tokens
-        self.temperature[slot], self.seed[slot] = params.temperature, params.seed
+        self.temperature[slot] = params.temperature
+        self.seed[slot] = params.seed
         self.top_k[slot] = min(params.top_k, 2**31 - 1) if params.top_k > 0 else 2**31 - 1
         self.top_p[slot], self.min_p[slot] = (
             max(params.top_p, 1e-30),
@@ -91,7 +99,8 @@ class RequestTable:
         self.adjusted[slot] = bool(
             params.min_new_tokens or params.biases or tuple(params.penalties) != NO_PENALTIES
         )
-        self.prompt_length[slot], self.min_new_tokens[slot] = request.prompt_length, params.min_new_tokens
+        self.prompt_length[slot] = request.prompt_length
+        self.min_new_tokens[slot] = params.min_new_tokens
         self.penalties[slot] = params.penalties
         return slot
 

@@ -61,7 +61,9 @@ class Runner:
     def __init__(
         self, model: Decoder, attention: Attention, caches: Sequence[LayerCache], limits: SchedulerLimits
     ) -> None:
-        self.model, self._attention, self._caches = model, attention, caches
+        self.model = model
+        self._attention = attention
+        self._caches = caches
         self._device = model.embedding.device
         self._sampler = Sampler(self._logits, model.kernels, self._device, limits.running)
         self._uploader = Uploader(self._device, 3 * (limits.running + limits.prefill_tokens + 32))
@@ -77,10 +79,8 @@ class Runner:
         """There may be padding rows after the real ones."""
         if announce := self.model.ranks.announce:
             announce("step", inputs=as_lists(inputs))
-        size, prompted = (
-            bisect_left(self.graph_sizes, len(inputs.tokens)),
-            len(inputs.tokens) - inputs.decoding,
-        )
+        size = bisect_left(self.graph_sizes, len(inputs.tokens))
+        prompted = len(inputs.tokens) - inputs.decoding
         if prompted > GRAPHED_PROMPT_TOKENS or size == len(self.graph_sizes):
             return self._forward(self._upload(inputs, inputs.decoding))
         self._upload(all_decoding(inputs) if prompted else inputs, self.graph_sizes[size])
@@ -103,11 +103,14 @@ class Runner:
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
 
     def capture(self, sizes: Sequence[int]) -> None:
-        pool, stream, abridged = torch.cuda.graph_pool_handle(), torch.cuda.Stream(), self.model.abridged()
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream()
+        abridged = self.model.abridged()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _no_collection():
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
-                step, graph = self._upload(scratch_inputs(size), size), torch.cuda.CUDAGraph()
+                step = self._upload(scratch_inputs(size), size)
+                graph = torch.cuda.CUDAGraph()
                 self.model.ranks.broadcast(step.tokens)  # NCCL connects at a collective's first use
                 abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
                 graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA

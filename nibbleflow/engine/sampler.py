@@ -35,7 +35,9 @@ class Sampler:
         device: torch.device,
         rows: int,
     ) -> None:
-        self._logits, self._kernels, self._device = logits, kernels, device
+        self._logits = logits
+        self._kernels = kernels
+        self._device = device
         self._uploader = Uploader(device, 4 * rows + 16)
         self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
 
@@ -45,7 +47,8 @@ class Sampler:
 
     def run(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, list[PendingScores]]:
         """The results are on the host once the device has caught up."""
-        scores, sampling = [], batch.sampling
+        scores = []
+        sampling = batch.sampling
         for params, first_row, targets in batch.prompt_scorings:
             for start in range(0, len(targets), ROWS_AT_ONCE):
                 chunk = self._send(targets[start : start + ROWS_AT_ONCE])
@@ -63,7 +66,8 @@ class Sampler:
             self._kernels.sample(self._truncated(logits, temperatures, sampling), temperatures, keys, tokens)
             for start in range(0, len(sampling.scored), ROWS_AT_ONCE):
                 some = slice(start, start + ROWS_AT_ONCE)
-                rows, requests = self._send(sampling.scored[some]), sampling.scored_requests[some]
+                rows = self._send(sampling.scored[some])
+                requests = sampling.scored_requests[some]
                 divisors = [
                     1 if params.before_temperature else params.temperature or 1 for params in requests
                 ]

@@ -41,7 +41,8 @@ class Scheduler:
         self.weight_version = ""
         self.end_tokens: tuple[int, ...] = ()
         self.preemptions = 0
-        self._limits, self._report = limits, report
+        self._limits = limits
+        self._report = report
         self._requests: dict[int, Request] = {}
 
     @property
@@ -93,7 +94,9 @@ class Scheduler:
     def complete(self, sampling: SamplingBatch, sampled: Ints) -> None:
         table = self.table
         alive = table.id[sampling.slots] == sampling.ids  # others ended while this step ran
-        slots, positions, tokens = sampling.slots[alive], sampling.positions[alive], sampled[alive]
+        slots = sampling.slots[alive]
+        positions = sampling.positions[alive]
+        tokens = sampled[alive]
         table.tokens[slots, positions] = tokens
         table.known[slots] = positions + 1
         failed = tokens == FAILED
@@ -130,8 +133,10 @@ class Scheduler:
                 request.restart()
 
     def _fill_with_prompts(self, unfinished: list[int], admit_new: bool) -> tuple[Ints, Ints]:
-        table, budget = self.table, self._limits.prefill_tokens
-        slots, chunks = [], []
+        table = self.table
+        budget = self._limits.prefill_tokens
+        slots = []
+        chunks = []
         while budget and (slot := unfinished.pop() if unfinished else self._admit(admit_new)) is not None:
             chunk = min(budget, int(table.length[slot] - table.computed[slot]))
             # A layer writes all of a step's keys before it attends, so the next request can share these now.
@@ -152,9 +157,11 @@ class Scheduler:
             return None
         self.waiting.popleft()
         self.pool.hold(shared)
-        request.prefix, request.published_pages = prefix, len(shared)
+        request.prefix = prefix
+        request.published_pages = len(shared)
         if not request.started:
-            request.weight_version, request.cached_tokens = self.weight_version, len(shared) * PAGE_SIZE
+            request.weight_version = self.weight_version
+            request.cached_tokens = len(shared) * PAGE_SIZE
             self._report(Started(request.params.id, request.cached_tokens, self.weight_version))
         stop_tokens = [] if request.params.ignore_eos else [*request.params.stop_token_ids, *self.end_tokens]
         return self.table.allocate(
@@ -162,7 +169,8 @@ class Scheduler:
         )
 
     def _publish(self, request: Request, tokens: int) -> None:
-        first, last = request.published_pages, tokens // PAGE_SIZE
+        first = request.published_pages
+        last = tokens // PAGE_SIZE
         if last > first:
             content = self.table.tokens[request.slot, first * PAGE_SIZE : last * PAGE_SIZE]
             request.prefix = self.pool.publish(
@@ -171,7 +179,8 @@ class Scheduler:
             request.published_pages = last
 
     def _vacate(self, request: Request) -> None:
-        table, slot = self.table, request.slot
+        table = self.table
+        slot = request.slot
         self._publish(request, int(min(table.computed[slot], table.known[slot])))
         self.pool.release(table.pages[slot, : table.held[slot]])
         table.deallocate(request)

@@ -33,13 +33,16 @@ def _run(channel: Channel) -> None:
     (start,) = orders
     assert isinstance(start, Start)
     torch.set_grad_enabled(False)
-    options, outbox = EngineOptions(**start.options), list[WorkerMessage]()
+    options = EngineOptions(**start.options)
+    outbox = list[WorkerMessage]()
     names = (start.model_path, start.weight_version)
     engine = Engine(Path(start.folder), options, outbox.append, *names, partial(_give_up, channel))
     gc.freeze()  # a full collection of what start-up made would stall a step for 100 ms and more
     gc.enable()
     sys.setswitchinterval(1e-4)  # a step regains the GIL a thousand times while a reload parses headers
-    worked, load, next_beat = False, LoadReport(), 0.0
+    worked = False
+    load = LoadReport()
+    next_beat = 0.0
     while True:
         if engine.load != load or (worked and time.monotonic() > next_beat):  # a long prompt is no silence
             outbox.append(load := engine.load)

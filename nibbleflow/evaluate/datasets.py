@@ -19,7 +19,8 @@ from nibbleflow.registry.locate import is_bucket
 
 HUB_SETS = {"gsm8k": "openai/gsm8k", "gsm8k-platinum": "madrylab/gsm8k-platinum"}
 SHOTS_SET = HUB_SETS["gsm8k"]
-GENERATED_QUESTIONS, GENERATED_SHOTS = 1000, 50
+GENERATED_QUESTIONS = 1000
+GENERATED_SHOTS = 50
 
 
 def load_problems(
@@ -77,7 +78,8 @@ def _from_file(where: str) -> list[TableRow]:
 
 
 def _problem(record: TableRow, verbatim: bool) -> Problem:
-    question, solution = record.fields.get("question"), record.fields.get("answer")
+    question = record.fields.get("question")
+    solution = record.fields.get("answer")
     if not isinstance(question, str) or not question.strip() or solution in (None, ""):
         found = (
             ", ".join(name for name, value in record.fields.items() if value not in (None, "")) or "nothing"

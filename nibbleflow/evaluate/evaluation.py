@@ -73,7 +73,8 @@ class Evaluation(BaseModel):
 
     def excerpt(self, task: EvalTask) -> "Evaluation | None":
         """As if it had been of `task`, if that has the first of its questions and texts."""
-        trials, asked = task.protocol.trials, list(zip(task.prompts(), task.problems, strict=True))
+        trials = task.protocol.trials
+        asked = list(zip(task.prompts(), task.problems, strict=True))
         answers = self.answers[: len(asked) * trials]
         wanted = [(prompt_digest(prompt), str(task.protocol.expected(problem))) for prompt, problem in asked]
         found = [(answer.prompt_sha256, answer.expected) for answer in answers[::trials]]

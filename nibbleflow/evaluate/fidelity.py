@@ -15,7 +15,8 @@ from nibbleflow.evaluate.statistics import Estimate, mean_per_token
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])
 NO_TOKEN, SMALLEST = 0, 1e-7  # float32 log-probabilities say nothing of a remainder below this
-LEAST_COVERAGE, LEAST_AGREEMENT = 0.5, 0.25
+LEAST_COVERAGE = 0.5
+LEAST_AGREEMENT = 0.25
 Entries = NDArray[np.void]
 
 
@@ -117,7 +118,8 @@ def top_kl(source: Entries, candidate: Entries) -> NDArray[np.float64]:
     """
     p, listed = (np.exp(side["logprob"].astype(np.float64)) for side in (source, candidate))
     same = source["token"][:, :, None] == candidate["token"][:, None]
-    q, is_known = (same * listed[:, None]).sum(axis=2), same.any(axis=2)
+    q = (same * listed[:, None]).sum(axis=2)
+    is_known = same.any(axis=2)
     ceiling = listed.min(axis=1, where=listed > 0, initial=1, keepdims=True)
     q = np.where(is_known, q, np.minimum(p * _remainder(q) / _remainder(p * is_known), ceiling))
     p, q = (np.hstack([odds, _remainder(odds)]) for odds in (p, q))

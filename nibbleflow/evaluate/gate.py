@@ -112,7 +112,9 @@ def _in_points(estimate: Estimate) -> Estimate:
 
 def _compare(reference: Evaluation, candidate: Evaluation, policy: GateOptions) -> Comparison:
     drops = _differences(reference, candidate, "correct")
-    paired, lost, gained = Paired.of(drops), sum(d > 0 for d in drops), sum(d < 0 for d in drops)
+    paired = Paired.of(drops)
+    lost = sum(d > 0 for d in drops)
+    gained = sum(d < 0 for d in drops)
     drop = _in_points(paired.drop(policy.confidence))
     undecided = against_limit(drop, policy.margin) == "inconclusive"
     more = paired.more_to_decide(policy.margin / 100, policy.confidence) if undecided else None
@@ -120,7 +122,8 @@ def _compare(reference: Evaluation, candidate: Evaluation, policy: GateOptions) 
 
 
 def _accuracy(name: str, comparison: Comparison, policy: GateOptions) -> Check:
-    drop, margin = comparison.drop, f"the {policy.margin:g}-point margin"
+    drop = comparison.drop
+    margin = f"the {policy.margin:g}-point margin"
     change = (
         f"{abs(drop.value):.1f} points {'below' if drop.value > 0 else 'above'}"
         if drop.value
@@ -144,7 +147,8 @@ def _fidelity(name: str, measured: fidelity.Fidelity, policy: GateOptions) -> It
         reason = f"KL was not measured, because {measured.unmeasured}; --fidelity-texts 0 judges without it"
         yield Check(name="KL", outcome="inconclusive", reason=reason)
     for kind, divergence in measured.kinds.items():
-        kl, limit = divergence.kl, f"the limit of {policy.max_kl:g}"
+        kl = divergence.kl
+        limit = f"the limit of {policy.max_kl:g}"
         place = {
             "pass": f"within {limit}",
             "fail": f"beyond {limit}",
@@ -152,10 +156,8 @@ def _fidelity(name: str, measured: fidelity.Fidelity, policy: GateOptions) -> It
         }[outcome := against_limit(kl, policy.max_kl)]
         reason = f"KL from {name} on {kind} is {kl.value:.3f} ({kl.low:.3f} to {kl.high:.3f}), {place}"
         if divergence.is_unrelated:
-            outcome, reason = (
-                "fail",
-                f"its top token is {name}'s on only {divergence.top1.value:.0%} of {kind}",
-            )
+            outcome = "fail"
+            reason = f"its top token is {name}'s on only {divergence.top1.value:.0%} of {kind}"
         yield Check(name=f"KL on {kind}", outcome=outcome, reason=reason)
 
 

@@ -107,8 +107,10 @@ class Release(BaseModel):
         return self.result.brief() | self.model_dump(exclude={"result"})
 
     def summary(self) -> Rows:
-        result, before = self.result, self.result.reload.production
-        alias, kept = f"{result.name}@{result.alias}", f"stays at {before}" if before else "is not set"
+        result = self.result
+        before = self.result.reload.production
+        alias = f"{result.name}@{result.alias}"
+        kept = f"stays at {before}" if before else "is not set"
         others = [
             ("Also tried", f"{rival.recipe}, {rival.accuracy:.1%}, KL {rival.kl or 0:.3f}: {rival.outcome}")
             for rival in result.rivals[1:]

@@ -21,7 +21,9 @@ from nibbleflow.evaluate.task import EvalTask
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
-BATCHED_AT_ONCE, SINGLY_AT_ONCE, TEXTS_AT_ONCE = 2048, 256, 8
+BATCHED_AT_ONCE = 2048
+SINGLY_AT_ONCE = 256
+TEXTS_AT_ONCE = 8
 RETRY_SECONDS = (0.5, 2.0, 8.0)
 TEXT_BYTES = 1000
 
@@ -30,9 +32,12 @@ def evaluate(
     server: ModelServer, task: EvalTask, model: str | None = None, parallel: int | None = None
 ) -> Evaluation:
     """A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point."""
-    protocol, size, weights = task.protocol, server.batch_size(task), _Weights(server)
+    protocol = task.protocol
+    size = server.batch_size(task)
+    weights = _Weights(server)
     parallel = parallel or (BATCHED_AT_ONCE if size > 1 else SINGLY_AT_ONCE)
-    size, trials = min(size, parallel), range(protocol.trials)
+    size = min(size, parallel)
+    trials = range(protocol.trials)
     asks = [Query(prompt, protocol.seed_for(prompt, trial)) for prompt in task.prompts() for trial in trials]
     log.info(
         "Asking %d questions of %s with %d shots (%s)",
@@ -42,7 +47,8 @@ def evaluate(
         protocol,
     )
     batches = (asks[start : start + size] for start in range(0, len(asks), size))
-    started, replies = time.perf_counter(), list[Completion]()
+    started = time.perf_counter()
+    replies = list[Completion]()
     with tqdm(total=len(asks), desc="Evaluating", disable=None, leave=False) as bar:
         for batch in _in_parallel(partial(server.ask, task=task), batches, parallel // size):
             replies += batch
@@ -84,7 +90,8 @@ class _Weights:
     """The version that the server stated or, if it states none, that its first reply carried."""
 
     def __init__(self, server: ModelServer) -> None:
-        self._server, self._seen = server, {server.info.get("weight_version")} - {None}
+        self._server = server
+        self._seen = {server.info.get("weight_version")} - {None}
 
     @property
     def version(self) -> str | None:
@@ -101,10 +108,8 @@ class _Weights:
     def require_still_served(self) -> None:
         """SGLang keeps its version through a reload that names none, but not its path."""
         if self._server.info:
-            before, after = (
-                self._server.info["model_path"],
-                _retried(self._server.model_info).get("model_path"),
-            )
+            before = self._server.info["model_path"]
+            after = _retried(self._server.model_info).get("model_path")
             if before != after:
                 raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
 
@@ -112,10 +117,8 @@ class _Weights:
 def _grade(
     task: EvalTask, opens_thinking: bool, problem: Problem, trial: int, ask: Query, reply: Completion
 ) -> Answer:
-    given, expected = (
-        task.protocol.given(reply.text, reply.truncated, opens_thinking),
-        task.protocol.expected(problem),
-    )
+    given = task.protocol.given(reply.text, reply.truncated, opens_thinking)
+    expected = task.protocol.expected(problem)
     return Answer(
         question=problem.question,
         expected=str(expected),

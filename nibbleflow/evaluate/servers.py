@@ -92,7 +92,8 @@ class ModelServer:
             "text": [ask.prompt for ask in asks],
             "sampling_params": seeded if common["temperature"] else common,
         }
-        started, replies = time.perf_counter(), []
+        started = time.perf_counter()
+        replies = []
         for reply, _ in zip(self._http.json("POST", "/generate", body), asks, strict=True):
             meta = reply["meta_info"]
             truncated = _require_finished(meta["finish_reason"]["type"])
@@ -111,10 +112,12 @@ class ModelServer:
             body["chat_template_kwargs"] = dict.fromkeys(
                 ("enable_thinking", "thinking"), task.protocol.thinking
             )
-        is_text, started = isinstance(ask.prompt, str), time.perf_counter()
+        is_text = isinstance(ask.prompt, str)
+        started = time.perf_counter()
         route, field = ("/v1/completions", "prompt") if is_text else ("/v1/chat/completions", "messages")
         reply = self._http.json("POST", route, body | {field: ask.prompt})
-        (choice,), seconds = reply["choices"], time.perf_counter() - started
+        (choice,) = reply["choices"]
+        seconds = time.perf_counter() - started
         truncated = _require_finished(choice["finish_reason"])
         text = choice["text"] if is_text else _with_reasoning(choice["message"])
         tokens = (reply.get("usage") or {}).get("completion_tokens") or 0
@@ -176,7 +179,8 @@ def _name(token: int, text: str) -> str:
 
 def _with_reasoning(message: dict[str, Any]) -> str:
     """Puts back what a server's reasoning parser took out."""
-    thought, content = message.get("reasoning_content") or message.get("reasoning"), message.get("content")
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    content = message.get("content")
     return (f"<think>{thought}{'</think>' * bool(content)}" if thought else "") + (content or "")
 
 

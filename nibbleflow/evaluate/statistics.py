@@ -20,7 +20,9 @@ class Estimate(BaseModel):
 
 def proportion(scores: Sequence[float], trials: int = 1) -> Estimate:
     """Wilson's 95% interval. Each score is a question's mean, whose trials count for less as they agree."""
-    value, spread, z = fmean(scores), pvariance(scores), NormalDist().inv_cdf(TWO_SIDED_95)
+    value = fmean(scores)
+    spread = pvariance(scores)
+    z = NormalDist().inv_cdf(TWO_SIDED_95)
     worth = value * (1 - value) / spread if spread else trials if 0 < value < 1 else 1
     slack = z * z / (len(scores) * min(worth, trials))
     half = math.sqrt(slack * (value * (1 - value) + slack / 4))
@@ -30,7 +32,8 @@ def proportion(scores: Sequence[float], trials: int = 1) -> Estimate:
 
 def mean_per_token(sums: Sequence[float], counts: Sequence[int], confidence: float, most: float) -> Estimate:
     """From two texts or more, with one-sided bounds. Tokens of one text are not taken as independent."""
-    value, texts = sum(sums) / sum(counts), len(sums)
+    value = sum(sums) / sum(counts)
+    texts = len(sums)
     squares = sum((total - value * count) ** 2 for total, count in zip(sums, counts, strict=True))
     half = float(stdtrit(texts - 1, confidence)) * math.sqrt(squares * texts / (texts - 1)) / sum(counts)
     return Estimate(value=value, low=max(value - half, 0), high=min(value + half, most))
@@ -67,7 +70,8 @@ class Paired(NamedTuple):
             drop = Paired(*(count * (1 + more / self.questions) for count in self)).drop(confidence)
             return drop.high <= margin or drop.low > margin
 
-        too_few, enough = 0, MOST_QUESTIONS
+        too_few = 0
+        enough = MOST_QUESTIONS
         if not decides(enough):
             return None
         while enough - too_few > 1:
@@ -81,8 +85,10 @@ class Paired(NamedTuple):
 
     def _upper_bound(self, confidence: float) -> float:
         """Tango's score bound. Without the half question added, a 5% test passes up to 5.9% of the time."""
-        (count, lost, gained), z = self, NormalDist().inv_cdf(confidence)
-        kept, refuted = self._mean, 1.0
+        (count, lost, gained) = self
+        z = NormalDist().inv_cdf(confidence)
+        kept = self._mean
+        refuted = 1.0
         for _ in range(50):
             drop = (kept + refuted) / 2
             linear = (2 * count - lost + gained) * drop - lost - gained

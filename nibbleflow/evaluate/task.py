@@ -19,7 +19,8 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 
 OTHER_TEXT = Path(__file__).with_name("other_text.txt")  # model-written; shares nothing with calibration
-SGLANG_SHOTS, SGLANG_QUESTIONS = 5, 200
+SGLANG_SHOTS = 5
+SGLANG_QUESTIONS = 200
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ def word_problems() -> Iterator[tuple[str, str]]:
 
     while True:
         for kind in range(5):
-            who, things = PEOPLE[pick(len(PEOPLE))], THINGS[pick(len(THINGS))]
+            who = PEOPLE[pick(len(PEOPLE))]
+            things = THINGS[pick(len(THINGS))]
             yield _problem(kind, who, things, 11 + pick(40), 2 + pick(8), 2 + pick(8))
 
 

@@ -39,7 +39,9 @@ class FileHasher:
     """Takes a file's blocks in order."""
 
     def __init__(self) -> None:
-        self._sha256, self._blocks, self._size = hashlib.sha256(), list[bytes](), 0
+        self._sha256 = hashlib.sha256()
+        self._blocks = list[bytes]()
+        self._size = 0
 
     def add(self, block: bytes) -> None:
         self._sha256.update(block)

@@ -43,7 +43,8 @@ class HubRepository:
             validate_repo_id(repo_id)
         except ValueError:
             raise UsageError(f"{repo_id!r} is neither a folder nor a hub id such as OWNER/MODEL.") from None
-        self.repo_id, self._type = repo_id, repo_type
+        self.repo_id = repo_id
+        self._type = repo_type
         self._offline = options.offline or constants.HF_HUB_OFFLINE
         self._cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser().absolute()
         self._root = self._cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)

@@ -117,12 +117,14 @@ def read_shard(path: Path) -> Shard:
 
 def parse_header(shard: Shard) -> dict[str, StoredTensor]:
     """Raises ValueError unless the tensors tile the rest of the file exactly."""
-    base, tensors = 8 + len(shard.header), {}
+    base = 8 + len(shard.header)
+    tensors = {}
     try:
         entries = orjson.loads(shard.header)
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
-            (start, end), shape = entry["data_offsets"], tuple(entry["shape"])
+            (start, end) = entry["data_offsets"]
+            shape = tuple(entry["shape"])
             if end - start != math.prod(shape) * ITEM_BYTES[entry["dtype"]] or not isinstance(start, int):
                 raise ValueError(f"{name} has a size that its shape and type do not give")
             tensors[name] = StoredTensor(shard.name, entry["dtype"], shape, base + start, base + end)

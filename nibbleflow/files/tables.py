@@ -62,7 +62,10 @@ def _require_readable(path: Path) -> None:
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
     """Values one after another, each a row or a list of rows, so that JSON and JSONL read alike."""
-    text, decoder, position, line = read_text(path), json.JSONDecoder(), 0, 1
+    text = read_text(path)
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
     while True:
         while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
             line += text[position] == "\n"
@@ -98,7 +101,8 @@ def _delimited(path: Path) -> Iterator[tuple[str, Any]]:
     line = 1
     try:
         for cells in rows:
-            start, line = line, rows.line_num + 1
+            start = line
+            line = rows.line_num + 1
             if not any(map(str.strip, cells)):
                 continue
             if is_hint:

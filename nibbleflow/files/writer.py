@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from nibbleflow.files.shards import INDEX, ITEM_BYTES, SINGLE
 
 # Shards are small, because one file is written, hashed and uploaded by one thread.
-SHARD_BYTES, MOST_SHARDS = 256 << 20, 128
+SHARD_BYTES = 256 << 20
+MOST_SHARDS = 128
 TensorHeader = tuple[str, tuple[int, ...]]  # type and shape
 
 
@@ -27,7 +28,8 @@ class ShardWriter:
 
     def __init__(self, folder: Path, entries: Mapping[str, TensorHeader]) -> None:
         self._places: dict[str, tuple[Path, int, int]] = {}
-        self._unwritten, self._lock = dict[Path, int](), threading.Lock()
+        self._unwritten = dict[Path, int]()
+        self._lock = threading.Lock()
         groups = _group(entries)
         for number, names in enumerate(groups, 1):
             file = SINGLE if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
@@ -62,7 +64,8 @@ class ShardWriter:
                 os.fsync(file)
 
     def _begin(self, path: Path, entries: dict[str, TensorHeader]) -> None:
-        spans, end = {}, 0
+        spans = {}
+        end = 0
         for name in sorted(entries, key=lambda name: -ITEM_BYTES[entries[name][0]]):  # keeps each aligned
             spans[name] = (end, end := end + size_of(entries[name]))
         listed = {
@@ -82,7 +85,8 @@ class ShardWriter:
 def _group(entries: Mapping[str, TensorHeader]) -> list[list[str]]:
     """A module's tensors stay together, because converters read one shard at a time."""
     groups: list[list[str]] = [[]]
-    size, last_module = 0, ""
+    size = 0
+    last_module = ""
     limit = max(SHARD_BYTES, sum(map(size_of, entries.values())) // MOST_SHARDS)
     for name, entry in entries.items():
         module = name.rpartition(".")[0]
@@ -90,5 +94,6 @@ def _group(entries: Mapping[str, TensorHeader]) -> list[list[str]]:
             groups.append([])
             size = 0
         groups[-1].append(name)
-        size, last_module = size + size_of(entry), module
+        size = size + size_of(entry)
+        last_module = module
     return groups

@@ -9,7 +9,8 @@ from nibbleflow.formats.quantization import TENSOR_NAMES
 
 SCALES = {suffix for tensor_names in TENSOR_NAMES.values() for suffix in tensor_names.scale_suffixes}
 FIRST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
-NOT_FINITE, BAD_SCALE = "holds NaN or infinity", "is not a finite, positive scale"
+NOT_FINITE = "holds NaN or infinity"
+BAD_SCALE = "is not a finite, positive scale"
 BAD_BLOCK_SCALE = "holds a block scale that is NaN or negative"
 
 
@@ -23,8 +24,10 @@ def unusable_bits(suffix: str, dtype: str, bits: NDArray[Any]) -> tuple[NDArray[
         return bits.max(axis=1) >= 0x7F, BAD_BLOCK_SCALE
     if dtype not in FIRST_NOT_FINITE:
         return np.zeros(len(bits), bool), NOT_FINITE
-    first, sign = FIRST_NOT_FINITE[dtype], 1 << 8 * bits.itemsize - 1
+    first = FIRST_NOT_FINITE[dtype]
+    sign = 1 << 8 * bits.itemsize - 1
     if suffix in SCALES:
         return (bits.min(axis=1) == 0) | (bits.max(axis=1) >= first), BAD_SCALE
-    positive, negative = bits.view(f"<i{bits.itemsize}").max(axis=1), bits.max(axis=1)
+    positive = bits.view(f"<i{bits.itemsize}").max(axis=1)
+    negative = bits.max(axis=1)
     return (positive >= first) | (negative >= sign + first), NOT_FINITE

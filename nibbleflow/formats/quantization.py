@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 BLOCK = 16  # weights that share one FP8 scale
-W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
-MODELOPT, COMPRESSED_TENSORS = "modelopt", "compressed-tensors"
+W4A4 = "NVFP4"
+W4A16 = "W4A16_NVFP4"
+MODELOPT = "modelopt"
+COMPRESSED_TENSORS = "compressed-tensors"
 FLOATS = ("BF16", "F16", "F32")
 INPUT_SCALE = "input_scale"
 AWQ_WORD = 8  # codes in an int32

@@ -6,7 +6,8 @@ import triton.language as tl
 
 from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
 
-TILE_ROWS, TILE_COLUMNS = 4, 256
+TILE_ROWS = 4
+TILE_COLUMNS = 256
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -38,7 +39,8 @@ def _silu_and_mul(
 def silu_and_mul(
     gate_up: torch.Tensor, relative_scales: torch.Tensor | None, experts: torch.Tensor | None
 ) -> torch.Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     grid = (-(-rows // TILE_ROWS), -(-width // TILE_COLUMNS))
     _silu_and_mul[grid](

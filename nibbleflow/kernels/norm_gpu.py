@@ -21,7 +21,8 @@ def _add_norm(
     TERMS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     gain = tl.load(weight + column, inside, 0).to(tl.float32)
     await_inputs(OVERLAP)
@@ -51,7 +52,8 @@ def add_norm(
 ) -> torch.Tensor:
     tokens, width = residual.shape
     terms = 0 if update is None else len(update) // tokens
-    out, block = torch.empty_like(residual), 1 << (width - 1).bit_length()
+    out = torch.empty_like(residual)
+    block = 1 << (width - 1).bit_length()
     warps = min(max(block // 256, 1), 16)
     _add_norm[(tokens,)](
         residual,

@@ -38,7 +38,8 @@ def rope_and_store_kv(
         )
     if transform.bias is not None:
         heads = heads + transform.bias.view(-1, head_dim)
-    turned, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
+    turned = heads[:, :-kv_heads]
+    values = heads[:, -kv_heads:]
     if transform.norms is not None:
         turned = torch.nn.functional.rms_norm(turned, (head_dim,), None, transform.epsilon)
         turned[:, : counts[0]] *= transform.norms[:head_dim]
@@ -46,7 +47,8 @@ def rope_and_store_kv(
     cos, sin = transform.cos_sin[positions][:, None].chunk(2, dim=-1)
     first, second = turned.chunk(2, dim=-1)
     turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-    page, offset = slots // PAGE_SIZE, slots % PAGE_SIZE
+    page = slots // PAGE_SIZE
+    offset = slots % PAGE_SIZE
     cache.keys[page, :, offset] = _narrowed(turned[:, counts[0] :], cache.keys.dtype)
     # Attention multiplies stale values by zero, so a failed request must leave no NaN for a page's next user.
     cache.values[page, :, offset] = _narrowed(values.nan_to_num(), cache.values.dtype)

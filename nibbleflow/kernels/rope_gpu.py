@@ -38,7 +38,8 @@ def _rope_and_store_kv(
     part = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)  # 0 q, 1 k, 2 v
     turns = part < 2
     await_inputs(OVERLAP)
-    slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
+    slot = tl.load(slots + token).to(tl.int64)
+    position = tl.load(positions + token)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
     first = tl.load(source, inside, 0).to(tl.float32)
     second = tl.load(source + HALF, inside, 0).to(tl.float32)
@@ -46,7 +47,8 @@ def _rope_and_store_kv(
     sin = tl.load(cos_sin + position * DIM + HALF + column)
     if relative_scales is not None:
         gain = tl.load(relative_scales + part)
-        first, second = first * gain, second * gain
+        first = first * gain
+        second = second * gain
     if bias is not None:
         first += tl.load(bias + head * DIM + column, inside, 0).to(tl.float32)
         second += tl.load(bias + head * DIM + HALF + column, inside, 0).to(tl.float32)
@@ -77,7 +79,8 @@ def rope_and_store_kv(
     cache: LayerCache,
 ) -> torch.Tensor:
     _, kv_heads, _, dim = cache.keys.shape
-    tokens, all_heads = len(qkv), qkv.shape[1] // dim
+    tokens = len(qkv)
+    all_heads = qkv.shape[1] // dim
     heads = all_heads - 2 * kv_heads
     queries = qkv.new_empty(tokens, heads, dim)
     _rope_and_store_kv[(tokens, -(-all_heads // HEADS_PER_PROGRAM))](

@@ -21,13 +21,16 @@ def _choose(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    token, lane, choice = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, K_LANES)
+    token = tl.program_id(0)
+    lane = tl.arange(0, LANES)
+    choice = tl.arange(0, K_LANES)
     score = tl.load(logits + token * EXPERTS + lane, lane < EXPERTS, -1e30)
     weight = tl.exp(score - tl.max(score))
     total = tl.sum(weight)
     # Non-negative floats order like their bits, and so does NaN: every token gets k distinct, real experts.
     rank = tl.where(lane < EXPERTS, weight.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    chosen, chosen_rank = tl.zeros([K_LANES], tl.int32), tl.zeros([K_LANES], tl.int32)
+    chosen = tl.zeros([K_LANES], tl.int32)
+    chosen_rank = tl.zeros([K_LANES], tl.int32)
     for index in tl.static_range(K):
         best = tl.max(rank)
         expert = tl.min(tl.where(rank == best, lane, LANES))
@@ -58,7 +61,9 @@ def _collect(
     if real_rows is not None:
         real = tl.load(real_rows)
     await_inputs(OVERLAP)
-    expert, choice, count = tl.program_id(0), tl.arange(0, K_LANES)[None, :], 0
+    expert = tl.program_id(0)
+    choice = tl.arange(0, K_LANES)[None, :]
+    count = 0
     for first in range(0, real, CHUNK):
         token = first + tl.arange(0, CHUNK)[:, None]
         chosen = tl.load(experts + token * K + choice, (token < real) & (choice < K), -1)

@@ -7,7 +7,8 @@ import triton.language as tl
 from nibbleflow.kernels import sampling
 
 CHUNK = 4096
-MIX_A, MIX_B = tl.constexpr(sampling.MIX_A), tl.constexpr(sampling.MIX_B)
+MIX_A = tl.constexpr(sampling.MIX_A)
+MIX_B = tl.constexpr(sampling.MIX_B)
 FAILED = tl.constexpr(sampling.FAILED)
 
 
@@ -28,7 +29,8 @@ def _best_of_chunk(
     VOCABULARY: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    row, chunk = tl.program_id(1).to(tl.int64), tl.program_id(0)
+    row = tl.program_id(1).to(tl.int64)
+    chunk = tl.program_id(0)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     score = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, -float("inf"))
     temperature = tl.load(temperatures + row)
@@ -51,7 +53,8 @@ def _best_of_chunk(
 def _best_of_row(
     scores: tl.tensor, tokens: tl.tensor, out: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr
 ) -> None:
-    row, lane = tl.program_id(0), tl.arange(0, LANES)
+    row = tl.program_id(0)
+    lane = tl.arange(0, LANES)
     score = tl.load(scores + row * CHUNKS + lane, lane < CHUNKS, -float("inf"))
     token = tl.load(tokens + row * CHUNKS + lane, lane < CHUNKS, 0)
     best = tl.max(score)
@@ -62,6 +65,7 @@ def _best_of_row(
 def sample(logits: torch.Tensor, temperatures: torch.Tensor, keys: torch.Tensor, out: torch.Tensor) -> None:
     rows, vocabulary = logits.shape
     chunks = -(-vocabulary // CHUNK)
-    scores, tokens = logits.new_empty(rows, chunks), out.new_empty(rows, chunks)
+    scores = logits.new_empty(rows, chunks)
+    tokens = out.new_empty(rows, chunks)
     _best_of_chunk[(chunks, rows)](logits, temperatures, keys, scores, tokens, vocabulary, CHUNK)
     _best_of_row[(rows,)](scores, tokens, out, chunks, 1 << (chunks - 1).bit_length(), num_warps=1)

@@ -23,7 +23,8 @@ class Uploader:
         for array in arrays:
             starts.append(starts[-1] + -(-max(array.size, 1) // ALIGNMENT) * ALIGNMENT)
         host = torch.empty(starts[-1], dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        flat, views = host.numpy(), []
+        flat = host.numpy()
+        views = []
         for array, start in zip(arrays, starts, strict=False):
             is_float = array.dtype == np.float32
             flat[start : start + array.size] = (array.view(np.int32) if is_float else array).reshape(-1)

@@ -43,7 +43,9 @@ class Parameter:
 
 def parameters(model: Architecture) -> list[Parameter]:
     """In the order of the forward pass, which is also the order in which files tend to hold them."""
-    names, vocabulary, hidden = model.names, model.vocab_size, model.hidden_size
+    names = model.names
+    vocabulary = model.vocab_size
+    hidden = model.hidden_size
     found = [Parameter("embedding", ((names.embedding, vocabulary),), hidden)]
     if names.positions:
         found.append(Parameter("positions", ((names.positions, model.context_length),), hidden))
@@ -70,8 +72,11 @@ def _projection(
 
 
 def _attention(model: Architecture, layer: int) -> Iterator[Parameter]:
-    names, root, hidden = model.names, model.names.layer.format(layer), model.hidden_size
-    query, key = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    names = model.names
+    root = model.names.layer.format(layer)
+    hidden = model.hidden_size
+    query = model.heads * model.head_dim
+    key = model.kv_heads * model.head_dim
     rows = (query, key, key) if len(names.qkv) == 3 else (query + 2 * key,)
     qkv = tuple(zip((f"{root}.{name}" for name in names.qkv), rows, strict=True))
     yield from _norm(model, f"{layer}.attention_norm", f"{root}.{names.attention_norm}")
@@ -86,16 +91,20 @@ def _attention(model: Architecture, layer: int) -> Iterator[Parameter]:
 
 
 def _feed_forward(model: Architecture, layer: int) -> Iterator[Parameter]:
-    names, within, hidden = model.names, model.names.layer.format(layer), model.hidden_size
-    root, width, count = f"{within}.mlp", model.mlp_width, 0
+    names = model.names
+    within = model.names.layer.format(layer)
+    hidden = model.hidden_size
+    root = f"{within}.mlp"
+    width = model.mlp_width
+    count = 0
     yield from _norm(model, f"{layer}.mlp_norm", f"{within}.{names.mlp_norm}")
     if experts := model.experts_in(layer):
         root = f"{within}.{experts.module}"
         yield Parameter(f"{layer}.router", ((f"{root}.{experts.router}", experts.count),), hidden)
-        root, width, count = root + ".experts.{}", experts.width, experts.count
-    gate_up, down = (
-        tuple((f"{root}.{name}", width) for name in names.gate_up),
-        ((f"{root}.{names.down}", hidden),),
-    )
+        root = root + ".experts.{}"
+        width = experts.width
+        count = experts.count
+    gate_up = tuple((f"{root}.{name}", width) for name in names.gate_up)
+    down = ((f"{root}.{names.down}", hidden),)
     yield from _projection(model, f"{layer}.gate_up", gate_up, hidden, model.mlp_bias, count)
     yield from _projection(model, f"{layer}.down", down, width, model.mlp_bias, count)

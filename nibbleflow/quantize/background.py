@@ -35,7 +35,8 @@ class Backlog:
     """Holds only a few jobs, and so only a few jobs' data. A job's error is raised by a later call."""
 
     def __init__(self) -> None:
-        self._pool, self._pending = ThreadPoolExecutor(WRITERS), set[Future[object]]()
+        self._pool = ThreadPoolExecutor(WRITERS)
+        self._pending = set[Future[object]]()
 
     def __enter__(self) -> Self:
         return self
@@ -64,7 +65,8 @@ class Output(Backlog):
 
     def __init__(self, writer: ShardWriter) -> None:
         super().__init__()
-        self._writer, self._hashers = writer, ThreadPoolExecutor(WRITERS)
+        self._writer = writer
+        self._hashers = ThreadPoolExecutor(WRITERS)
         self._hashing: dict[str, Future[FileRecord]] = {}
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

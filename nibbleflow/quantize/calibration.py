@@ -15,7 +15,8 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 
 BUILT_IN = Path(__file__).with_name("calibration.txt")  # model-written
-MAX_TEXTS, MAX_TOKENS_EACH = 512, 512
+MAX_TEXTS = 512
+MAX_TOKENS_EACH = 512
 HUB_PREFIX = "hf://datasets/"
 
 
@@ -32,7 +33,8 @@ class Calibration:
         sequences = [ids[start : start + size] for ids in encoded for start in range(0, len(ids), size)]
         if not sequences:
             raise NibbleflowError(f"The calibration text {self.name} has no tokens.")
-        sequences, budget = sequences[:MAX_TEXTS], self.max_tokens or MAX_TEXTS * MAX_TOKENS_EACH
+        sequences = sequences[:MAX_TEXTS]
+        budget = self.max_tokens or MAX_TEXTS * MAX_TOKENS_EACH
         starts = accumulate(map(len, sequences), initial=0)
         return [
             ids[: budget - start] for ids, start in zip(sequences, starts, strict=False) if start < budget
@@ -53,7 +55,8 @@ def load_calibration(
     """A table gives one text a row; in any other file, blank lines part the texts."""
     if max_tokens is not None and max_tokens < 1:
         raise UsageError("The number of calibration tokens must be positive.")
-    path, name = where or BUILT_IN, Path(where).name if where else "built-in"
+    path = where or BUILT_IN
+    name = Path(where).name if where else "built-in"
     if str(where).startswith(HUB_PREFIX):
         path, name = _from_hub(str(where).removeprefix(HUB_PREFIX), hub or HubOptions())
     with local_file(path) as file:
@@ -69,7 +72,8 @@ def load_calibration(
 def _from_hub(reference: str, hub: HubOptions) -> tuple[Path, str]:
     """OWNER/NAME/FILE, or OWNER/NAME for its first file of training rows. A test split is never guessed."""
     parts = reference.strip("/").split("/")
-    repo_id, file = "/".join(parts[:2]), "/".join(parts[2:])
+    repo_id = "/".join(parts[:2])
+    file = "/".join(parts[2:])
     repository = HubRepository(repo_id, replace(hub, revision=None), "dataset")  # a revision is the model's
     training = [
         name for name in sorted(repository.files) if "train" in name and name.endswith(TABLE_SUFFIXES)

@@ -29,7 +29,9 @@ class Draft:
     """`key` covers all that decides the output's bytes. Work done under another key is thrown away."""
 
     def __init__(self, folder: Path, key: str) -> None:
-        self.folder, self._key, self.saved = folder, key, None
+        self.folder = folder
+        self._key = key
+        self.saved = None
         try:
             with safe_open(folder / PROGRESS, "pt") as file:
                 if (notes := file.metadata())["key"] == key:

@@ -47,8 +47,12 @@ class LayerPass:
         streams: torch.Tensor,
         fit: Fit,
     ) -> None:
-        self._model, self._index, self._tensors = model, index, tensors
-        self._streams, self._fit, self._epsilon = streams, fit, model.residual_epsilon
+        self._model = model
+        self._index = index
+        self._tensors = tensors
+        self._streams = streams
+        self._fit = fit
+        self._epsilon = model.residual_epsilon
         self._everyone = torch.arange(streams.shape[1], device=streams.device)
 
     def attention(self, lengths: list[int]) -> None:
@@ -143,7 +147,8 @@ class LayerPass:
         return self._tensors[name][0].float() if name in self._tensors else 0.0
 
     def _attend(self, qkv: torch.Tensor, cos_sin: torch.Tensor) -> torch.Tensor:
-        model, (cos, sin) = self._model, cos_sin[: qkv.shape[1]].chunk(2, dim=1)
+        model = self._model
+        (cos, sin) = cos_sin[: qkv.shape[1]].chunk(2, dim=1)
         heads = qkv.unflatten(2, (-1, model.head_dim)).transpose(1, 2)
         *turned, values = heads.split([model.heads, model.kv_heads, model.kv_heads], dim=1)
         for place, part in enumerate(turned):
@@ -169,7 +174,8 @@ def _equally_long(lengths: list[int]) -> Iterator[tuple[slice, int]]:
     """The tokens of neighbouring sequences that can attend in one batch, and those sequences' length."""
     end = 0
     for length, run in groupby(lengths):
-        count, step = len(list(run)), max(1, CHUNK_TOKENS // length)
+        count = len(list(run))
+        step = max(1, CHUNK_TOKENS // length)
         for first in range(0, count, step):
             yield slice(end, end := end + min(step, count - first) * length), length
 

@@ -23,7 +23,8 @@ class Moments(NamedTuple):
 
 def measure(samples: Iterable[Sample], weight: torch.Tensor, full: bool) -> Moments:
     rows, columns = weight.shape
-    largest, squares = weight.new_zeros(()), weight.new_zeros(columns)
+    largest = weight.new_zeros(())
+    squares = weight.new_zeros(columns)
     hessian, cross, pull = (weight.new_zeros(columns * full, width) for width in (columns, columns, rows))
     for inputs, importance, drift in samples:
         largest = largest.maximum(inputs[0].abs().amax())

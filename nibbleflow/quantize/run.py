@@ -40,14 +40,17 @@ def quantize(
         raise UnsupportedError(
             f"{foreign} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
         )
-    chosen, notes = list[Parameter](), list[str]()
+    chosen = list[Parameter]()
+    notes = list[str]()
     if foreign:
-        source, context = open_foreign(snapshot.path), MAX_TOKENS_EACH
+        source = open_foreign(snapshot.path)
+        context = MAX_TOKENS_EACH
     else:
         # The quick recipes check values as they read them, because a pass of its own would double their time.
         source = open_source(snapshot, check_values=recipe.name not in ("max", "search"))
         model = source.description.architecture
-        (chosen, notes), context = select(model, recipe.exclude), model.context_length
+        (chosen, notes) = select(model, recipe.exclude)
+        context = model.context_length
     needs_text = not (recipe.name == "max" and recipe.weight_only)
     sequences = calibration.tokenize(load_tokenizer(source.folder), context) if needs_text else []
     provenance = Provenance(

@@ -15,7 +15,8 @@ def too_narrow(model: Architecture) -> list[Parameter]:
 
 def select(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Parameter], list[str]]:
     """The parameters to quantize, and notes for the user."""
-    every, narrow = parameters(model), too_narrow(model)
+    every = parameters(model)
+    narrow = too_narrow(model)
     modules = {HEAD, *(module for entry in every for module, _ in entry.modules())}
     for pattern in exclude:
         if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, modules)):
@@ -30,7 +31,8 @@ def select(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Paramete
     groups: dict[str, list[Parameter]] = {}
     for entry in (entry for entry in every if entry.quantizable and entry not in narrow):
         groups.setdefault(entry.name.partition(".")[0] if entry.experts else entry.name, []).append(entry)
-    chosen, is_excluded = [], Nvfp4(W4A16, exclude).excludes_module
+    chosen = []
+    is_excluded = Nvfp4(W4A16, exclude).excludes_module
     for group in groups.values():
         members = [module for entry in group for module, _ in entry.modules()]
         if not (named := [module for module in members if is_excluded(module)]):

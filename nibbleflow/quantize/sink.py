@@ -27,7 +27,10 @@ class LayerSink:
         self, recipe: Recipe, chosen: dict[str, Parameter], store: Store, report: QuantizationReport
     ) -> None:
         """`chosen` are the layer's parameters to quantize, by their names within it."""
-        self._recipe, self._chosen, self._store, self._report = recipe, chosen, store, report
+        self._recipe = recipe
+        self._chosen = chosen
+        self._store = store
+        self._report = report
         self._tensor_names = TENSOR_NAMES[recipe.format]
         self._largest: dict[str, list[torch.Tensor]] = {name: [] for name in chosen}
 
@@ -62,10 +65,10 @@ class LayerSink:
 
     def _write(self, parameter: Parameter, first: int, solution: Solution, tokens: Sequence[int]) -> None:
         codes, scales, global_scale = solution.packed
-        arrays, contents = (
-            [as_bytes(_on_host(tensor)) for tensor in (codes, scales, self._stored(global_scale)[:, None])],
-            {},
-        )
+        arrays = [
+            as_bytes(_on_host(tensor)) for tensor in (codes, scales, self._stored(global_scale)[:, None])
+        ]
+        contents = {}
         for part, rows in parameter.part_rows():
             sums = solution.errors[:, :, rows].sum(dim=2)
             errors = (sums[0::2].clamp(min=0) / sums[1::2].clamp(min=1e-30)).sqrt().T.tolist()

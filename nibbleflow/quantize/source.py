@@ -66,7 +66,8 @@ def embed(source: Checkpoint, sequences: Sequence[Sequence[int]], device: torch.
 
 
 def _look_up(source: Checkpoint, table: str, entries: list[int], device: torch.device) -> torch.Tensor:
-    name, width = f"{table}.weight", source.description.architecture.hidden_size
+    name = f"{table}.weight"
+    width = source.description.architecture.hidden_size
     rows = torch.tensor(entries, dtype=torch.int64, device=device)
     out = torch.empty(len(rows), width, device=device)
     for number in (rows // EMBEDDING_ROWS).unique().tolist():

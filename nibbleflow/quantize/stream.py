@@ -44,9 +44,13 @@ class StreamingRun:
         sequences: list[list[int]],
         device: str,
     ) -> None:
-        self._source, self._recipe, self._sequences = source, recipe, sequences
-        self._model, self._device = source.description.architecture, torch.device(device)
-        self._needed, self._chosen = _by_layer(parameters(self._model)), _by_layer(chosen)
+        self._source = source
+        self._recipe = recipe
+        self._sequences = sequences
+        self._model = source.description.architecture
+        self._device = torch.device(device)
+        self._needed = _by_layer(parameters(self._model))
+        self._chosen = _by_layer(chosen)
         self._packed = {module for parameter in chosen for module, _ in parameter.modules()}
         self._algorithm = W4A16 if recipe.weight_only else W4A4
 
@@ -86,7 +90,8 @@ class StreamingRun:
         }
 
     def _key(self, provenance: Provenance) -> str:
-        source, cuda = self._source, self._device.type == "cuda"
+        source = self._source
+        cuda = self._device.type == "cuda"
         files = [(shard, (source.folder / shard.name).stat().st_mtime_ns) for shard in source.shards]
         machine = torch.cuda.get_device_name() if cuda else torch.get_num_threads()
         inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
@@ -111,7 +116,9 @@ class StreamingRun:
     def _all_layers(
         self, draft: Draft, output: Output, layers: Iterator[dict[str, torch.Tensor]], start: Progress
     ) -> QuantizationReport:
-        streams, report, total = start.streams.to(self._device), start.report, self._model.layers
+        streams = start.streams.to(self._device)
+        report = start.report
+        total = self._model.layers
         if first := start.layers_done:
             log.info("Carrying on after layer %d of %d", first, total)
         began = saved = time.monotonic()
@@ -122,7 +129,8 @@ class StreamingRun:
                 continue
             output.make_durable()
             draft.save(Progress(done := index + 1, streams, report))
-            saved, left = time.monotonic(), (now - began) / (done - first) * (total - done)
+            saved = time.monotonic()
+            left = (now - began) / (done - first) * (total - done)
             if bar.disable:
                 log.info("Layer %d of %d is done; about %s left", done, total, tqdm.format_interval(left))
         return report

@@ -33,7 +33,9 @@ class Cause(NamedTuple):
 
 class Aliases:
     def __init__(self, storage: Storage, name: str) -> None:
-        self._storage, self._name, self._root = storage, name, f"models/{check_name(name)}/aliases"
+        self._storage = storage
+        self._name = name
+        self._root = f"models/{check_name(name)}/aliases"
         self._known: dict[str, Move] = {}  # a move never changes
 
     def names(self) -> list[str]:

@@ -12,7 +12,8 @@ from nibbleflow.registry.storage.interface import Storage
 from nibbleflow.registry.transfer import download_checkpoint
 from nibbleflow.settings import home
 
-KEPT_COPIES, KEPT_SECONDS = 4, 24 * 3600
+KEPT_COPIES = 4
+KEPT_SECONDS = 24 * 3600
 
 
 def copy_of(storage: Storage, prefix: str, manifest: Manifest) -> Path:

@@ -32,7 +32,8 @@ def fresh_key() -> str:
 
 class Documents:
     def __init__(self, storage: Storage, root: str) -> None:
-        self._storage, self.root = storage, root
+        self._storage = storage
+        self.root = root
 
     def url(self, file: str) -> str:
         return self._storage.url(f"{self.root}/{file}")

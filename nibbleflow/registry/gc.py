@@ -25,14 +25,19 @@ class Collector:
         """Keeps what `keep` rollbacks of an alias would reach, and all that was used within `keep_days`."""
         if not (keep >= 0 and keep_days >= 0):
             raise UsageError("What gc keeps cannot be negative.")
-        self._registry, self._storage, self._name = registry, registry.storage, name
-        self._aliases, self._keep, self._since = registry.aliases(name), keep, time.time() - keep_days * DAY
+        self._registry = registry
+        self._storage = registry.storage
+        self._name = name
+        self._aliases = registry.aliases(name)
+        self._keep = keep
+        self._since = time.time() - keep_days * DAY
 
     def run(self, dry: bool) -> list[Finding]:
         begun = {
             v for kind in ("versions", "marks") for v in self._storage.folders(model_key(self._name, kind))
         }
-        findings, needed = [], self._needed()
+        findings = []
+        needed = self._needed()
         for version in sorted(filter(VERSION.fullmatch, begun)):
             files = self._storage.files(version_key(self._name, version), hidden=True)
             reason = needed.get(version) or self._in_use(version)
@@ -73,10 +78,8 @@ class Collector:
 
     def _delete(self, version: str, marks: Marks, is_safe: Callable[[], bool]) -> bool:
         """The manifest goes first, so that what is left is never taken for a version."""
-        prefix, evaluations = (
-            version_key(self._name, version),
-            self._registry.documents(self._name, "evaluations"),
-        )
+        prefix = version_key(self._name, version)
+        evaluations = self._registry.documents(self._name, "evaluations")
         files = sorted(self._storage.files(prefix, hidden=True), key=lambda file: file != MANIFEST)
         keys = [f"{prefix}/{file}" for file in files]
         keys += [

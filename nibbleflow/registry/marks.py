@@ -14,7 +14,10 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.registry.storage.interface import ObjectInfo, Storage
 
 log = logging.getLogger(__name__)
-PIN, CLAIM, UPLOAD, PUSHED = "pin.", "claim.", "upload.", "pushed"
+PIN = "pin."
+CLAIM = "claim."
+UPLOAD = "upload."
+PUSHED = "pushed"
 DRAFT = PIN + "draft"
 CLAIM_SECONDS = 30.0  # gc deletes only in the first third of it; the rest is for a request still on its way
 PIN_SECONDS = 24 * 3600
@@ -23,7 +26,8 @@ POLL_SECONDS = 0.1
 
 class Marks:
     def __init__(self, storage: Storage, root: str) -> None:
-        self._storage, self.root = storage, root
+        self._storage = storage
+        self.root = root
 
     def present(self) -> dict[str, ObjectInfo]:
         return self._storage.files(self.root)

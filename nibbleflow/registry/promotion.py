@@ -41,7 +41,8 @@ def promote(
     """Needs a pass against the version that the alias names now, or else a reason."""
     if forced_because is not None and not forced_because.strip():
         raise UsageError("A forced promotion needs a reason.")
-    version, base = registry.resolve(name, selector).version, registry.aliases(name).current(alias)
+    version = registry.resolve(name, selector).version
+    base = registry.aliases(name).current(alias)
     if base and base.version == version:
         return base
     if only_from not in (None, current := base.version if base else UNSET):
@@ -78,7 +79,8 @@ def move(registry: Registry, name: str, alias: str, version: str, base: Move | N
 
 def _pass_against(registry: Registry, name: str, version: str, base: Move | None) -> str:
     """The key of the evidence. A pass counts only while no later result has contradicted it."""
-    kept, remedy = registry.results(name, version), "or add --force --reason TEXT."
+    kept = registry.results(name, version)
+    remedy = "or add --force --reason TEXT."
     names = kept.names()[::-1]
     for result_name in names:
         if (result := kept.require(result_name, _Result)).verdict.outcome != "pass":

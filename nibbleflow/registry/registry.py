@@ -128,11 +128,10 @@ class Registry:
     def _upload_file(
         self, folder: Path, name: str, manifest: Manifest, resend: bool, work: Transfer, file: str
     ) -> None:
-        storage, record = self.storage, manifest.files[file]
-        key, twin_note = (
-            f"{version_key(name, manifest.version)}/{file}",
-            model_key(name, "files", record.sha256),
-        )
+        storage = self.storage
+        record = manifest.files[file]
+        key = f"{version_key(name, manifest.version)}/{file}"
+        twin_note = model_key(name, "files", record.sha256)
         may_copy = record.size >= WORTH_COPYING and not storage.local_path("")
         twin = (storage.read(twin_note) or b"").decode(errors="replace") if may_copy and not resend else ""
         if not resend and storage.holds(key, record):

@@ -15,7 +15,8 @@ from nibbleflow.files.atomic import require_room, resumable_folder
 from nibbleflow.files.hashing import HASH_BLOCK, FileHasher, FileRecord
 from nibbleflow.registry.storage.interface import PART_BYTES, Storage
 
-PARALLEL_FILES, PARALLEL_PARTS = 4, 8
+PARALLEL_FILES = 4
+PARALLEL_PARTS = 8
 JOURNAL = ".pulled"
 DAMAGED = "The stored copy is damaged. Push it again, with --resend."
 
@@ -29,7 +30,8 @@ class Transfer(NamedTuple):
 @contextmanager
 def transfer(label: str, size: int) -> Iterator[Transfer]:
     """After a failure, work that has not begun is dropped."""
-    files, parts = ThreadPoolExecutor(PARALLEL_FILES), ThreadPoolExecutor(PARALLEL_PARTS)
+    files = ThreadPoolExecutor(PARALLEL_FILES)
+    parts = ThreadPoolExecutor(PARALLEL_PARTS)
     with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
         try:
             yield Transfer(files, parts, bar.update)

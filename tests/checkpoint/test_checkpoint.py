@@ -159,7 +159,9 @@ def test_files_saved_by_windows_editors(packed):
 
 
 def test_a_damaged_header_never_crashes(packed):
-    shard, rng, refused = packed / "model.safetensors", random.Random(0), 0
+    shard = packed / "model.safetensors"
+    rng = random.Random(0)
+    refused = 0
     whole = shard.read_bytes()
     for _ in range(150):
         damaged = bytearray(whole)

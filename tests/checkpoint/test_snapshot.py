@@ -10,8 +10,10 @@ from nibbleflow.options.common import HubOptions
 from tests.support.models import copy_of, editing_json, editing_tensors, flip_byte, write_model
 from tests.support.services import cli
 
-REPO, SECOND = "owner/tiny", "model-00002-of-00003.safetensors"
-ONLINE, OFFLINE = HubOptions(), HubOptions(offline=True)
+REPO = "owner/tiny"
+SECOND = "model-00002-of-00003.safetensors"
+ONLINE = HubOptions()
+OFFLINE = HubOptions(offline=True)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 5\n"
 
 
@@ -176,7 +178,8 @@ def test_unknown_names(hub, cached):
 
 def test_the_command_honours_token_revision_and_cache(hub, tiny, tmp_path):
     hub.publish(REPO, tiny())
-    commit, hub.token = hub.publish(REPO, tiny(seed=1), branch="v2"), "hf_secret"
+    commit = hub.publish(REPO, tiny(seed=1), branch="v2")
+    hub.token = "hf_secret"
     flags = ["--revision", "v2", "--cache-dir", tmp_path / "elsewhere"]
     assert "HF_TOKEN" in cli("fetch", REPO, *flags, status=1)
     found = cli("fetch", REPO, *flags, "--token", "hf_secret", "--json")

@@ -72,7 +72,8 @@ def reasons(replies):
 
 
 def test_reloading(client, tiny):
-    before, reloaded = served(client), client.reload(tiny(seed=1), "step-7")
+    before = served(client)
+    reloaded = client.reload(tiny(seed=1), "step-7")
     after = served(client)
     assert reloaded.weight_version == "step-7" and 0 < reloaded.phases["total"] <= reloaded.seconds
     assert after[0] != before[0] and after[1:] == ("step-7", str(tiny(seed=1)))
@@ -101,7 +102,8 @@ def test_a_retracted_request_starts_again_on_the_new_weights(client, in_backgrou
     with client.paused():
         client.reload(tiny(seed=1), "new")
         assert not running.done()
-    (found,), (fresh,) = running.result(), client.generate(["Once"], sampling)
+    (found,) = running.result()
+    (fresh,) = client.generate(["Once"], sampling)
     meta = found["meta_info"]
     assert (found["text"], meta["weight_version"]) == (fresh["text"], "new")
     assert (len(meta["input_token_logprobs"]), len(meta["output_token_logprobs"])) == (4, 700)
@@ -109,7 +111,8 @@ def test_a_retracted_request_starts_again_on_the_new_weights(client, in_backgrou
 
 def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_version(tiny):
     async def race():
-        tokenizer, shown = load_tokenizer(tiny()), Presentation("r", SamplingParams(stop=["!"]), False)
+        tokenizer = load_tokenizer(tiny())
+        shown = Presentation("r", SamplingParams(stop=["!"]), False)
         generation = Generation(GenerateRequest(0, [5], 9), shown, Detokenizer(tokenizer))
         assert [generation.add_token(token) for token in tokenizer.encode("a!").ids] == [False, True]
         generation.begin(0, "old")
@@ -133,10 +136,8 @@ def test_pausing_aborts_by_default_and_holds_new_requests(client, http, in_backg
 
 
 def test_aborting_by_name_spares_the_others(client, http, in_background):
-    spared, named = (
-        in_background(GREEDY | {"max_new_tokens": 600}, rid="job-10"),
-        in_background(LONG, rid="job-1"),
-    )
+    spared = in_background(GREEDY | {"max_new_tokens": 600}, rid="job-10")
+    named = in_background(LONG, rid="job-1")
     assert http.post("/abort_request", json={"rid": "unknown"}).status_code == 200
     eventually(lambda: client.abort("job-1") or named.done())
     assert (reasons(named.result()), reasons(spared.result())) == ({"abort"}, {"length"})
@@ -151,8 +152,10 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
                 for i, rid in enumerate(["other", "late"])
             ], True
 
-        link, sent = Link(ServerOptions()), []
-        link.info, link.send = {"max_running_requests": 2}, sent.extend
+        link = Link(ServerOptions())
+        sent = []
+        link.info = {"max_running_requests": 2}
+        link.send = sent.extend
         await link.admit(intake())
         return sent
 
@@ -167,7 +170,8 @@ def test_flushing_can_wait(http, in_background):
 
 @pytest.mark.parametrize("abort", [True, False])
 def test_renaming_the_version(client, http, in_background, abort):
-    old, running = served(client)[1], in_background(GREEDY | {"max_new_tokens": 900})
+    old = served(client)[1]
+    running = in_background(GREEDY | {"max_new_tokens": 900})
     reply = http.post("/update_weight_version", json={"new_version": "v2", "abort_all_requests": abort})
     assert reply.json()["new_version"] == served(client)[1] == "v2"
     assert reasons(running.result()) == {"abort" if abort else "length"}
@@ -207,7 +211,9 @@ def test_a_bad_call_gets_a_400_that_names_the_cause(http, route, body, cause):
 
 def test_a_model_path_may_be_a_hub_id_a_prefix_or_an_alias(tiny, hub, bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
-    store, a, b = f"s3://{bucket.name}/store", tiny(), tiny(seed=1)
+    store = f"s3://{bucket.name}/store"
+    a = tiny()
+    b = tiny(seed=1)
     hub.publish("owner/model", a)
     hub.publish("owner/model", b, "next")
     for path in copy_of(b, tmp_path / "plain").iterdir():
@@ -219,7 +225,8 @@ def test_a_model_path_may_be_a_hub_id_a_prefix_or_an_alias(tiny, hub, bucket, tm
 
     with EngineProcess(a, "cpu", [f"--store={store}"]) as engine:
         client = engine.wait_until_ready()
-        on_a, on_b = client.checksum(), Driver(b).checksum()
+        on_a = client.checksum()
+        on_b = Driver(b).checksum()
         for path, expected in [(f"s3://{bucket.name}/step-1", on_b), ("m@production", on_a)]:
             client.reload(path)
             assert (client.checksum(), client.model_info()["model_path"]) == (expected, path)

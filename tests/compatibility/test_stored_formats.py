@@ -44,7 +44,8 @@ def holds(whole, part):
 def test_an_old_store_opens_whole(tmp_path, release):
     with tarfile.open(Path(__file__).with_name("fixtures") / f"store-{release}.tar.xz") as archive:
         archive.extractall(tmp_path / "store", filter="data")
-    registry, root = Registry(str(tmp_path / "store")), tmp_path / "store/models/tiny"
+    registry = Registry(str(tmp_path / "store"))
+    root = tmp_path / "store/models/tiny"
     for path in set(root.rglob("*.json")) - set(root.glob("versions/*/*")):
         kind = next(kind for folder, kind in KINDS.items() if path.is_relative_to(root / folder))
         assert holds(

@@ -39,7 +39,8 @@ def answers(driver, work, order, together):
 
 
 def assert_repeats(driver, count):
-    work, order = requests(count), list(range(count))
+    work = requests(count)
+    order = list(range(count))
     cold = answers(driver, work, order, count)
     random.Random(1).shuffle(order)
     assert answers(driver, work, order, 5) == cold
@@ -60,7 +61,8 @@ def three_threads():
     ("family", "nvfp4"), [("qwen2", True), ("qwen3_moe", True), ("granitemoe", False), ("gpt2", False)]
 )
 def test_batch_order_cache_chunks_and_preemption_change_no_bit(tiny, family, nvfp4, device):
-    folder, count = tiny(family, nvfp4=nvfp4), 12 if device == "cpu" else 200
+    folder = tiny(family, nvfp4=nvfp4)
+    count = 12 if device == "cpu" else 200
     roomy = Driver(folder, device, deterministic=True, max_running_requests=count, max_total_tokens=65536)
     expected = assert_repeats(roomy, count)
     assert_driver_matches(roomy, folder, device)

@@ -61,7 +61,8 @@ def test_any_schedule_gives_each_request_its_own_tokens(
     tiny, reference, arrivals, cache, chunk, running, overlap
 ):
     limits = {"max_total_tokens": cache, "chunked_prefill_size": chunk, "max_running_requests": running}
-    driver, requests = Driver(tiny("qwen3"), overlap=overlap, **limits), []
+    driver = Driver(tiny("qwen3"), overlap=overlap, **limits)
+    requests = []
     for arrival in arrivals:
         prompt = random_tokens(arrival["shared"], arrival["stem"]) + random_tokens(arrival["own"], 99)
         start = min(arrival["score_from"], len(prompt))
@@ -96,7 +97,8 @@ def test_a_full_cache_preempts_instead_of_failing(tiny, reference, device):
 
 
 def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, monkeypatch):
-    driver, batches = Driver(tiny("qwen3")), []
+    driver = Driver(tiny("qwen3"))
+    batches = []
     launch = driver.engine.backend.runner.launch
     monkeypatch.setattr(
         driver.engine.backend.runner, "launch", lambda b: batches.append(b.inputs) or launch(b)
@@ -111,7 +113,8 @@ def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, 
 
 
 def test_flushing_forgets_prefixes_but_not_under_running_requests(tiny):
-    driver, prompt = Driver(tiny("qwen3")), random_tokens(40)
+    driver = Driver(tiny("qwen3"))
+    prompt = random_tokens(40)
     request = driver.submit(prompt, 5)
     assert not driver.reply(driver.command("flush")).success
     driver.result(request)
@@ -135,10 +138,8 @@ def test_end_tokens_come_from_the_generation_config_and_the_request(tiny, tmp_pa
 
 @pytest.mark.parametrize("rule", [{}, {"top_k": 7}, {"top_p": 0.4}, {"min_p": 0.3}])
 def test_samples_follow_the_distribution(tiny, reference, rule, device):
-    prompt, driver = (
-        random_tokens(3),
-        Driver(tiny("qwen3"), device, max_running_requests=256, cuda_graph_max_bs=1),
-    )
+    prompt = random_tokens(3)
+    driver = Driver(tiny("qwen3"), device, max_running_requests=256, cuda_graph_max_bs=1)
     requests = [driver.submit(prompt, 1, temperature=0.6, seed=seed, **rule) for seed in range(4000)]
     counts = torch.tensor([driver.result(request).tokens[0] for request in requests]).bincount(minlength=260)
     probability, order = (
@@ -158,10 +159,8 @@ def test_samples_follow_the_distribution(tiny, reference, rule, device):
 
 @pytest.mark.parametrize("penalties", [(0.7, 0.0, 1.0), (0.0, -1.5, 1.0), (-0.1, 0.3, 1.8)])
 def test_penalties_follow_their_definition_through_preemption(tiny, reference, penalties, device):
-    driver, (frequency, presence, repetition) = (
-        Driver(tiny("qwen3"), device, True, max_total_tokens=128),
-        penalties,
-    )
+    driver = Driver(tiny("qwen3"), device, True, max_total_tokens=128)
+    (frequency, presence, repetition) = penalties
     prompts = [random_tokens(10, seed) for seed in range(3)]
     plain = driver.submit(prompts[0], 40, logprobs=True)
     for prompt, output in zip(
@@ -172,7 +171,8 @@ def test_penalties_follow_their_definition_through_preemption(tiny, reference, p
         uses = said.cumsum(0) - said
         logits = logits - frequency * uses - presence * (uses > 0)
         logits = (logits * repetition ** -logits.sign()).where(uses > 0, logits)
-        expected, tolerance = logits.log_softmax(1), 1e-4 if device == "cpu" else 0.08
+        expected = logits.log_softmax(1)
+        tolerance = 1e-4 if device == "cpu" else 0.08
         assert output.logprobs == pytest.approx(expected[said > 0].tolist(), abs=tolerance)
         assert output.logprobs == pytest.approx(expected.amax(1).tolist(), abs=tolerance)
     assert_greedy(reference, prompts[0], driver.result(plain), tolerance)
@@ -180,7 +180,8 @@ def test_penalties_follow_their_definition_through_preemption(tiny, reference, p
 
 
 def test_a_seed_gives_the_same_sample_alone_and_in_a_batch(tiny):
-    driver, prompt = Driver(tiny("qwen3")), random_tokens(9)
+    driver = Driver(tiny("qwen3"))
+    prompt = random_tokens(9)
     (alone,) = driver.generate([prompt], 20, temperature=1.0, seed=7)
     crowd = [driver.submit(prompt, 20, temperature=1.0, seed=seed) for seed in (5, 6, 7, 8)]
     assert [driver.result(request).tokens == alone.tokens for request in crowd] == [False, False, True, False]
@@ -189,7 +190,8 @@ def test_a_seed_gives_the_same_sample_alone_and_in_a_batch(tiny):
 def test_nan_fails_only_the_request_that_meets_it(tiny, reference, device):
     driver = Driver(tiny("qwen3"), device, overlap=True, max_total_tokens=128)
     driver.engine.backend.arena.live.tensors["embedding"][259] = torch.nan
-    bad, good = driver.submit([1, 259] * 20, 8), driver.submit(random_tokens(10), 8, logprobs=True)
+    bad = driver.submit([1, 259] * 20, 8)
+    good = driver.submit(random_tokens(10), 8, logprobs=True)
     assert (driver.result(bad).finished.reason, driver.result(bad).tokens) == ("error", [])
     later = driver.generate([random_tokens(10)] * 4, 8, logprobs=True)  # these reuse its pages
     for output in [driver.result(good), *later]:

@@ -43,8 +43,10 @@ def test_rounding_is_modelopts(kernel):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, family, device, monkeypatch):
-    folder, tokens = calibrated(tiny(family), tmp_path / "out"), random_tokens(200)
-    model, stored = reference_model(folder), all_tensors(folder)
+    folder = calibrated(tiny(family), tmp_path / "out")
+    tokens = random_tokens(200)
+    model = reference_model(folder)
+    stored = all_tensors(folder)
     model.set_experts_implementation("eager")
 
     def chosen():
@@ -68,7 +70,8 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
     found = torch.tensor(
         driver.result(driver.submit(tokens, 1, logprobs=True, logprob_start=0)).prompt_logprobs
     )
-    ours, theirs = found - plain, rounded - plain
+    ours = found - plain
+    theirs = rounded - plain
     if device == "cpu":
         assert (ours - theirs).abs().median() < 0.01 * theirs.abs().median()
     else:  # bf16 tips values across the edge between two codes, and each such tip changes later ones

@@ -41,8 +41,10 @@ def entries(logprobs):
 def test_the_kl_of_the_top_tokens_is_exact_when_all_are_listed_and_else_lower(seed, vocabulary, noise):
     torch.manual_seed(seed)
     logits = 3 * torch.randn(vocabulary)
-    p, q = logits.log_softmax(0), (logits + noise * torch.randn(vocabulary)).log_softmax(0)
-    full, found = float((p.exp() * (p - q)).sum()), top_kl(entries(p), entries(q))[0]
+    p = logits.log_softmax(0)
+    q = (logits + noise * torch.randn(vocabulary)).log_softmax(0)
+    full = float((p.exp() * (p - q)).sum())
+    found = top_kl(entries(p), entries(q))[0]
     assert (full if vocabulary <= TOP_TOKENS else 0) - 1e-5 <= found <= full + 1e-5
 
 
@@ -69,10 +71,8 @@ def real(smollm, tmp_path_factory):
     """SmolLM2's evaluation, and an engine on a form of it with two layers in NVFP4, for speed."""
     with EngineProcess(smollm, "cpu") as engine:
         source = examined(engine.wait_until_ready().url)
-    folder, recipe = (
-        tmp_path_factory.mktemp("real") / "nvfp4",
-        Recipe("max", (r"re:.*layers\.(?!1[56]\.)",), True),
-    )
+    folder = tmp_path_factory.mktemp("real") / "nvfp4"
+    recipe = Recipe("max", (r"re:.*layers\.(?!1[56]\.)",), True)
     quantize(Snapshot("smol", smollm), folder, recipe, load_calibration(None), "cpu")
     with EngineProcess(folder, "cpu") as engine:
         yield source, folder, engine.wait_until_ready(), examined(engine.url)
@@ -81,7 +81,8 @@ def real(smollm, tmp_path_factory):
 @ONE_WORKER
 def test_kl_over_http_is_close_to_the_full_one(smollm, real):
     source, folder, _, candidate = real
-    models, encode = (reference_model(smollm), reference_model(folder)), load_tokenizer(smollm).encode
+    models = (reference_model(smollm), reference_model(folder))
+    encode = load_tokenizer(smollm).encode
     for kind, found in measure(source.probe, candidate.probe, 0.95).kinds.items():
         texts = load_task(TASK_OPTIONS, HubOptions()).texts[kind]
         p, q = (torch.cat([reference_logprobs(m, encode(text).ids)[:-1] for text in texts]) for m in models)
@@ -125,10 +126,12 @@ def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, t
         copy = damaged(folder, tmp_path / damage.__name__, damage)
         try:
             client.reload(copy)
-            candidate, expected = examined(client.url), "KL from it"
+            candidate = examined(client.url)
+            expected = "KL from it"
         except RestartNeededError:
             with EngineProcess(copy, "cpu") as engine:
-                candidate, expected = examined(engine.wait_until_ready().url), "tokenizer differs"
+                candidate = examined(engine.wait_until_ready().url)
+                expected = "tokenizer differs"
         verdict = judge(candidate, {"it": source}, GateOptions(margin=100))
         assert verdict.outcome == "fail" and expected in verdict.reason, verdict.checks
     client.reload(folder)

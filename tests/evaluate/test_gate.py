@@ -54,7 +54,8 @@ def test_a_candidate_worse_by_the_margin_passes_at_most_one_time_in_twenty(quest
 
 
 def test_that_holds_with_trials_too():
-    rng, passes = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    passes = 0
     for _ in range(2000):
         odds = rng.beta(0.5, 0.5, 200)
         drops = (rng.binomial(4, odds) - rng.binomial(4, odds * 0.94)) / 4
@@ -149,7 +150,9 @@ def test_the_best_recipe_is_chosen_by_kl_and_not_by_luck():
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
+        self.tags = set()
+        self.attributes = set()
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):

@@ -122,7 +122,8 @@ def test_the_sglang_protocol_keeps_that_benchmarks_flaws(text, number):
 
 @KINDS
 def test_a_failed_request_is_tried_again_and_never_scored(ask, native):
-    script, calls = Script(knowing(range(40)), native), count()
+    script = Script(knowing(range(40)), native)
+    calls = count()
     troubles = [None, (503, {}), (429, {})]
 
     def flaky(path, body, headers):

@@ -10,7 +10,8 @@ from tests.support.services import QUICK_POLLS, answers, eventually, free_port, 
 @pytest.fixture(scope="package")
 def service(tmp_path_factory, s3_server):
     """`nibbleflow up`. Gives the API's URL, and the folder with its log and its worker's home."""
-    port, folder = free_port(), tmp_path_factory.mktemp("service")
+    port = free_port()
+    folder = tmp_path_factory.mktemp("service")
     environment = QUICK_POLLS | {"AWS_ENDPOINT_URL": s3_server, "NIBBLEFLOW_HOME": str(folder / "home")}
     command = [sys.executable, "-m", "nibbleflow", "up", "--port", str(port)]
     with running(command, folder / "log", **environment, PREFECT_UI_ENABLED="false") as up:

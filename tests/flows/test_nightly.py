@@ -23,7 +23,8 @@ pytestmark = WITH_PREFECT
 @pytest.fixture
 def engine(monkeypatch):
     """In place of real engines, a server that names a folder's weights and knows what the test says."""
-    script, state = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]}), {}
+    script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})
+    state = {}
 
     def launch(self, folder, cold_start_reason):
         state["version"] = manifest_for(folder).weight_version
@@ -50,7 +51,8 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
             (outcome,) = error.nights
         return outcome
 
-    store, engine["knows"] = str(tmp_path / "store"), range(300)
+    store = str(tmp_path / "store")
+    engine["knows"] = range(300)
     hub.publish("owner/m", tiny())
     task = {
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 400))),

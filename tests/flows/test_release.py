@@ -18,7 +18,8 @@ SHORT = ["--num-shots", 2, "--max-new-tokens", 4, "--device", "cpu"]
 
 def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path):
     publish_questions(hub, "openai/gsm8k", tmp_path / "gsm8k", train=sums(50, 4), test=sums(0, 6))
-    store, releases = f"s3://{bucket.name}/team", []
+    store = f"s3://{bucket.name}/team"
+    releases = []
     flags = ["--name", "Moe.v1", "--store", store, "--margin", 100, "--max-kl", 1, *SHORT, "--json"]
     for seed, recipes in ((0, ["--recipe", "search"]), (1, ["--recipe", "max", "--recipe", "gptq"])):
         commit = hub.publish("owner/moe", tiny("qwen3_moe", seed))
@@ -55,7 +56,9 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
 
 def test_a_worse_candidate_is_stored_but_not_promoted(prefect, tiny, tmp_path):
     """The right answers are whatever the source says, and a random model's NVFP4 form says something else."""
-    rows, store, source = sums(0, 30), tmp_path / "store", copy_of(tiny("qwen2"), tmp_path / "source")
+    rows = sums(0, 30)
+    store = tmp_path / "store"
+    source = copy_of(tiny("qwen2"), tmp_path / "source")
     with editing_tensors(source) as tensors:
         digits = load_tokenizer(source).encode("123456789").ids
         tensors["lm_head.weight"][[token not in digits for token in range(VOCABULARY)]] = 0

@@ -23,12 +23,17 @@ class AsSglang:
     """Loads only folders, repeats whatever version it is told, and may load the wrong weights."""
 
     def __init__(self, url):
-        self.url, self.path, self.instead, self.refuse, self.reloads = url, None, {}, None, 0
+        self.url = url
+        self.path = None
+        self.instead = {}
+        self.refuse = None
+        self.reloads = 0
 
     def __call__(self, route, body, _):
         if route == "/update_weights_from_disk":
             assert body["model_path"].startswith("/")
-            self.reloads, self.path = self.reloads + 1, body["model_path"]
+            self.reloads = self.reloads + 1
+            self.path = body["model_path"]
             body["model_path"] = self.instead.get(self.path, self.path)
         reply = httpx.request(
             "POST" if body else "GET", self.url + route, json=body, timeout=60, trust_env=False
@@ -47,7 +52,8 @@ class AsSglang:
 
 
 def test_all_or_none(prefect, bucket, tiny, tmp_path):
-    store, old = f"s3://{bucket.name}", tiny(seed=1, nvfp4=True)
+    store = f"s3://{bucket.name}"
+    old = tiny(seed=1, nvfp4=True)
     task = {
         "dataset": "word-problems",
         "num_shots": 1,
@@ -60,7 +66,8 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         made = release(str(tiny()), "m", store=store, recipe="max", device="cpu", **task).result
         ours, theirs = (engine.wait_until_ready() for engine in engines)
         sglang_url = stack.enter_context(serving(sglang := AsSglang(theirs.url)))
-        before, folder = ours.checksum(), str(tmp_path / "shared" / "m" / made.version)
+        before = ours.checksum()
+        folder = str(tmp_path / "shared" / "m" / made.version)
         options = {"store": store, "shared_folder": str(tmp_path / "shared"), "num_questions": 4}
 
         def assert_refused(cause, urls, kind=NibbleflowError, **changes):
@@ -72,7 +79,8 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         assert_refused("--shared-folder", [ours.url, sglang_url], UsageError, shared_folder=None)
         sglang.refuse = folder
         assert_refused("out of memory.*Every engine is back", [ours.url, sglang_url])
-        sglang.refuse, sglang.instead = None, {folder: str(old)}
+        sglang.refuse = None
+        sglang.instead = {folder: str(old)}
         assert_refused("canary .* failed: its top token", [sglang_url, ours.url])
         sglang.instead = {}
 
@@ -80,12 +88,14 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         done = cli("rollout", "m@production", ours.url, sglang_url, *flags)
         assert done["version"] == made.version and "KL 0.000" in done["engines"][ours.url]
         assert ours.checksum() == theirs.checksum() != before
-        reloads, again = sglang.reloads, rollout("m@production", [ours.url, sglang_url], **options)
+        reloads = sglang.reloads
+        again = rollout("m@production", [ours.url, sglang_url], **options)
         assert sglang.reloads == reloads and "already there; canary" in again[ours.url]
 
 
 def test_only_the_old_weights_get_the_old_name_back(tiny, tmp_path):
-    old, new = tiny(nvfp4=True), tiny(seed=1, nvfp4=True)
+    old = tiny(nvfp4=True)
+    new = tiny(seed=1, nvfp4=True)
     save_file({"model.norm.weight": torch.full([128], 2.0)}, tmp_path / "model.safetensors")
     with EngineProcess(old, "cpu", ["--weight-version=step-6"]) as engine:
         client = engine.wait_until_ready()

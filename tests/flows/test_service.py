@@ -38,7 +38,8 @@ def deployment(api, flow):
 def test_two_workers_release_and_a_scheduled_nightly_catches_a_planted_regression(
     api, prefect, service, bucket, tiny, tmp_path
 ):
-    store, elsewhere = f"s3://{bucket.name}/team", tmp_path / "elsewhere"
+    store = f"s3://{bucket.name}/team"
+    elsewhere = tmp_path / "elsewhere"
     create_pool(prefect, "evaluators")
     api.patch(deployment(api, "evaluate"), json={"work_pool_name": "evaluators"}).raise_for_status()
     questions = write_jsonl(tmp_path / "q.jsonl", sums(0, 6))

@@ -26,7 +26,8 @@ from tests.support.models import (
     reference_model,
 )
 
-COMPRESSED, DOWN = "compressed-tensors", "model.layers.1.mlp.down_proj"
+COMPRESSED = "compressed-tensors"
+DOWN = "model.layers.1.mlp.down_proj"
 
 
 def export(source, out, form=COMPRESSED, **recipe):
@@ -85,7 +86,8 @@ def test_reloading_awq_whole_and_in_part(tiny, tmp_path, placement):
 def test_the_two_spellings_of_nvfp4_replace_each_other(tiny, compressed, tmp_path, device):
     modelopt = export(tiny("qwen2"), tmp_path / "modelopt", "modelopt")
     driver = Driver(modelopt, device, emulate_w4a4=True)
-    before, scales = driver.signature(), driver.engine.backend.arena.live.tensors["0.qkv.input_scale"]
+    before = driver.signature()
+    scales = driver.engine.backend.arena.live.tensors["0.qkv.input_scale"]
     expected = scales.clone()
     assert driver.reload(compressed).success and driver.signature()[0][0] == before[0][0]
     torch.testing.assert_close(scales, expected)
@@ -103,7 +105,8 @@ def test_transformers_loads_an_export_through_compressed_tensors(tiny, tmp_path)
     pytest.importorskip("compressed_tensors")
     import transformers
 
-    folder, tokens = export(tiny("qwen2"), tmp_path / "out", weight_only=True), random_tokens(30)
+    folder = export(tiny("qwen2"), tmp_path / "out", weight_only=True)
+    tokens = random_tokens(30)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
         False
     )

@@ -23,7 +23,8 @@ from tests.support.formats import decode_awq, encode_awq
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-FAST, REFERENCE = gpu_kernels(), Kernels()
+FAST = gpu_kernels()
+REFERENCE = Kernels()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 
@@ -53,7 +54,8 @@ def assert_close(found, expected):
 @pytest.mark.parametrize(("width", "terms"), [(576, 0), (960, 1), (4304, 1), (2048, 8), (100, 3)])
 @pytest.mark.parametrize("centred", [False, True])
 def test_add_norm(width, terms, centred):
-    update, topk_weights = normal(5 * terms, width) if terms else None, normal(5, terms, dtype=torch.float32)
+    update = normal(5 * terms, width) if terms else None
+    topk_weights = normal(5, terms, dtype=torch.float32)
     arguments = [normal(5, width), update, topk_weights if terms > 1 else None, normal(width), 1e-2]
     arguments.append(normal(width) if centred else None)
     copies = list(map(exact, arguments))
@@ -90,7 +92,8 @@ def test_rotate_and_store(heads, kv_heads, dim, extras):
 )
 def test_route(tokens, experts, k, normalize):
     logits = normal(tokens, experts, dtype=torch.float32)
-    found, expected = FAST.route(logits, k, normalize), REFERENCE.route(exact(logits), k, normalize)
+    found = FAST.route(logits, k, normalize)
+    expected = REFERENCE.route(exact(logits), k, normalize)
     assert found.experts.tolist() == expected.experts.tolist()
     torch.testing.assert_close(found.topk_weights.cpu(), expected.topk_weights)
 
@@ -112,7 +115,8 @@ def test_group(tokens, experts, k):
 @pytest.mark.parametrize("per_pair", [False, True])
 @pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 100, 72), (23, 192, 128), (150, 130, 64)])
 def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
-    weight, routing = normal(5, rows, columns), FAST.route(normal(tokens, 5, dtype=torch.float32), 2, True)
+    weight = normal(5, rows, columns)
+    routing = FAST.route(normal(tokens, 5, dtype=torch.float32), 2, True)
     inputs = normal(tokens * (1 + per_pair), columns)
     expected = TorchLinear(exact(weight)).forward_experts(exact(inputs), exact(routing))
     assert_close(TritonLinear(weight).forward_experts(inputs, routing), expected)
@@ -121,13 +125,16 @@ def test_sixteen_bit_experts(tokens, rows, columns, per_pair):
 @pytest.mark.parametrize("group", [None, 32, 128])
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 72), (40, 136), (150, 264)])
 def test_triton_products_in_sixteen_bits_and_awq(tokens, rows, group):
-    weights, inputs = normal(3, rows, 256), normal(tokens, 256)
-    stored, routing = [weights], FAST.route(normal(tokens, 3, dtype=torch.float32), 1, True)
+    weights = normal(3, rows, 256)
+    inputs = normal(tokens, 256)
+    stored = [weights]
+    routing = FAST.route(normal(tokens, 3, dtype=torch.float32), 1, True)
     if group:
         packed = [encode_awq(weight.cpu(), group) for weight in weights]
         stored = [torch.stack([one[name] for one in packed]).to(DEVICE) for name in packed[0]]
         weights = torch.stack([decode_awq(**one) for one in packed])
-    matrix, expected = TritonLinear(*stored), TorchLinear(exact(weights))
+    matrix = TritonLinear(*stored)
+    expected = TorchLinear(exact(weights))
     assert_close(matrix.forward(inputs), exact(inputs) @ exact(weights[0]).T)
     assert_close(
         matrix.forward_experts(inputs, routing), expected.forward_experts(exact(inputs), exact(routing))
@@ -148,10 +155,13 @@ def test_sample(vocabulary):
     logits = normal(12, vocabulary, dtype=torch.float32)
     logits[0, [200, 17, -1]] = 9.0
     logits[1, -3] = logits[7, 5] = torch.nan
-    logits[2, 4], logits[3], logits[8, 3:] = torch.inf, -torch.inf, -torch.inf
+    logits[2, 4] = torch.inf
+    logits[3] = -torch.inf
+    logits[8, 3:] = -torch.inf
     temperatures = torch.tensor([0.0] * 6 + [0.5, 1, 1, 1, 2, 9], device=DEVICE)
     keys = torch.from_numpy(sampling.noise_keys(np.arange(12, dtype=np.uint64), np.full(12, 3))).to(DEVICE)
-    found, expected = torch.empty(12, dtype=torch.int32, device=DEVICE), torch.empty(12, dtype=torch.int32)
+    found = torch.empty(12, dtype=torch.int32, device=DEVICE)
+    expected = torch.empty(12, dtype=torch.int32)
     FAST.sample(logits, temperatures, keys, found)
     REFERENCE.sample(exact(logits), exact(temperatures), exact(keys), expected)
     assert found.tolist() == expected.tolist() and found.tolist()[:4] == [17, -1, -1, -1]
@@ -216,13 +226,12 @@ HEADS = [(9, 3, 64), (8, 1, 128), (2, 2, 64)]
 )
 @pytest.mark.parametrize("mix", MIXES)
 def test_decoding_attention(topk_weights, heads, kv_heads, dim):
-    plan, rows = random_plan(*MIXES[topk_weights]), MIXES[topk_weights][1]
+    plan = random_plan(*MIXES[topk_weights])
+    rows = MIXES[topk_weights][1]
     cache = LayerCache(normal(400, kv_heads, PAGE_SIZE, dim), normal(400, kv_heads, PAGE_SIZE, dim))
     size = len(rows) + (150 if ON_GPU and topk_weights == "two prefixes" else 2)
-    queries, out = (
-        normal(size, heads, dim),
-        torch.full((size, heads, dim), torch.nan, device=DEVICE, dtype=DTYPE),
-    )
+    queries = normal(size, heads, dim)
+    out = torch.full((size, heads, dim), torch.nan, device=DEVICE, dtype=DTYPE)
     live = exact(queries[: len(rows)])
     expected = plain_attention(live, exact(cache), plan, rows)
     reference = TorchAttention(kv_heads, 0.2).prepare(plan, len(rows))(live, exact(cache))
@@ -239,10 +248,8 @@ def test_decoding_attention(topk_weights, heads, kv_heads, dim):
 def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
     rows = [(0, 5), (0, 20), (None, 3)]
     plan = random_plan([4], rows, [(1, 1), (33, 33), (300, 7), (64, 16)])
-    cache, queries = (
-        LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2))),
-        normal(60, heads, dim),
-    )
+    cache = LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2)))
+    queries = normal(60, heads, dim)
     if device == "cpu":
         found = TorchAttention(kv_heads, 0.2).prepare(plan, 3)(exact(queries), exact(cache))
     else:
@@ -261,10 +268,8 @@ def test_prompts_beside_decoding_rows(heads, kv_heads, dim, device):
 def test_attention_in_a_fixed_order(heads, kv_heads, dim):
     rows = [(0, 5), (1, 70), (None, 3), (0, 64), (1, 1)]
     plan = random_plan([4, 7], rows, [(1, 1), (33, 33), (140, 7)])
-    cache, queries = (
-        LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2))),
-        normal(46, heads, dim),
-    )
+    cache = LayerCache(*(normal(400, kv_heads, PAGE_SIZE, dim) for _ in range(2)))
+    queries = normal(46, heads, dim)
     expected = plain_attention(exact(queries), exact(cache), plan, rows)
     torch.testing.assert_close(
         TokenwiseAttention(kv_heads, 0.2).prepare(plan, 5)(exact(queries), exact(cache)),
@@ -283,23 +288,18 @@ def test_attention_in_a_fixed_order(heads, kv_heads, dim):
 @pytest.mark.parametrize("seed", range(30))
 def test_pieces_cover_every_page_once_and_fit_their_buffers(seed):
     rng = np.random.default_rng(seed)
-    count, tile_rows, wanted = (
-        int(rng.integers(1, 90)),
-        int(rng.choice([1, 8, 21])),
-        int(rng.choice([2, 66, 264])),
-    )
-    own_pages, group = (
-        rng.choice([1, 3, 40, 900], count, p=[0.5, 0.4, 0.05, 0.05]),
-        rng.integers(-1, 4, count),
-    )
+    count = int(rng.integers(1, 90))
+    tile_rows = int(rng.choice([1, 8, 21]))
+    wanted = int(rng.choice([2, 66, 264]))
+    own_pages = rng.choice([1, 3, 40, 900], count, p=[0.5, 0.4, 0.05, 0.05])
+    group = rng.integers(-1, 4, count)
     groups = [rows for g in range(4) if len(rows := np.flatnonzero(group == g))]
-    shared_pages, total = rng.integers(1, 500, len(groups)), own_pages.sum()
+    shared_pages = rng.integers(1, 500, len(groups))
+    total = own_pages.sum()
     own = Spans(np.arange(total), offsets_of(own_pages), own_pages * PAGE_SIZE - 3)
     shared = Spans(total + np.arange(shared_pages.sum()), offsets_of(shared_pages), shared_pages * PAGE_SIZE)
-    members, sizes = (
-        np.array([row for rows in groups for row in rows], int),
-        np.array(list(map(len, groups)), int),
-    )
+    members = np.array([row for rows in groups for row in rows], int)
+    sizes = np.array(list(map(len, groups)), int)
     plan = AttentionPlan(own, shared, members, offsets_of(sizes), None, None)
     cut = cascade_plan.cut_into_pieces(plan, count, tile_rows, wanted)
     read = [cut.pages[first : first - (-tokens // PAGE_SIZE)].tolist() for first, tokens, _, _ in cut.rows]

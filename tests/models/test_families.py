@@ -29,13 +29,15 @@ def assert_matches_transformers(folder, device, **options):
 
 def assert_driver_matches(driver, folder, device):
     """Prompts in chunks, then decoding behind a shared prefix. The reference reads the same tokens."""
-    model, prefix = reference_model(folder), random_tokens(90)
+    model = reference_model(folder)
+    prefix = random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
     scored = driver.submit(prompts[0], 12, logprobs=True, logprob_start=0)
     outputs = [*driver.generate(prompts[1:], 12, logprobs=True), driver.result(scored)]
     errors = []
     for prompt, output in zip([*prompts[1:], prompts[0]], outputs, strict=True):
-        tokens, found = prompt + output.tokens, torch.tensor(output.prompt_logprobs + output.logprobs)
+        tokens = prompt + output.tokens
+        found = torch.tensor(output.prompt_logprobs + output.logprobs)
         expected = reference_logprobs(model, tokens)[:-1]
         chosen = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
         errors += [found - chosen[-len(found) :], (expected.amax(1) - chosen)[-12:]]
@@ -106,10 +108,12 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, 
         def update(self, keys, values, *rest, **more):
             return super().update(*(t.to(CACHE_TYPES[cache]).float() for t in (keys, values)), *rest, **more)
 
-    model, prompt = reference_model(tiny("qwen2")), random_tokens(600)
+    model = reference_model(tiny("qwen2"))
+    prompt = random_tokens(600)
     driver = Driver(tiny("qwen2"), device, kv_cache_dtype=cache, chunked_prefill_size=550)
     (output,) = driver.generate([prompt], 40, logprobs=True, logprob_start=0)
-    tokens, errors = torch.tensor([prompt + output.tokens]), []
+    tokens = torch.tensor([prompt + output.tokens])
+    errors = []
     for past in (Rounding(), None):
         expected = (
             model(tokens, past_key_values=past).logits[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])
@@ -143,7 +147,8 @@ def test_fused_projections_keep_their_own_global_scales(tiny, tmp_path, family, 
 
 
 def test_a_fused_matrix_that_is_only_partly_quantized(tiny, tmp_path, device):
-    folder, plain = copy_of(tiny("qwen3_moe", nvfp4=True), tmp_path / "mixed"), tiny("qwen3_moe")
+    folder = copy_of(tiny("qwen3_moe", nvfp4=True), tmp_path / "mixed")
+    plain = tiny("qwen3_moe")
     modules = ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.experts.2.up_proj"]
     with editing_tensors(folder) as tensors, editing_tensors(copy_of(plain, tmp_path / "plain")) as original:
         for module in modules:
@@ -218,7 +223,8 @@ def test_smollm_on_a_gpu_is_as_close_to_fp32_as_transformers_is(smollm):
 
     prompt = load_tokenizer(smollm).encode("The history of the steam engine began when").ids
     (output,) = Driver(smollm, "cuda").generate([prompt], 96, logprobs=True)
-    tokens, found = torch.tensor([prompt + output.tokens], device="cuda"), {}
+    tokens = torch.tensor([prompt + output.tokens], device="cuda")
+    found = {}
     for dtype in (torch.float32, torch.bfloat16):
         model = (
             transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype)

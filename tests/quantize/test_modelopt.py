@@ -34,7 +34,8 @@ def quantize(source, out, recipe=MODELOPT, calibration=TEXT, device="cpu"):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 def test_the_output_is_near_its_source_and_served_exactly(tiny, tmp_path, family, device):
     quantize(tiny(family), tmp_path / "out", device=device)
-    source, stored = all_tensors(tiny(family)), all_tensors(tmp_path / "out")
+    source = all_tensors(tiny(family))
+    stored = all_tensors(tmp_path / "out")
     for name, original in source.items():
         if "_proj.weight" not in name:
             assert stored[name].dtype == original.dtype and torch.equal(stored[name], original)
@@ -46,7 +47,8 @@ def test_the_output_is_near_its_source_and_served_exactly(tiny, tmp_path, family
 
 
 def test_from_the_hub_the_output_is_self_contained_and_repeatable(hub, tiny, tmp_path):
-    commit, out = hub.publish("owner/tiny", tiny()), tmp_path / "deep" / "out"
+    commit = hub.publish("owner/tiny", tiny())
+    out = tmp_path / "deep" / "out"
     made = cli("quantize", "owner/tiny", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
     provenance = json.loads((out / "nibbleflow.json").read_text())["provenance"]
     assert [provenance[key] for key in ("source", "source_commit", "recipe")] == [
@@ -75,12 +77,15 @@ def test_modelopts_recipe_files(tiny, tmp_path):
 
 def test_an_architecture_that_only_transformers_knows(hub, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "olmo2", {"pad_token_id": None})
-    source, out = write_model(tmp_path / "source", "olmo2", intermediate_size=100), tmp_path / "out"
+    source = write_model(tmp_path / "source", "olmo2", intermediate_size=100)
+    out = tmp_path / "out"
     hub.publish("owner/olmo", source)
     assert "Olmo2ForCausalLM" in cli("quantize", "owner/olmo", out, status=1) and len(hub.downloads) < 6
     made = cli("quantize", "owner/olmo", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
     assert "cannot serve this architecture" in made["notes"][0] and (out / "tokenizer.json").exists()
-    stored, original, name = all_tensors(out), all_tensors(source), "model.layers.1.mlp.up_proj.weight"
+    stored = all_tensors(out)
+    original = all_tensors(source)
+    name = "model.layers.1.mlp.up_proj.weight"
     restored = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
     assert (restored - original[name]).norm() < 0.11 * original[name].float().norm()
     assert stored[name.replace("up", "down")].dtype == torch.bfloat16

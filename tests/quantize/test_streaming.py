@@ -29,7 +29,8 @@ from tests.support.questions import publish_questions, sums
 from tests.support.services import cli
 
 MODELOPT = "modelopt:NVFP4_DEFAULT_CFG"
-TEXT, SHORT = load_calibration(None, 3000), load_calibration(None, 100)
+TEXT = load_calibration(None, 3000)
+SHORT = load_calibration(None, 100)
 
 
 def quantize(source, out, recipe, calibration=SHORT, device="cpu", **options):
@@ -39,7 +40,8 @@ def quantize(source, out, recipe, calibration=SHORT, device="cpu", **options):
 def assert_max_is_modelopt(source, tmp_path, device):
     quantize(source, tmp_path / "ours", "max", device=device)
     quantize(source, tmp_path / "theirs", MODELOPT)
-    ours, theirs = all_tensors(tmp_path / "ours"), all_tensors(tmp_path / "theirs")
+    ours = all_tensors(tmp_path / "ours")
+    theirs = all_tensors(tmp_path / "theirs")
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         if name.endswith("input_scale"):  # this also checks the quantizer's own forward pass
@@ -64,7 +66,8 @@ def test_compressed_tensors_converts_the_output(tiny, tmp_path):
     quantize(tiny("qwen2"), tmp_path / "ours", "gptq")
     converter = convert.ModelOptNvfp4Converter(ignore=["lm_head"], targets=["re:.*_proj$"])
     convert.convert_checkpoint(tmp_path / "ours", tmp_path / "theirs", converter, max_workers=1, device="cpu")
-    ours, theirs = all_tensors(tmp_path / "ours"), all_tensors(tmp_path / "theirs")
+    ours = all_tensors(tmp_path / "ours")
+    theirs = all_tensors(tmp_path / "theirs")
     for module in verify(tmp_path / "ours").description.packed_modules:
         assert torch.equal(theirs[f"{module}.weight_packed"], ours[f"{module}.weight"])
         for reciprocal, scale in (
@@ -77,7 +80,8 @@ def test_compressed_tensors_converts_the_output(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "granitemoe"])
 def test_each_recipe_loses_less_than_the_one_before(tiny, tmp_path, family, device):
     unseen = [byte % 256 for byte in load_calibration(None).tokenize(run.load_tokenizer(tiny()), 512)[-2]]
-    expected, losses = reference_logprobs(reference_model(tiny(family)), unseen), []
+    expected = reference_logprobs(reference_model(tiny(family)), unseen)
+    losses = []
     for recipe in STREAMING:
         quantize(tiny(family), tmp_path / recipe, recipe, TEXT, device)
         found = reference_logprobs(reference_model(tmp_path / recipe), unseen)
@@ -97,7 +101,8 @@ def test_sources_and_outputs_of_any_type_and_sharding(tmp_path, dtype, shard_siz
     monkeypatch.setattr("nibbleflow.checkpoint.tensors.PIECE_ELEMENTS", 250)
     monkeypatch.setattr("nibbleflow.quantize.layer.BATCH_BYTES", 1)
     quantize(source, tmp_path / "split", "search")
-    whole, split = all_tensors(tmp_path / "whole"), all_tensors(tmp_path / "split")
+    whole = all_tensors(tmp_path / "whole")
+    split = all_tensors(tmp_path / "split")
     assert len(verify(tmp_path / "split").shards) > 3 and whole["lm_head.weight"].dtype == dtype
     assert all(torch.equal(split[name].float(), tensor.float()) for name, tensor in whole.items())
 
@@ -108,7 +113,9 @@ def test_zeros_extremes_and_unreached_experts(tiny, tmp_path, recipe):
         for name in ("self_attn.v_proj", "self_attn.o_proj", "mlp.experts.1.down_proj"):
             tensors[f"model.layers.0.{name}.weight"].zero_()
         blocks = tensors["model.layers.1.mlp.experts.0.down_proj.weight"][0].view(-1, 16)
-        blocks[0], blocks[1], blocks[2] = 10, 1e-6, 0
+        blocks[0] = 10
+        blocks[1] = 1e-6
+        blocks[2] = 0
     manifest = quantize(source, tmp_path / "out", recipe, Calibration("one token", ["a"]))
     assert "4 experts got no calibration token" in manifest.provenance.notes[0]
     report = read_report(tmp_path / "out")
@@ -156,11 +163,10 @@ def test_refusals_leave_nothing_behind(tiny, tmp_path, monkeypatch):
 
 
 def test_an_interrupted_run_carries_on_to_the_same_bytes(tmp_path, monkeypatch, device):
-    source, layers = write_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=4), []
-    expected, one_layer = (
-        quantize(source, tmp_path / "whole", "gptq", device=device),
-        stream.StreamingRun._one_layer,
-    )
+    source = write_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=4)
+    layers = []
+    expected = quantize(source, tmp_path / "whole", "gptq", device=device)
+    one_layer = stream.StreamingRun._one_layer
 
     def interrupted_once(self, index, *arguments):
         one_layer(self, index, *arguments)
@@ -193,7 +199,8 @@ def test_memory_does_not_grow_with_the_layers(tmp_path):
         command = [sys.executable, "-c", script, "quantize", source, tmp_path / f"out{layers}", *flags]
         return int(subprocess.check_output(command, text=True).partition("VmHWM:")[2].split()[0]) * 1024
 
-    small, large = peak_bytes(3), peak_bytes(30)
+    small = peak_bytes(3)
+    large = peak_bytes(30)
     assert large < 1.2 * small and verify(tmp_path / "source30").size > 0.5 * small
 
 

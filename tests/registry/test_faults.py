@@ -45,7 +45,10 @@ def assert_whole(registry, out):
 
 def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
     monkeypatch.setattr(marks, "PIN_SECONDS", 0)  # as a day later, so that gc has work after a killed push
-    rng, registry, steps, kills = random.Random(0), Registry(store), {}, 0
+    rng = random.Random(0)
+    registry = Registry(store)
+    steps = {}
+    kills = 0
     wanted = KILLS["s3" if store.startswith("s3") else "folder"]
     for turn in range(99):
         manifest = random_version(folder := tmp_path / str(turn), turn, megabytes=17 * (turn % 4 == 1))
@@ -55,7 +58,8 @@ def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
             killed, begun = killed_at(
                 rng.randint(1, steps[operation]) if steps.get(operation) else 0, *arguments
             )
-            steps[operation], kills = begun * (turn > 0) if not killed else steps[operation], kills + killed
+            steps[operation] = begun * (turn > 0) if not killed else steps[operation]
+            kills = kills + killed
             assert_whole(registry, tmp_path / "out")
             operate(*arguments)
         assert assert_whole(registry, tmp_path / "out") == [manifest.version]
@@ -69,7 +73,9 @@ def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
 
 
 def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tmp_path, monkeypatch):
-    rng, store, faults = random.Random(0), f"s3://{bucket.name}", []
+    rng = random.Random(0)
+    store = f"s3://{bucket.name}"
+    faults = []
     registry = Registry(store)
 
     def spoil(*_):
@@ -96,7 +102,10 @@ def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tm
 
 
 def test_transfers_carry_on_and_send_nothing_twice(bucket, s3_server, tmp_path, monkeypatch):
-    manifest, store, parts, down = random_version(tmp_path / "a", 0, 40), f"s3://{bucket.name}", [], True
+    manifest = random_version(tmp_path / "a", 0, 40)
+    store = f"s3://{bucket.name}"
+    parts = []
+    down = True
 
     def spoil(method, path, size):
         if size > 1 << 20 or (method == "GET" and path.endswith("one.bin")):
@@ -129,8 +138,10 @@ def test_transfers_carry_on_and_send_nothing_twice(bucket, s3_server, tmp_path, 
 
 
 def test_a_disk_that_takes_no_more(tmp_path):
-    store, manifest = str(tmp_path / "store"), random_version(tmp_path / "a", 0, 3)
-    registry, limits = Registry(store), resource.getrlimit(resource.RLIMIT_FSIZE)
+    store = str(tmp_path / "store")
+    manifest = random_version(tmp_path / "a", 0, 3)
+    registry = Registry(store)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for room, operation in ((1 << 20, "push"), (9, "promote"), (1 << 20, "pull")):
 
         def run(operation=operation):
@@ -151,7 +162,8 @@ def test_a_disk_that_takes_no_more(tmp_path):
 
 
 def test_sixteen_racing_promotions_from_one_base(atomic, tmp_path):
-    registry, versions = Registry(atomic), []
+    registry = Registry(atomic)
+    versions = []
     for seed in range(17):
         registry.push(tmp_path / str(seed), "m", manifest := random_version(tmp_path / str(seed), seed))
         versions.append(manifest.version)
@@ -167,7 +179,9 @@ def test_sixteen_racing_promotions_from_one_base(atomic, tmp_path):
 
 
 def test_gc_beside_pushes_and_promotions(atomic, tmp_path):
-    registry, done, promoted = Registry(atomic), False, 0
+    registry = Registry(atomic)
+    done = False
+    promoted = 0
     manifests = [random_version(tmp_path / str(seed), seed) for seed in range(2)]
 
     def collect():

@@ -31,7 +31,8 @@ def contents(folder):
 
 
 def test_a_version_comes_back_whole_by_any_name(store, tiny, tmp_path):
-    manifest, registry = push(store, tiny(nvfp4=True)), Registry(store)
+    manifest = push(store, tiny(nvfp4=True))
+    registry = Registry(store)
     promote(registry, "m", manifest.version, "production", "first")
     registry.pull("m", registry.resolve("m", "production"), tmp_path / "out")
     assert contents(tmp_path / "out") == contents(tiny(nvfp4=True))
@@ -42,10 +43,8 @@ def test_a_version_comes_back_whole_by_any_name(store, tiny, tmp_path):
 
 
 def test_a_flipped_stored_bit_is_caught_and_pushing_again_mends_it(store, tiny, tmp_path):
-    manifest, bad = (
-        push(store, tiny(nvfp4=True)),
-        Path(shutil.copy(tiny(nvfp4=True) / "model.safetensors", tmp_path)),
-    )
+    manifest = push(store, tiny(nvfp4=True))
+    bad = Path(shutil.copy(tiny(nvfp4=True) / "model.safetensors", tmp_path))
     flip_byte(bad)
     open_storage(store).write(f"models/m/versions/{manifest.version}/model.safetensors", bad.read_bytes())
     with pytest.raises(CheckpointError, match=r"model.safetensors: its content differs"):
@@ -66,7 +65,8 @@ def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):
 
 
 def add_result(registry, version, outcome, against):
-    kept, name = registry.results("m", version), fresh_key()
+    kept = registry.results("m", version)
+    name = fresh_key()
     kept.write(name, {"verdict": {"outcome": outcome}, "reload": {"production": against}})
     return f"{kept.root}/{name}.json"
 
@@ -90,7 +90,8 @@ def test_promotion_needs_a_pass_against_the_current_version_or_a_reason(store, t
 
 
 def test_rollbacks_go_back_step_by_step_and_gc_keeps_what_they_need(store, tmp_path):
-    registry, versions = Registry(store), []
+    registry = Registry(store)
+    versions = []
     for seed in range(5):
         registry.push(tmp_path / str(seed), "m", manifest := random_version(tmp_path / str(seed), seed))
         versions.append(manifest.version)

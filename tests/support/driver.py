@@ -25,7 +25,9 @@ class Output:
 
 class Driver:
     def __init__(self, folder, device="cpu", overlap=False, **options):
-        self.outputs, self.replies, self._ids = defaultdict(Output), {}, count()
+        self.outputs = defaultdict(Output)
+        self.replies = {}
+        self._ids = count()
         options = {"max_running_requests": 16, "max_total_tokens": 8192} | options
         self.engine = Engine(folder, EngineOptions(device=device, **options), self._receive)
         self.engine._overlap |= overlap  # a CPU relative_scales nothing from running ahead, but can test it

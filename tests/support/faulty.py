@@ -42,7 +42,8 @@ def operate(operation, store, folder, manifest):
 
 def _until_step(last, environment, counted, *arguments):
     os.environ.update(environment)
-    steps, store = count(1), arguments[1]
+    steps = count(1)
+    store = arguments[1]
 
     def hook(event, details):
         if event in STEPS and (event == "http.client.send" or str(details[0]).startswith(store)):
@@ -69,7 +70,8 @@ def proxy_to(endpoint, spoil):
     """`spoil(method, path, size)` gives None, a status, "before" or "after" to hang up, or "half"."""
 
     class Handler(BaseHTTPRequestHandler):
-        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))

@@ -8,7 +8,8 @@ AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in a word, from its lowest n
 def decode_nvfp4(codes, block_scales, global_scale):
     """From the format's definition, sharing nothing with the product."""
     nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
-    exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
+    exponent = nibbles >> 1 & 3
+    mantissa = nibbles & 1
     magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
     return (
         magnitude * (1 - 2 * (nibbles >> 3)) * block_scales.float().repeat_interleave(16, -1) * global_scale

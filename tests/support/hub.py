@@ -26,8 +26,11 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.references = {}, {}
-        self.requests, self.downloads, self.damaged = [], [], set()
+        self.commits = {}
+        self.references = {}
+        self.requests = []
+        self.downloads = []
+        self.damaged = set()
         self.status = self.token = None
 
     def publish(self, repo, folder, branch="main"):
@@ -37,13 +40,15 @@ class FakeHub(ThreadingHTTPServer):
         commit = hashlib.sha1(
             repr([(name, _hashes(name, data)) for name, data in files.items()]).encode()
         ).hexdigest()
-        self.commits[repo, commit], self.references[repo, branch] = files, commit
+        self.commits[repo, commit] = files
+        self.references[repo, branch] = commit
         return commit
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, route = self.server, ROUTE.fullmatch(urlsplit(self.path).path)
+        hub = self.server
+        route = ROUTE.fullmatch(urlsplit(self.path).path)
         hub.requests.append(self.path)
         if hub.status:
             return self.answer(hub.status)
@@ -51,7 +56,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if not route or route["repo"] not in {repo for repo, _ in hub.commits}:
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        repo, revision, name = route["repo"], unquote(route["revision"]), unquote(route["file"])
+        repo = route["repo"]
+        revision = unquote(route["revision"])
+        name = unquote(route["file"])
         commit = hub.references.get((repo, revision), revision)
         if (files := hub.commits.get((repo, commit))) is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})

@@ -15,7 +15,8 @@ from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY, END = 260, 256
+VOCABULARY = 260
+END = 256
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -120,7 +121,8 @@ def all_tensors(folder):
 
 def split_across_shards(folder, target):
     """A copy with every q projection in shard 1, and k and v in shard 3."""
-    split, tensors = copy_of(folder, target), all_tensors(folder)
+    split = copy_of(folder, target)
+    tensors = all_tensors(folder)
     (split / "model.safetensors").unlink()
     home = {n: 1 if "q_proj" in n else 3 if "self_attn" in n else 1 + len(n) % 3 for n in tensors}
     for shard in (1, 2, 3):
@@ -176,7 +178,8 @@ def reference_model(folder):
 
     import transformers
 
-    tensors, config = all_tensors(folder), json.loads((folder / "config.json").read_text())
+    tensors = all_tensors(folder)
+    config = json.loads((folder / "config.json").read_text())
     for module, weight in pop_quantized(tensors):
         tensors[f"{module}.weight"] = (weight.T if config["model_type"] == "gpt2" else weight).contiguous()
     for root in {name.partition(".experts.")[0] for name in tensors if "block_sparse_moe.experts." in name}:

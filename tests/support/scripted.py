@@ -51,7 +51,10 @@ class Script:
     """`say(n)` answers the question `n + 1?` with a text, or with a dict that also overrides the rest."""
 
     def __init__(self, say, native=True):
-        self.say, self.native, self.bodies, self.path = say, native, [], "model"
+        self.say = say
+        self.native = native
+        self.bodies = []
+        self.path = "model"
 
     def __call__(self, path, body, headers):
         if path == "/get_model_info" and self.native:

@@ -65,7 +65,8 @@ def cli(*arguments, status=0):
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """MinIO where it is installed, else moto."""
-    folder, port = tmp_path_factory.mktemp("s3"), free_port()
+    folder = tmp_path_factory.mktemp("s3")
+    port = free_port()
     if minio := shutil.which("minio"):
         command = [minio, "server", str(folder / "data"), "--address", f"127.0.0.1:{port}", "--quiet"]
     else:

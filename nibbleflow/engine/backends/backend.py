@@ -27,10 +27,8 @@ def fit_limits(
     model: Architecture, options: EngineOptions, defaults: tuple[int, int], tokens: int
 ) -> SchedulerLimits:
     """`defaults` are the running requests and the prefill chunk; `tokens` is what the KV memory can hold."""
-    running, wanted = (
-        options.max_running_requests or defaults[0],
-        options.context_length or model.usable_context,
-    )
+    running = options.max_running_requests or defaults[0]
+    wanted = options.context_length or model.usable_context
     pages = min(tokens, options.max_total_tokens or tokens, running * (wanted + PAGE_SIZE)) // PAGE_SIZE
     if pages < 1:
         raise NibbleflowError(f"There is room for fewer than {PAGE_SIZE} tokens of KV cache.")

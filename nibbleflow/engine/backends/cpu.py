@@ -30,7 +30,8 @@ CPU_CACHE_BYTES = 4 << 30
 def start_on_cpu(
     checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
 ) -> Backend:
-    model, cache_type = shard.model, CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
+    model = shard.model
+    cache_type = CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, shard, torch.float32, False, options.emulate_w4a4)
     free = ranks.all_reduce_min(psutil.virtual_memory().available, "cpu")
     if (spare := free // ranks.size - layout.size) < 0:
@@ -41,11 +42,13 @@ def start_on_cpu(
     room = spare // 2 if options.max_total_tokens else min(spare // 4, CPU_CACHE_BYTES // ranks.size)
     limits = fit_limits(model, options, (256, 1024), room // bytes_per_token(model, cache_type))
     arena = Arena(layout, torch.device("cpu"), stage_on_gpu=False)
-    identity, tensors = arena.load(checkpoint), arena.live.tensors
+    identity = arena.load(checkpoint)
+    tensors = arena.live.tensors
     matrix, attention = (
         (DeterministicLinear, TokenwiseAttention) if options.deterministic else (TorchLinear, TorchAttention)
     )
-    cos_sin, kernels = cos_sin_cache(model, limits.context), cpu_kernels(options.deterministic)
+    cos_sin = cos_sin_cache(model, limits.context)
+    kernels = cpu_kernels(options.deterministic)
     decoder = Decoder(
         ModelResources(shard, tensors, lambda name: matrix(tensors[name]), cos_sin, kernels, ranks)
     )

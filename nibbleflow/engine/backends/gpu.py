@@ -37,18 +37,22 @@ log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
 MIN_CACHE_SHARE = 0.2  # of the card; staging moves to the host before the KV cache gets less
 PROGRESS_SECONDS = 10
-LOADING, FLASHINFER = "loading weights", "compiling FlashInfer attention"
+LOADING = "loading weights"
+FLASHINFER = "compiling FlashInfer attention"
 
 
 def start_on_gpu(
     checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
 ) -> Backend:
-    model, device = shard.model, torch.device("cuda", torch.cuda.current_device())
-    cache_type, deterministic = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16), options.deterministic
+    model = shard.model
+    device = torch.device("cuda", torch.cuda.current_device())
+    cache_type = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16)
+    deterministic = options.deterministic
     layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options.emulate_w4a4)
     stage_on_gpu, cache_bytes = _divide_memory(layout, options)
     tokens = ranks.all_reduce_min(cache_bytes // bytes_per_token(model, cache_type), device)
-    limits, arena = fit_limits(model, options, (2048, 8192), tokens), Arena(layout, device, stage_on_gpu)
+    limits = fit_limits(model, options, (2048, 8192), tokens)
+    arena = Arena(layout, device, stage_on_gpu)
     jobs: dict[str, Callable[[], Any]] = {LOADING: partial(arena.load, checkpoint)}
     if not deterministic:
         jobs[FLASHINFER] = partial(_prompt_attention, model, device, cache_type)
@@ -58,10 +62,8 @@ def start_on_gpu(
     done = _run_side_by_side(jobs)
 
     cache = torch.zeros(cache_shape(model, limits.pages), dtype=cache_type, device=device)
-    cos_sin, matrix = (
-        cos_sin_cache(model, limits.context).to(device),
-        partial(_matrix, arena.live, deterministic),
-    )
+    cos_sin = cos_sin_cache(model, limits.context).to(device)
+    matrix = partial(_matrix, arena.live, deterministic)
     decoder = Decoder(
         ModelResources(shard, arena.live.tensors, matrix, cos_sin, gpu_kernels(deterministic), ranks)
     )
@@ -81,7 +83,8 @@ def start_on_gpu(
 
 
 def _path(checkpoint: Checkpoint, layout: Layout, deterministic: bool) -> dict[str, Any]:
-    weights, products = "bf16", "Triton" if deterministic else "cuBLAS and Triton"
+    weights = "bf16"
+    products = "Triton" if deterministic else "cuBLAS and Triton"
     if layout.packed or layout.awq_groups:
         weights = format_name(checkpoint)
         products = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
@@ -128,7 +131,8 @@ def _matrix(image: WeightImage, deterministic: bool, name: str) -> Linear:
 
 
 def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> dict[str, Any]:
-    device, started = torch.cuda.current_device(), time.monotonic()
+    device = torch.cuda.current_device()
+    started = time.monotonic()
     pool = ThreadPoolExecutor(len(jobs), initializer=lambda: torch.cuda.set_device(device))
     futures: dict[str, Future[Any]] = {name: pool.submit(job) for name, job in jobs.items()}
     while busy := [name for name, future in futures.items() if not future.done()]:

@@ -62,8 +62,11 @@ class Norm:
 
 class Layer:
     def __init__(self, parts: ModelResources, index: int) -> None:
-        model, self.kernels, self.ranks = parts.shard.model, parts.kernels, parts.ranks
-        self.experts, self.gated = model.experts_in(index), model.gated
+        model = parts.shard.model
+        self.kernels = parts.kernels
+        self.ranks = parts.ranks
+        self.experts = model.experts_in(index)
+        self.gated = model.gated
         self.attention_norm, self.mlp_norm = (
             Norm(parts, f"{index}.{name}_norm") for name in ("attention", "mlp")
         )
@@ -120,13 +123,14 @@ def _plus(out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
 
 class Decoder:
     def __init__(self, parts: ModelResources) -> None:
-        self.kernels, self.ranks, self._shard = parts.kernels, parts.ranks, parts.shard
+        self.kernels = parts.kernels
+        self.ranks = parts.ranks
+        self._shard = parts.shard
         self._model = model = parts.shard.whole
-        self.embedding, self._positions = parts.tensors["embedding"], parts.tensors.get("positions")
-        self._norm, self._head = (
-            Norm(parts, "norm"),
-            parts.tensors["embedding" if model.tied_head else "head"],
-        )
+        self.embedding = parts.tensors["embedding"]
+        self._positions = parts.tensors.get("positions")
+        self._norm = Norm(parts, "norm")
+        self._head = parts.tensors["embedding" if model.tied_head else "head"]
         self.layers = [Layer(parts, index) for index in range(model.layers)]
 
     def abridged(self) -> "Decoder":
@@ -136,7 +140,9 @@ class Decoder:
         return short
 
     def hidden_states(self, step: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
-        residual, update, topk_weights = self._embed(step), None, None
+        residual = self._embed(step)
+        update = None
+        topk_weights = None
         for layer, cache in zip(self.layers, caches, strict=True):
             hidden = layer.attention_norm(residual, update, topk_weights)
             hidden = layer.mlp_norm(residual, layer.attention(hidden, step, cache), None)

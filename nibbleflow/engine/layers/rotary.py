@@ -20,7 +20,8 @@ def cos_sin_cache(model: Architecture, positions: int) -> torch.Tensor:
         turns = trained * frequencies / (2 * math.pi)
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
     elif rope.rope_type == "yarn":
-        kept, amplitude = _yarn_ramp(rope, model.head_dim, trained), _yarn_amplitude(rope)
+        kept = _yarn_ramp(rope, model.head_dim, trained)
+        amplitude = _yarn_amplitude(rope)
     angles = torch.arange(positions)[:, None] * torch.lerp(frequencies / rope.factor, frequencies, kept)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
@@ -29,10 +30,13 @@ def _yarn_ramp(rope: Rope, head_dim: int, trained: int) -> torch.Tensor:
     def dimension(turns: float) -> float:
         return head_dim * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
 
-    low, high = dimension(rope.beta_fast), dimension(rope.beta_slow)
+    low = dimension(rope.beta_fast)
+    high = dimension(rope.beta_slow)
     if rope.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_dim - 1)
     return 1 - ((torch.arange(head_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 

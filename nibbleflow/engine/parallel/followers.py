@@ -30,7 +30,8 @@ class Followers:
     """None at all for an engine of one rank. `lost` is called, from another thread, if one of them ends."""
 
     def __init__(self, lost: Callable[[str], None]) -> None:
-        self._lost, self._closed = lost, False
+        self._lost = lost
+        self._closed = False
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
         self._replies: list[SimpleQueue[CommandReply]] = []
@@ -82,7 +83,8 @@ class Followers:
         return self._channels[-1]
 
     def _listen(self, rank: int) -> None:
-        channel, replies = self._channels[rank - 1], self._replies[rank - 1]
+        channel = self._channels[rank - 1]
+        replies = self._replies[rank - 1]
         cause = f"Rank {rank} died. The system may have ended it for lack of memory."
         try:
             while True:

@@ -23,7 +23,10 @@ class TensorParallelGroup:
         in_order: bool = False,
     ) -> None:
         """`announce` tells the other ranks what rank 0 is about to compute."""
-        self.rank, self.size, self.announce, self._in_order = rank, size, announce, in_order
+        self.rank = rank
+        self.size = size
+        self.announce = announce
+        self._in_order = in_order
 
     @classmethod
     def join(

@@ -12,7 +12,8 @@ class Transaction:
     """The arena's methods, carried out by rank 0 and its followers side by side."""
 
     def __init__(self, arena: Arena, followers: Followers) -> None:
-        self.arena, self._followers = arena, followers
+        self.arena = arena
+        self._followers = followers
 
     def require_same_weights(self, identity: str) -> None:
         """Each rank reads the folder for itself."""

@@ -25,23 +25,30 @@ class Presentation:
 
 class Generation:
     def __init__(self, params: GenerateRequest, presentation: Presentation, detokenizer: Detokenizer) -> None:
-        self.params, self.rid = params, presentation.rid
+        self.params = params
+        self.rid = presentation.rid
         self.done: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
         self.on_news: Callable[[], None] | None = None
-        self.started, self.last_token_at = time.perf_counter(), 0.0
-        self.cached_tokens, self.weight_version = 0, ""
-        self._presentation, self._detokenizer = presentation, detokenizer
+        self.started = time.perf_counter()
+        self.last_token_at = 0.0
+        self.cached_tokens = 0
+        self.weight_version = ""
+        self._presentation = presentation
+        self._detokenizer = detokenizer
         stops = tuple(presentation.sampling.stop)
         self._stop_finder = detokenizer.stop_finder(stops) if stops else None
         self._prompt_end = params.prompt[-CONTEXT_TOKENS:]
         self._outlived_weights = False  # its tokens so far are all that it will get
         self._growing: GrowingText | None = None  # once part of it has been streamed
-        self._streamed_tokens, self._streamed_characters, self._streamed_end = 0, 0, False
+        self._streamed_tokens = 0
+        self._streamed_characters = 0
+        self._streamed_end = False
         self._clear()
 
     def begin(self, cached_tokens: int, weight_version: str) -> None:
         if not self._outlived_weights:
-            self.cached_tokens, self.weight_version = cached_tokens, weight_version
+            self.cached_tokens = cached_tokens
+            self.weight_version = weight_version
 
     def restart(self) -> bool:
         """False if it cannot: part of it has been streamed, or a stop string has ended it already."""
@@ -96,13 +103,15 @@ class Generation:
         return self._stop is None and len(self.tokens) > self._streamed_tokens
 
     def reply(self) -> dict[str, Any]:
-        tokens, skip_special = self._visible_tokens, self._presentation.sampling.skip_special_tokens
+        tokens = self._visible_tokens
+        skip_special = self._presentation.sampling.skip_special_tokens
         text = self._detokenizer.continuation(self._prompt_end, tokens, skip_special)
         return self._reply(self._until_stop(text), 0)
 
     def news(self, incremental: bool) -> dict[str, Any]:
         """All of it so far, or only what the last call did not give. Text once given is never taken back."""
-        sampling, self._streamed_end = self._presentation.sampling, self.done.done()
+        sampling = self._presentation.sampling
+        self._streamed_end = self.done.done()
         if self._growing is None:
             self._growing = GrowingText(self._detokenizer, self._prompt_end, sampling.skip_special_tokens)
         text = self._growing.extend(self._visible_tokens, self._streamed_end)
@@ -113,7 +122,8 @@ class Generation:
         reply = self._reply(
             text[self._streamed_characters * incremental :], self._streamed_tokens * incremental
         )
-        self._streamed_tokens, self._streamed_characters = len(self.tokens), len(text)
+        self._streamed_tokens = len(self.tokens)
+        self._streamed_characters = len(text)
         return reply
 
     @property

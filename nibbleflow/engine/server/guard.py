@@ -16,12 +16,15 @@ class Guard:
     def __init__(
         self, app: ASGIApp, options: ServerOptions, control_routes: Collection[str], on_loopback: bool
     ) -> None:
-        self._app, self._options = app, options
-        self._control_routes, self._on_loopback = control_routes, on_loopback
+        self._app = app
+        self._options = options
+        self._control_routes = control_routes
+        self._on_loopback = on_loopback
         self._too_large = f"The body is larger than {options.max_body_bytes:,} bytes (--max-body-bytes)."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, left = dict(scope["headers"]), self._options.max_body_bytes
+        headers = dict(scope["headers"])
+        left = self._options.max_body_bytes
         if refusal := self._refuse_key(scope["path"].rstrip("/"), headers.get(b"authorization", b"")):
             return await refusal(scope, receive, send)
         if int(headers.get(b"content-length", 0)) > left:
@@ -38,7 +41,8 @@ class Guard:
 
     def _refuse_key(self, route: str, authorization: bytes) -> Response | None:
         """The admin key opens everything, so that one client can both reload and generate."""
-        user, admin = self._options.api_key, self._options.admin_api_key
+        user = self._options.api_key
+        admin = self._options.admin_api_key
         if route in self._control_routes:
             if not (admin or self._on_loopback):
                 return error_reply(

@@ -16,7 +16,8 @@ from nibbleflow.version import __version__
 
 def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> APIRouter:
     """`arguments` are those of the launch, without the keys."""
-    router, link = APIRouter(), generator.link
+    router = APIRouter()
+    link = generator.link
 
     @router.get("/health")
     @router.get("/ready")
@@ -46,7 +47,8 @@ def information_routes(generator: Generator, arguments: Mapping[str, Any]) -> AP
     @router.get("/get_server_info")
     @router.get("/server_info")
     async def server_info() -> Response:
-        info, load = link.serving(), link.metrics.load
+        info = link.serving()
+        load = link.metrics.load
         state = {"last_gen_throughput": link.metrics.throughput, "load": load}
         limits = {
             "max_total_num_tokens": info["max_total_tokens"],

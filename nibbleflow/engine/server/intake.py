@@ -22,7 +22,8 @@ SEED_STRIDE = 0xD1B54A32D192ED03
 
 class Intake:
     def __init__(self, detokenizer: Detokenizer, options: ServerOptions) -> None:
-        self.detokenizer, self._seeds = detokenizer, random.Random(options.random_seed)
+        self.detokenizer = detokenizer
+        self._seeds = random.Random(options.random_seed)
         self._before_temperature = options.return_original_logprob
 
     async def take(

@@ -23,7 +23,9 @@ class EngineDownError(NibbleflowError):
 
 class Link(asyncio.Protocol):
     def __init__(self, options: ServerOptions) -> None:
-        self._options, self.ids, self.metrics = options, count(), Metrics()
+        self._options = options
+        self.ids = count()
+        self.metrics = Metrics()
         self._quiet_since = time.monotonic()
         self.info: dict[str, Any] | None = None
         self.chat = ChatConfig()
@@ -151,7 +153,8 @@ class Link(asyncio.Protocol):
                     waiting.set_result(report)
             case messages.Serving():
                 name = self._options.served_model_name or report.info["model_path"]
-                self.info, self.chat = report.info | {"served_model_name": name}, ChatConfig(**report.chat)
+                self.info = report.info | {"served_model_name": name}
+                self.chat = ChatConfig(**report.chat)
                 self.metrics.model_name = (
                     self.metrics.model_name or name
                 )  # a new label would start new series

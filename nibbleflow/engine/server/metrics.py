@@ -26,7 +26,9 @@ class Histogram:
     """prometheus_client's takes one value at a time, and a step brings one value for thousands of tokens."""
 
     def __init__(self, description: str) -> None:
-        self.description, self.counts, self.total = description, [0] * (len(BOUNDS) + 1), 0.0
+        self.description = description
+        self.counts = [0] * (len(BOUNDS) + 1)
+        self.total = 0.0
 
     def observe(self, seconds: float, times: int = 1) -> None:
         self.counts[bisect_left(BOUNDS, seconds)] += times
@@ -35,7 +37,9 @@ class Histogram:
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.load, self.model_name, self.reload_seconds = LoadReport(), "", 0.0
+        self.load = LoadReport()
+        self.model_name = ""
+        self.reload_seconds = 0.0
         self._totals = Counter[str]()
         self._steps = deque[tuple[float, int]]()
         self._first = Histogram("From a request's arrival to its first token.")
@@ -43,10 +47,8 @@ class Metrics(Collector):
         self._whole = Histogram("From a request's arrival to its end.")
 
     def count_step(self, generations: Sequence[Generation]) -> None:
-        now, last_tokens = (
-            time.perf_counter(),
-            Counter(generation.last_token_at for generation in generations),
-        )
+        now = time.perf_counter()
+        last_tokens = Counter(generation.last_token_at for generation in generations)
         for generation in generations:
             if not generation.last_token_at:
                 self._first.observe(now - generation.started)
@@ -59,7 +61,8 @@ class Metrics(Collector):
 
     def count_end(self, generation: Generation) -> None:
         self._whole.observe(time.perf_counter() - generation.started)
-        prompt, cached = len(generation.params.prompt), generation.cached_tokens
+        prompt = len(generation.params.prompt)
+        cached = generation.cached_tokens
         self._totals.update(num_requests=1, prompt_tokens=prompt, cached_tokens=cached)
 
     @property
@@ -68,7 +71,9 @@ class Metrics(Collector):
         return sum(tokens for _, tokens in self._steps) / THROUGHPUT_SECONDS
 
     def collect(self) -> Iterator[Metric]:
-        totals, labels, values = self._totals, ["model_name"], [self.model_name]
+        totals = self._totals
+        labels = ["model_name"]
+        values = [self.model_name]
         for name, description in TOTALS.items():
             counter = CounterMetricFamily(f"sglang:{name}", description, labels=labels)
             counter.add_metric(values, totals[name])

@@ -33,7 +33,8 @@ CHAT = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
 def openai_routes(generator: Generator) -> APIRouter:
-    router, link = APIRouter(prefix="/v1"), generator.link
+    router = APIRouter(prefix="/v1")
+    link = generator.link
 
     def model_card() -> Json:
         info = link.serving()
@@ -61,15 +62,14 @@ def openai_routes(generator: Generator) -> APIRouter:
             logprob_start_len=0 if body.echo and body.logprobs is not None else -1,
             top_logprobs_num=body.logprobs or 0,
         )
-        offsets, detokenizer, skip = (
-            Counter[Generation](),
-            generator.intake.detokenizer,
-            body.sampling.skip_special_tokens,
-        )
+        offsets = Counter[Generation]()
+        detokenizer = generator.intake.detokenizer
+        skip = body.sampling.skip_special_tokens
         unseen = detokenizer.special if skip else set()
 
         def choice(generation: Generation, reply: Json, is_first: bool) -> Json:
-            echoed, logprobs = generation.params.prompt if body.echo and is_first else [], None
+            echoed = generation.params.prompt if body.echo and is_first else []
+            logprobs = None
             if body.logprobs is not None:
                 logprobs, offsets[generation] = _text_logprobs(reply, offsets[generation], unseen)
             return {"text": detokenizer.tokenizer.decode(echoed, skip) + reply["text"], "logprobs": logprobs}
@@ -108,7 +108,8 @@ def openai_routes(generator: Generator) -> APIRouter:
     ) -> Response:
         heading = {"id": f"{kind.id_prefix}-{secrets.token_hex(16)}", "created": int(time.time())}
         heading |= {"object": kind.chunk if body.stream else kind.whole, "model": model_card()["id"]}
-        begun, wanted = set[int](), body.stream_options
+        begun = set[int]()
+        wanted = body.stream_options
 
         def entry(index: int, reply: Json) -> Json:
             content = choice(generations[index], reply, index not in begun)
@@ -172,7 +173,8 @@ def _usage(generations: list[Generation]) -> Json:
 
 def _text_logprobs(reply: Json, offset: int, unseen: set[int]) -> tuple[Json, int]:
     """And the offset of the next token."""
-    meta, offsets = reply["meta_info"], [offset]
+    meta = reply["meta_info"]
+    offsets = [offset]
     tokens = meta["input_token_logprobs"] + meta["output_token_logprobs"]
     tops = meta.get("input_top_logprobs", []) + meta.get("output_top_logprobs", [])
     for _, token, text in tokens:

@@ -5,7 +5,8 @@ from typing import Any
 import orjson
 from fastapi import Response
 
-EVENTS, END_OF_EVENTS = "text/event-stream", b"data: [DONE]\n\n"
+EVENTS = "text/event-stream"
+END_OF_EVENTS = b"data: [DONE]\n\n"
 
 
 def json_reply(content: Any, status: int = 200) -> Response:

@@ -21,7 +21,8 @@ Events = Callable[[int, Generation], Iterable[Any]]  # for news of the generatio
 
 class Generator:
     def __init__(self, link: Link, intake: Intake) -> None:
-        self.link, self.intake = link, intake
+        self.link = link
+        self.intake = intake
 
     async def admit(
         self, body: GenerateBody, add_special_tokens: bool = True
@@ -74,7 +75,9 @@ async def _news(
     generations: list[Generation], events: Events, closing: Callable[[], Iterable[Any]]
 ) -> AsyncIterator[bytes]:
     """Tokens that come while a client is still reading join one event, so nothing piles up for a slow one."""
-    changed, wake, unfinished = set(range(len(generations))), asyncio.Event(), len(generations)
+    changed = set(range(len(generations)))
+    wake = asyncio.Event()
+    unfinished = len(generations)
 
     def note(index: int) -> None:
         changed.add(index)

@@ -6,8 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from nibbleflow.engine.messages import MAX_STOP_TOKENS
 
-MAX_STOP_STRINGS, MAX_STOP_LENGTH = 32, 1024
-MAX_TOP_LOGPROBS, MAX_PICKED_TOKENS = 256, 1024
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 256
+MAX_PICKED_TOKENS = 1024
 MAX_GENERATIONS = 8192  # in one HTTP request
 GREEDY_BELOW = 1e-6
 

@@ -54,15 +54,19 @@ class GrowingText:
     """Decodes each token once. A character that is not whole yet waits for its last byte."""
 
     def __init__(self, detokenizer: Detokenizer, prompt_end: Sequence[int], skip_special: bool) -> None:
-        self._detokenizer, self._before, self._skip_special = detokenizer, prompt_end, skip_special
-        self._text, self._decoded = "", 0
+        self._detokenizer = detokenizer
+        self._before = prompt_end
+        self._skip_special = skip_special
+        self._text = ""
+        self._decoded = 0
 
     def extend(self, tokens: Sequence[int], is_last: bool) -> str:
         """`tokens` are all of them so far, and so is the text."""
         fresh = tokens[self._decoded :]
         added = self._detokenizer.continuation(self._before, fresh, self._skip_special)
         if is_last or (added and not added.endswith(BROKEN_CHARACTER)):
-            self._text, self._decoded = self._text + added, len(tokens)
+            self._text = self._text + added
+            self._decoded = len(tokens)
             shown = (
                 token for token in fresh if not (self._skip_special and token in self._detokenizer.special)
             )
@@ -72,7 +76,8 @@ class GrowingText:
 
 class StopFinder:
     def __init__(self, detokenizer: Detokenizer, stops: tuple[str, ...]) -> None:
-        self._detokenizer, self._stops = detokenizer, stops
+        self._detokenizer = detokenizer
+        self._stops = stops
         self._window = (
             max(len(stop.encode()) for stop in stops) + MAX_CHARACTER_BYTES
         )  # a token has a byte or more

@@ -83,7 +83,8 @@ class Arena:
         except Exception:
             self._undo(list(zip(live, old, strict=False)))
             raise
-        self._sums, self._identity = staged.sums, staged.identity
+        self._sums = staged.sums
+        self._identity = staged.identity
         if not staged.checkpoint.partial:  # later partial updates are spelled as this checkpoint is
             self.fingerprint.description = staged.checkpoint.description
 
@@ -121,7 +122,8 @@ class Arena:
         return torch.cat([chunk.view(torch.int64).view(-1, STRIPE // 8).sum(dim=1) for chunk in chunks])
 
     def _host_buffer(self) -> torch.Tensor:
-        size, free = self.live.layout.size, psutil.virtual_memory().available
+        size = self.live.layout.size
+        free = psutil.virtual_memory().available
         if size > free:  # the system would otherwise end this process, and the old weights with it
             raise NibbleflowError(
                 f"Staging takes {size / 1e9:.1f} GB of host memory; {free / 1e9:.1f} GB is free."

@@ -11,11 +11,13 @@ from nibbleflow.formats.quantization import Awq
 
 class Fingerprint:
     def __init__(self, checkpoint: Checkpoint, needs_input_scales: bool) -> None:
-        self.description, self._needs_input_scales = checkpoint.description, needs_input_scales
+        self.description = checkpoint.description
+        self._needs_input_scales = needs_input_scales
         self.tokenizer = tokenizer_identity(checkpoint.folder)
 
     def require_match(self, checkpoint: Checkpoint) -> None:
-        ours, theirs = self.description, checkpoint.description
+        ours = self.description
+        theirs = checkpoint.description
         differences = [
             f"{field.name} is {new!r}, not {old!r}"
             for field in fields(ours.architecture)

@@ -38,13 +38,16 @@ class Layout:
         rounds_inputs: bool,
     ) -> None:
         """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
-        self.dtype, self.rounds_inputs, self.shard = dtype, rounds_inputs, shard
+        self.dtype = dtype
+        self.rounds_inputs = rounds_inputs
+        self.shard = shard
         self.parameters = parameters(shard.model)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}
         self.awq_groups: dict[str, int] = {}
         self.widened: list[str] = []  # stored at least partly in 4 bits, but held unpacked
-        self._end, stored_packed = 0, description.packed_modules
+        self._end = 0
+        stored_packed = description.packed_modules
         if rounds_inputs:
             self.parameters = list(_with_input_scales(description, self.parameters))
         for parameter in self.parameters:
@@ -70,7 +73,9 @@ class Layout:
 
     def _add_awq(self, parameter: Parameter, group: int) -> None:
         assert parameter.columns is not None
-        count, words, groups = parameter.experts or 1, parameter.rows // AWQ_WORD, parameter.columns // group
+        count = parameter.experts or 1
+        words = parameter.rows // AWQ_WORD
+        groups = parameter.columns // group
         self.awq_groups[parameter.name] = group
         self._add(f"{parameter.name}.codes", torch.int32, (count, parameter.columns, words))
         self._add(f"{parameter.name}.zeros", torch.int32, (count, groups, words))
@@ -116,7 +121,8 @@ class WeightImage:
     """A flat buffer seen through a layout: the live arena, or the staging area."""
 
     def __init__(self, layout: Layout, buffer: torch.Tensor) -> None:
-        self.layout, self.buffer = layout, buffer
+        self.layout = layout
+        self.buffer = buffer
         self.tensors = {
             name: buffer[slot.offset : slot.end].view(slot.dtype).view(slot.shape)
             for name, slot in layout.slots.items()

@@ -23,7 +23,9 @@ from nibbleflow.models.parameters import Parameter
 class Packer:
     def __init__(self, layout: Layout, device: torch.device, turn: AbstractContextManager[object]) -> None:
         self._turn = turn
-        self._layout, self._device, self._reader = layout, device, Reader(device, layout.size)
+        self._layout = layout
+        self._device = device
+        self._reader = Reader(device, layout.size)
         self._plans: dict[bool, tuple[object, list[Unit]]] = {}  # the last whole one and the last partial one
 
     def pack(self, checkpoint: Checkpoint, image: WeightImage) -> str:
@@ -32,7 +34,8 @@ class Packer:
         if planned != (checkpoint.shards, checkpoint.description):
             units = plan_units(checkpoint, self._layout, self._device)
             self._plans[checkpoint.partial] = ((checkpoint.shards, checkpoint.description), units)
-        manifest, writer = read_manifest(checkpoint.folder), _Writer(image, self._device, checkpoint)
+        manifest = read_manifest(checkpoint.folder)
+        writer = _Writer(image, self._device, checkpoint)
         with OpenShards(checkpoint) as shards:
             with closing(self._reader.stream(shards, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
@@ -55,7 +58,9 @@ class _Writer:
     """Checks values as it writes them, but reads the verdicts only at the end: each read stalls a GPU."""
 
     def __init__(self, image: WeightImage, device: torch.device, checkpoint: Checkpoint) -> None:
-        self._image, self._device, self._partial = image, device, checkpoint.partial
+        self._image = image
+        self._device = device
+        self._partial = checkpoint.partial
         self._format = quantization = checkpoint.description.quantization
         self._reciprocal = isinstance(quantization, Nvfp4) and quantization.tensor_names.reciprocal
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
@@ -115,7 +120,8 @@ class _Writer:
 
     def _write_awq(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
         assert isinstance(self._format, Awq)
-        group, slots = self._image.layout.awq_groups[parameter.name], self._image.awq(parameter.name)
+        group = self._image.layout.awq_groups[parameter.name]
+        slots = self._image.awq(parameter.name)
         for source in sources:
             codes, *grouped = self._awq(source, raw)
             stored = [

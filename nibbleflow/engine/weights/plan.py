@@ -25,16 +25,19 @@ class Stack:
     """Stored tensors of one type and shape, which one device operation collects from a unit's raw bytes."""
 
     def __init__(self, names: list[str], stored: Mapping[str, StoredTensor]) -> None:
-        self.names, self.stored = names, [stored[name] for name in names]
+        self.names = names
+        self.stored = [stored[name] for name in names]
 
     def locate(self, position_of: Mapping[Block, int], device: torch.device) -> None:
         starts = [position_of[t.shard, t.start // HASH_BLOCK] + t.start % HASH_BLOCK for t in self.stored]
-        self._first, self._bytes = starts[0], self.stored[0].end - self.stored[0].start
+        self._first = starts[0]
+        self._bytes = self.stored[0].end - self.stored[0].start
         self._word = math.gcd(8, self._bytes, *starts)
         self._starts = torch.tensor([start // self._word for start in starts], device=device)
 
     def collect(self, raw: torch.Tensor) -> torch.Tensor:
-        dtype, shape = DTYPES[self.stored[0].dtype], self.stored[0].shape
+        dtype = DTYPES[self.stored[0].dtype]
+        shape = self.stored[0].shape
         if len(self.stored) == 1 and self._first % dtype.itemsize == 0:
             found = raw[self._first : self._first + self._bytes]
         else:
@@ -63,7 +66,8 @@ class Unit(NamedTuple):
 def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> list[Unit]:
     """The last unit only reads the blocks that no tensor needs, so that every byte gets hashed."""
     groups: list[list[tuple[Parameter, list[StoredPart]]]] = [[]]
-    size, head = 0, f"{HEAD}.weight"
+    size = 0
+    head = f"{HEAD}.weight"
     for parameter in layout.parameters:
         if not (sources := list(_sources(parameter, checkpoint, layout.shard))):
             continue  # a partial update leaves it as it is
@@ -84,7 +88,8 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
 
 
 def _sources(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
-    stored, quantization = checkpoint.tensors, checkpoint.description.quantization
+    stored = checkpoint.tensors
+    quantization = checkpoint.description.quantization
     packed = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
     is_scale = parameter.suffix == INPUT_SCALE
     plain = (

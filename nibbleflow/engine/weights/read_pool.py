@@ -38,7 +38,8 @@ class InlineReads:
     """Stands in for the pool on systems that have no /proc, and so no GPU path either."""
 
     def __init__(self, size: int) -> None:
-        self.memory, self._tickets = torch.empty(size, dtype=torch.uint8), count()
+        self.memory = torch.empty(size, dtype=torch.uint8)
+        self._tickets = count()
         self._waiting: dict[int, Stretch] = {}
 
     def submit(self, stretches: Sequence[Stretch]) -> list[int]:
@@ -60,7 +61,9 @@ class InlineReads:
 
 class ReadPool:
     def __init__(self, size: int, processes: int, pinned: bool) -> None:
-        self._file, self._count, self._tickets = _memory_file(), processes, count()
+        self._file = _memory_file()
+        self._count = processes
+        self._tickets = count()
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, size)
         mapping = mmap.mmap(self._file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -104,7 +107,8 @@ class ReadPool:
 
     def _start(self) -> None:
         """All take jobs from one pipe, and end when it closes."""
-        (jobs, self._jobs), (self._results, results) = os.pipe(), os.pipe()
+        (jobs, self._jobs) = os.pipe()
+        (self._results, results) = os.pipe()
         os.set_blocking(self._results, False)
         self._done: dict[int, tuple[int, bytes]] = {}
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -14,7 +14,8 @@ PIECE_BYTES = 256 << 10  # hashed while it is still in the core's cache
 
 
 def copy_and_hash(path: str, offset: int, into: memoryview) -> tuple[int, bytes]:
-    digest, done = xxhash.xxh3_128(), 0
+    digest = xxhash.xxh3_128()
+    done = 0
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(offset)

@@ -19,14 +19,16 @@ from nibbleflow.files.hashing import HASH_BLOCK, file_digest
 
 MAX_PROCESSES = 16
 BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device
-SLABS, UNITS_AHEAD = 4, 2
+SLABS = 4
+UNITS_AHEAD = 2
 
 
 class OpenShards:
     """A checkpoint's files, held open so that a rename cannot mix two checkpoints in one load."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._digests = checkpoint, dict[Block, bytes]()
+        self._checkpoint = checkpoint
+        self._digests = dict[Block, bytes]()
         self._sizes = {shard.name: shard.size for shard in checkpoint.shards}
         with ExitStack() as stack:
             self._files = {
@@ -46,7 +48,8 @@ class OpenShards:
         self._close()
 
     def stretch(self, block: Block, place: int) -> Stretch:
-        name, start = block[0], block[1] * HASH_BLOCK
+        name = block[0]
+        start = block[1] * HASH_BLOCK
         return Stretch(self._files[name], start, min(HASH_BLOCK, self._sizes[name] - start), place)
 
     def record(self, block: Block, status: int, digest: bytes) -> None:
@@ -76,7 +79,8 @@ class Reader:
     def __init__(self, device: torch.device, expected_bytes: int) -> None:
         cores = os.cpu_count() or 1
         processes = min(MAX_PROCESSES, cores - cores // 4, 1 + expected_bytes // (64 << 20))
-        self._device, self._slab_blocks = device, BLOCKS_PER_PROCESS * processes
+        self._device = device
+        self._slab_blocks = BLOCKS_PER_PROCESS * processes
         size = SLABS * self._slab_blocks * HASH_BLOCK
         self._pool = ReadPool(size, processes, device.type == "cuda") if SUPPORTED else InlineReads(size)
         own_stream = (
@@ -86,9 +90,11 @@ class Reader:
 
     def stream(self, shards: OpenShards, units: Sequence[list[Block]]) -> Generator[torch.Tensor, None, None]:
         """Yields each unit's blocks end to end, while the next ones are on their way."""
-        size, count = max(map(len, units)) * HASH_BLOCK, min(len(units), UNITS_AHEAD + 1)
+        size = max(map(len, units)) * HASH_BLOCK
+        count = min(len(units), UNITS_AHEAD + 1)
         buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(count)]
-        slabs, filling = self._slabs(shards, units), deque[Future[None]]()
+        slabs = self._slabs(shards, units)
+        filling = deque[Future[None]]()
 
         def fill(raw: torch.Tensor, blocks: int, last_use: torch.cuda.Event | None) -> None:
             if last_use:
@@ -116,7 +122,8 @@ class Reader:
 
     def _slabs(self, shards: OpenShards, units: Sequence[list[Block]]) -> Generator[torch.Tensor, None, None]:
         """Each is good until the next is asked for."""
-        pool, step = self._pool, self._slab_blocks
+        pool = self._pool
+        step = self._slab_blocks
         batches = (blocks[first : first + step] for blocks in units for first in range(0, len(blocks), step))
         unread = zip(batches, cycle(range(0, len(pool.memory), step * HASH_BLOCK)))
         reading: deque[tuple[list[Block], int, list[int]]] = deque()

@@ -36,7 +36,8 @@ def take_slices(tensor: torch.Tensor, dim: int, slices: Slices, per: int = 1) ->
         return tensor
     shape = list(tensor.shape)
     shape[dim] = sum(span.size for span in slices) // per
-    out, place = tensor.new_zeros(shape), 0
+    out = tensor.new_zeros(shape)
+    place = 0
     for start, stop, size in slices:
         length = (stop - start) // per
         out.narrow(dim, place, length).copy_(tensor.narrow(dim, start // per, length))
@@ -51,9 +52,11 @@ def _portion(total: int, index: int, count: int, step: int = 1) -> Slice:
 
 class ModelShard:
     def __init__(self, whole: Architecture, rank: int = 0, ranks: int = 1) -> None:
-        self.whole, self.is_sharded = whole, ranks > 1
+        self.whole = whole
+        self.is_sharded = ranks > 1
         # With more ranks than KV heads, several hold the same one and divide its query heads.
-        copies, group = max(1, ranks // whole.kv_heads), whole.heads // whole.kv_heads
+        copies = max(1, ranks // whole.kv_heads)
+        group = whole.heads // whole.kv_heads
         self._keys = _portion(whole.kv_heads, rank // copies, ranks // copies)
         self._queries = self._keys.times(group)
         if copies > 1:
@@ -79,13 +82,15 @@ class ModelShard:
         """Of a stored part's rows, and of its columns."""
         if not self.is_sharded:
             return (), ()
-        model, width = self.whole, self._expert_width if parameter.experts else self._width
+        model = self.whole
+        width = self._expert_width if parameter.experts else self._width
         dim = model.head_dim
         match parameter.name.rpartition(".")[2]:
             case "embedding" | "head":
                 return self.vocabulary_slices, ()
             case "qkv" | "qkv_bias" if len(parameter.parts) == 1:
-                keys, values = model.heads * dim, (model.heads + model.kv_heads) * dim
+                keys = model.heads * dim
+                values = (model.heads + model.kv_heads) * dim
                 return (
                     self._queries.times(dim),
                     self._keys.times(dim, keys),

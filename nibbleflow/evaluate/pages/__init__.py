@@ -24,7 +24,8 @@ class Axis(NamedTuple):
 
     @classmethod
     def covering(cls, values: Sequence[float]) -> "Axis":
-        low, high = min(values), max(values)
+        low = min(values)
+        high = max(values)
         wanted = (high - low or abs(high) or 1) / 4
         power = 10.0 ** math.floor(math.log10(wanted))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)

@@ -18,7 +18,8 @@ from nibbleflow.kernels.launch_gpu import await_inputs, overlapped, release_next
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
-PIECE_FIELDS, ROW_FIELDS = tl.constexpr(cascade_plan.PIECE_FIELDS), tl.constexpr(cascade_plan.ROW_FIELDS)
+PIECE_FIELDS = tl.constexpr(cascade_plan.PIECE_FIELDS)
+ROW_FIELDS = tl.constexpr(cascade_plan.ROW_FIELDS)
 PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
 
 
@@ -53,7 +54,8 @@ def _walk(
     DIM: tl.constexpr = queries.shape[1]
     step = tl.arange(0, TOKENS)
     in_page = (step % PAGE_TOKENS * DIM)[:, None] + tl.arange(0, DIM)[None, :]
-    peak, mass = tl.full([HEADS], -1e30, tl.float32), tl.zeros([HEADS], tl.float32)
+    peak = tl.full([HEADS], -1e30, tl.float32)
+    mass = tl.zeros([HEADS], tl.float32)
     total = tl.zeros([HEADS, DIM], tl.float32)
     for first in range(0, length, TOKENS):
         seen = first + step < length
@@ -63,8 +65,10 @@ def _walk(
         scores = tl.dot(queries, tl.trans(tile))
         scores = tl.where(seen[None, :], scores, -1e30)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-        weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, axis=1)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        mass = mass * decay + tl.sum(weights, axis=1)
         tile = tl.load(values + where, seen[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
         total = tl.dot(weights.to(tile.dtype), tile, total * decay[:, None])
     return total, peak, mass
@@ -90,16 +94,20 @@ def _attend_pieces(
     TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    lane, column = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
+    lane = tl.arange(0, LANES)
+    column = tl.arange(0, DIM)[None, :]
     jobs = tl.load(count) * KV_HEADS  # the plan was copied in before the step's first kernel
     await_inputs(OVERLAP)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        piece, kv_head = pieces + job // KV_HEADS * PIECE_FIELDS, job % KV_HEADS
+        piece = pieces + job // KV_HEADS * PIECE_FIELDS
+        kv_head = job % KV_HEADS
         used = lane // GROUP < tl.load(piece + 1)
         row = tl.load(members + tl.load(piece) + lane // GROUP, used, 0)
-        head, cached = kv_head * GROUP + lane % GROUP, kv_head * PAGE_TOKENS * DIM
+        head = kv_head * GROUP + lane % GROUP
+        cached = kv_head * PAGE_TOKENS * DIM
         tile = tl.load(queries + ((row * KV_HEADS * GROUP + head) * DIM)[:, None] + column, used[:, None], 0)
-        first_page, length = tl.load(piece + 2), tl.load(piece + 3) * PAGE_TOKENS
+        first_page = tl.load(piece + 2)
+        length = tl.load(piece + 3) * PAGE_TOKENS
         total, peak, mass = _walk(
             tile, keys + cached, values + cached, pages + first_page, length, SCALE, KV_HEADS, TOKENS
         )
@@ -127,9 +135,11 @@ def _add_partials(
         log_mass = tl.load(log_masses + place, used, 0)
         part = tl.load(partials + (place * DIM)[:, None] + tl.arange(0, DIM)[None, :], used[:, None], 0)
         new_peak = tl.maximum(peak, log_mass)
-        weight, decay = tl.exp2(log_mass - new_peak), tl.exp2(peak - new_peak)
+        weight = tl.exp2(log_mass - new_peak)
+        decay = tl.exp2(peak - new_peak)
         total = total * decay[:, None] + part.to(tl.float32) * weight[:, None]
-        peak, mass = new_peak, mass * decay + weight
+        peak = new_peak
+        mass = mass * decay + weight
     return total, mass
 
 
@@ -157,12 +167,18 @@ def _attend_tails(
     With `out_log_masses`, `_merge` does the merging: waiting programs would keep others from starting.
     """
     release_next(OVERLAP)
-    row, kv_head = tl.program_id(1), tl.program_id(0)
-    lane, column = tl.arange(0, LANES), tl.arange(0, DIM)[None, :]
-    used, head, cached = lane < GROUP, kv_head * GROUP + lane, kv_head * PAGE_TOKENS * DIM
+    row = tl.program_id(1)
+    kv_head = tl.program_id(0)
+    lane = tl.arange(0, LANES)
+    column = tl.arange(0, DIM)[None, :]
+    used = lane < GROUP
+    head = kv_head * GROUP + lane
+    cached = kv_head * PAGE_TOKENS * DIM
     fields = rows + row * ROW_FIELDS
-    first_page, length = tl.load(fields), tl.load(fields + 1)
-    first_partial, partial_count = tl.load(fields + 2), tl.load(fields + 3)
+    first_page = tl.load(fields)
+    length = tl.load(fields + 1)
+    first_partial = tl.load(fields + 2)
+    partial_count = tl.load(fields + 3)
     place = row * KV_HEADS * GROUP + head
     tile = tl.load(queries + (place * DIM)[:, None] + column, used[:, None], 0, cache_modifier=".cg")
     total, peak, mass = _walk(
@@ -202,13 +218,17 @@ def _merge(
     LANES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(1), tl.program_id(0) * LANES + tl.arange(0, LANES)
-    first, count = tl.load(rows + row * ROW_FIELDS + 2), tl.load(rows + row * ROW_FIELDS + 3)
+    row = tl.program_id(1)
+    head = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    first = tl.load(rows + row * ROW_FIELDS + 2)
+    count = tl.load(rows + row * ROW_FIELDS + 3)
     await_inputs(OVERLAP)
     if count > 0:
-        used, place = head < HEADS, row * HEADS + head
+        used = head < HEADS
+        place = row * HEADS + head
         own = out + (place * DIM)[:, None] + tl.arange(0, DIM)[None, :]
-        total, peak = tl.load(own, used[:, None], 0).to(tl.float32), tl.load(out_log_masses + place, used, 0)
+        total = tl.load(own, used[:, None], 0).to(tl.float32)
+        peak = tl.load(out_log_masses + place, used, 0)
         mass = tl.full([LANES], 1, tl.float32)
         total, mass = _add_partials(total, peak, mass, partials, log_masses, first, count, head, used, HEADS)
         tl.store(own, total / mass[:, None], used[:, None])
@@ -238,7 +258,8 @@ class CascadeAttention:
         cut = cascade_plan.cut_into_pieces(plan, rows, self._tile_rows, self._wanted)
         count, pieces, members, row_table, pages = self._uploader.send(cut)
         tails_each = rows * self._kv_heads / self._sms
-        piece, tail = PIECE_SCHEDULE, next(s for most, s in TAIL_SCHEDULES.items() if tails_each <= most)
+        piece = PIECE_SCHEDULE
+        tail = next(s for most, s in TAIL_SCHEDULES.items() if tails_each <= most)
         own_masses = self._own_log_masses if tails_each > 2 else None
         _, heads, dim = self._partials.shape
         wide = dim > 128  # halve the tile, or it outgrows shared memory

@@ -11,7 +11,8 @@ from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of, padded
 MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_PIECE_PAGES = 8
 LONG_TAIL_PAGES = 32
-PIECE_FIELDS, ROW_FIELDS = 5, 4
+PIECE_FIELDS = 5
+ROW_FIELDS = 4
 
 
 class Pieces(NamedTuple):
@@ -34,13 +35,15 @@ def most_partials(rows: int, wanted: int, tile_rows: int) -> int:
 
 def cut_into_pieces(plan: AttentionPlan, rows: int, tile_rows: int, wanted: int) -> Pieces:
     """`wanted` pieces would fill the GPU. Every array but `pages` has a length fixed by `rows`."""
-    own, shared = plan.own, plan.shared
+    own = plan.own
+    shared = plan.shared
     own_pages = np.diff(own.starts)
     # One program walks each row's tail, so a tail that would outlast the others is cut up like a prefix.
     long_rows = np.flatnonzero(own_pages > max(LONG_TAIL_PAGES, 2 * len(own.pages) // wanted))
     row_table = np.zeros((rows, ROW_FIELDS), np.int32)
     live = row_table[: len(own_pages)]
-    live[:, 0], live[:, 1] = own.starts[:-1], own.lengths
+    live[:, 0] = own.starts[:-1]
+    live[:, 1] = own.lengths
     if not len(long_rows) and not len(plan.members):
         nothing = np.zeros(most_pieces(rows, wanted) * PIECE_FIELDS, np.int32)
         return Pieces(nothing[:1], nothing, nothing[: 2 * rows], row_table, own.pages)

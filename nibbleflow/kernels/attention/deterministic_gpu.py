@@ -17,8 +17,10 @@ from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
-JOB_FIELDS, PAGE_TOKENS = tl.constexpr(deterministic_plan.JOB_FIELDS), tl.constexpr(PAGE_SIZE)
-PREFIX, REST = tl.constexpr(deterministic_plan.PREFIX), tl.constexpr(deterministic_plan.REST)
+JOB_FIELDS = tl.constexpr(deterministic_plan.JOB_FIELDS)
+PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
+PREFIX = tl.constexpr(deterministic_plan.PREFIX)
+REST = tl.constexpr(deterministic_plan.REST)
 
 
 class Schedule(NamedTuple):
@@ -28,7 +30,8 @@ class Schedule(NamedTuple):
 
 
 BLOCK_TOKENS = 64
-TILE_SCHEDULE, TAIL_SCHEDULE = Schedule(64, 4, 5), Schedule(16, 2, 3)
+TILE_SCHEDULE = Schedule(64, 4, 5)
+TAIL_SCHEDULE = Schedule(16, 2, 3)
 SPARE_PROGRAMS = 16  # for tiles that are not full; any beyond these wait for a program to come round
 
 
@@ -53,19 +56,20 @@ def _attend_in_order(
     TAILS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    lane, column, step = tl.arange(0, LANES), tl.arange(0, DIM)[None, :], tl.arange(0, TOKENS)
+    lane = tl.arange(0, LANES)
+    column = tl.arange(0, DIM)[None, :]
+    step = tl.arange(0, TOKENS)
     kv_head, job_count = tl.program_id(0), tl.load(count)  # the plan was copied in before the first kernel
     in_page = ((kv_head * PAGE_TOKENS + step % PAGE_TOKENS) * DIM)[:, None] + column
     await_inputs(OVERLAP)
     for number in range(tl.program_id(1), job_count, tl.num_programs(1)):
         job = jobs + number * JOB_FIELDS
-        size, first_page, length, mode = (
-            tl.load(job + 1),
-            tl.load(job + 2),
-            tl.load(job + 3),
-            tl.load(job + 6),
-        )
-        first_borrowed, borrowed = tl.load(job + 4), tl.load(job + 5)
+        size = tl.load(job + 1)
+        first_page = tl.load(job + 2)
+        length = tl.load(job + 3)
+        mode = tl.load(job + 6)
+        first_borrowed = tl.load(job + 4)
+        borrowed = tl.load(job + 5)
         used = lane // GROUP < size
         row = tl.load(members + tl.load(job) + lane // GROUP, used, 0)
         place = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
@@ -79,9 +83,11 @@ def _attend_in_order(
             mass = tl.load(statistics + 2 * place + 1, resumed, 0)
         else:
             total = tl.zeros([LANES, DIM], tl.float32)
-            peak, mass = tl.full([LANES], -1e30, tl.float32), tl.zeros([LANES], tl.float32)
+            peak = tl.full([LANES], -1e30, tl.float32)
+            mass = tl.zeros([LANES], tl.float32)
         for first in range(0, length, TOKENS):
-            seen, index = first + step < length, (first + step) // PAGE_TOKENS
+            seen = first + step < length
+            index = (first + step) // PAGE_TOKENS
             index += tl.where(index < borrowed, first_borrowed, first_page - borrowed)
             page = tl.load(pages + index, seen, 0).to(tl.int64)
             where = (page * (KV_HEADS * PAGE_TOKENS * DIM))[:, None] + in_page
@@ -90,10 +96,12 @@ def _attend_in_order(
                 (first + step)[None, :] < visible[:, None], tl.dot(tile, tl.trans(block)), -1e30
             )
             new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-            weights, decay = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None])), tl.exp2(peak - new_peak)
+            weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+            decay = tl.exp2(peak - new_peak)
             # The order of a sum across threads follows the tile's shape, so it is made in fixed point.
             units = tl.sum((weights + 1).to(tl.int32, bitcast=True) - 0x3F800000, axis=1)
-            peak, mass = new_peak, tl.fma(mass, decay, units.to(tl.float32) * 2.0**-23)
+            peak = new_peak
+            mass = tl.fma(mass, decay, units.to(tl.float32) * 2.0**-23)
             block = tl.load(values + where, seen[:, None], 0.0, cache_modifier=".cg").to(tile.dtype)
             total = tl.dot(weights.to(tile.dtype), block, total * decay[:, None])
         if mode == PREFIX:
@@ -110,7 +118,8 @@ class DeterministicAttention:
     ) -> None:
         """`like` is one layer's keys; `max_pages` is the most that one request can hold."""
         _, self._kv_heads, _, dim = like.shape
-        self._group, self._block = heads // self._kv_heads, BLOCK_TOKENS >> (dim > 128)
+        self._group = heads // self._kv_heads
+        self._block = BLOCK_TOKENS >> (dim > 128)
         self._constants = (scale * math.log2(math.e), self._kv_heads, self._group, dim, self._block)
         self._state = [like.new_zeros(max_rows, heads, width, dtype=torch.float32) for width in (dim, 2)]
         tables = (2 * max_rows + max_prompt) * (deterministic_plan.JOB_FIELDS + 1)

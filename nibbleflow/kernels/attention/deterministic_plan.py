@@ -25,13 +25,18 @@ class Jobs(NamedTuple):
 
 def list_jobs(plan: AttentionPlan, rows: int, tile_rows: int, block_pages: int) -> Jobs:
     """Without prompts, every array but `pages` has a length fixed by `rows`."""
-    own, shared, prompts = plan.own, plan.shared, plan.prompts
-    sizes, chunks = np.diff(plan.member_starts), np.diff(plan.prompt_starts)
+    own = plan.own
+    shared = plan.shared
+    prompts = plan.prompts
+    sizes = np.diff(plan.member_starts)
+    chunks = np.diff(plan.prompt_starts)
     # A prefix is cut back to whole blocks, and each of its rows borrows the pages that are left over.
     blocked, left_over = np.divmod(np.diff(shared.starts), block_pages)
-    prefix_page, blocked = len(own.pages) + shared.starts[:-1], blocked * block_pages
+    prefix_page = len(own.pages) + shared.starts[:-1]
+    blocked = blocked * block_pages
 
-    tails, group = np.zeros((len(own.lengths), JOB_FIELDS), np.int32), expand_counts(sizes)[0]
+    tails = np.zeros((len(own.lengths), JOB_FIELDS), np.int32)
+    group = expand_counts(sizes)[0]
     tails[:, :4] = _table(rows + np.arange(len(tails)), 1, own.starts[:-1], own.lengths)
     tails[plan.members, 3] += left_over[group] * PAGE_SIZE
     tails[plan.members, 4:] = _table((prefix_page + blocked)[group], left_over[group], REST)

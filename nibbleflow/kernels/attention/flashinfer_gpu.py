@@ -21,7 +21,9 @@ class PrefillAttention:
         scale: float,
         cache_type: torch.dtype = torch.bfloat16,
     ) -> None:
-        self._shape, self._scale, self._cache_type = (heads, kv_heads, head_dim, PAGE_SIZE), scale, cache_type
+        self._shape = (heads, kv_heads, head_dim, PAGE_SIZE)
+        self._scale = scale
+        self._cache_type = cache_type
         workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         # Planning writes a pinned buffer that the step before may not have read yet, so two take turns.
         self._wrappers = [
@@ -52,7 +54,8 @@ class PrefillAttention:
 
 class GpuAttention:
     def __init__(self, prompts: PrefillAttention, decoding: CascadeAttention) -> None:
-        self._prompts, self._decoding = prompts, decoding
+        self._prompts = prompts
+        self._decoding = decoding
 
     def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
         decode = self._decoding.prepare(plan, rows) if rows else None

@@ -10,7 +10,8 @@ from nibbleflow.kernels.upload import Ints, expand_counts
 
 class TorchAttention:
     def __init__(self, kv_heads: int, scale: float) -> None:
-        self._kv_heads, self._scale = kv_heads, scale
+        self._kv_heads = kv_heads
+        self._scale = scale
 
     def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
         groups = [
@@ -50,7 +51,8 @@ class TorchAttention:
 
     def _tails(self, own: Spans) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
         """Rows of like length are padded together, so that one long request does not widen the rest."""
-        counts, tails = np.diff(own.starts), []
+        counts = np.diff(own.starts)
+        tails = []
         size_class = np.ceil(np.log(np.maximum(counts, 4)) / np.log(1.5))
         for rows in (np.flatnonzero(size_class == value) for value in np.unique(size_class)):
             place = np.minimum(np.arange(counts[rows].max()), counts[rows, None] - 1)
@@ -67,7 +69,8 @@ class TorchAttention:
         groups: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> torch.Tensor:
         queries = (queries * self._scale).unflatten(1, (self._kv_heads, -1))
-        out, log_mass = torch.empty(queries.shape), torch.empty(*queries.shape[:-1], 1)
+        out = torch.empty(queries.shape)
+        log_mass = torch.empty(*queries.shape[:-1], 1)
         for rows, index, unseen in tails:
             scores = (queries[rows] @ _gather(cache.keys, index).mT).masked_fill_(unseen, -torch.inf)
             out[rows], log_mass[rows] = _weigh(scores, _gather(cache.values, index))
@@ -98,9 +101,11 @@ class TokenwiseAttention(TorchAttention):
             requests.append((self._index(plan.prompts.pages_of(chunk)), [*range(end - new, end)]))
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            unanswered, out = iter((queries * self._scale).unflatten(1, (self._kv_heads, -1))), []
+            unanswered = iter((queries * self._scale).unflatten(1, (self._kv_heads, -1)))
+            out = []
             for index, lengths in requests:
-                keys, values = _gather(cache.keys, index).mT, _gather(cache.values, index)
+                keys = _gather(cache.keys, index).mT
+                values = _gather(cache.values, index)
                 for length in lengths:
                     weights = torch.bmm(next(unanswered).clone(), keys[:, :, :length]).softmax(dim=2)
                     out.append(torch.bmm(weights, values[:, :length]))

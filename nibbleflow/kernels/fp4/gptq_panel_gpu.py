@@ -24,8 +24,10 @@ def _round_panel(
     PANEL: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    matrix, row = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    column, inside = tl.arange(0, PANEL), row < rows
+    matrix = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, PANEL)
+    inside = row < rows
     cells = (matrix * width + column[:, None]) * rows + row[None, :]
     tile = tl.load(targets + cells, (column < width)[:, None] & inside[None, :], 0)
     for now in range(width):
@@ -43,7 +45,8 @@ def _round_panel(
 
 def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
     """`propagation` and `panel` are slices of contiguous tensors."""
-    (count, width, rows), columns = targets.shape, propagation.stride(1)
+    (count, width, rows) = targets.shape
+    columns = propagation.stride(1)
     _round_panel[(-(-rows // ROWS_PER_PROGRAM), count)](
         targets.contiguous(), propagation, *panel, width, rows, columns, PANEL, ROWS_PER_PROGRAM, num_warps=1
     )

@@ -24,7 +24,9 @@ class W4A4Linear:
     def __init__(
         self, matrix: Linear, input_scales: torch.Tensor, rounding: Callable[..., torch.Tensor]
     ) -> None:
-        self._matrix, self._input_scales, self._rounding = matrix, input_scales, rounding
+        self._matrix = matrix
+        self._input_scales = input_scales
+        self._rounding = rounding
         self.relative_scales = matrix.relative_scales
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,8 @@ def _round_inputs(
     inputs: tl.tensor, global_scale: tl.tensor, out: tl.tensor, blocks: int, BLOCKS: tl.constexpr
 ) -> None:
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    place, outer = block * 16 + tl.arange(0, 16)[None, :], tl.load(global_scale)
+    place = block * 16 + tl.arange(0, 16)[None, :]
+    outer = tl.load(global_scale)
     values = tl.load(inputs + place, block < blocks, 0).to(tl.float32)
     largest = tl.max(tl.abs(values), axis=1, keep_dims=True)
     unit = round_to_float(tl.minimum(tl.div_rn(largest, 6 * outer), 448.0), 2.0**-6, 3) * outer
@@ -23,7 +24,8 @@ def _round_inputs(
 
 
 def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
-    out, blocks = inputs.new_empty(inputs.shape), inputs.numel() // BLOCK
+    out = inputs.new_empty(inputs.shape)
+    blocks = inputs.numel() // BLOCK
     grid = (-(-blocks // BLOCKS_PER_PROGRAM),)
     _round_inputs[grid](inputs.contiguous(), global_scale, out, blocks, BLOCKS_PER_PROGRAM)
     return out

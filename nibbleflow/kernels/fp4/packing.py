@@ -4,7 +4,9 @@ import torch
 
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
-MAX_CODE, MAX_SCALE, MIN_SCALE = 6.0, 448.0, 2.0**-9
+MAX_CODE = 6.0
+MAX_SCALE = 448.0
+MIN_SCALE = 2.0**-9
 FIRST_STEP, LAST_STEP = -2, 7  # FP8 codes around the max scale; all 126 did no better than these ten
 LARGEST_SCALE_BYTE = 0x7E
 
@@ -20,7 +22,8 @@ def choose_scales(
     weight: torch.Tensor, global_scale: torch.Tensor, importance: torch.Tensor | None
 ) -> torch.Tensor:
     """For [matrices, rows, columns]. With `importance` [matrices, columns], those of least weighted error."""
-    blocks, outer = weight.float().unflatten(-1, (-1, BLOCK)), global_scale[:, None, None]
+    blocks = weight.float().unflatten(-1, (-1, BLOCK))
+    outer = global_scale[:, None, None]
     largest = blocks.abs().amax(dim=-1)
     best = (
         (largest / (MAX_CODE * outer))
@@ -30,13 +33,16 @@ def choose_scales(
     )
     if importance is None:
         return best
-    centre, importance = best.view(torch.uint8).int(), importance.unflatten(-1, (-1, BLOCK))[:, None]
-    chosen, least = centre, torch.full_like(largest, torch.inf)
+    centre = best.view(torch.uint8).int()
+    importance = importance.unflatten(-1, (-1, BLOCK))[:, None]
+    chosen = centre
+    least = torch.full_like(largest, torch.inf)
     for step in range(FIRST_STEP, LAST_STEP + 1):
         byte = (centre + step).clamp_(1, LARGEST_SCALE_BYTE)
         scale = (byte.to(torch.uint8).view(torch.float8_e4m3fn).float() * outer)[..., None]
         error = nearest_value(blocks / scale).mul_(scale).sub_(blocks).square_().mul_(importance).sum(dim=-1)
-        chosen, least = byte.where(error < least, chosen), error.minimum(least)
+        chosen = byte.where(error < least, chosen)
+        least = error.minimum(least)
     return chosen.to(torch.uint8).view(torch.float8_e4m3fn)
 
 

@@ -8,7 +8,8 @@ from nibbleflow.kernels.fp4 import packing
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 BLOCKS_PER_PROGRAM = 64
-FIRST_STEP, LAST_STEP = tl.constexpr(packing.FIRST_STEP), tl.constexpr(packing.LAST_STEP)
+FIRST_STEP = tl.constexpr(packing.FIRST_STEP)
+LAST_STEP = tl.constexpr(packing.LAST_STEP)
 
 
 @triton.jit
@@ -35,10 +36,14 @@ def _pack(
     ROW_BLOCKS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    matrix, block = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    inside, place, column = block < blocks, matrix * blocks + block, tl.arange(0, 16)[None, :]
+    matrix = tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
+    inside = block < blocks
+    place = matrix * blocks + block
+    column = tl.arange(0, 16)[None, :]
     values = tl.load(weight + place[:, None] * 16 + column, inside[:, None], 0).to(tl.float32)
-    sizes, outer = tl.abs(values), tl.load(global_scale + matrix)
+    sizes = tl.abs(values)
+    outer = tl.load(global_scale + matrix)
     largest = tl.max(sizes, axis=1)
     # Divisions are IEEE's, or ties would fall otherwise than in ModelOpt.
     scale = round_to_float(tl.clamp(tl.div_rn(largest, 6 * outer), 2.0**-9, 448.0), 2.0**-6, 3)
@@ -47,13 +52,15 @@ def _pack(
     byte = tl.where(scale < 2.0**-6, (scale * 512).to(tl.int32), normal)
     if importance is not None:
         counts = tl.load(importance + (matrix * ROW_BLOCKS + block % ROW_BLOCKS)[:, None] * 16 + column)
-        centre, least = byte, tl.full([BLOCKS], float("inf"), tl.float32)
+        centre = byte
+        least = tl.full([BLOCKS], float("inf"), tl.float32)
         for step in tl.static_range(FIRST_STEP, LAST_STEP + 1):
             tried = tl.minimum(tl.maximum(centre + step, 1), 0x7E)
             unit = (_scale_of(tried) * outer)[:, None]
             missed = round_to_float(tl.minimum(sizes * (1 / unit), 6.0), 1.0, 1) * unit - sizes
             error = tl.sum(missed * missed * counts, axis=1)
-            byte, least = tl.where(error < least, tried, byte), tl.minimum(error, least)
+            byte = tl.where(error < least, tried, byte)
+            least = tl.minimum(error, least)
     size = round_to_float(tl.minimum(tl.div_rn(sizes, (_scale_of(byte) * outer)[:, None]), 6.0), 1.0, 1)
     code = (
         tl.minimum(tl.minimum(size * 2, size + 2), size / 2 + 4).to(tl.int32) | (values < 0).to(tl.int32) << 3
@@ -68,10 +75,8 @@ def pack(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     count, rows, columns = weight.shape
     codes = weight.new_empty(count, rows, columns // 8, dtype=torch.int32)
-    scales, blocks = (
-        weight.new_empty(count, rows, columns // BLOCK, dtype=torch.uint8),
-        rows * columns // BLOCK,
-    )
+    scales = weight.new_empty(count, rows, columns // BLOCK, dtype=torch.uint8)
+    blocks = rows * columns // BLOCK
     _pack[(-(-blocks // BLOCKS_PER_PROGRAM), count)](
         *(weight.contiguous(), global_scale, None if importance is None else importance.contiguous()),
         *(codes, scales, blocks, columns // BLOCK, BLOCKS_PER_PROGRAM),

@@ -55,7 +55,8 @@ def _tile_product(
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """`rows` points at each row's first input. With `scales`, `weight` holds AWQ's codes."""
-    column, step = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    step = tl.arange(0, DEPTH)
     word = tile * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
     total = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
     for first in range(0, K, DEPTH):
@@ -94,8 +95,10 @@ def _multiply(
     await_inputs(OVERLAP)
     first = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
     if first < row_count:
-        row, tile = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None], tl.program_id(1).to(tl.int64)
-        live, column = row < row_count, tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        tile = tl.program_id(1).to(tl.int64)
+        live = row < row_count
+        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         total = _tile_product(
             inputs + row * K, live, weight, zeros, scales, 0, tile, N, K, GROUP, COLUMNS, DEPTH
         )
@@ -124,7 +127,9 @@ def _multiply_experts(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    tile, block, row = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
+    tile = tl.program_id(0)
+    block = tl.program_id(1)
+    row = tl.arange(0, ROWS)
     if pairs is not None:
         lane = tl.arange(0, LANES)
         blocks = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS)
@@ -138,7 +143,8 @@ def _multiply_experts(
         expert = tl.load(experts + block)
         pair = tl.where(row == 0, block, pair_count)
     pair = pair.to(tl.int64)[:, None]
-    rows, live = inputs + pair // PAIRS_PER_INPUT * K, pair < pair_count
+    rows = inputs + pair // PAIRS_PER_INPUT * K
+    live = pair < pair_count
     total = _tile_product(
         rows, live, weight, zeros, scales, expert.to(tl.int64), tile, N, K, GROUP, COLUMNS, DEPTH
     )
@@ -164,8 +170,10 @@ class TritonLinear:
         return self.forward_as(inputs, inputs.dtype)
 
     def forward_as(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        count, (columns, _, group) = len(inputs), self._shape
-        tile, out = dense_tile(count, columns), inputs.new_empty(count, columns, dtype=dtype)
+        count = len(inputs)
+        (columns, _, group) = self._shape
+        tile = dense_tile(count, columns)
+        out = inputs.new_empty(count, columns, dtype=dtype)
         blocks = -(-count // tile.rows)
         _multiply[
             (min(blocks, ROW_BLOCKS_TOGETHER), -(-columns // tile.columns), -(-blocks // ROW_BLOCKS_TOGETHER))
@@ -179,8 +187,11 @@ class TritonLinear:
         return out
 
     def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        experts, (columns, _, group), count = len(self._tensors[0]), self._shape, routing.experts.numel()
-        out, load = inputs.new_empty(count, columns), count / experts
+        experts = len(self._tensors[0])
+        (columns, _, group) = self._shape
+        count = routing.experts.numel()
+        out = inputs.new_empty(count, columns)
+        load = count / experts
         rows = 16 if load <= 12 else 64 if load <= 56 else 128
         blocks = min(count, count // rows + experts) if routing.groups else count
         _multiply_experts[(-(-columns // 128), blocks)](

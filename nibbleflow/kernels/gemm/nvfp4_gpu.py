@@ -51,7 +51,8 @@ def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
 
 class Nvfp4Linear:
     def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors, deterministic: bool = False) -> None:
-        self.shape, self.tensors = shape, tensors
+        self.shape = shape
+        self.tensors = tensors
         self.relative_scales = tensors.relative_scales if tensors.relative_scales.shape[1] > 1 else None
         self._choose = tiles.fixed_order_kernel if deterministic else tiles.dense_kernel
 
@@ -76,8 +77,10 @@ class Nvfp4Linear:
         return None
 
     def widened(self, inputs: torch.Tensor) -> torch.Tensor:
-        (_, rows, columns), (codes, scales, global_scale, _) = self.shape, self.tensors
-        weight, steps = inputs.new_empty(rows, columns), columns // BLOCK
+        (_, rows, columns) = self.shape
+        (codes, scales, global_scale, _) = self.tensors
+        weight = inputs.new_empty(rows, columns)
+        steps = columns // BLOCK
         _widen_kernel().launch(
             (-(-steps // 16), -(-rows // TILE_ROWS)),
             (codes, scales, global_scale, weight),
@@ -88,7 +91,8 @@ class Nvfp4Linear:
     def skinny(
         self, inputs: torch.Tensor, experts: torch.Tensor | None, schedule: tiles.Skinny
     ) -> torch.Tensor:
-        (_, rows, columns), (codes, scales, global_scale, _) = self.shape, self.tensors
+        (_, rows, columns) = self.shape
+        (codes, scales, global_scale, _) = self.tensors
         pairs, size = (
             (len(inputs), min(len(inputs), 8 * schedule.octets)) if experts is None else (experts.numel(), 1)
         )
@@ -104,7 +108,8 @@ class Nvfp4Linear:
         return out
 
     def grouped(self, inputs: torch.Tensor, pairs: int, groups: ExpertGroups, gated: bool) -> torch.Tensor:
-        (experts, rows, columns), (codes, scales, global_scale, relative_scales) = self.shape, self.tensors
+        (experts, rows, columns) = self.shape
+        (codes, scales, global_scale, relative_scales) = self.tensors
         out = inputs.new_empty(pairs, rows // 2 if gated else rows)
         _grouped_kernel(experts, gated).launch(
             (_sm_count(), 1),

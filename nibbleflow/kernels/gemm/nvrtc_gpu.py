@@ -76,8 +76,12 @@ class CudaKernel:
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         self._config = config = driver.CUlaunchConfig()
-        config.blockDimX, config.blockDimY, config.blockDimZ, config.gridDimZ = threads, 1, 1, 1
-        config.attrs, config.numAttrs = [overlap], 1
+        config.blockDimX = threads
+        config.blockDimY = 1
+        config.blockDimZ = 1
+        config.gridDimZ = 1
+        config.attrs = [overlap]
+        config.numAttrs = 1
         status, address, _ = driver.cuModuleGetGlobal(self._module, b"shared_bytes")
         if status != driver.CUresult.CUDA_ERROR_NOT_FOUND:
             size = ctypes.c_int()

@@ -30,13 +30,16 @@ HUMMING_TILES = (
     HummingTile(128, 256, 64, 4, 28.5),
 )
 FIXED_ORDER_DEPTH = 128
-WIDENED_PER_MICROSECOND, CUBLAS_READS_PER_MICROSECOND, CUBLAS_PRODUCTS_PER_MICROSECOND = 1.4e6, 1.5e6, 3.6e8
+WIDENED_PER_MICROSECOND = 1.4e6
+CUBLAS_READS_PER_MICROSECOND = 1.5e6
+CUBLAS_PRODUCTS_PER_MICROSECOND = 3.6e8
 
 
 @cache
 def dense_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTile | None:
     """None is to widen the weights for cuBLAS."""
-    tiles, weights = math.ceil(shape.rows / TILE_ROWS), shape.rows * shape.columns
+    tiles = math.ceil(shape.rows / TILE_ROWS)
+    weights = shape.rows * shape.columns
     if 4 * tiles <= sms and shape.columns >= 1024 and tokens <= 64:  # too few tiles, so the depth is split
         return Skinny(8, 8, 4 if tokens <= 8 else 2, 1) if tokens <= 16 else Skinny(8, 4, 2, 2)
     if tokens <= 8:

@@ -18,7 +18,8 @@ def known_families() -> dict[str, Family]:
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
     """Raises ValueError for a malformed configuration and UnsupportedError for a foreign one."""
-    model_type, classes = config.get("model_type"), config.get("architectures") or []
+    model_type = config.get("model_type")
+    classes = config.get("architectures") or []
     if not isinstance(model_type, str) or not isinstance(classes, list):
         raise ValueError("model_type must be a string and architectures a list")
     family = known_families().get(model_type)

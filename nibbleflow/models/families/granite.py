@@ -19,8 +19,10 @@ class _Config(BaseModel):
 
 
 def granite_moe(config: dict[str, Any]) -> Architecture:
-    dense, read = llama(config), _Config.model_validate(config).model_dump()
-    count, per_token = read.pop("num_local_experts"), read.pop("num_experts_per_tok")
+    dense = llama(config)
+    read = _Config.model_validate(config).model_dump()
+    count = read.pop("num_local_experts")
+    per_token = read.pop("num_experts_per_tok")
     layers = tuple(range(dense.layers))
     experts = Experts(count, per_token, dense.mlp_width, True, layers, "block_sparse_moe", "router.layer")
     return replace(dense, experts=experts, **read)

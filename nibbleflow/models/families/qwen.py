@@ -27,7 +27,8 @@ def qwen3(config: dict[str, Any]) -> Architecture:
 
 
 def qwen3_moe(config: dict[str, Any]) -> Architecture:
-    dense, read = llama(config), _ExpertConfig.model_validate(config)
+    dense = llama(config)
+    read = _ExpertConfig.model_validate(config)
     sparse = range(read.decoder_sparse_step - 1, dense.layers, read.decoder_sparse_step)
     experts = Experts(
         count=read.num_experts,

@@ -9,7 +9,9 @@ from nibbleflow.kernels.fp4.gptq_panel import PANEL, Columns
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 # Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
-DAMPING, REFIT_DAMPING, REFIT_SHARE = 0.5, 2.0, 0.7
+DAMPING = 0.5
+REFIT_DAMPING = 2.0
+REFIT_SHARE = 0.7
 
 
 def refit(weight: torch.Tensor, hessian: torch.Tensor, pull: torch.Tensor) -> torch.Tensor:
@@ -23,11 +25,13 @@ def round_with_error_propagation(
     """Weights on the grid of `scales` [matrices, rows, blocks]. Columns with larger inputs go first."""
     count, _, columns = weight.shape
     order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    batch, backwards = torch.arange(count, device=weight.device)[:, None], order.flip(1)
+    batch = torch.arange(count, device=weight.device)[:, None]
+    backwards = order.flip(1)
     # With hessian = R Rᵀ for an upper triangular R, column j takes R[i, j] / R[j, j] of column i's error.
     upper = _cholesky(hessian[batch[..., None], backwards[..., None], backwards[:, None]], DAMPING).flip(1, 2)
     propagation = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    wanted, units = weight.mT[batch, order].contiguous(), scales.mT[batch, order // BLOCK].contiguous()
+    wanted = weight.mT[batch, order].contiguous()
+    units = scales.mT[batch, order // BLOCK].contiguous()
     every = Columns(wanted, units, torch.empty_like(wanted), torch.empty_like(wanted))
     for start in range(0, columns, PANEL):
         panel = slice(start, start + PANEL)

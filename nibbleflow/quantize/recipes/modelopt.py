@@ -142,7 +142,8 @@ def _calibrate_and_export(
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
-    model, stored = _load(source, device), _stored_type(source)
+    model = _load(source, device)
+    stored = _stored_type(source)
     config["quant_cfg"] += [
         {"quantizer_name": name, "enable": False} for name in _narrow_patterns(source, model)
     ]

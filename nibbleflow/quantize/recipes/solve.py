@@ -28,7 +28,9 @@ def scale_for(largest: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tens
 
 def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solution:
     """A matrix holds all fused parts, so they share its global scale, as other engines need."""
-    (pack, round_panel), target, hessian = _kernels(weight.device), weight, None
+    (pack, round_panel) = _kernels(weight.device)
+    target = weight
+    hessian = None
     squares = torch.stack([entry.squares for entry in moments])
     # The floor keeps inputs that calibration never saw from being rounded carelessly.
     mean = squares.mean(dim=1, keepdim=True)

@@ -25,7 +25,10 @@ def code_of(error: ClientError) -> str:
 
 class ObjectUpload:
     def __init__(self, client: Any, at: dict[str, str], storage: Storage, upload: Upload) -> None:
-        self._client, self._at, self._storage, self._upload = client, at, storage, upload
+        self._client = client
+        self._at = at
+        self._storage = storage
+        self._upload = upload
         self._part_bytes = PART_BYTES * max(1, -(-upload.record.size // (PART_BYTES * MOST_PARTS)))
         self._described: dict[str, Any] = {"Metadata": {HASH_FIELD: upload.record.xxh3}}
         # Servers without CRC32 are reached by setting AWS_REQUEST_CHECKSUM_CALCULATION=when_required.
@@ -76,7 +79,8 @@ class ObjectUpload:
 
     def _send_part(self, upload_id: str, earlier: dict[int, Part], number: int) -> tuple[Part, list[bytes]]:
         content, digests = self._read((number - 1) * self._part_bytes)
-        checksum, part = self._checksum(content), earlier.get(number)
+        checksum = self._checksum(content)
+        part = earlier.get(number)
         if not (part and _is_part(part, content, checksum)):
             part = self._client.upload_part(
                 **self._at, **checksum, UploadId=upload_id, PartNumber=number, Body=content

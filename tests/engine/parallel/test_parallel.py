@@ -34,7 +34,8 @@ def test_shares_hold_everything_once_and_keep_blocks_whole(kv_heads, group, coun
     model = read_architecture(
         SHAPE | shape | {"model_type": "llama", "intermediate_size": 16 * blocks, "vocab_size": vocabulary}
     )
-    named, held = {p.name: p for p in parameters(model)}, {"0.output": [], "0.down": [], "head": []}
+    named = {p.name: p for p in parameters(model)}
+    held = {"0.output": [], "0.down": [], "head": []}
     for share in (ModelShard(model, rank, count) for rank in range(count)):
 
         def own(name, part=0, share=share):
@@ -71,7 +72,8 @@ def test_two_ranks_match_one_where_nothing_divides(tmp_path, device):
     with ranks(folder, 2, device, chunked_prefill_size=70) as driver:
         assert_driver_matches(driver, folder, device)
         if device == "cpu":
-            one, sampling = Driver(folder), {"temperature": 1.0, "penalties": (1.0, 0.0, 1.0)}
+            one = Driver(folder)
+            sampling = {"temperature": 1.0, "penalties": (1.0, 0.0, 1.0)}
             ours, theirs = (d.generate([random_tokens(9)], 30, **sampling)[0] for d in (driver, one))
             assert ours.tokens == theirs.tokens
             assert driver.engine.info["weight_bytes"] < 0.7 * one.engine.info["weight_bytes"]
@@ -108,7 +110,8 @@ def test_a_reload_commits_on_all_ranks_or_none(tiny, tmp_path, monkeypatch):
 
     (tmp_path / "sitecustomize.py").write_text(FAIL_ON_REQUEST)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
-    a, b = tiny(), tiny(seed=1)
+    a = tiny()
+    b = tiny(seed=1)
     with editing_tensors(untied := copy_of(b, tmp_path / "untied")) as tensors:  # in rank 1's rows alone
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors["lm_head.weight"][-1] += 1

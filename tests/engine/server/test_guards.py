@@ -101,7 +101,8 @@ def test_each_route_wants_its_key(strict):
 
 
 def test_a_large_body_and_a_full_queue_are_refused(strict):
-    body, as_json = json.dumps({"text": "a" * 6000}).encode(), {"Content-Type": "application/json"}
+    body = json.dumps({"text": "a" * 6000}).encode()
+    as_json = {"Content-Type": "application/json"}
     for content in (body, iter([body[:3000], body[3000:]])):
         reply = strict.post("/generate", content=content, headers=as_json)
         assert reply.status_code == 413 and "--max-body-bytes" in reply.text
@@ -245,7 +246,8 @@ def test_two_thousand_connections_at_once_leave_nothing_behind(http, engine):
             await asking
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    front, memory = psutil.Process(engine.pid), []
+    front = psutil.Process(engine.pid)
+    memory = []
     files = front.num_fds()
     for _ in range(3):
         asyncio.run(crowd())

@@ -25,10 +25,8 @@ def native(engine, text, **options):
 
 
 def test_completions_are_generate(engine, client):
-    (model,), expected = (
-        client.models.list(),
-        native(engine, "Hello", return_logprob=True, logprob_start_len=0),
-    )
+    (model,) = client.models.list()
+    expected = native(engine, "Hello", return_logprob=True, logprob_start_len=0)
     reply = client.completions.create(
         model=model.id, prompt=["Hello"], temperature=0, n=2, echo=True, logprobs=2
     )
@@ -125,7 +123,8 @@ def test_templates_render_as_in_transformers(smollm, continue_last):
       {% if not turn.content %}{% continue %}{% endif %}
       {% generation %}{{ turn.role | tojson }}{{ turn.content | trim }}{% endgeneration %}{{ eos_token }}
     {% endfor %}{{ "<think>" if enable_thinking and add_generation_prompt }}"""
-    chat, apply = read_chat(smollm), transformers.AutoTokenizer.from_pretrained(smollm).apply_chat_template
+    chat = read_chat(smollm)
+    apply = transformers.AutoTokenizer.from_pretrained(smollm).apply_chat_template
     how = {
         "continue_final_message": continue_last,
         "add_generation_prompt": not continue_last,

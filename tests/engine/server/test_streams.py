@@ -23,7 +23,8 @@ def test_events_are_cumulative_and_end_in_the_plain_reply(http):
     assert (last["text"], last["output_ids"]) == (whole["text"], whole["output_ids"])
     assert last["meta_info"].keys() == whole["meta_info"].keys() and len(early) > 1
     for event in early:
-        meta, count = event["meta_info"], len(event["output_ids"])
+        meta = event["meta_info"]
+        count = len(event["output_ids"])
         assert whole["text"].startswith(event["text"]) and event["output_ids"] == whole["output_ids"][:count]
         assert (meta["finish_reason"], meta["weight_version"]) == (None, whole["meta_info"]["weight_version"])
         assert meta["completion_tokens"] == len(meta["output_top_logprobs"]) == count
@@ -42,7 +43,8 @@ def test_no_part_of_a_stop_is_ever_sent(http):
         t for i, t in enumerate(free["output_ids"]) if i > 20 and t < 90 and free["output_ids"].index(t) == i
     )
     for stop in ({"stop": free["text"][40:70]}, {"stop_token_ids": [stop_token], "ignore_eos": False}):
-        whole, found = generate(http, SAMPLED | stop, text="go"), stream(http, SAMPLED | stop, text="go")
+        whole = generate(http, SAMPLED | stop, text="go")
+        found = stream(http, SAMPLED | stop, text="go")
         assert whole["meta_info"]["finish_reason"]["type"] == "stop" and found[-1]["text"] == whole["text"]
         assert all(whole["text"].startswith(event["text"]) for event in found)
 
@@ -50,7 +52,8 @@ def test_no_part_of_a_stop_is_ever_sent(http):
 @given(st.text("ab é你😀\n", max_size=30), st.text("ab 你", min_size=1, max_size=4), st.integers(1, 3))
 def test_text_grows_by_whole_characters_and_holds_back_only_a_stops_beginning(tiny, text, stop, step):
     detokenizer = Detokenizer(load_tokenizer(tiny()))
-    tokens, growing = detokenizer.tokenizer.encode(text).ids, GrowingText(detokenizer, [0], True)
+    tokens = detokenizer.tokenizer.encode(text).ids
+    growing = GrowingText(detokenizer, [0], True)
     assert all(text.startswith(growing.extend(tokens[:n], False)) for n in range(0, len(tokens), step))
     assert growing.extend(tokens, True) == text
     safe = next(text[:end] for end in range(len(text) + 1) if stop.startswith(text[end:]))
@@ -63,7 +66,8 @@ def test_a_space_survives_byte_tokens_and_a_skipped_special_one():
     tokenizer.add_special_tokens(["<s>"])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
-    growing, tokens = GrowingText(Detokenizer(tokenizer), [256], True), [257, *"😀".encode(), 257, 256]
+    growing = GrowingText(Detokenizer(tokenizer), [256], True)
+    tokens = [257, *"😀".encode(), 257, 256]
     assert [growing.extend(tokens[:count], False) for count in (6, 7)] == ["😀", "😀 a"]
 
 

@@ -29,10 +29,14 @@ def signatures(driver):
 def test_there_and_back_equals_cold_starts(tiny, family, nvfp4, device):
     a, b = (tiny(family, seed, nvfp4) for seed in (0, 1))
     options = {"max_running_requests": 320, "max_total_tokens": 32768}
-    cold_b, driver = Driver(b, device, **options), Driver(a, device, **options)
-    on_a, on_b, backend = signatures(driver), signatures(cold_b), driver.engine.backend
+    cold_b = Driver(b, device, **options)
+    driver = Driver(a, device, **options)
+    on_a = signatures(driver)
+    on_b = signatures(cold_b)
+    backend = driver.engine.backend
     assert on_a != on_b and bool(backend.runner.graph_sizes) == (device == "cuda")
-    graphs, address = dict(backend.runner._graphs), backend.arena.live.buffer.data_ptr()
+    graphs = dict(backend.runner._graphs)
+    address = backend.arena.live.buffer.data_ptr()
 
     assert driver.reload(b).details["weight_version"] == cold_b.engine.info["weight_version"]
     assert signatures(driver) == on_b
@@ -124,8 +128,10 @@ BROKEN = {
 
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(tiny, tmp_path, cause, device):
-    a, b = copy_of(tiny(nvfp4=True), tmp_path / "a"), tiny(seed=1, nvfp4=True)
-    driver, bad = Driver(a, device, max_running_requests=2), copy_of(b, tmp_path / "bad")
+    a = copy_of(tiny(nvfp4=True), tmp_path / "a")
+    b = tiny(seed=1, nvfp4=True)
+    driver = Driver(a, device, max_running_requests=2)
+    bad = copy_of(b, tmp_path / "bad")
     shutil.rmtree(a)  # an undo must not need it
     before = (driver.signature(), dict(driver.engine.info))
     BROKEN[cause](bad)
@@ -178,8 +184,11 @@ def test_fused_parts_may_lie_in_different_shards(tiny, tmp_path, device, monkeyp
 
 
 def test_running_requests_finish_on_their_weights_and_no_cached_token_survives(tiny, device):
-    a, b, prompt = tiny(), tiny(seed=1), random_tokens(50)
-    (on_a,), (on_b,) = Driver(a, device).generate([prompt], 300), Driver(b, device).generate([prompt], 5)
+    a = tiny()
+    b = tiny(seed=1)
+    prompt = random_tokens(50)
+    (on_a,) = Driver(a, device).generate([prompt], 300)
+    (on_b,) = Driver(b, device).generate([prompt], 5)
     driver = Driver(a, device)
     running = driver.submit(prompt, 300)
     driver.engine.advance()

@@ -47,7 +47,9 @@ def pair(tiny, tmp_path, placement, in_small_pieces, monkeypatch):
 
 def on_call(patch, owner, name, number, damage):
     """`damage` runs after that call has done its work. The result is a list that says whether it ran."""
-    original, calls, fired = getattr(owner, name), count(), []
+    original = getattr(owner, name)
+    calls = count()
+    fired = []
 
     def wrapper(*arguments):
         result = original(*arguments)
@@ -71,7 +73,8 @@ def tear(_, target, source):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_a_failure_at_each_phase_and_each_chunk(pair, place, monkeypatch):
-    (driver, b), (owner, name, least_calls) = pair, PLACES[place]
+    (driver, b) = pair
+    (owner, name, least_calls) = PLACES[place]
     before = (driver.signature(), driver.checksum(), dict(driver.engine.info))
     for number in count():
         with monkeypatch.context() as patch:
@@ -135,8 +138,10 @@ def test_reading_processes_that_die_are_replaced(pair, monkeypatch):
 
 
 def test_a_retracted_request_carries_on_after_a_failed_commit(tiny, device, monkeypatch):
-    driver, prompt = Driver(tiny(), device), random_tokens(30)
-    request, version = driver.begin(prompt, 20), driver.engine.info["weight_version"]
+    driver = Driver(tiny(), device)
+    prompt = random_tokens(30)
+    request = driver.begin(prompt, 20)
+    version = driver.engine.info["weight_version"]
     driver.call("pause", mode="retract")
     so_far = list(driver.outputs[request].tokens)
     on_call(monkeypatch, Runner, "canary", 0, explode)
@@ -156,8 +161,10 @@ if "nibbleflow.engine.worker" in sys.orig_argv:
 
 def test_a_fault_that_cannot_be_undone_makes_health_fail(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BREAK_THE_WORKER)
-    port, path = free_port(), os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    url, flags = f"http://127.0.0.1:{port}", [f"--model={tiny()}", f"--port={port}", "--device=cpu"]
+    port = free_port()
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    url = f"http://127.0.0.1:{port}"
+    flags = [f"--model={tiny()}", f"--port={port}", "--device=cpu"]
     with running(
         [sys.executable, "-m", "nibbleflow", "serve", *flags], tmp_path / "log", PYTHONPATH=path
     ) as server:

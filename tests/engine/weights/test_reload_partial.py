@@ -26,7 +26,8 @@ def modules_of(folder, modules):
 
 
 def assert_updates_accumulate(a, b, tmp_path, placement, choices):
-    driver, merged = Driver(a, max_running_requests=2, **placement), copy_of(a, tmp_path / "merged")
+    driver = Driver(a, max_running_requests=2, **placement)
+    merged = copy_of(a, tmp_path / "merged")
     versions = {driver.engine.info["weight_version"]}
     for number, modules in enumerate(choices):
         before = driver.checksum()
@@ -44,14 +45,17 @@ def assert_updates_accumulate(a, b, tmp_path, placement, choices):
 
 @pytest.mark.parametrize(("family", "nvfp4"), [("qwen2", True), ("qwen3_moe", True), ("qwen3_moe", False)])
 def test_any_set_of_modules(tiny, tmp_path, family, nvfp4, placement):
-    a, b, rng = tiny(family, 0, nvfp4), tiny(family, 1, nvfp4), random.Random(0)
+    a = tiny(family, 0, nvfp4)
+    b = tiny(family, 1, nvfp4)
+    rng = random.Random(0)
     modules = sorted({name.rpartition(".")[0] for name in all_tensors(b)})
     choices = [rng.sample(modules, count) for count in (1, len(modules) // 2)]
     assert_updates_accumulate(a, b, tmp_path, placement, choices)
 
 
 def test_one_part_of_a_fused_matrix_that_ends_inside_a_tile(tmp_path, placement):
-    a, b = tmp_path / "a", tmp_path / "b"
+    a = tmp_path / "a"
+    b = tmp_path / "b"
     for seed, folder in enumerate((a, b)):
         source = write_model(tmp_path / f"source{seed}", seed=seed, intermediate_size=208)
         round_coarsely(Snapshot("source", source), folder)
@@ -96,8 +100,10 @@ def test_a_bad_partial_update_changes_nothing(tiny, tmp_path, cause):
 
 
 def test_no_file_is_passed_over(tiny, tmp_path):
-    a, b = tiny("qwen2"), all_tensors(tiny("qwen2", 1))
-    one, two = Driver(a), Driver(a)
+    a = tiny("qwen2")
+    b = all_tensors(tiny("qwen2", 1))
+    one = Driver(a)
+    two = Driver(a)
     folder = write_partial(tmp_path / "two", {NORM: b[NORM]})
     save_file({"lm_head.weight": b["lm_head.weight"]}, folder / "model.safetensors")
     assert one.reload(write_partial(tmp_path / "one", all_tensors(folder)), partial=True).success
@@ -107,7 +113,8 @@ def test_no_file_is_passed_over(tiny, tmp_path):
 
 
 def test_end_tokens_change_only_with_a_generation_config(tiny, tmp_path):
-    driver, folder = Driver(tiny()), copy_of(tiny(), tmp_path / "b")
+    driver = Driver(tiny())
+    folder = copy_of(tiny(), tmp_path / "b")
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 4294967295]}')
     assert driver.reload(folder, partial=True).success and driver.engine.scheduler.end_tokens == (7, 256)
     (folder / "generation_config.json").unlink()
@@ -115,7 +122,8 @@ def test_end_tokens_change_only_with_a_generation_config(tiny, tmp_path):
 
 
 def test_it_must_be_asked_for(tiny, tmp_path):
-    driver, folder = Driver(tiny()), write_partial(tmp_path / "norm", {NORM: torch.ones(128)})
+    driver = Driver(tiny())
+    folder = write_partial(tmp_path / "norm", {NORM: torch.ones(128)})
     assert not driver.reload(folder).success and driver.reload(folder, partial=True).success
 
 

@@ -90,7 +90,8 @@ def test_pause_reload_continue(judge, mode, racing, device):
     driver = judge.start(device=device, overlap=True)
     long = driver.begin(PROMPTS[0], 60)
     assert driver.call("pause", mode=mode).success
-    frozen, later = len(driver.outputs[long].tokens), driver.submit(PROMPTS[1], 4)
+    frozen = len(driver.outputs[long].tokens)
+    later = driver.submit(PROMPTS[1], 4)
     assert not any(driver.engine.advance() for _ in range(3))
     assert (len(driver.outputs[long].tokens), driver.outputs[later].tokens) == (frozen, [])
     assert driver.call("flush").success == (mode != "in_place")
@@ -99,7 +100,8 @@ def test_pause_reload_continue(judge, mode, racing, device):
     if not racing:
         driver.reply(reload)
     driver.call("continue")
-    reply, output = driver.reply(reload), driver.result(long)
+    reply = driver.reply(reload)
+    output = driver.result(long)
     if mode == "in_place" and not racing:
         assert not reply.success and "1 requests are paused in_place" in reply.message
     else:
@@ -126,7 +128,8 @@ def test_requests_paused_in_place_can_be_aborted_by_the_reload(judge):
 
 def test_aborting_all_under_steady_arrivals(judge, device):
     driver = judge.start(device=device, overlap=True)
-    requests, reload = [driver.begin(PROMPTS[0], 900)], judge.reload(driver, "B", abort_all_requests=True)
+    requests = [driver.begin(PROMPTS[0], 900)]
+    reload = judge.reload(driver, "B", abort_all_requests=True)
     for _ in range(200):
         requests.append(driver.submit(PROMPTS[0], 12))
         driver.engine.advance()
@@ -141,7 +144,8 @@ def test_aborting_all_under_steady_arrivals(judge, device):
 
 def test_two_reloads_at_once_are_done_in_order(judge):
     driver = judge.start()
-    on_a, commands = driver.checksum(), []
+    on_a = driver.checksum()
+    commands = []
     for version in "BA":
         commands += [judge.reload(driver, version), driver.command("checksum")]
     details = [driver.reply(command).details for command in commands]
@@ -154,18 +158,26 @@ class Walk:
     """Random calls on one engine, and a model of what each may lead to."""
 
     def __init__(self, seed, judge, broken):
-        self.rng, self.judge, self.broken = random.Random(seed), judge, broken
+        self.rng = random.Random(seed)
+        self.judge = judge
+        self.broken = broken
         # So little room that requests queue, prompts are cut into chunks, and some are preempted.
         options = {"max_running_requests": 4, "max_total_tokens": 192, "chunked_prefill_size": 48}
-        self.driver, self.version, self.seen = judge.start(overlap=True, **options), "A", set()
-        self.requests, self.abortable, self.reloads = {}, set(), {}
+        self.driver = judge.start(overlap=True, **options)
+        self.version = "A"
+        self.seen = set()
+        self.requests = {}
+        self.abortable = set()
+        self.reloads = {}
 
     def generate(self):
-        prompt, tokens = self.rng.choice(PROMPTS), self.rng.randint(1, 30)
+        prompt = self.rng.choice(PROMPTS)
+        tokens = self.rng.randint(1, 30)
         self.requests[self.driver.submit(prompt, tokens)] = (prompt, tokens)
 
     def reload(self):
-        version, abort = self.rng.choice("AB"), self.rng.random() < 0.2
+        version = self.rng.choice("AB")
+        abort = self.rng.random() < 0.2
         self.reloads[self.judge.reload(self.driver, version, abort_all_requests=abort)] = (version, abort)
 
     def reload_badly(self):
@@ -209,7 +221,8 @@ class Walk:
 
     def _check_replies(self):
         for command in [command for command in self.reloads if command in self.driver.replies]:
-            (wanted, aborts), reply = self.reloads.pop(command), self.driver.replies[command]
+            (wanted, aborts) = self.reloads.pop(command)
+            reply = self.driver.replies[command]
             assert reply.success == bool(wanted) or "paused in_place" in reply.message
             self.version = wanted if reply.success else self.version
             assert reply.details["weight_version"] == self.version
@@ -219,7 +232,8 @@ class Walk:
 
 def test_any_interleaving(judge, broken):
     odds = {"generate": 5, "advance": 8, "reload": 2, "reload_badly": 1, "pause": 2, "resume": 3}
-    odds, seen = odds | {"flush": 1, "abort": 1}, set()
+    odds = odds | {"flush": 1, "abort": 1}
+    seen = set()
     for seed in range(25):
         walk = Walk(seed, judge, broken)
         for action in walk.rng.choices(list(odds), list(odds.values()), k=80):
@@ -232,14 +246,19 @@ def test_any_interleaving(judge, broken):
 
 def test_soak(judge, broken, placement):
     """Reloads under load, every fourth of them broken."""
-    device, rng = placement["device"], random.Random(0)
-    driver, active, served, memory = judge.start(**placement), {}, [], []
+    device = placement["device"]
+    rng = random.Random(0)
+    driver = judge.start(**placement)
+    active = {}
+    served = []
+    memory = []
 
     def step():
         for request in [request for request in active if driver.outputs[request].finished]:
             served.append((*active.pop(request), driver.outputs.pop(request)))
         while len(active) < 12:
-            prompt, tokens = rng.choice(PROMPTS), rng.choice([2, 5, 9])
+            prompt = rng.choice(PROMPTS)
+            tokens = rng.choice([2, 5, 9])
             active[driver.submit(prompt, tokens)] = (prompt, tokens)
 
     for number in range(60 if device == "cpu" else 200):
@@ -253,7 +272,8 @@ def test_soak(judge, broken, placement):
             memory.append((psutil.Process().memory_info().rss, torch.cuda.memory_reserved()))
     served += [(*asked, driver.result(request)) for request, asked in active.items()]
 
-    (host_before, gpu_before), (host_after, gpu_after) = memory[1], memory[-1]
+    (host_before, gpu_before) = memory[1]
+    (host_after, gpu_after) = memory[-1]
     print(f"{len(served)} requests; host and GPU bytes went from {memory[1]} to {memory[-1]}")
     assert host_after - host_before < 32 << 20 and gpu_after - gpu_before <= 4 << 20
     assert {output.finished.weight_version for *_, output in served} == {"A", "B"}

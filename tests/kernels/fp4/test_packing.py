@@ -15,7 +15,10 @@ GRID = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 def awkward_weights(columns):
     torch.manual_seed(columns)
     weight = torch.randn(3, 37, columns) * torch.logspace(-7, 0, 37)[:, None]
-    weight[0, 0, :16], weight[0, 1, :16], weight[0, 2, :16], weight[2] = 1e3, 1e-6, 0, 0
+    weight[0, 0, :16] = 1e3
+    weight[0, 1, :16] = 1e-6
+    weight[0, 2, :16] = 0
+    weight[2] = 0
     weight[1, 0, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2) * 448  # ties, at scale 448
     weight = weight.bfloat16()
     return weight, scale_for(weight.float().abs().amax(dim=(1, 2))), torch.rand(3, columns) + 0.01
@@ -35,7 +38,8 @@ def test_rounding_is_to_the_nearest_value_and_ties_are_even():
 
 def test_the_search_beats_max_scaling_in_every_block_and_nearly_matches_all_126_scales():
     torch.manual_seed(0)
-    weight, importance = torch.randn(1, 64, 64), torch.rand(1, 64) + 0.5
+    weight = torch.randn(1, 64, 64)
+    importance = torch.rand(1, 64) + 0.5
     outer = scale_for(weight.abs().amax(dim=(1, 2)), 256)
     plain, searched = (
         block_errors(weight, *packing.pack(weight, outer, counts), outer, importance)
@@ -77,10 +81,13 @@ def test_the_gpu_kernel(columns):
 def test_feedback_is_gptq_as_published(kernel, where):
     """One column at a time, with the inverse Hessian updated by elimination."""
     torch.manual_seed(0)
-    weight, inputs = torch.randn(2, 40, 80), torch.randn(2, 300, 80) @ torch.randn(80, 80)
-    hessian, scales = inputs.mT @ inputs, torch.rand(2, 40, 5) * 0.3 + 0.3
+    weight = torch.randn(2, 40, 80)
+    inputs = torch.randn(2, 300, 80) @ torch.randn(80, 80)
+    hessian = inputs.mT @ inputs
+    scales = torch.rand(2, 40, 5) * 0.3 + 0.3
     lower = gptq._cholesky(hessian, gptq.DAMPING).double()
-    expected, inverses = weight.double(), (lower @ lower.mT).inverse()
+    expected = weight.double()
+    inverses = (lower @ lower.mT).inverse()
     for matrix, inverse, own_gram, units in zip(expected, inverses, hessian, scales, strict=True):
         for column in own_gram.diagonal().argsort(descending=True).tolist():
             unit = units[:, column // 16]
