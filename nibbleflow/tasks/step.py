@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.utilities.annotations import quote
 from prefect.utilities.collections import StopVisiting, visit_collection
 
@@ -85,6 +86,10 @@ def tracking_results() -> Iterator[None]:
 
 
 def _start(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if TaskRunContext.get():
+        raise RuntimeError(
+            "A step called another, which would multiply their retries. Call both from the flow."
+        )
     results = _results.get()
     upstream = {}
 
