@@ -19,7 +19,7 @@ from benchmarks.report import print_table
 from benchmarks.timing import limit, microseconds
 from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.snapshot import Snapshot
-from nibbleflow.checkpoint.tensors import read_pieces
+from nibbleflow.checkpoint.tensors import read_chunks
 from nibbleflow.kernels.fp4 import packing, packing_gpu
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
@@ -88,7 +88,7 @@ def _compare_weights(ours: Path, theirs: Path) -> None:
     pair = open_weights(ours), open_weights(theirs)
     differing = total = 0
     for name in (name for name in pair[0].tensors if name.endswith("_proj.weight")):
-        for one, other in zip(*(read_pieces(checkpoint, name) for checkpoint in pair), strict=True):
+        for one, other in zip(*(read_chunks(checkpoint, name) for checkpoint in pair), strict=True):
             differing = differing + int((one != other).sum())
             total = total + len(one)
     print(f"\nmax differs from ModelOpt in {differing:,} of {total:,} bytes of packed weights.")

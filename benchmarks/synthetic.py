@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from nibbleflow.checkpoint.description import describe
-from nibbleflow.checkpoint.inventory import Need, expected_tensors
+from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.files.writer import ShardWriter
 from nibbleflow.formats.declaration import declare
-from nibbleflow.formats.quantization import W4A4, Nvfp4
-from nibbleflow.quantize.background import Backlog
+from nibbleflow.formats.quantization import W4A4, Nvfp4, TensorSpec
+from nibbleflow.quantize.background import BoundedExecutor
 
 CONFIG: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -76,10 +76,10 @@ def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, 
     values = _Values(seed)
     writer = ShardWriter(folder, {name: (need.dtypes[0], need.shape) for name, need in needs.items()})
     names = list(needs)
-    with Backlog() as backlog:
+    with BoundedExecutor() as executor:
         for start in range(0, len(names), BATCH):
             contents = {name: values.of(name, needs[name]) for name in names[start : start + BATCH]}
-            backlog.add(partial(writer.write, contents))
+            executor.submit(partial(writer.write, contents))
     return folder
 
 
@@ -97,7 +97,7 @@ class _Values:
         self._pools["I32"] = self._pools["U8"].view("<i4")
         self._scale = torch.tensor([5e-6]).numpy()
 
-    def of(self, name: str, need: Need) -> NDArray[Any]:
+    def of(self, name: str, need: TensorSpec) -> NDArray[Any]:
         if (pool := self._pools.get(need.dtypes[0])) is not None:
             start = self._rng.randrange(NOISE_BYTES - math.prod(need.shape))
             return pool[start : start + math.prod(need.shape)]

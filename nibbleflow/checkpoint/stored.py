@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.files.shards import ITEM_BYTES
 
-PIECE_ELEMENTS = 4 << 20
-READERS = min(8, os.cpu_count() or 1)
+CHUNK_ELEMENTS = 4 << 20
+READER_THREADS = min(8, os.cpu_count() or 1)
 UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; set that to false to use it"
 
 

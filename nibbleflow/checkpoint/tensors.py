@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.folder import WeightFiles
-from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, read_bits
+from nibbleflow.checkpoint.stored import CHUNK_ELEMENTS, read_bits
 from nibbleflow.formats.values import DTYPES
 
 
@@ -23,8 +23,13 @@ def read_slice(checkpoint: WeightFiles, names: Sequence[str], first: int, length
     return torch.from_numpy(bits.view("u1")).view(DTYPES[checkpoint.tensors[names[0]].dtype])
 
 
-def read_pieces(checkpoint: WeightFiles, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
+def read_chunks(checkpoint: WeightFiles, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
     """The flattened tensor, `length` elements at a time."""
-    length = length or PIECE_ELEMENTS
+    length = length or CHUNK_ELEMENTS
     for first in range(0, math.prod(checkpoint.tensors[name].shape), length):
         yield read_slice(checkpoint, [name], first, length)[0]
+
+
+def read_tensor(checkpoint: WeightFiles, name: str) -> torch.Tensor:
+    """Read a whole tensor in its stored shape and dtype."""
+    return torch.cat(list(read_chunks(checkpoint, name))).view(checkpoint.tensors[name].shape)

@@ -17,7 +17,7 @@ from nibbleflow.checkpoint.manifest import (
     model_files,
     read_manifest,
 )
-from nibbleflow.checkpoint.stored import PIECE_ELEMENTS, READERS, UNTIED_HEAD, read_bits
+from nibbleflow.checkpoint.stored import CHUNK_ELEMENTS, READER_THREADS, UNTIED_HEAD, read_bits
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import FileRecord, hash_files
@@ -63,16 +63,16 @@ def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
         stored = checkpoint.tensors[name]
         alike[name.rpartition(".")[2], stored.dtype, math.prod(stored.shape)].append(name)
     for (suffix, _, size), group in alike.items():
-        step = max(1, PIECE_ELEMENTS // (size or 1))
+        step = max(1, CHUNK_ELEMENTS // (size or 1))
         for start in range(0, len(group), step):
-            jobs += [(suffix, group[start : start + step], first) for first in range(0, size, PIECE_ELEMENTS)]
+            jobs += [(suffix, group[start : start + step], first) for first in range(0, size, CHUNK_ELEMENTS)]
 
     def check(suffix: str, some: list[str], first: int) -> dict[str, str]:
-        bits = read_bits(checkpoint, some, first, PIECE_ELEMENTS)
+        bits = read_bits(checkpoint, some, first, CHUNK_ELEMENTS)
         flags, problem = unusable_bits(suffix, checkpoint.tensors[some[0]].dtype, bits)
         return {name: problem for name, flag in zip(some, flags.tolist(), strict=True) if flag}
 
-    with ThreadPoolExecutor(READERS) as pool:
+    with ThreadPoolExecutor(READER_THREADS) as pool:
         problems = dict(item for found in pool.map(lambda job: check(*job), jobs) for item in found.items())
     return [Fault(name, problems[name]) for name in names if name in problems]
 
@@ -88,10 +88,10 @@ def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]
     head = f"{HEAD}.weight"
     model = checkpoint.description.architecture
     if model.tied_head and head in checkpoint.tensors:
-        for first in range(0, math.prod(checkpoint.tensors[head].shape), PIECE_ELEMENTS):
+        for first in range(0, math.prod(checkpoint.tensors[head].shape), CHUNK_ELEMENTS):
             ours, theirs = (
                 as_floats(
-                    read_bits(checkpoint, [name], first, PIECE_ELEMENTS), checkpoint.tensors[name].dtype
+                    read_bits(checkpoint, [name], first, CHUNK_ELEMENTS), checkpoint.tensors[name].dtype
                 )
                 for name in (head, f"{model.names.embedding}.weight")
             )

@@ -46,7 +46,7 @@ def new_folder(target: Path, size: int) -> Iterator[Path]:
 def resumable_folder(target: Path, keep: Callable[[BaseException], bool], wait: bool) -> Iterator[Path]:
     """Like `new_folder`, but the draft outlasts a kill, and errors that `keep` accepts."""
     require_vacant(target)
-    draft = draft_of(target)
+    draft = staging_path(target)
     with _locked(draft, target, wait):
         try:
             require_vacant(target)
@@ -60,7 +60,7 @@ def resumable_folder(target: Path, keep: Callable[[BaseException], bool], wait: 
         draft.rename(target.resolve())
 
 
-def draft_of(target: Path) -> Path:
+def staging_path(target: Path) -> Path:
     return target.resolve().with_name(f".{target.resolve().name}.partial")
 
 

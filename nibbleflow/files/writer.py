@@ -19,8 +19,13 @@ MOST_SHARDS = 128
 TensorHeader = tuple[str, tuple[int, ...]]  # type and shape
 
 
-def size_of(entry: TensorHeader) -> int:
+def tensor_bytes(entry: TensorHeader) -> int:
     return math.prod(entry[1]) * ITEM_BYTES[entry[0]]
+
+
+def total_bytes(headers: Mapping[str, TensorHeader]) -> int:
+    """Return the size of all the tensors' data."""
+    return sum(tensor_bytes(header) for header in headers.values())
 
 
 class ShardWriter:
@@ -36,7 +41,10 @@ class ShardWriter:
             self._begin(folder / file, {name: entries[name] for name in names})
         if len(groups) > 1:
             shard_of = {name: path.name for name, (path, *_) in sorted(self._places.items())}
-            index = {"metadata": {"total_size": sum(map(size_of, entries.values()))}, "weight_map": shard_of}
+            index = {
+                "metadata": {"total_size": sum(map(tensor_bytes, entries.values()))},
+                "weight_map": shard_of,
+            }
             (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
     def write(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> list[Path]:
@@ -58,7 +66,7 @@ class ShardWriter:
                 completed += [] if self._unwritten[path] else [path]
         return completed
 
-    def make_durable(self) -> None:
+    def fsync(self) -> None:
         for path in {path for path, *_ in self._places.values()}:
             with path.open("r+b") as file:
                 os.fsync(file)
@@ -67,7 +75,7 @@ class ShardWriter:
         spans = {}
         end = 0
         for name in sorted(entries, key=lambda name: -ITEM_BYTES[entries[name][0]]):  # keeps each aligned
-            spans[name] = (end, end := end + size_of(entries[name]))
+            spans[name] = (end, end := end + tensor_bytes(entries[name]))
         listed = {
             n: {"dtype": entries[n][0], "shape": entries[n][1], "data_offsets": s} for n, s in spans.items()
         }
@@ -87,13 +95,13 @@ def _group(entries: Mapping[str, TensorHeader]) -> list[list[str]]:
     groups: list[list[str]] = [[]]
     size = 0
     last_module = ""
-    limit = max(SHARD_BYTES, sum(map(size_of, entries.values())) // MOST_SHARDS)
+    limit = max(SHARD_BYTES, sum(map(tensor_bytes, entries.values())) // MOST_SHARDS)
     for name, entry in entries.items():
         module = name.rpartition(".")[0]
-        if size and module != last_module and size + size_of(entry) > limit:
+        if size and module != last_module and size + tensor_bytes(entry) > limit:
             groups.append([])
             size = 0
         groups[-1].append(name)
-        size = size + size_of(entry)
+        size = size + tensor_bytes(entry)
         last_module = module
     return groups

@@ -1,1 +1,1 @@
-"""From a 16-bit checkpoint to a verified NVFP4 one."""
+"""Quantizes a 16-bit checkpoint into a verified NVFP4 one."""

@@ -1,4 +1,4 @@
-"""Reading ahead and writing behind, so that the device does not wait for the disk."""
+"""Reads ahead and writes behind on threads, so that the device does not wait for the disk."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -13,14 +13,14 @@ from nibbleflow.files.writer import ShardWriter
 
 T = TypeVar("T")
 R = TypeVar("R")
-WRITERS = 8
+WRITER_THREADS = 8
 
 
 @contextmanager
-def one_ahead(make: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
-    """Like `map`, with the next result being made while this one is used. The first is begun at once."""
+def prefetch(load: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R]]:
+    """Map `load` over `items`, loading the next result while this one is used. The first starts at once."""
     with ThreadPoolExecutor(1) as pool:
-        jobs = (pool.submit(make, item) for item in items)
+        jobs = (pool.submit(load, item) for item in items)
         pending = list(islice(jobs, 1))
 
         def results() -> Iterator[R]:
@@ -31,60 +31,66 @@ def one_ahead(make: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[R
         yield results()
 
 
-class Backlog:
-    """Holds only a few jobs, and so only a few jobs' data. A job's error is raised by a later call."""
+class BoundedExecutor:
+    """A thread pool that holds only a few jobs, and so their data. A later call raises a job's error."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(WRITERS)
+        self._pool = ThreadPoolExecutor(WRITER_THREADS)
         self._pending = set[Future[object]]()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         with self._pool:
-            if kind is None:
-                self.finish()
+            if error_type is None:
+                self.drain()
 
-    def add(self, job: Callable[[], object]) -> None:
-        self._wait_until(WRITERS - 1)
+    def submit(self, job: Callable[[], object]) -> None:
+        """Start a job, first waiting for a free thread."""
+        self._wait_until(max_pending=WRITER_THREADS - 1)
         self._pending.add(self._pool.submit(job))
 
-    def finish(self) -> None:
-        self._wait_until(0)
+    def drain(self) -> None:
+        """Wait for every job."""
+        self._wait_until(max_pending=0)
 
-    def _wait_until(self, left: int) -> None:
-        while len(self._pending) > left:
+    def _wait_until(self, max_pending: int) -> None:
+        while len(self._pending) > max_pending:
             done, self._pending = wait(self._pending, return_when=FIRST_COMPLETED)
             for future in done:
                 future.result()
 
 
-class Output(Backlog):
+class BackgroundWriter(BoundedExecutor):
     """Writes shards, and hashes each as soon as it is whole. Hashing goes on after the writing has ended."""
 
-    def __init__(self, writer: ShardWriter) -> None:
+    def __init__(self, shard_writer: ShardWriter) -> None:
         super().__init__()
-        self._writer = writer
-        self._hashers = ThreadPoolExecutor(WRITERS)
-        self._hashing: dict[str, Future[FileRecord]] = {}
+        self._shard_writer = shard_writer
+        self._hash_pool = ThreadPoolExecutor(WRITER_THREADS)
+        self._hash_jobs: dict[str, Future[FileRecord]] = {}
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            super().__exit__(kind)
+            super().__exit__(error_type)
         finally:
-            self._hashers.shutdown(wait=False, cancel_futures=kind is not None)
+            self._hash_pool.shutdown(wait=False, cancel_futures=error_type is not None)
 
-    def write(self, contents: Mapping[str, NDArray[Any]]) -> None:
-        self.add(lambda: self.write_now(contents))
+    def write(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        """Write whole tensors on another thread."""
+        self.submit(lambda: self.write_blocking(tensors))
 
-    def write_now(self, contents: Mapping[str, NDArray[Any]], skip: int = 0) -> None:
-        for shard in self._writer.write(contents, skip):
-            self._hashing[shard.name] = self._hashers.submit(hash_file, shard)
+    def write_blocking(self, tensors: Mapping[str, NDArray[Any]], byte_offset: int = 0) -> None:
+        """Write each tensor's bytes from `byte_offset` on, on this thread."""
+        for shard in self._shard_writer.write(tensors, byte_offset):
+            self._hash_jobs[shard.name] = self._hash_pool.submit(hash_file, shard)
 
-    def make_durable(self) -> None:
-        self.finish()
-        self._writer.make_durable()
+    def fsync(self) -> None:
+        """Wait for every write, and flush the shards to the disk."""
+        self.drain()
+        self._shard_writer.fsync()
 
-    def hashed(self) -> dict[str, FileRecord]:
-        return {name: job.result() for name, job in self._hashing.items()}
+    def shard_hashes(self) -> dict[str, FileRecord]:
+        """Wait for the hashes of the shards that were written entirely by this writer."""
+        return {name: job.result() for name, job in self._hash_jobs.items()}

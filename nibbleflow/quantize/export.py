@@ -22,12 +22,19 @@ from nibbleflow.models.parameters import HEAD, parameters
 from nibbleflow.version import __version__
 
 
-def declared_as(model: Architecture, algorithm: str, packed: Collection[str], dialect: str) -> Nvfp4:
-    modules = {module for entry in parameters(model) if entry.columns for module, _ in entry.modules()}
-    return Nvfp4(algorithm, tuple(sorted({HEAD, *modules}.difference(packed))), dialect)
+def output_quantization(
+    model: Architecture, algorithm: str, packed_modules: Collection[str], dialect: str
+) -> Nvfp4:
+    """Describe an output in which only `packed_modules` are quantized."""
+    matrices = {
+        module for parameter in parameters(model) if parameter.columns for module, _ in parameter.modules()
+    }
+    excludes = (matrices | {HEAD}).difference(packed_modules)
+    return Nvfp4(algorithm, tuple(sorted(excludes)), dialect)
 
 
 def library_versions(*names: str) -> dict[str, str]:
+    """Return the versions of nibbleflow, torch and the named distributions."""
     return {"nibbleflow": __version__} | {name: metadata.version(name) for name in ("torch", *names)}
 
 
@@ -35,30 +42,38 @@ def finish_export(
     folder: Path,
     source: Checkpoint,
     algorithm: str,
-    packed: Collection[str],
+    packed_modules: Collection[str],
     provenance: Provenance,
-    hashed: Callable[[], dict[str, FileRecord]] = dict,
+    known_hashes: Callable[[], dict[str, FileRecord]] = dict,
     dialect: str = MODELOPT,
 ) -> Manifest:
-    """`packed` names the modules that the shards in `folder` hold in 4 bits."""
-    if not packed:
+    """Add the configuration, the companion files and the manifest to the shards in `folder`, and verify it.
+
+    `packed_modules` are those that the shards hold in 4 bits. `known_hashes` returns the hashes of the files
+    that need not be read again.
+    """
+    if not packed_modules:
         raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
-    quantization = declared_as(source.description.architecture, algorithm, packed, dialect)
-    used_modelopt = provenance.libraries.get("nvidia-modelopt")
-    inline, sidecar = declare(quantization, {"name": "modelopt", "version": used_modelopt or "0"})
-    # The source's own spelling of its configuration is kept: older engines do not know transformers' newest.
-    _write_json(folder / CONFIG, (read_json(source.folder, CONFIG) or {}) | {"quantization_config": inline})
-    if sidecar:
-        _write_json(folder / QUANT_CONFIG, sidecar)
+    quantization = output_quantization(source.description.architecture, algorithm, packed_modules, dialect)
+    modelopt_version = provenance.libraries.get("nvidia-modelopt")
+    quantization_config, hf_quant_config = declare(
+        quantization, {"name": "modelopt", "version": modelopt_version or "0"}
+    )
+    # The source's config.json is kept as it is, because older engines do not know transformers' newest keys.
+    config = read_json(source.folder, CONFIG) or {}
+    _write_json(folder / CONFIG, config | {"quantization_config": quantization_config})
+    if hf_quant_config:
+        _write_json(folder / QUANT_CONFIG, hf_quant_config)
     copy_companions(source.folder, folder)
-    written = open_checkpoint(folder)
+    checkpoint = open_checkpoint(folder)
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(lambda: build_manifest(written, provenance, hashed()))
+        manifest_job = pool.submit(lambda: build_manifest(checkpoint, provenance, known_hashes()))
         verify(folder)
-    return write_manifest(folder, hashing.result())
+    return write_manifest(folder, manifest_job.result())
 
 
 def copy_companions(source: Path, folder: Path) -> None:
+    """Copy the tokenizer, licence and other companion files, and give the shards the usual permissions."""
     for name in COMPANIONS:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
@@ -67,6 +82,7 @@ def copy_companions(source: Path, folder: Path) -> None:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    """Write the manifest into `folder`, and return it."""
     (folder / MANIFEST).write_bytes(manifest.to_bytes())
     return manifest
 

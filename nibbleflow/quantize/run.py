@@ -15,14 +15,14 @@ from nibbleflow.files.atomic import new_folder, require_vacant
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.options.common import Device
-from nibbleflow.quantize.calibration import MAX_TOKENS_EACH, Calibration
+from nibbleflow.quantize.calibration import MAX_SEQUENCE_LENGTH, Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
-from nibbleflow.quantize.foreign import finish_foreign, open_foreign, scaled_modules
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.recipes.modelopt import run_modelopt
-from nibbleflow.quantize.selection import select
+from nibbleflow.quantize.selection import select_targets
 from nibbleflow.quantize.source import open_source
 from nibbleflow.quantize.stream import StreamingRun
+from nibbleflow.quantize.unsupported import finish_unsupported_export, open_unsupported, scaled_modules
 
 log = logging.getLogger(__name__)
 
@@ -30,63 +30,68 @@ log = logging.getLogger(__name__)
 def quantize(
     snapshot: Snapshot, out: Path, recipe: Recipe, calibration: Calibration, device: Device
 ) -> Manifest:
-    """`out` appears only if the result passes `verify`."""
+    """Quantize a snapshot into the folder `out`, which appears only if the result passes `verify`."""
     require_vacant(out)
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("PyTorch sees no CUDA device. Use --device cpu.")
-    where = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-    foreign = unsupported_reason(snapshot.path)
-    if foreign and not recipe.modelopt_config:
+    device_type = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+    why_unsupported = unsupported_reason(snapshot.path)
+    if why_unsupported and not recipe.modelopt_config:
         raise UnsupportedError(
-            f"{foreign} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
+            f"{why_unsupported} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
         )
-    chosen = list[Parameter]()
+    targets = list[Parameter]()
     notes = list[str]()
-    if foreign:
-        source = open_foreign(snapshot.path)
-        context = MAX_TOKENS_EACH
+    if why_unsupported:
+        source = open_unsupported(snapshot.path)
+        context_length = MAX_SEQUENCE_LENGTH
     else:
         # The quick recipes check values as they read them, because a pass of its own would double their time.
         source = open_source(snapshot, check_values=recipe.name not in ("max", "search"))
         model = source.description.architecture
-        (chosen, notes) = select(model, recipe.exclude)
-        context = model.context_length
-    needs_text = not (recipe.name == "max" and recipe.weight_only)
-    sequences = calibration.tokenize(load_tokenizer(source.folder), context) if needs_text else []
+        targets, notes = select_targets(model, recipe.exclude)
+        context_length = model.context_length
+    needs_calibration = not (recipe.name == "max" and recipe.weight_only)
+    sequences = (
+        calibration.tokenize(load_tokenizer(source.folder), context_length) if needs_calibration else []
+    )
+    libraries = ["transformers", "nvidia-modelopt"] if recipe.modelopt_config else []
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
         recipe=recipe.name,
-        calibration=calibration.provenance(sequences) if needs_text else None,
-        libraries=library_versions(*(("transformers", "nvidia-modelopt") if recipe.modelopt_config else ())),
+        calibration=calibration.provenance(sequences) if needs_calibration else None,
+        libraries=library_versions(*libraries),
         notes=notes,
     )
-    log.info(
-        "Quantizing with %s on the %s, %d calibration tokens", recipe.name, where, sum(map(len, sequences))
-    )
+    num_tokens = sum(map(len, sequences))
+    log.info("Quantizing with %s on the %s, %d calibration tokens", recipe.name, device_type, num_tokens)
     if recipe.modelopt_config:
-        with new_folder(out, source.size // 2) as draft:
-            algorithm = run_modelopt(source, recipe.modelopt_config, sequences, where, draft)
-            return _finish_modelopt(draft, source, algorithm, provenance)
+        with new_folder(out, source.size // 2) as staging:
+            algorithm = run_modelopt(source, recipe.modelopt_config, sequences, device_type, staging)
+            return _finish_modelopt(staging, source, algorithm, provenance)
     assert isinstance(source, Checkpoint)
     try:
-        return StreamingRun(source, recipe, chosen, sequences, where).write(out, provenance)
+        return StreamingRun(source, recipe, targets, sequences, device_type).write(out, provenance)
     except torch.OutOfMemoryError:
         raise NibbleflowError("One layer did not fit in the GPU's free memory. Use --device cpu.") from None
     finally:
-        torch.cuda.empty_cache()  # an engine needs the card next
+        torch.cuda.empty_cache()  # an engine needs the GPU next
 
 
-def _finish_modelopt(draft: Path, source: WeightFiles, algorithm: str, provenance: Provenance) -> Manifest:
+def _finish_modelopt(staging: Path, source: WeightFiles, algorithm: str, provenance: Provenance) -> Manifest:
+    """Make ModelOpt's output self-contained, and verify as much of it as nibbleflow understands."""
     try:
         if isinstance(source, Checkpoint) and algorithm in (W4A4, W4A16):
             # From the shards, because ModelOpt's own list of excluded modules leaves out experts.
-            return finish_export(draft, source, algorithm, scaled_modules(open_weights(draft)), provenance)
-        what = f"the format {algorithm}" if isinstance(source, Checkpoint) else "this architecture"
+            return finish_export(
+                staging, source, algorithm, scaled_modules(open_weights(staging)), provenance
+            )
+        unsupported = f"the format {algorithm}" if isinstance(source, Checkpoint) else "this architecture"
         provenance.notes.append(
-            f"nibbleflow cannot serve {what}; only shards, values and scales were checked"
+            f"nibbleflow cannot serve {unsupported}; only shards, values and scales were checked"
         )
-        return finish_foreign(draft, source.folder, algorithm, provenance)
+        return finish_unsupported_export(staging, source.folder, algorithm, provenance)
     except CheckpointError as error:
         raise CheckpointError(
             f"The output of {provenance.recipe}", error.faults, "Nothing was written."

@@ -1,4 +1,4 @@
-"""Decides which matrices are quantized, and says why the others are not."""
+"""Decides which parameters are quantized, and says why the others are not."""
 
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import BLOCK, W4A16, Nvfp4
@@ -6,40 +6,51 @@ from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.parameters import HEAD, Parameter, parameters
 
 
-def too_narrow(model: Architecture) -> list[Parameter]:
-    """Projections whose input width is not a whole number of blocks. They stay in 16 bits."""
+def unaligned_parameters(model: Architecture) -> list[Parameter]:
+    """List the projections whose input width is not a whole number of blocks. They stay in 16 bits."""
     return [
-        entry for entry in parameters(model) if entry.quantizable and entry.columns and entry.columns % BLOCK
+        parameter
+        for parameter in parameters(model)
+        if parameter.quantizable and parameter.columns and parameter.columns % BLOCK
     ]
 
 
-def select(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Parameter], list[str]]:
-    """The parameters to quantize, and notes for the user."""
-    every = parameters(model)
-    narrow = too_narrow(model)
-    modules = {HEAD, *(module for entry in every for module, _ in entry.modules())}
-    for pattern in exclude:
-        if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, modules)):
-            example = f"{model.names.layer.format(0)}.{model.names.output}"
-            raise UsageError(f"--exclude {pattern!r} matches no module. They have names like {example}.")
+def select_targets(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Parameter], list[str]]:
+    """Return the parameters to quantize, and notes for the user on those that stay in 16 bits unasked."""
+    _validate_patterns(model, exclude)
+    unaligned = unaligned_parameters(model)
     notes = [
-        f"{part.format('*')} stays in 16 bits: its width {entry.columns} is not a multiple of {BLOCK}"
-        for entry in narrow
-        for part, _ in entry.parts
+        f"{part.format('*')} stays in 16 bits: its width {parameter.columns} is not a multiple of {BLOCK}"
+        for parameter in unaligned
+        for part, _ in parameter.parts
     ]
-    # Engines run a fused matrix, and all of a layer's experts, in one format.
+    # Engines run a fused weight, and all of a layer's experts, in one format.
     groups: dict[str, list[Parameter]] = {}
-    for entry in (entry for entry in every if entry.quantizable and entry not in narrow):
-        groups.setdefault(entry.name.partition(".")[0] if entry.experts else entry.name, []).append(entry)
-    chosen = []
+    for parameter in parameters(model):
+        if parameter.quantizable and parameter not in unaligned:
+            layer = parameter.name.partition(".")[0]
+            groups.setdefault(layer if parameter.experts else parameter.name, []).append(parameter)
+    targets = []
     is_excluded = Nvfp4(W4A16, exclude).excludes_module
     for group in groups.values():
-        members = [module for entry in group for module, _ in entry.modules()]
-        if not (named := [module for module in members if is_excluded(module)]):
-            chosen += group
-        elif len(named) < len(members):
-            others = ", ".join(part.format("*") for entry in group for part, _ in entry.parts)
-            notes.append(f"{others} all stay in 16 bits: engines fuse them, and {named[0]} is excluded")
-    if not chosen:
+        modules = [module for parameter in group for module, _ in parameter.modules()]
+        excluded = [module for module in modules if is_excluded(module)]
+        if not excluded:
+            targets += group
+        elif len(excluded) < len(modules):
+            fused = ", ".join(part.format("*") for parameter in group for part, _ in parameter.parts)
+            notes.append(f"{fused} all stay in 16 bits: engines fuse them, and {excluded[0]} is excluded")
+    if not targets:
         raise UsageError("Nothing is left to quantize.")
-    return chosen, notes
+    return targets, notes
+
+
+def _validate_patterns(model: Architecture, exclude: tuple[str, ...]) -> None:
+    """Raise UsageError if a pattern matches no module."""
+    modules = {module for parameter in parameters(model) for module, _ in parameter.modules()}
+    modules.add(HEAD)
+    for pattern in exclude:
+        matches = Nvfp4(W4A16, (pattern,)).excludes_module
+        if not any(matches(module) for module in modules):
+            example = f"{model.names.layer.format(0)}.{model.names.output}"
+            raise UsageError(f"--exclude {pattern!r} matches no module. They have names like {example}.")

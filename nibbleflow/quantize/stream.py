@@ -18,29 +18,31 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.tensors import as_bytes
-from nibbleflow.files.writer import ShardWriter, TensorHeader, size_of
+from nibbleflow.files.writer import ShardWriter, TensorHeader, total_bytes
 from nibbleflow.formats.quantization import FLOATS, W4A4, W4A16
 from nibbleflow.models.parameters import Parameter, parameters
-from nibbleflow.quantize.background import Output, one_ahead
-from nibbleflow.quantize.draft import Draft, Progress, open_draft
-from nibbleflow.quantize.export import declared_as, finish_export
-from nibbleflow.quantize.layer import LayerPass
+from nibbleflow.quantize.background import BackgroundWriter, prefetch
+from nibbleflow.quantize.export import finish_export, output_quantization
+from nibbleflow.quantize.layer_forward import LayerForward
+from nibbleflow.quantize.layer_quantizer import LayerQuantizer, WriteTensors
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.report import REPORT, QuantizationReport
-from nibbleflow.quantize.sink import LayerSink, Store
-from nibbleflow.quantize.source import embed, read_checked, read_parameter
+from nibbleflow.quantize.source import embed, read_checked_chunks, read_parameter
+from nibbleflow.quantize.staging import Progress, StagingFolder, open_staging_folder
 
 log = logging.getLogger(__name__)
-SAVE_SECONDS = 20
-SPARE_TOKENS = {"max": 0, "search": 256, "gptq": 1024}
+SAVE_INTERVAL_SECONDS = 20
+MIN_EXPERT_TOKENS = {"max": 0, "search": 256, "gptq": 1024}  # by recipe; unrouted tokens fill the gap
 
 
 class StreamingRun:
+    """One run of a streaming recipe, which quantizes `targets` and copies every other tensor."""
+
     def __init__(
         self,
         source: Checkpoint,
         recipe: Recipe,
-        chosen: list[Parameter],
+        targets: list[Parameter],
         sequences: list[list[int]],
         device: str,
     ) -> None:
@@ -49,130 +51,170 @@ class StreamingRun:
         self._sequences = sequences
         self._model = source.description.architecture
         self._device = torch.device(device)
-        self._needed = _by_layer(parameters(self._model))
-        self._chosen = _by_layer(chosen)
-        self._packed = {module for parameter in chosen for module, _ in parameter.modules()}
+        self._layer_parameters = _group_by_layer(parameters(self._model))
+        self._layer_targets = _group_by_layer(targets)
+        self._packed_modules = {module for parameter in targets for module, _ in parameter.modules()}
         self._algorithm = W4A16 if recipe.weight_only else W4A4
 
     def write(self, out: Path, provenance: Provenance) -> Manifest:
-        entries = self._entries()
-        with open_draft(out, self._key(provenance), sum(map(size_of, entries.values()))) as draft:
-            left = range(draft.saved.layers_done if draft.saved else 0, self._model.layers)
+        """Quantize into the folder `out`, resuming an interrupted run that had the same inputs."""
+        headers = self._output_headers()
+        with open_staging_folder(out, self._resume_key(provenance), total_bytes(headers)) as staging:
+            progress = staging.saved_progress
+            first_layer = progress.layers_done if progress else 0
             with (
                 torch.no_grad(),
                 _tuned_for(self._device),
-                one_ahead(self._read_layer, left) as layers,
-                Output(ShardWriter(draft.folder, entries)) as output,
+                prefetch(self._read_layer, range(first_layer, self._model.layers)) as layers,
+                BackgroundWriter(ShardWriter(staging.path, headers)) as writer,
             ):
-                report = self._all_layers(draft, output, layers, draft.saved or self._begin(output, entries))
-            (draft.folder / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
-            if self._sequences and (idle := report.unreached_experts()):
-                note = f"{len(idle)} experts got no calibration token, such as {idle[0]}; {REPORT} lists them"
-                provenance = provenance.model_copy(update={"notes": [*provenance.notes, note]})
+                report = self._quantize_layers(
+                    staging, writer, layers, progress or self._start(writer, headers)
+                )
+            (staging.path / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
             return finish_export(
-                draft.folder,
+                staging.path,
                 self._source,
                 self._algorithm,
-                self._packed,
-                provenance,
-                output.hashed,
+                self._packed_modules,
+                self._note_unreached_experts(provenance, report),
+                writer.shard_hashes,
                 self._recipe.format,
             )
 
-    def _entries(self) -> dict[str, TensorHeader]:
-        description = replace(
-            self._source.description,
-            quantization=declared_as(self._model, self._algorithm, self._packed, self._recipe.format),
-        )
-        return {
-            name: (self._source.tensors[name].dtype if need.dtypes == FLOATS else need.dtypes[0], need.shape)
-            for name, need in expected_tensors(description)
-        }
+    def _note_unreached_experts(self, provenance: Provenance, report: QuantizationReport) -> Provenance:
+        if not self._sequences:
+            return provenance
+        experts = report.unreached_experts()
+        if not experts:
+            return provenance
+        note = f"{len(experts)} experts got no calibration token, such as {experts[0]}; {REPORT} lists them"
+        return provenance.model_copy(update={"notes": [*provenance.notes, note]})
 
-    def _key(self, provenance: Provenance) -> str:
+    def _output_headers(self) -> dict[str, TensorHeader]:
+        """Return the dtype and shape of every output tensor. An unquantized one keeps the source's dtype."""
+        quantization = output_quantization(
+            self._model, self._algorithm, self._packed_modules, self._recipe.format
+        )
+        headers = {}
+        for name, spec in expected_tensors(replace(self._source.description, quantization=quantization)):
+            dtype = self._source.tensors[name].dtype if spec.dtypes == FLOATS else spec.dtypes[0]
+            headers[name] = (dtype, spec.shape)
+        return headers
+
+    def _resume_key(self, provenance: Provenance) -> str:
+        """Hash all that decides the output's bytes."""
         source = self._source
-        cuda = self._device.type == "cuda"
         files = [(shard, (source.folder / shard.name).stat().st_mtime_ns) for shard in source.shards]
-        machine = torch.cuda.get_device_name() if cuda else torch.get_num_threads()
+        machine = torch.cuda.get_device_name() if self._device.type == "cuda" else torch.get_num_threads()
         inputs = (files, self._model, self._recipe, self._sequences, provenance, machine)
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
-    def _begin(self, output: Output, entries: dict[str, TensorHeader]) -> Progress:
-        def copy(names: list[str]) -> None:
-            for name in names:
-                done = 0
-                for piece in read_checked(self._source, name):
-                    output.write_now({name: as_bytes(piece)}, done)
-                    done += piece.nbytes
+    def _start(self, writer: BackgroundWriter, headers: dict[str, TensorHeader]) -> Progress:
+        """Start copying the unquantized tensors, and embed the calibration tokens."""
+        unquantized = [
+            name
+            for name in headers
+            if name.rpartition(".")[0] not in self._packed_modules or name.endswith(".bias")
+        ]
+        middle = len(unquantized) // 2  # one half holds the embedding, and the other the head
+        writer.submit(partial(self._copy_tensors, writer, unquantized[:middle]))
+        writer.submit(partial(self._copy_tensors, writer, unquantized[middle:]))
+        embeddings = embed(self._source, self._sequences, self._device)
+        num_paths = 2 if self._recipe.name == "gptq" else 1
+        return Progress(0, embeddings.repeat(num_paths, 1, 1), QuantizationReport())
 
-        kept = [n for n in entries if n.rpartition(".")[0] not in self._packed or n.endswith(".bias")]
-        for half in (kept[: len(kept) // 2], kept[len(kept) // 2 :]):  # the embedding's, and the head's
-            output.add(partial(copy, half))
-        streams = embed(self._source, self._sequences, self._device)
-        return Progress(
-            0, streams.repeat(2 if self._recipe.name == "gptq" else 1, 1, 1), QuantizationReport()
-        )
+    def _copy_tensors(self, writer: BackgroundWriter, names: list[str]) -> None:
+        for name in names:
+            byte_offset = 0
+            for chunk in read_checked_chunks(self._source, name):
+                writer.write_blocking({name: as_bytes(chunk)}, byte_offset)
+                byte_offset += chunk.nbytes
 
-    def _all_layers(
-        self, draft: Draft, output: Output, layers: Iterator[dict[str, torch.Tensor]], start: Progress
+    def _quantize_layers(
+        self,
+        staging: StagingFolder,
+        writer: BackgroundWriter,
+        layers: Iterator[dict[str, torch.Tensor]],
+        progress: Progress,
     ) -> QuantizationReport:
-        streams = start.streams.to(self._device)
-        report = start.report
-        total = self._model.layers
-        if first := start.layers_done:
-            log.info("Carrying on after layer %d of %d", first, total)
-        began = saved = time.monotonic()
-        bar = tqdm(range(first, total), "Quantizing", total, False, disable=None, initial=first)
-        for index in bar:
-            self._one_layer(index, next(layers), streams, output.write, report)
-            if (now := time.monotonic()) - saved < SAVE_SECONDS:
+        """Quantize the layers that `progress` has not reached, saving new progress at intervals."""
+        residuals = progress.residuals.to(self._device)
+        report = progress.report
+        num_layers = self._model.layers
+        first_layer = progress.layers_done
+        if first_layer:
+            log.info("Carrying on after layer %d of %d", first_layer, num_layers)
+        started_at = time.monotonic()
+        saved_at = started_at
+        bar = tqdm(
+            range(first_layer, num_layers),
+            desc="Quantizing",
+            total=num_layers,
+            leave=False,
+            disable=None,
+            initial=first_layer,
+        )
+        for layer_index in bar:
+            self._quantize_layer(layer_index, next(layers), residuals, writer.write, report)
+            now = time.monotonic()
+            if now - saved_at < SAVE_INTERVAL_SECONDS:
                 continue
-            output.make_durable()
-            draft.save(Progress(done := index + 1, streams, report))
-            saved = time.monotonic()
-            left = (now - began) / (done - first) * (total - done)
+            layers_done = layer_index + 1
+            writer.fsync()
+            staging.save_progress(Progress(layers_done, residuals, report))
+            saved_at = time.monotonic()
             if bar.disable:
-                log.info("Layer %d of %d is done; about %s left", done, total, tqdm.format_interval(left))
+                seconds_per_layer = (now - started_at) / (layers_done - first_layer)
+                time_left = tqdm.format_interval(seconds_per_layer * (num_layers - layers_done))
+                log.info("Layer %d of %d is done; about %s left", layers_done, num_layers, time_left)
         return report
 
-    def _read_layer(self, index: int) -> dict[str, torch.Tensor]:
-        needed = self._needed[str(index)]
-        return {name: read_parameter(self._source, entry, self._device) for name, entry in needed.items()}
+    def _read_layer(self, layer_index: int) -> dict[str, torch.Tensor]:
+        return {
+            name: read_parameter(self._source, parameter, self._device)
+            for name, parameter in self._layer_parameters[str(layer_index)].items()
+        }
 
-    def _one_layer(
+    def _quantize_layer(
         self,
-        index: int,
+        layer_index: int,
         tensors: dict[str, torch.Tensor],
-        streams: torch.Tensor,
-        store: Store,
+        residuals: torch.Tensor,
+        write_tensors: WriteTensors,
         report: QuantizationReport,
     ) -> None:
-        sink = LayerSink(self._recipe, self._chosen[str(index)], store, report)
-        layer = LayerPass(self._model, index, tensors, streams, sink.fit)
-        layer.attention([len(sequence) for sequence in self._sequences])
-        layer.feed_forward(SPARE_TOKENS[self._recipe.name])
-        sink.finish()
-        if len(streams) == 2:
-            drift = (streams[1] - streams[0]).norm(dim=1) / streams[0].norm(dim=1).clamp(min=1e-30)
-            report.drift.append(round(float(drift.mean()), 5))
+        """Quantize and write one layer, advancing `residuals` [paths, tokens, hidden] through it."""
+        quantizer = LayerQuantizer(self._recipe, self._layer_targets[str(layer_index)], write_tensors, report)
+        forward = LayerForward(self._model, layer_index, tensors, residuals, quantizer.quantize_weights)
+        forward.attention([len(sequence) for sequence in self._sequences])
+        forward.feed_forward(MIN_EXPERT_TOKENS[self._recipe.name])
+        quantizer.write_input_scales()
+        if len(residuals) == 2:
+            reference, quantized = residuals
+            relative_error = (quantized - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30)
+            report.drift.append(round(float(relative_error.mean()), 5))
 
 
-def _by_layer(entries: list[Parameter]) -> dict[str, dict[str, Parameter]]:
+def _group_by_layer(ungrouped: list[Parameter]) -> dict[str, dict[str, Parameter]]:
+    """Key parameters by their layer's number, and then by their names within the layer."""
     layers: dict[str, dict[str, Parameter]] = defaultdict(dict)
-    for entry in entries:
-        layer, _, name = entry.name.partition(".")
-        layers[layer][name] = entry
+    for parameter in ungrouped:
+        layer, _, name = parameter.name.partition(".")
+        layers[layer][name] = parameter
     return layers
 
 
 @contextmanager
 def _tuned_for(device: torch.device) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.allow_tf32, sys.getswitchinterval()
+    """Allow TF32 and switch threads more often, if the device is a GPU."""
+    allow_tf32 = torch.backends.cuda.matmul.allow_tf32
+    switch_interval = sys.getswitchinterval()
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = True  # its error is far below that of 4-bit weights
         sys.setswitchinterval(2e-4)  # each kernel launch must win the GIL back from readers and writers
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before[0]
-        sys.setswitchinterval(before[1])
+        torch.backends.cuda.matmul.allow_tf32 = allow_tf32
+        sys.setswitchinterval(switch_interval)

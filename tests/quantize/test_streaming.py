@@ -98,8 +98,8 @@ def test_sources_and_outputs_of_any_type_and_sharding(tmp_path, dtype, shard_siz
     source = write_model(tmp_path / "source", "qwen3_moe", dtype=dtype, shard_size=shard_size)
     quantize(source, tmp_path / "whole", "search")
     monkeypatch.setattr("nibbleflow.files.writer.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("nibbleflow.checkpoint.tensors.PIECE_ELEMENTS", 250)
-    monkeypatch.setattr("nibbleflow.quantize.layer.BATCH_BYTES", 1)
+    monkeypatch.setattr("nibbleflow.checkpoint.tensors.CHUNK_ELEMENTS", 250)
+    monkeypatch.setattr("nibbleflow.quantize.layer_forward.EXPERT_BATCH_BYTES", 1)
     quantize(source, tmp_path / "split", "search")
     whole = all_tensors(tmp_path / "whole")
     split = all_tensors(tmp_path / "split")
@@ -166,18 +166,18 @@ def test_an_interrupted_run_carries_on_to_the_same_bytes(tmp_path, monkeypatch, 
     source = write_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=4)
     layers = []
     expected = quantize(source, tmp_path / "whole", "gptq", device=device)
-    one_layer = stream.StreamingRun._one_layer
+    quantize_layer = stream.StreamingRun._quantize_layer
 
     def interrupted_once(self, index, *arguments):
-        one_layer(self, index, *arguments)
+        quantize_layer(self, index, *arguments)
         layers.append(index)
         if layers == [0, 1, 2]:
             with pytest.raises(NibbleflowError, match="Another process is writing"):
                 quantize(source, tmp_path / "out", "gptq", device=device)
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(stream, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(stream.StreamingRun, "_one_layer", interrupted_once)
+    monkeypatch.setattr(stream, "SAVE_INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(stream.StreamingRun, "_quantize_layer", interrupted_once)
     for first_recipe, resumed in (("gptq", [2, 3]), ("search", [0, 1, 2, 3])):
         layers.clear()
         with pytest.raises(KeyboardInterrupt):

@@ -1,1 +1,1 @@
-"""The ways to round a matrix to NVFP4."""
+"""The recipes that round weights to NVFP4."""

@@ -1,4 +1,4 @@
-"""Rounding with error compensation (GPTQ), for a batch of matrices [matrices, rows, columns]."""
+"""GPTQ: rounding with error propagation, for a batch of weights [matrices, rows, columns]."""
 
 from collections.abc import Callable
 
@@ -11,36 +11,45 @@ from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 # Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
 DAMPING = 0.5
 REFIT_DAMPING = 2.0
-REFIT_SHARE = 0.7
+REFIT_STEP = 0.7  # the fraction of the least-squares update that is applied; all of it would fit noise
 
 
-def refit(weight: torch.Tensor, hessian: torch.Tensor, pull: torch.Tensor) -> torch.Tensor:
-    """Moves the weights to make up for what earlier layers lost. The whole move would fit noise."""
-    return weight + REFIT_SHARE * torch.cholesky_solve(pull, _cholesky(hessian, REFIT_DAMPING)).mT
+def refit(weight: torch.Tensor, hessian: torch.Tensor, error_correlation: torch.Tensor) -> torch.Tensor:
+    """Move the weights towards the least-squares correction of the error that earlier layers left."""
+    update = torch.cholesky_solve(error_correlation, _cholesky(hessian, REFIT_DAMPING)).mT
+    return weight + REFIT_STEP * update
 
 
 def round_with_error_propagation(
     weight: torch.Tensor, hessian: torch.Tensor, scales: torch.Tensor, round_panel: Callable[..., None]
 ) -> torch.Tensor:
-    """Weights on the grid of `scales` [matrices, rows, blocks]. Columns with larger inputs go first."""
-    count, _, columns = weight.shape
-    order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-    batch = torch.arange(count, device=weight.device)[:, None]
-    backwards = order.flip(1)
-    # With hessian = R Rᵀ for an upper triangular R, column j takes R[i, j] / R[j, j] of column i's error.
-    upper = _cholesky(hessian[batch[..., None], backwards[..., None], backwards[:, None]], DAMPING).flip(1, 2)
+    """Round the weights to the grid of `scales` [matrices, rows, blocks], and return them dequantized.
+
+    Columns are taken in act-order: those with the largest Hessian diagonal go first.
+    """
+    num_matrices, _, num_columns = weight.shape
+    act_order = hessian.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
+    batch = torch.arange(num_matrices, device=weight.device)[:, None]
+    # Factoring in reverse order and flipping gives an upper triangular R with hessian = R Rᵀ.
+    reverse = act_order.flip(1)
+    upper = _cholesky(hessian[batch[..., None], reverse[..., None], reverse[:, None]], DAMPING).flip(1, 2)
+    # Column j takes R[i, j] / R[j, j] of column i's error.
     propagation = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-    wanted = weight.mT[batch, order].contiguous()
-    units = scales.mT[batch, order // BLOCK].contiguous()
-    every = Columns(wanted, units, torch.empty_like(wanted), torch.empty_like(wanted))
-    for start in range(0, columns, PANEL):
+    # These four are [matrices, columns, rows], in act-order.
+    unrounded = weight.mT[batch, act_order].contiguous()
+    column_scales = scales.mT[batch, act_order // BLOCK].contiguous()
+    rounded = torch.empty_like(unrounded)
+    errors = torch.empty_like(unrounded)
+    for start in range(0, num_columns, PANEL):
         panel = slice(start, start + PANEL)
-        targets = wanted[:, panel].baddbmm(propagation[:, panel, :start], every.errors[:, :start])
-        round_panel(targets, propagation[:, panel, panel], Columns(*(part[:, panel] for part in every)))
-    return every.rounded[batch, order.argsort(dim=1)].mT
+        targets = unrounded[:, panel].baddbmm(propagation[:, panel, :start], errors[:, :start])
+        columns = Columns(unrounded[:, panel], column_scales[:, panel], rounded[:, panel], errors[:, panel])
+        round_panel(targets, propagation[:, panel, panel], columns)
+    return rounded[batch, act_order.argsort(dim=1)].mT
 
 
 def _cholesky(hessian: torch.Tensor, damping: float) -> torch.Tensor:
+    """Return the lower Cholesky factor of the damped Hessian."""
     diagonal = hessian.diagonal(dim1=1, dim2=2)
     # The mean keeps the factorization stable, but a few huge inputs would let it drown all the others.
     typical = diagonal.median(dim=1).values.maximum(diagonal.mean(dim=1) / 100)

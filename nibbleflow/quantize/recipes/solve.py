@@ -1,65 +1,95 @@
-"""Applies a recipe to a batch of matrices [matrices, rows, columns], and measures what it cost each row."""
+"""Applies a recipe to a batch of weights [matrices, rows, columns], and measures each row's error."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
 from nibbleflow.formats.nvfp4 import Packed, dequantize
 from nibbleflow.kernels.fp4 import gptq_panel, packing
 from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE
-from nibbleflow.quantize.moments import Moments
 from nibbleflow.quantize.recipes import gptq
+from nibbleflow.quantize.statistics import CalibrationStatistics
 
-SEARCH_SCALE = 256.0  # the largest block's max scale, which leaves the search room above it
-SMALLEST_RANGE = 2.0**-20  # in place of zero, from which no scale follows
+SEARCH_TOP_SCALE = 256.0  # the largest block's scale before the search, which leaves room above it
+MIN_AMAX = 2.0**-20  # in place of zero, from which no scale follows
 
 
 class Solution(NamedTuple):
+    """A batch of quantized weights, and what quantizing cost."""
+
     packed: Packed
-    restored: torch.Tensor
-    errors: torch.Tensor  # [4, matrices, rows]: squared error and size of the weights, then of the outputs
+    dequantized: torch.Tensor  # [matrices, rows, columns]
+    squared_norms: torch.Tensor  # [4, matrices, rows]: weight error, weight, output error, output
 
 
-def scale_for(largest: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
-    # By a tensor, because CUDA divides by a number through its reciprocal, which rounds differently.
-    return largest.where(largest > 0, SMALLEST_RANGE) / torch.full_like(largest, MAX_CODE * top_scale)
+def scale_for(amax: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
+    """Return the global scale under which the block that holds `amax` has the block scale `top_scale`."""
+    # The divisor is a tensor, because CUDA divides by a number via its reciprocal, which rounds differently.
+    return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, MAX_CODE * top_scale)
 
 
-def solve(recipe: str, weight: torch.Tensor, moments: Sequence[Moments]) -> Solution:
-    """A matrix holds all fused parts, so they share its global scale, as other engines need."""
-    (pack, round_panel) = _kernels(weight.device)
+def solve(recipe: str, weight: torch.Tensor, statistics: Sequence[CalibrationStatistics]) -> Solution:
+    """Quantize each matrix of `weight` with the recipe max, search or gptq.
+
+    A matrix holds all fused parts, so they share its global scale, as other engines need.
+    """
+    pack, round_panel = _kernels_for(weight.device)
     target = weight
     hessian = None
-    squares = torch.stack([entry.squares for entry in moments])
-    # The floor keeps inputs that calibration never saw from being rounded carelessly.
-    mean = squares.mean(dim=1, keepdim=True)
-    importance = (squares / mean).where(mean > 0, 1) + 1e-3
+    importance = _column_importance(statistics)
     if recipe == "gptq":
-        hessian, pull = (
-            torch.stack([getattr(entry, name) for entry in moments]) for name in ("hessian", "pull")
-        )
-        target = gptq.refit(weight, hessian, pull)
-    global_scale = scale_for(target.abs().amax(dim=(1, 2)), MAX_SCALE if recipe == "max" else SEARCH_SCALE)
-    codes, scales = pack(target, global_scale, None if recipe == "max" else importance)
+        hessian = _stack([entry.hessian for entry in statistics])
+        error_correlation = _stack([entry.error_correlation for entry in statistics])
+        target = gptq.refit(weight, hessian, error_correlation)
+    amax = target.abs().amax(dim=(1, 2))
+    if recipe == "max":
+        global_scale = scale_for(amax)
+        codes, block_scales = pack(target, global_scale, None)
+    else:
+        global_scale = scale_for(amax, SEARCH_TOP_SCALE)
+        codes, block_scales = pack(target, global_scale, importance)
     if hessian is not None:
-        units = scales.float() * global_scale[:, None, None]
-        rounded = gptq.round_with_error_propagation(target, hessian, units, round_panel)
-        codes = packing.encode(rounded, scales, global_scale)
-    restored = dequantize(packed := Packed(codes, scales, global_scale))
+        scales = block_scales.float() * global_scale[:, None, None]
+        rounded = gptq.round_with_error_propagation(target, hessian, scales, round_panel)
+        codes = packing.encode(rounded, block_scales, global_scale)
+    packed = Packed(codes, block_scales, global_scale)
+    dequantized = dequantize(packed)
+    squared_norms = [
+        (dequantized - weight).square().sum(dim=2),
+        weight.square().sum(dim=2),
+        _squared_output_norm(dequantized - target, importance, hessian),
+        _squared_output_norm(target, importance, hessian),
+    ]
+    return Solution(packed, dequantized, torch.stack(squared_norms))
 
-    def output_size(matrix: torch.Tensor) -> torch.Tensor:
-        return (matrix * (matrix * importance[:, None] if hessian is None else matrix @ hessian)).sum(dim=2)
 
-    sizes = [(restored - weight).square().sum(dim=2), weight.square().sum(dim=2)]
-    return Solution(
-        packed, restored, torch.stack([*sizes, output_size(restored - target), output_size(target)])
-    )
+def _column_importance(statistics: Sequence[CalibrationStatistics]) -> torch.Tensor:
+    """Return the Hessians' diagonals [matrices, columns], each relative to its mean."""
+    diagonal = torch.stack([entry.hessian_diagonal for entry in statistics])
+    mean = diagonal.mean(dim=1, keepdim=True)
+    # The floor keeps inputs that calibration never saw from being rounded carelessly.
+    return (diagonal / mean).where(mean > 0, 1) + 1e-3
 
 
-def _kernels(
+def _stack(tensors: list[torch.Tensor | None]) -> torch.Tensor:
+    """Stack a statistic that only GPTQ collects."""
+    return torch.stack(cast(list[torch.Tensor], tensors))
+
+
+def _squared_output_norm(
+    weight: torch.Tensor, importance: torch.Tensor, hessian: torch.Tensor | None
+) -> torch.Tensor:
+    """Return each row's w H wᵀ. Without a Hessian, `importance` stands in as a diagonal one."""
+    if hessian is None:
+        return (weight * (weight * importance[:, None])).sum(dim=2)
+    return (weight * (weight @ hessian)).sum(dim=2)
+
+
+def _kernels_for(
     device: torch.device,
 ) -> tuple[Callable[..., tuple[torch.Tensor, torch.Tensor]], Callable[..., None]]:
+    """Return the device's `pack` and `round_panel`."""
     if device.type == "cpu":
         return packing.pack, gptq_panel.round_panel
     from nibbleflow.kernels.fp4 import gptq_panel_gpu, packing_gpu
