@@ -41,19 +41,24 @@ class Fault(NamedTuple):
 
 
 class CheckpointError(NibbleflowError):
+    """A checkpoint is damaged or incomplete. `faults` lists all that is wrong with it."""
+
     def __init__(self, where: Path | str, faults: Iterable[Fault], remedy: str = "") -> None:
         self.faults = list(faults)
         super().__init__(where, self.faults, remedy)
 
     def __str__(self) -> str:
         where, _, remedy = self.args
-        lines = [f"{where} is not a sound checkpoint:", *(f"  {f}" for f in self.faults[:FAULTS_SHOWN])]
+        lines = [f"{where} is not a sound checkpoint:"]
+        lines += [f"  {fault}" for fault in self.faults[:FAULTS_SHOWN]]
         if len(self.faults) > FAULTS_SHOWN:
             lines.append(f"  and {len(self.faults) - FAULTS_SHOWN} more; `nibbleflow verify` lists them all")
-        return "\n".join([*lines, remedy] if remedy else lines)
+        if remedy:
+            lines.append(remedy)
+        return "\n".join(lines)
 
 
 def summarize(error: "ValidationError") -> str:
-    """Pydantic's findings on one line, without the input echoed back."""
+    """Put pydantic's findings on one line, without echoing the input back."""
     findings = [(".".join(map(str, item["loc"])), item["msg"]) for item in error.errors()[:4]]
     return "; ".join(f"{field}: {message}" if field else message for field, message in findings)

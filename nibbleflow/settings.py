@@ -1,4 +1,4 @@
-"""What nibbleflow takes from its environment: folders, keys and logging. Importing this costs nothing."""
+"""Reads folders and keys from the environment, and sets up logging. Importing this costs nothing."""
 
 import logging
 import os
@@ -12,45 +12,50 @@ PRODUCTION = "production"
 
 
 def home() -> Path:
-    """Holds the default store, pulled checkpoints and work in progress."""
+    """Return the folder that holds the default store, pulled checkpoints and work in progress."""
     return Path(os.environ.get("NIBBLEFLOW_HOME") or "~/.nibbleflow").expanduser().absolute()
 
 
 def kernel_cache() -> Path:
+    """Return the folder in which compiled kernels are cached."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nibbleflow"
 
 
 def default_store() -> str:
+    """Return the location of the store that is used when none is given."""
     return os.environ.get("NIBBLEFLOW_STORE") or str(home() / "store")
 
 
 def api_key() -> str | None:
+    """Return the engine's API key, if one is set."""
     return os.environ.get("NIBBLEFLOW_API_KEY") or None
 
 
 def admin_key() -> str | None:
+    """Return the key for the engine's admin routes, which defaults to the API key."""
     return os.environ.get("NIBBLEFLOW_ADMIN_API_KEY") or api_key()
 
 
 @contextmanager
 def work_folder() -> Iterator[Path]:
-    """Under `home`, because the system's temporary folder is often too small for a checkpoint."""
+    """Yield a temporary folder under `home`, because the system's is often too small for a checkpoint."""
     (home() / "work").mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=home() / "work") as folder:
         yield Path(folder)
 
 
 def child_environment() -> dict[str, str]:
-    """For a child that runs with `python -P` and must import this nibbleflow, even from a checkout."""
+    """Return an environment in which a `python -P` child imports this nibbleflow, even from a checkout."""
     root = Path(__file__).parents[1]
     environment = dict(os.environ)
     if (root / "pyproject.toml").is_file():
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(root), environment.get("PYTHONPATH")]))
+        inherited = environment.get("PYTHONPATH")
+        environment["PYTHONPATH"] = f"{root}{os.pathsep}{inherited}" if inherited else str(root)
     return environment
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
-    """Standard output is kept for results."""
+    """Send nibbleflow's log to standard error, because standard output is kept for results."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("nibbleflow")

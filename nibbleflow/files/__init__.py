@@ -1,1 +1,1 @@
-"""Reading, writing, hashing and downloading files, with no knowledge of models."""
+"""Reads, writes, hashes and downloads files, with no knowledge of models."""

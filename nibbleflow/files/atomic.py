@@ -1,4 +1,4 @@
-"""A folder that appears only when it is whole."""
+"""Creates folders atomically: each is filled under a hidden name, and renamed once it is whole."""
 
 import fcntl
 import logging
@@ -15,68 +15,80 @@ log = logging.getLogger(__name__)
 
 
 def require_vacant(target: Path) -> None:
+    """Raise UsageError unless `target` is absent or an empty folder."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} already exists and is not an empty folder. Choose another, or remove it.")
 
 
 def require_room(target: Path, size: int) -> None:
-    if (free := shutil.disk_usage(target.parent).free) < size:
+    """Raise NibbleflowError unless the disk of `target` has `size` bytes free."""
+    free_bytes = shutil.disk_usage(target.parent).free
+    if free_bytes < size:
         raise NibbleflowError(
-            f"{target} needs {size / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free."
+            f"{target} needs {size / 1e9:.1f} GB, and its disk has {free_bytes / 1e9:.1f} GB free."
         )
 
 
 @contextmanager
 def new_folder(target: Path, size: int) -> Iterator[Path]:
-    """Yields a hidden sibling to fill with about `size` bytes, and renames it if nothing is raised."""
+    """Yield a hidden sibling to fill with about `size` bytes, and rename it if nothing is raised."""
     require_vacant(target)
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     require_room(target, size)
-    draft = target.with_name(f".{target.name}.partial-{uuid4().hex[:8]}")
-    draft.mkdir()
+    staging = target.with_name(f".{target.name}.partial-{uuid4().hex[:8]}")
+    staging.mkdir()
     try:
-        yield draft
-        draft.rename(target)
+        yield staging
+        staging.rename(target)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextmanager
-def resumable_folder(target: Path, keep: Callable[[BaseException], bool], wait: bool) -> Iterator[Path]:
-    """Like `new_folder`, but the draft outlasts a kill, and errors that `keep` accepts."""
+def resumable_folder(
+    target: Path, should_keep: Callable[[BaseException], bool], wait: bool
+) -> Iterator[Path]:
+    """Yield a locked staging folder, and rename it to `target` if nothing is raised.
+
+    Unlike `new_folder`'s, it outlasts a kill, and any error that `should_keep` accepts. If another process
+    holds the lock, `wait` decides between waiting and raising.
+    """
     require_vacant(target)
-    draft = staging_path(target)
-    with _locked(draft, target, wait):
+    staging = staging_path(target)
+    with _locked(staging, target, wait):
         try:
             require_vacant(target)
-            yield draft
+            yield staging
         except BaseException as error:
-            if keep(error):
-                log.info("The same command will carry on from %s", draft)
+            if should_keep(error):
+                log.info("The same command will carry on from %s", staging)
             else:
-                shutil.rmtree(draft)
+                shutil.rmtree(staging)
             raise
-        draft.rename(target.resolve())
+        staging.rename(target.resolve())
 
 
 def staging_path(target: Path) -> Path:
+    """Return the hidden sibling in which `resumable_folder` builds `target`."""
     return target.resolve().with_name(f".{target.resolve().name}.partial")
 
 
 @contextmanager
-def _locked(draft: Path, target: Path, wait: bool) -> Iterator[None]:
+def _locked(staging: Path, target: Path, wait: bool) -> Iterator[None]:
+    """Create the staging folder if need be, and hold an exclusive lock on it."""
+    operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     while True:
-        draft.mkdir(parents=True, exist_ok=True)
-        lock = os.open(draft, os.O_RDONLY)
+        staging.mkdir(parents=True, exist_ok=True)
+        lock = os.open(staging, os.O_RDONLY)
         try:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(lock, operation)
             except BlockingIOError:
                 raise NibbleflowError(f"Another process is writing {target}.") from None
             is_current = False
             with suppress(FileNotFoundError):  # its last holder may have renamed or removed it
-                is_current = os.path.samestat(os.fstat(lock), draft.stat())
+                is_current = os.path.samestat(os.fstat(lock), staging.stat())
             if is_current:
                 yield
                 return

@@ -1,4 +1,4 @@
-"""One commit of a hub repository in the standard cache, with every file checked against the hub's hash."""
+"""Fetches a commit of a hub repository into the standard cache, checking each file against the hub's hash."""
 
 import hashlib
 import logging
@@ -25,37 +25,42 @@ PARALLEL_FILES = 8
 
 
 class HubFile(BaseModel):
+    """A file's size and hashes, as the hub lists them."""
+
     size: int | None = None
     blob_id: str
     lfs_sha256: str | None = None
 
 
 class Listing(BaseModel):
-    """The schema of huggingface_hub's own trees/<commit>.json, so that either file can be read."""
+    """A commit's files, in the schema of huggingface_hub's trees/<commit>.json so that it can be read too."""
 
     format_version: int = 1
     files: dict[str, HubFile]
 
 
 class HubRepository:
+    """One commit of a repository on the Hugging Face hub, and its snapshot in the local cache."""
+
     def __init__(self, repo_id: str, options: HubOptions, repo_type: str = "model") -> None:
         try:
             validate_repo_id(repo_id)
         except ValueError:
             raise UsageError(f"{repo_id!r} is neither a folder nor a hub id such as OWNER/MODEL.") from None
         self.repo_id = repo_id
-        self._type = repo_type
+        self._repo_type = repo_type
         self._offline = options.offline or constants.HF_HUB_OFFLINE
         self._cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser().absolute()
         self._root = self._cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)
         self.commit = self._resolve(options.revision or "main")
         self.folder = self._root / "snapshots" / self.commit
-        self.files = self._listing().files
+        self.files = self._load_listing().files
         self.fetched: list[str] = []
 
     def ensure(self, names: Iterable[str]) -> None:
-        """Downloads those of `names` that are absent or damaged, and no others."""
-        if not (faults := self._faults(names)):
+        """Download those of `names` that are absent or damaged, and no others."""
+        faults = self._find_faults(names)
+        if not faults:
             return
         where = f"The snapshot of {self.repo_id} at {self.commit[:12]}"
         if self._offline:
@@ -67,42 +72,51 @@ class HubRepository:
                 log.warning("%s; fetching it again", fault)
         size = sum(self.files[fault.subject].size or 0 for fault in faults)
         log.info("Downloading %d file(s), %.1f MB, from %s", len(faults), size / 1e6, self.repo_id)
-        bad = [fault.subject for fault in faults]
+        faulty_names = [fault.subject for fault in faults]
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            list(pool.map(self._download, bad))
-        if faults := self._faults(bad):
+            list(pool.map(self._download, faulty_names))
+        if faults := self._find_faults(faulty_names):
             raise CheckpointError(where, faults, "The download itself is damaged. Check proxies and mirrors.")
-        self.fetched += bad
+        self.fetched += faulty_names
 
     def _resolve(self, revision: str) -> str:
+        """Return the commit that a branch, tag or commit names."""
         if COMMIT.fullmatch(revision):
             return revision
         if revision.startswith("/") or ".." in revision:
             raise UsageError(f"{revision!r} is not a branch, tag or commit.")
         reference = self._root / "refs" / revision
         if self._offline:
-            if reference.is_file() and COMMIT.fullmatch(commit := reference.read_text().strip()):
+            commit = reference.read_text().strip() if reference.is_file() else ""
+            if COMMIT.fullmatch(commit):
                 return commit
             raise NibbleflowError(f"{self.repo_id} at {revision} is not in {self._cache}. Run once online.")
         with self._hub_errors():
-            info = HfApi().repo_info(self.repo_id, revision=revision, repo_type=self._type, timeout=30)
-        if not COMMIT.fullmatch(commit := info.sha or ""):
+            info = HfApi().repo_info(self.repo_id, revision=revision, repo_type=self._repo_type, timeout=30)
+        commit = info.sha or ""
+        if not COMMIT.fullmatch(commit):
             raise NibbleflowError(f"The hub named no commit for {self.repo_id} at {revision}.")
         # Moved before any download, so that a partial snapshot is never taken for the older, whole one.
-        _remember(reference, commit)
+        _write_to_cache(reference, commit)
         return commit
 
-    def _listing(self) -> Listing:
-        ours, theirs = (self._root / kept / f"{self.commit}.json" for kept in (".nibbleflow", "trees"))
-        for path in (ours, theirs):
+    def _load_listing(self) -> Listing:
+        """Return the commit's file listing, from the cache if it is there."""
+        own_listing = self._root / ".nibbleflow" / f"{self.commit}.json"
+        hub_client_listing = self._root / "trees" / f"{self.commit}.json"
+        for path in (own_listing, hub_client_listing):
             with suppress(OSError, ValidationError):
-                if (listing := Listing.model_validate_json(path.read_bytes())).format_version == 1:
+                listing = Listing.model_validate_json(path.read_bytes())
+                if listing.format_version == 1:
                     return listing
         if self._offline:
             return self._listing_from_links()
         with self._hub_errors():
             entries = HfApi().list_repo_tree(
-                self.repo_id, revision=self.commit, repo_type=self._type, recursive=self._type != "model"
+                self.repo_id,
+                revision=self.commit,
+                repo_type=self._repo_type,
+                recursive=self._repo_type != "model",
             )
             files = {
                 entry.path: HubFile(
@@ -111,70 +125,78 @@ class HubRepository:
                 for entry in entries
                 if isinstance(entry, RepoFile)
             }
-        _remember(ours, Listing(files=files).model_dump_json())
+        _write_to_cache(own_listing, Listing(files=files).model_dump_json())
         return Listing(files=files)
 
     def _listing_from_links(self) -> Listing:
-        """An older cache kept no listing, but it names each blob by its hash."""
+        """Rebuild the listing of an older cache, which kept none but names each blob by its hash."""
         if not self.folder.is_dir():
             raise NibbleflowError(
                 f"{self.repo_id} at {self.commit} is not in {self._cache}. Run once online."
             )
         files = {}
-        for path in (path for path in self.folder.rglob("*") if not path.is_dir()):
-            if not (path.is_symlink() and HASH.fullmatch(digest := path.readlink().name)):
+        for path in self.folder.rglob("*"):
+            if path.is_dir():
+                continue
+            digest = path.readlink().name if path.is_symlink() else ""
+            if not HASH.fullmatch(digest):
                 raise NibbleflowError(f"The cache has no hash for {path}. Run once online to verify it.")
             name = path.relative_to(self.folder).as_posix()
             files[name] = HubFile(blob_id=digest, lfs_sha256=digest if len(digest) == 64 else None)
         return Listing(files=files)
 
-    def _faults(self, names: Iterable[str]) -> list[Fault]:
-        ordered = list(names)
+    def _find_faults(self, names: Iterable[str]) -> list[Fault]:
+        name_list = list(names)
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            problems = zip(ordered, pool.map(self._problem, ordered), strict=True)
+            problems = zip(name_list, pool.map(self._check_file, name_list), strict=True)
             return [Fault(name, problem) for name, problem in problems if problem]
 
-    def _problem(self, name: str) -> str | None:
+    def _check_file(self, name: str) -> str | None:
+        """Say what is wrong with a cached file, or return None if it is the hub's."""
         path = self.folder / name
         if problem := why_unreadable(path):
             return problem
-        if (expected := self.files.get(name)) is None:
+        expected = self.files.get(name)
+        if expected is None:
             return "not part of this commit"
         size = path.stat().st_size
         if expected.size not in (None, size):
             return f"{size:,} bytes, but the hub's file has {expected.size:,}"
         digest = hashlib.sha256() if expected.lfs_sha256 else hashlib.sha1(b"blob %d\0" % size)
         with path.open("rb") as file:
-            found = hashlib.file_digest(file, lambda: digest).hexdigest()
-        return None if found == (expected.lfs_sha256 or expected.blob_id) else "its hash is not the hub's"
+            actual = hashlib.file_digest(file, lambda: digest).hexdigest()
+        return None if actual == (expected.lfs_sha256 or expected.blob_id) else "its hash is not the hub's"
 
     def _download(self, name: str) -> None:
+        """Download a file, replacing a damaged copy or blob."""
+
         def download(force: bool) -> None:
             with self._hub_errors():
                 hf_hub_download(
                     self.repo_id,
                     name,
-                    repo_type=self._type,
+                    repo_type=self._repo_type,
                     revision=self.commit,
                     cache_dir=self._cache,
                     force_download=force,
                 )
 
-        listed = self.files[name]
-        had_blob = (self._root / "blobs" / (listed.lfs_sha256 or listed.blob_id)).exists()
+        hub_file = self.files[name]
+        had_blob = (self._root / "blobs" / (hub_file.lfs_sha256 or hub_file.blob_id)).exists()
         damaged = (self.folder / name).exists()
         (self.folder / name).unlink(missing_ok=True)
         download(force=damaged)
-        if had_blob and not damaged and self._problem(name):  # a damaged blob was only linked again
+        if had_blob and not damaged and self._check_file(name):  # a damaged blob was only linked again
             download(force=True)
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
-        what = f"{self._type} {self.repo_id}"
+        """Turn the hub client's exceptions into errors that name a remedy."""
+        subject = f"{self._repo_type} {self.repo_id}"
         try:
             yield
         except errors.RevisionNotFoundError:
-            raise NibbleflowError(f"The hub's {what} has no such revision. Check --revision.") from None
+            raise NibbleflowError(f"The hub's {subject} has no such revision. Check --revision.") from None
         except Exception as error:  # the client's transport errors have no common base across its versions
             if getattr(error, "errno", None) and not isinstance(error, ConnectionError):
                 raise  # the local disk
@@ -182,19 +204,19 @@ class HubRepository:
             status = getattr(response, "status_code", None)
             if status in (401, 403, 404):
                 raise NibbleflowError(
-                    f"The hub refused {what} (HTTP {status}). Check the name; "
+                    f"The hub refused {subject} (HTTP {status}). Check the name; "
                     "a private or gated repository needs HF_TOKEN or --token."
                 ) from None
             cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
             raise UnreachableError(
-                f"The hub did not serve {what} ({cause}). Try again, or use --offline if it is cached."
+                f"The hub did not serve {subject} ({cause}). Try again, or use --offline if it is cached."
             ) from None
 
 
-def _remember(path: Path, text: str) -> None:
-    """A cache that is mounted read-only still serves what it has."""
+def _write_to_cache(path: Path, text: str) -> None:
+    """Write a small file atomically, ignoring failure: a read-only cache still serves what it has."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid4().hex}")
-        draft.write_text(text)
-        draft.replace(path)
+        temporary = path.with_name(f".{uuid4().hex}")
+        temporary.write_text(text)
+        temporary.replace(path)

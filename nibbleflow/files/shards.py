@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
@@ -25,31 +26,41 @@ ITEM_BYTES = {
 
 
 class StoredTensor(NamedTuple):
+    """A tensor's dtype and shape, and where its bytes lie."""
+
     shard: str
     dtype: str
     shape: tuple[int, ...]
-    start: int  # in the file
+    start: int  # byte offsets in the file
     end: int
 
 
 class Shard(NamedTuple):
+    """A safetensors file, with its unparsed header."""
+
     name: str
     size: int
     header: bytes
 
 
 class Index(NamedTuple):
+    """The parsed model.safetensors.index.json: each tensor's shard, and all the shards' names."""
+
     shard_of: dict[str, str]
     shards: frozenset[str]
 
 
 def read_index(folder: Path) -> bytes | None:
+    """Return the bytes of a folder's index, or None if it has none."""
     return read_small_file(folder, INDEX)
 
 
 @lru_cache(maxsize=2)
 def parse_index(content: bytes) -> Index:
-    """Cached by content: a trainer's checkpoints all have the same one, and it can be megabytes."""
+    """Parse an index, refusing shard names that leave the folder.
+
+    It is cached by content: a trainer's checkpoints all have the same index, and it can be megabytes.
+    """
     shard_of = parse_json(Path(), INDEX, content).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
         raise CheckpointError(Path(), [Fault(INDEX, "has no weight_map from tensors to files")])
@@ -60,8 +71,9 @@ def parse_index(content: bytes) -> Index:
 
 
 def shard_names(folder: Path, present: Collection[str]) -> list[str]:
-    """The shards that must exist, given the names in the folder: by index, and by their own numbering."""
-    if (content := read_index(folder)) is not None:
+    """List the shards that must exist, by the index and by the numbering of the files that are `present`."""
+    content = read_index(folder)
+    if content is not None:
         try:
             names = set(parse_index(content).shards)
         except CheckpointError as error:
@@ -78,59 +90,68 @@ def shard_names(folder: Path, present: Collection[str]) -> list[str]:
 
 
 def weight_files(present: Collection[str]) -> set[str]:
+    """Select the safetensors files that are not hidden."""
     return {name for name in present if name.endswith(".safetensors") and not name.startswith(".")}
 
 
 def _implied_by_numbering(names: set[str]) -> set[str]:
+    """List every shard of each incomplete series, such as model-00001-of-00003.safetensors."""
     series: dict[tuple[str, int, str], set[int]] = {}
-    for match in filter(None, map(NUMBERED.fullmatch, names)):
-        series.setdefault((match[1], len(match[2]), match[3]), set()).add(int(match[2]))
+    for name in names:
+        if match := NUMBERED.fullmatch(name):
+            stem, number, total = match.groups()
+            series.setdefault((stem, len(number), total), set()).add(int(number))
+    # Numbers that are not padded differ in width, yet belong to one series.
+    num_present = Counter[tuple[str, str]]()
+    for (stem, _, total), numbers in series.items():
+        num_present[stem, total] += len(numbers)
     implied = set()
     for (stem, digits, total), numbers in series.items():
-        if sum(len(found) for key, found in series.items() if key[::2] == (stem, total)) < int(total):
+        if num_present[stem, total] < int(total):
             first = 0 if 0 in numbers else 1
-            implied |= {
-                f"{stem}{n:0{digits}}-of-{total}.safetensors" for n in range(first, first + int(total))
-            }
+            for index in range(first, first + int(total)):
+                implied.add(f"{stem}{index:0{digits}}-of-{total}.safetensors")
     return implied
 
 
 def read_shard(path: Path) -> Shard:
-    """Raises ValueError saying what the file is instead."""
+    """Read a shard's header, raising ValueError that says what the file is if it is no shard."""
     if problem := why_unreadable(path):
         raise ValueError(problem)
     size = path.stat().st_size
     with path.open("rb") as file:
-        start = file.read(64)
-        length = int.from_bytes(start[:8], "little")
-        if not start:
+        prefix = file.read(64)
+        header_size = int.from_bytes(prefix[:8], "little")
+        if not prefix:
             raise ValueError("empty")
-        if start.startswith(b"version https://git-lfs"):
+        if prefix.startswith(b"version https://git-lfs"):
             raise ValueError("a Git LFS pointer, not the weights; run `git lfs pull`")
-        if length > MAX_HEADER_BYTES:
-            raise ValueError("a web page" if start.lstrip().startswith(b"<") else "not a safetensors file")
-        if 8 + length > size:
+        if header_size > MAX_HEADER_BYTES:
+            raise ValueError("a web page" if prefix.lstrip().startswith(b"<") else "not a safetensors file")
+        if 8 + header_size > size:
             raise ValueError(f"cut short inside its header, at {size:,} bytes")
         file.seek(8)
-        return Shard(path.name, size, file.read(length))
+        return Shard(path.name, size, file.read(header_size))
 
 
 def parse_header(shard: Shard) -> dict[str, StoredTensor]:
-    """Raises ValueError unless the tensors tile the rest of the file exactly."""
-    base = 8 + len(shard.header)
+    """Return a shard's tensors, raising ValueError unless they tile the rest of the file exactly."""
+    data_start = 8 + len(shard.header)
     tensors = {}
     try:
         entries = orjson.loads(shard.header)
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
-            (start, end) = entry["data_offsets"]
+            start, end = entry["data_offsets"]
             shape = tuple(entry["shape"])
             if end - start != math.prod(shape) * ITEM_BYTES[entry["dtype"]] or not isinstance(start, int):
                 raise ValueError(f"{name} has a size that its shape and type do not give")
-            tensors[name] = StoredTensor(shard.name, entry["dtype"], shape, base + start, base + end)
+            tensors[name] = StoredTensor(
+                shard.name, entry["dtype"], shape, data_start + start, data_start + end
+            )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"its header is damaged ({error})") from None
-    position = base
+    position = data_start
     for start, end in sorted((tensor.start, tensor.end) for tensor in tensors.values()):
         if start != position:
             raise ValueError(f"its tensors overlap or leave a gap at byte {position:,}")

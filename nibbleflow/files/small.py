@@ -9,7 +9,7 @@ from nibbleflow.errors import CheckpointError, Fault
 
 
 def why_unreadable(path: Path) -> str | None:
-    """Why `path` is not a regular file, if it isn't."""
+    """Say why `path` is not a regular file, or return None if it is one."""
     if path.is_file():
         return None
     if path.exists():
@@ -18,8 +18,10 @@ def why_unreadable(path: Path) -> str | None:
 
 
 def read_small_file(folder: Path, name: str) -> bytes | None:
+    """Return a file's bytes, or None if it is missing. Raise CheckpointError if it is no regular file."""
     path = folder / name
-    if (problem := why_unreadable(path)) == "missing":
+    problem = why_unreadable(path)
+    if problem == "missing":
         return None
     if problem:
         raise CheckpointError(folder, [Fault(name, problem)])
@@ -27,6 +29,7 @@ def read_small_file(folder: Path, name: str) -> bytes | None:
 
 
 def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
+    """Parse a JSON object that may start with a byte order mark. `folder` and `name` are for messages."""
     try:
         value = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
@@ -37,5 +40,6 @@ def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any] | None:
+    """Read a JSON object from a file, or return None if the file is missing."""
     content = read_small_file(folder, name)
     return None if content is None else parse_json(folder, name, content)

@@ -16,12 +16,14 @@ DELIMITERS = ",;\t|"
 
 
 class TableRow(NamedTuple):
+    """One row of a table."""
+
     place: str  # for messages: the file, and the line or row
     fields: dict[str, Any]  # names are trimmed and in lower case
 
 
 def read_text(path: Path) -> str:
-    """With Unix line ends."""
+    """Read a UTF-8 or UTF-16 text file, with its line ends converted to Unix's."""
     _require_readable(path)
     content = path.read_bytes()
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
@@ -36,21 +38,28 @@ def read_text(path: Path) -> str:
 
 
 def read_table(path: Path) -> list[TableRow]:
+    """Read every row of a table, in the format that the file's suffix names."""
     _require_readable(path)
-    if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
+    suffix = path.suffix.lower()
+    if suffix not in TABLE_SUFFIXES:
         raise NibbleflowError(f"{path}: its name must end in one of {', '.join(TABLE_SUFFIXES)}.")
-    reader = _parquet if suffix == ".parquet" else _delimited if suffix in (".csv", ".tsv") else _json
-    records = []
-    for place, row in reader(path):
-        if not isinstance(row, dict):
-            raise NibbleflowError(f"{path}, {place}: expected an object with named fields.")
-        fields = {str(name).strip().lower(): value for name, value in row.items()}
-        if len(fields) < len(row):
-            raise NibbleflowError(f"{path}, {place}: two fields differ only in letter case or spaces.")
-        records.append(TableRow(f"{path}, {place}", fields))
-    if not records:
+    if suffix == ".parquet":
+        raw_rows = _parquet_rows(path)
+    elif suffix in (".csv", ".tsv"):
+        raw_rows = _delimited_rows(path)
+    else:
+        raw_rows = _json_rows(path)
+    rows = []
+    for location, raw_row in raw_rows:
+        if not isinstance(raw_row, dict):
+            raise NibbleflowError(f"{path}, {location}: expected an object with named fields.")
+        fields = {str(name).strip().lower(): value for name, value in raw_row.items()}
+        if len(fields) < len(raw_row):
+            raise NibbleflowError(f"{path}, {location}: two fields differ only in letter case or spaces.")
+        rows.append(TableRow(f"{path}, {location}", fields))
+    if not rows:
         raise NibbleflowError(f"{path} has no rows.")
-    return records
+    return rows
 
 
 def _require_readable(path: Path) -> None:
@@ -60,28 +69,30 @@ def _require_readable(path: Path) -> None:
         raise NibbleflowError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB. Give a sample of it.")
 
 
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """Values one after another, each a row or a list of rows, so that JSON and JSONL read alike."""
+def _json_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its location.
+
+    The file is read as consecutive values, each a row or a list of rows, so that JSON and JSONL read alike.
+    """
     text = read_text(path)
     decoder = json.JSONDecoder()
     position = 0
     line = 1
     while True:
         while position < len(text) and (text[position].isspace() or text[position] == "\ufeff"):
-            line += text[position] == "\n"
+            if text[position] == "\n":
+                line += 1
             position += 1
         if position == len(text):
             return
         try:
             value, end = decoder.raw_decode(text, position)
         except (json.JSONDecodeError, RecursionError) as error:
-            at = (
-                f"line {error.lineno}"
-                if isinstance(error, json.JSONDecodeError) and text[position] == "["
-                else None
-            )
+            error_line = line
+            if isinstance(error, json.JSONDecodeError) and text[position] == "[":
+                error_line = error.lineno  # a list may span the whole file
             cause = getattr(error, "msg", "nested too deeply")
-            raise NibbleflowError(f"{path}, {at or f'line {line}'}: not valid JSON ({cause}).") from None
+            raise NibbleflowError(f"{path}, line {error_line}: not valid JSON ({cause}).") from None
         if isinstance(value, list):
             yield from ((f"item {number}", row) for number, row in enumerate(value, 1))
         else:
@@ -90,39 +101,41 @@ def _json(path: Path) -> Iterator[tuple[str, Any]]:
         position = end
 
 
-def _delimited(path: Path) -> Iterator[tuple[str, Any]]:
+def _delimited_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each row of a CSV or TSV file with its location, detecting the delimiter."""
     text = read_text(path)
-    first = text.lstrip().partition("\n")[0]
-    is_hint = first.lower().startswith("sep=") and len(first) == 5  # Excel's own first line
-    delimiter = first[4] if is_hint else max(DELIMITERS, key=first.count)
+    first_line = text.lstrip().partition("\n")[0]
+    has_sep_line = first_line.lower().startswith("sep=") and len(first_line) == 5  # Excel writes it
+    delimiter = first_line[4] if has_sep_line else max(DELIMITERS, key=first_line.count)
     csv.field_size_limit(MAX_FILE_BYTES)
     rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     line = 1
     try:
         for cells in rows:
-            start = line
+            row_line = line
             line = rows.line_num + 1
             if not any(map(str.strip, cells)):
                 continue
-            if is_hint:
-                is_hint = False
+            if has_sep_line:
+                has_sep_line = False
             elif not header:
                 header = [cell.strip() or f"column {number}" for number, cell in enumerate(cells, 1)]
                 if len(set(header)) < len(header):
-                    raise NibbleflowError(f"{path}, line {start}: two columns have the same name.")
+                    raise NibbleflowError(f"{path}, line {row_line}: two columns have the same name.")
             elif any(map(str.strip, cells[len(header) :])):
                 raise NibbleflowError(
-                    f"{path}, line {start}: {len(cells)} cells under {len(header)} headers. "
+                    f"{path}, line {row_line}: {len(cells)} cells under {len(header)} headers. "
                     f"Put quotes around text that holds {delimiter!r}."
                 )
             elif [cell.strip() for cell in cells] != header:  # repeated where exports were joined
-                yield f"line {start}", dict(zip(header, cells, strict=False))
+                yield f"line {row_line}", dict(zip(header, cells, strict=False))
     except csv.Error as error:
         raise NibbleflowError(f"{path}, line {line}: not valid CSV ({error}).") from None
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its location."""
     import pyarrow
     import pyarrow.parquet
 
