@@ -7,27 +7,34 @@ from numpy.typing import NDArray
 
 from nibbleflow.formats.quantization import TENSOR_NAMES
 
-SCALES = {suffix for tensor_names in TENSOR_NAMES.values() for suffix in tensor_names.scale_suffixes}
-FIRST_NOT_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
+SCALE_SUFFIXES = {suffix for tensor_names in TENSOR_NAMES.values() for suffix in tensor_names.scale_suffixes}
+# Every bit pattern from these up to the sign bit is infinity or NaN.
+INFINITY_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 NOT_FINITE = "holds NaN or infinity"
 BAD_SCALE = "is not a finite, positive scale"
 BAD_BLOCK_SCALE = "holds a block scale that is NaN or negative"
 
 
 def as_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
-    return (bits.astype("<u4") << 16).view("<f4") if dtype == "BF16" else bits.view(f"<f{bits.itemsize}")
+    """Reinterpret raw bits as floats. BF16 is widened to float32, because NumPy lacks it."""
+    if dtype == "BF16":
+        return (bits.astype("<u4") << 16).view("<f4")
+    return bits.view(f"<f{bits.itemsize}")
 
 
 def unusable_bits(suffix: str, dtype: str, bits: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
-    """A flag for each row, by the rules of `values.find_unusable`."""
+    """Flag each row of `bits` that holds an unusable value, and say what a flag means.
+
+    The rules are those of `values.find_unusable`.
+    """
     if dtype == "F8_E4M3":
         return bits.max(axis=1) >= 0x7F, BAD_BLOCK_SCALE
-    if dtype not in FIRST_NOT_FINITE:
+    if dtype not in INFINITY_BITS:
         return np.zeros(len(bits), bool), NOT_FINITE
-    first = FIRST_NOT_FINITE[dtype]
-    sign = 1 << 8 * bits.itemsize - 1
-    if suffix in SCALES:
-        return (bits.min(axis=1) == 0) | (bits.max(axis=1) >= first), BAD_SCALE
-    positive = bits.view(f"<i{bits.itemsize}").max(axis=1)
-    negative = bits.max(axis=1)
-    return (positive >= first) | (negative >= sign + first), NOT_FINITE
+    infinity = INFINITY_BITS[dtype]
+    sign_bit = 1 << (8 * bits.itemsize - 1)
+    if suffix in SCALE_SUFFIXES:
+        return (bits.min(axis=1) == 0) | (bits.max(axis=1) >= infinity), BAD_SCALE
+    signed_max = bits.view(f"<i{bits.itemsize}").max(axis=1)
+    unsigned_max = bits.max(axis=1)
+    return (signed_max >= infinity) | (unsigned_max >= sign_bit + infinity), NOT_FINITE

@@ -12,12 +12,15 @@ _BYTE_VALUES = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], 
 
 
 class Packed(NamedTuple):
+    """The stored tensors of an NVFP4 weight."""
+
     codes: torch.Tensor  # uint8 [..., rows, columns / 2]
     block_scales: torch.Tensor  # float8_e4m3fn [..., rows, columns / 16]
     global_scale: torch.Tensor  # float32 [...]
 
 
 def dequantize(packed: Packed) -> torch.Tensor:
+    """Return the weight [..., rows, columns] in float32."""
     values = torch.nn.functional.embedding(packed.codes.int(), _BYTE_VALUES.to(packed.codes.device))
     scales = packed.block_scales.float() * packed.global_scale[..., None, None]
     return values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(-2)

@@ -18,6 +18,8 @@ AWQ_WORD = 8  # codes in an int32
 
 
 class TensorSpec(NamedTuple):
+    """The dtypes that a stored tensor may have, and its shape."""
+
     dtypes: tuple[str, ...]
     shape: tuple[int, ...]
 
@@ -50,8 +52,10 @@ TENSOR_NAMES = {
 
 @dataclass(frozen=True)
 class Quantization(ABC):
+    """A checkpoint's quantization format, and the modules that it applies to."""
+
     algorithm: str
-    excludes: tuple[str, ...]
+    excludes: tuple[str, ...]  # patterns of the modules that stay in 16 bits
 
     @property
     def has_input_scales(self) -> bool:
@@ -60,28 +64,31 @@ class Quantization(ABC):
     @property
     @abstractmethod
     def suffixes(self) -> tuple[str, ...]:
-        """Of the tensors that hold a module's weights, the codes first."""
+        """The suffixes of the tensors that hold a module's weight, with the codes' first."""
 
     @abstractmethod
     def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
-        """A packed module's tensors, by suffix."""
+        """Return the dtypes and shape of each of a packed module's tensors, by suffix."""
 
     @abstractmethod
     def shape_error(self, rows: int, columns: int) -> str | None:
-        """Why the format cannot hold a matrix of this shape."""
+        """Say why the format cannot hold a weight of this shape, or return None if it can."""
 
     def excludes_module(self, module: str) -> bool:
+        """Return whether the named module stays in 16 bits."""
         return self._excluded.match(module) is not None
 
     @cached_property
     def _excluded(self) -> re.Pattern[str]:
-        return any_of(self.excludes)
+        return _compile_patterns(self.excludes)
 
 
 @dataclass(frozen=True)
 class Nvfp4(Quantization):
-    dialect: str = MODELOPT
-    targets: tuple[str, ...] | None = None  # if only these are quantized
+    """NVFP4, with activation scales (W4A4) or without (W4A16)."""
+
+    dialect: str = MODELOPT  # whose tensor names and configuration it uses
+    targets: tuple[str, ...] | None = None  # patterns of the only modules that are quantized; None is all
 
     @property
     def tensor_names(self) -> TensorNames:
@@ -94,12 +101,14 @@ class Nvfp4(Quantization):
     def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
         tensor_names = self.tensor_names
         scalar = TensorSpec(("F32",), (1,) if tensor_names.reciprocal else ())
-        return {
+        specs = {
             tensor_names.codes: TensorSpec(("U8",), (rows, columns // 2)),
             tensor_names.block_scales: TensorSpec(("F8_E4M3",), (rows, columns // BLOCK)),
             tensor_names.global_scale: scalar,
-            **({tensor_names.input_scale: scalar} if self.has_input_scales else {}),
         }
+        if self.has_input_scales:
+            specs[tensor_names.input_scale] = scalar
+        return specs
 
     def shape_error(self, rows: int, columns: int) -> str | None:
         return f"its width {columns} is not a multiple of {BLOCK}" if columns % BLOCK else None
@@ -109,11 +118,13 @@ class Nvfp4(Quantization):
 
     @cached_property
     def _targeted(self) -> re.Pattern[str]:
-        return re.compile("") if self.targets is None else any_of(self.targets)
+        return re.compile("") if self.targets is None else _compile_patterns(self.targets)
 
 
 @dataclass(frozen=True)
 class Awq(Quantization):
+    """AWQ's 4-bit integers, in its GEMM layout."""
+
     group: int  # inputs that share a scale and a zero point
 
     @property
@@ -133,15 +144,15 @@ class Awq(Quantization):
         return f"its width {columns} is not a multiple of {self.group}" if columns % self.group else None
 
 
-# What other engines call them.
+# The formats by the names that vLLM and SGLang take for --quantization.
 QUANTIZATIONS: dict[str, type[Quantization]] = {
     **dict.fromkeys((MODELOPT, "modelopt_fp4", COMPRESSED_TENSORS), Nvfp4),
     **dict.fromkeys(("awq", "awq_marlin", "moe_wna16"), Awq),
 }
 
 
-def any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    """Each is a module's name, a glob, or `re:` and a regular expression."""
+def _compile_patterns(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    """Compile one expression that matches any pattern: a module's name, a glob, or `re:` and a regex."""
     return re.compile("|".join(f"(?:{_as_regex(entry)})" for entry in patterns) or "(?!)")
 
 

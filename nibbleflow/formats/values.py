@@ -1,8 +1,8 @@
-"""Which stored values are unusable. These rules run on any device; `stored` has them for plain bits."""
+"""Finds unusable values in tensors on any device. `bits` has the same rules without torch."""
 
 import torch
 
-from nibbleflow.formats.bits import BAD_BLOCK_SCALE, BAD_SCALE, NOT_FINITE, SCALES
+from nibbleflow.formats.bits import BAD_BLOCK_SCALE, BAD_SCALE, NOT_FINITE, SCALE_SUFFIXES
 
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -15,11 +15,14 @@ DTYPES = {
 
 
 def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str]:
-    """A flag for each of the stacked tensors, and what a raised flag means. Never waits for a GPU."""
+    """Flag each of the stacked tensors that holds an unusable value, and say what a flag means.
+
+    This never waits for a GPU.
+    """
     rows = stacked.reshape(len(stacked), -1)
     if stacked.dtype == torch.float8_e4m3fn:
         return rows.view(torch.uint8).amax(dim=1) >= 0x7F, BAD_BLOCK_SCALE
-    least, most = rows.aminmax(dim=1)
-    if suffix in SCALES:
-        return ~((least > 0) & (most < torch.inf)), BAD_SCALE
-    return ~((least > -torch.inf) & (most < torch.inf)), NOT_FINITE
+    minimum, maximum = rows.aminmax(dim=1)
+    if suffix in SCALE_SUFFIXES:
+        return ~((minimum > 0) & (maximum < torch.inf)), BAD_SCALE
+    return ~((minimum > -torch.inf) & (maximum < torch.inf)), NOT_FINITE

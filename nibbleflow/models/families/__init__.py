@@ -12,21 +12,25 @@ from nibbleflow.models.architecture import Architecture, Family
 
 @cache
 def known_families() -> dict[str, Family]:
+    """Return the families that this package's modules list, by `model_type`."""
     modules = (import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return {family.model_type: family for module in modules for family in module.FAMILIES}
 
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
-    """Raises ValueError for a malformed configuration and UnsupportedError for a foreign one."""
+    """Read the architecture from config.json.
+
+    Raise ValueError for a malformed configuration, and UnsupportedError for an unknown architecture.
+    """
     model_type = config.get("model_type")
-    classes = config.get("architectures") or []
-    if not isinstance(model_type, str) or not isinstance(classes, list):
+    class_names = config.get("architectures") or []
+    if not isinstance(model_type, str) or not isinstance(class_names, list):
         raise ValueError("model_type must be a string and architectures a list")
     family = known_families().get(model_type)
-    if family is None or (classes and family.name not in classes):
-        found = ", ".join(map(str, classes)) or model_type
+    if family is None or (class_names and family.name not in class_names):
+        described = ", ".join(map(str, class_names)) or model_type
         raise UnsupportedError(
-            f"Architecture {found} (model_type {model_type!r}) is not supported. "
+            f"Architecture {described} (model_type {model_type!r}) is not supported. "
             f"nibbleflow runs {', '.join(known.name for known in known_families().values())}."
         )
     model = replace(family.read(config), name=family.name, model_type=model_type)

@@ -37,32 +37,33 @@ class _Config(BaseModel):
 
 
 def gpt2(config: dict[str, Any]) -> Architecture:
-    read = _Config.model_validate(config)
-    is_tanh_gelu = read.activation_function in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    """Read a GPT-2 configuration."""
+    parsed = _Config.model_validate(config)
+    is_tanh_gelu = parsed.activation_function in ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     refuse_if_used(
         {
-            f"activation_function {read.activation_function!r}": not is_tanh_gelu,
-            "scale_attn_by_inverse_layer_idx": read.scale_attn_by_inverse_layer_idx,
+            f"activation_function {parsed.activation_function!r}": not is_tanh_gelu,
+            "scale_attn_by_inverse_layer_idx": parsed.scale_attn_by_inverse_layer_idx,
         }
     )
     return Architecture(
-        vocab_size=read.vocab_size,
-        hidden_size=read.n_embd,
-        layers=read.n_layer,
-        heads=read.n_head,
-        kv_heads=read.n_head,
-        head_dim=read.n_embd // read.n_head,
-        mlp_width=read.n_inner or 4 * read.n_embd,
-        norm_epsilon=read.layer_norm_epsilon,
-        context_length=read.n_positions,
+        vocab_size=parsed.vocab_size,
+        hidden_size=parsed.n_embd,
+        layers=parsed.n_layer,
+        heads=parsed.n_head,
+        kv_heads=parsed.n_head,
+        head_dim=parsed.n_embd // parsed.n_head,
+        mlp_width=parsed.n_inner or 4 * parsed.n_embd,
+        norm_epsilon=parsed.layer_norm_epsilon,
+        context_length=parsed.n_positions,
         rope=None,
-        tied_head=read.tie_word_embeddings,
+        tied_head=parsed.tie_word_embeddings,
         qkv_bias=True,
         output_bias=True,
         mlp_bias=True,
         layer_norm=True,
         transposed=True,
-        attention_multiplier=None if read.scale_attn_weights else 1.0,
+        attention_multiplier=None if parsed.scale_attn_weights else 1.0,
         names=NAMES,
     )
 

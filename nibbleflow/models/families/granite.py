@@ -19,13 +19,26 @@ class _Config(BaseModel):
 
 
 def granite_moe(config: dict[str, Any]) -> Architecture:
+    """Read a Granite-MoE configuration."""
     dense = llama(config)
-    read = _Config.model_validate(config).model_dump()
-    count = read.pop("num_local_experts")
-    per_token = read.pop("num_experts_per_tok")
-    layers = tuple(range(dense.layers))
-    experts = Experts(count, per_token, dense.mlp_width, True, layers, "block_sparse_moe", "router.layer")
-    return replace(dense, experts=experts, **read)
+    parsed = _Config.model_validate(config)
+    experts = Experts(
+        count=parsed.num_local_experts,
+        per_token=parsed.num_experts_per_tok,
+        width=dense.mlp_width,
+        normalize=True,
+        layers=tuple(range(dense.layers)),
+        module="block_sparse_moe",
+        router="router.layer",
+    )
+    return replace(
+        dense,
+        experts=experts,
+        embedding_multiplier=parsed.embedding_multiplier,
+        attention_multiplier=parsed.attention_multiplier,
+        residual_multiplier=parsed.residual_multiplier,
+        logits_scaling=parsed.logits_scaling,
+    )
 
 
 FAMILIES = [Family("granitemoe", "GraniteMoeForCausalLM", granite_moe)]

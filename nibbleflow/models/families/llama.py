@@ -30,37 +30,44 @@ class _Config(BaseModel):
 
 
 def llama(config: dict[str, Any]) -> Architecture:
-    read = _Config.model_validate(config)
-    # `rope_scaling` is added to configurations of either spelling, and must not cost them their theta.
-    basics = {
-        key: at[key] for at in (config, read.rope_parameters or {}) for key in ROPE_BASICS if at.get(key)
-    }
-    scaling = {k: v for k, v in (read.rope_scaling or read.rope_parameters or {}).items() if v is not None}
-    rope = Rope.model_validate(basics | scaling)
+    """Read a Llama configuration."""
+    parsed = _Config.model_validate(config)
+    rope = _read_rope(config, parsed)
     refuse_if_used(
         {
-            f"hidden_act {read.hidden_act!r}": read.hidden_act != "silu",
-            "mlp_bias": read.mlp_bias,
-            "sliding-window attention": read.use_sliding_window,
+            f"hidden_act {parsed.hidden_act!r}": parsed.hidden_act != "silu",
+            "mlp_bias": parsed.mlp_bias,
+            "sliding-window attention": parsed.use_sliding_window,
             f"RoPE type {rope.rope_type!r}": rope.rope_type not in ROPE_TYPES,
             "partial_rotary_factor": rope.partial_rotary_factor != 1,
         }
     )
     return Architecture(
-        vocab_size=read.vocab_size,
-        hidden_size=read.hidden_size,
-        layers=read.num_hidden_layers,
-        heads=read.num_attention_heads,
-        kv_heads=read.num_key_value_heads or read.num_attention_heads,
-        head_dim=read.head_dim or read.hidden_size // read.num_attention_heads,
-        mlp_width=read.intermediate_size,
-        norm_epsilon=read.rms_norm_eps,
-        context_length=read.max_position_embeddings,
+        vocab_size=parsed.vocab_size,
+        hidden_size=parsed.hidden_size,
+        layers=parsed.num_hidden_layers,
+        heads=parsed.num_attention_heads,
+        kv_heads=parsed.num_key_value_heads or parsed.num_attention_heads,
+        head_dim=parsed.head_dim or parsed.hidden_size // parsed.num_attention_heads,
+        mlp_width=parsed.intermediate_size,
+        norm_epsilon=parsed.rms_norm_eps,
+        context_length=parsed.max_position_embeddings,
         rope=rope,
-        tied_head=read.tie_word_embeddings,
-        qkv_bias=read.attention_bias,
-        output_bias=read.attention_bias,
+        tied_head=parsed.tie_word_embeddings,
+        qkv_bias=parsed.attention_bias,
+        output_bias=parsed.attention_bias,
     )
+
+
+def _read_rope(config: dict[str, Any], parsed: _Config) -> Rope:
+    """Read RoPE's parameters, which older configurations keep at the top and newer in `rope_parameters`."""
+    # `rope_scaling` is added to configurations of either kind, and must not cost them their theta.
+    fields: dict[str, Any] = {}
+    for section in (config, parsed.rope_parameters or {}):
+        fields |= {key: section[key] for key in ROPE_BASICS if section.get(key)}
+    scaling = parsed.rope_scaling or parsed.rope_parameters or {}
+    fields |= {key: value for key, value in scaling.items() if value is not None}
+    return Rope.model_validate(fields)
 
 
 FAMILIES = [Family("llama", "LlamaForCausalLM", llama)]

@@ -14,6 +14,7 @@ class _Config(BaseModel):
 
 
 def mistral(config: dict[str, Any]) -> Architecture:
+    """Read a Mistral configuration."""
     dense = llama({"num_key_value_heads": 8} | config)
     return replace(dense, window=_Config.model_validate(config).sliding_window)
 

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""The families Qwen2, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,23 +19,26 @@ class _ExpertConfig(BaseModel):
 
 
 def qwen2(config: dict[str, Any]) -> Architecture:
+    """Read a Qwen2 configuration: Llama with a bias on Q, K and V."""
     return replace(llama(config), qkv_bias=True, output_bias=False)
 
 
 def qwen3(config: dict[str, Any]) -> Architecture:
+    """Read a Qwen3 configuration: Llama with QK-norm."""
     return replace(llama({"head_dim": 128} | config), qk_norm=True)
 
 
 def qwen3_moe(config: dict[str, Any]) -> Architecture:
+    """Read a Qwen3-MoE configuration, which has QK-norm, and experts in some or all layers."""
     dense = llama(config)
-    read = _ExpertConfig.model_validate(config)
-    sparse = range(read.decoder_sparse_step - 1, dense.layers, read.decoder_sparse_step)
+    parsed = _ExpertConfig.model_validate(config)
+    sparse_layers = range(parsed.decoder_sparse_step - 1, dense.layers, parsed.decoder_sparse_step)
     experts = Experts(
-        count=read.num_experts,
-        per_token=read.num_experts_per_tok,
-        width=read.moe_intermediate_size,
-        normalize=read.norm_topk_prob,
-        layers=tuple(layer for layer in sparse if layer not in (read.mlp_only_layers or ())),
+        count=parsed.num_experts,
+        per_token=parsed.num_experts_per_tok,
+        width=parsed.moe_intermediate_size,
+        normalize=parsed.norm_topk_prob,
+        layers=tuple(layer for layer in sparse_layers if layer not in (parsed.mlp_only_layers or ())),
     )
     return replace(dense, qk_norm=True, experts=experts)
 
