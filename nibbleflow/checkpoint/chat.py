@@ -1,4 +1,4 @@
-"""What a model folder says about chatting: its template, and how its authors want it sampled."""
+"""Reads a model folder's chat template and its authors' sampling defaults."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,38 +15,49 @@ SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 @dataclass(frozen=True)
 class ChatConfig:
+    """A model's chat template, the special tokens that it may use, and the sampling defaults."""
+
     template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
     sampling: dict[str, float] = field(default_factory=dict)
-    problem: str = "This model has no chat template."  # why there is none
+    problem: str = "This model has no chat template."  # the reason, if `template` is None
 
 
 def read_chat(folder: Path) -> ChatConfig:
-    """Never raises: a model whose chat files are damaged can still complete text."""
+    """Read a folder's chat files. This never raises: a model with damaged ones can still complete text."""
     try:
         config = read_json(folder, TOKENIZER_CONFIG) or {}
-        template = _template(folder, config)
+        template = _read_template(folder, config)
         generation = read_json(folder, GENERATION_CONFIG) or {}
     except (CheckpointError, OSError, UnicodeDecodeError) as error:
         return ChatConfig(problem=f"This model's chat template cannot be read. {error}")
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    sampling = {name: value for name in SAMPLING if isinstance(value := generation.get(name), int | float)}
+    return ChatConfig(template, _special_tokens(config), _sampling_defaults(generation))
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Return the text of `eos_token` and the like, each given as a string or as an object with `content`."""
+    tokens = {}
+    for name, value in config.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    sampling = {name: generation[name] for name in SAMPLING if isinstance(generation.get(name), int | float)}
     if sampling.get("top_k") == 0:  # transformers' way to turn it off
         del sampling["top_k"]
-    return ChatConfig(
-        template, {name: text for name, text in tokens.items() if isinstance(text, str)}, sampling
-    )
+    return sampling
 
 
-def _template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (content := read_small_file(folder, TEMPLATE)) is not None:
+def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
+    """Read the template from its own file, else from the tokenizer's configuration or the older JSON file."""
+    content = read_small_file(folder, TEMPLATE)
+    if content is not None:
         return content.decode("utf-8-sig")
-    found = config.get("chat_template") or (read_json(folder, OLDER_TEMPLATE) or {}).get("chat_template")
-    if isinstance(found, list):
-        named = (entry for entry in found if isinstance(entry, dict) and entry.get("name") == "default")
-        found = next(named, {}).get("template")
-    return found if isinstance(found, str) else None
+    template = config.get("chat_template") or (read_json(folder, OLDER_TEMPLATE) or {}).get("chat_template")
+    if isinstance(template, list):  # of named templates
+        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
+        template = defaults[0].get("template") if defaults else None
+    return template if isinstance(template, str) else None

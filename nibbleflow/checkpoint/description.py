@@ -1,4 +1,4 @@
-"""What a model's small files say about it: enough to refuse it before any weight is fetched."""
+"""Reads a model's configuration files, which say enough to refuse it before any weight is fetched."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,15 +23,28 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # Everything but weights and configuration that makes a model folder self-contained.
 COMPANIONS = (
-    *(GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "LICENSE",
+    "LICENSE.txt",
+    "LICENSE.md",
+    "NOTICE",
 )
 Overrides = dict[str, Any] | None  # entries that replace config.json's
 
 
 @dataclass(frozen=True)
 class Description:
+    """What a model's configuration files say about it."""
+
     architecture: Architecture
     quantization: Quantization | None
     stop_token_ids: tuple[int, ...] = field(default=(), compare=False)
@@ -48,15 +61,19 @@ class Description:
 
 @lru_cache(maxsize=4)
 def _packed_modules(description: Description) -> frozenset[str]:
-    if not (quantization := description.quantization):
+    quantization = description.quantization
+    if not quantization:
         return frozenset()
-    quantizable = (entry for entry in parameters(description.architecture) if entry.quantizable)
-    modules = (module for entry in quantizable for module, _ in entry.modules())
+    quantizable = (parameter for parameter in parameters(description.architecture) if parameter.quantizable)
+    modules = (module for parameter in quantizable for module, _ in parameter.modules())
     return frozenset(module for module in modules if not quantization.excludes_module(module))
 
 
 def unsupported_reason(folder: Path) -> str | None:
-    """Why nibbleflow cannot run this 16-bit model, which ModelOpt may still be able to quantize."""
+    """Say why nibbleflow cannot run this 16-bit model, which ModelOpt may still be able to quantize.
+
+    Return None if it can. An unsupported model that is already quantized raises UnsupportedError.
+    """
     try:
         describe(folder)
     except UnsupportedError as error:
@@ -67,9 +84,11 @@ def unsupported_reason(folder: Path) -> str | None:
 
 
 def describe(folder: Path, overrides: Overrides = None) -> Description:
+    """Read a folder's configuration files, with `overrides` replacing entries of config.json."""
     if not folder.is_dir():
         raise CheckpointError(folder, [Fault(str(folder), "no such folder")])
-    if (config := read_json(folder, CONFIG)) is None:
+    config = read_json(folder, CONFIG)
+    if config is None:
         raise CheckpointError(folder, [Fault(CONFIG, "missing")])
     config |= overrides or {}
     try:
@@ -78,11 +97,19 @@ def describe(folder: Path, overrides: Overrides = None) -> Description:
     except ValueError as error:
         problem = summarize(error) if isinstance(error, ValidationError) else str(error)
         raise CheckpointError(folder, [Fault(CONFIG, problem)]) from None
-    stop_ids: set[int] = set()
+    return Description(
+        architecture, quantization, _read_stop_token_ids(folder, config, architecture.vocab_size)
+    )
+
+
+def _read_stop_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    """Collect the `eos_token_id`s of both configuration files that lie within the vocabulary."""
+    token_ids: set[int] = set()
     for source in (config, read_json(folder, GENERATION_CONFIG) or {}):
-        ids = source.get("eos_token_id")
-        stop_ids.update(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
-    possible = sorted(i for i in stop_ids if 0 <= i < architecture.vocab_size)
-    if len(possible) > MAX_END_TOKENS:
+        declared = source.get("eos_token_id")
+        if not isinstance(declared, list):
+            declared = [declared]
+        token_ids.update(entry for entry in declared if isinstance(entry, int) and 0 <= entry < vocab_size)
+    if len(token_ids) > MAX_END_TOKENS:
         raise CheckpointError(folder, [Fault("eos_token_id", f"has more than {MAX_END_TOKENS} entries")])
-    return Description(architecture, quantization, tuple(possible))
+    return tuple(sorted(token_ids))

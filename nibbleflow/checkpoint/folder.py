@@ -14,11 +14,12 @@ from nibbleflow.checkpoint.description import (
     Overrides,
     describe,
 )
-from nibbleflow.checkpoint.inventory import as_stored, inventory_faults
+from nibbleflow.checkpoint.inventory import exclude_unpacked_modules, inventory_faults
 from nibbleflow.checkpoint.stacked import unstack
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.shards import (
     INDEX,
+    Index,
     Shard,
     StoredTensor,
     parse_header,
@@ -35,6 +36,8 @@ from nibbleflow.models.parameters import HEAD
 
 @dataclass(frozen=True)
 class WeightFiles:
+    """A folder's shards and the tensors in them, whatever the architecture."""
+
     folder: Path
     shards: tuple[Shard, ...]
     tensors: Mapping[str, StoredTensor]
@@ -44,6 +47,7 @@ class WeightFiles:
         return sum(shard.size for shard in self.shards)
 
     def changed(self, shard: str) -> CheckpointError:
+        """Return the error to raise for a shard that changed while it was being read."""
         fault = Fault(shard, "changed while it was being read")
         return CheckpointError(self.folder, [fault], "Finish writing it before you use it.")
 
@@ -57,38 +61,42 @@ class Checkpoint(WeightFiles):
 
 
 def open_weights(folder: Path) -> WeightFiles:
-    """Of any architecture."""
-    shards, faults = _read_shards(folder, False)
-    tensors, found = _merge_headers(shards)
-    if faults + found:
-        raise CheckpointError(folder, faults + found)
+    """List a folder's tensors without reading its architecture."""
+    shards, faults = _read_shards(folder, partial=False)
+    tensors, header_faults = _merge_headers(shards)
+    faults += header_faults
+    if faults:
+        raise CheckpointError(folder, faults)
     return WeightFiles(folder, shards, tensors)
 
 
 def open_checkpoint(folder: Path, overrides: Overrides = None) -> Checkpoint:
+    """Open a whole checkpoint, checking its tensors' names, dtypes and shapes against its configuration."""
     return _open(folder, describe(folder, overrides), partial=False)
 
 
 def open_partial(folder: Path, base: Description, overrides: Overrides = None) -> Checkpoint:
-    """Some of the tensors of a model like `base`. The folder needs no configuration and no tokenizer."""
-    configured = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
-    description = describe(folder, overrides) if configured else base
-    ours = base.quantization
-    theirs = description.quantization
+    """Open some of the tensors of a model like `base`. The folder needs no configuration or tokenizer."""
+    has_config = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
+    description = describe(folder, overrides) if has_config else base
     # Only a whole checkpoint shows what is left in 16 bits.
-    if isinstance(ours, Awq) and isinstance(theirs, Awq):
-        description = replace(description, quantization=replace(theirs, excludes=ours.excludes))
+    if isinstance(base.quantization, Awq) and isinstance(description.quantization, Awq):
+        quantization = replace(description.quantization, excludes=base.quantization.excludes)
+        description = replace(description, quantization=quantization)
     if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
         description = replace(description, stop_token_ids=())
     return _open(folder, description, partial=True)
 
 
 def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[Fault]]:
+    """Read the header of each shard, and list the faults of those that cannot be read."""
     shards = []
     faults = []
     present = [path.name for path in folder.iterdir()]
-    # No inventory would notice a file of a partial update that was passed over.
-    for name in sorted({*shard_names(folder, present), *(weight_files(present) if partial else ())}):
+    names = set(shard_names(folder, present))
+    if partial:  # no inventory would notice a file of a partial update that was passed over
+        names |= weight_files(present)
+    for name in sorted(names):
         try:
             shards.append(read_shard(folder / name))
         except ValueError as error:
@@ -98,8 +106,10 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[F
 
 def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
     shards, faults = _read_shards(folder, partial)
-    quantization, tensors, found = _take_stock(description, shards, read_index(folder), not faults, partial)
-    faults += found
+    all_read = not faults
+    index = read_index(folder)
+    quantization, tensors, tensor_faults = _check_tensors(description, shards, index, all_read, partial)
+    faults += tensor_faults
     if not partial and (problem := why_unreadable(folder / TOKENIZER)):
         faults.append(Fault(TOKENIZER, problem))
     if faults:
@@ -108,38 +118,60 @@ def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
 
 
 def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], list[Fault]]:
+    """Collect all shards' tensors, and list damaged headers and tensors that are stored twice."""
     tensors: dict[str, StoredTensor] = {}
     faults = []
     for shard in shards:
         try:
-            held = parse_header(shard)
+            shard_tensors = parse_header(shard)
         except ValueError as error:
             faults.append(Fault(shard.name, str(error)))
             continue
-        repeated = sorted(held.keys() & tensors.keys())
-        faults += [Fault(name, f"stored in both {tensors[name].shard} and {shard.name}") for name in repeated]
-        tensors |= held
+        duplicates = sorted(shard_tensors.keys() & tensors.keys())
+        faults += [
+            Fault(name, f"stored in both {tensors[name].shard} and {shard.name}") for name in duplicates
+        ]
+        tensors |= shard_tensors
     return tensors, faults
 
 
 @lru_cache(maxsize=3)
-def _take_stock(
+def _check_tensors(
     description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
 ) -> tuple[Quantization | None, dict[str, StoredTensor], list[Fault]]:
-    """Cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor."""
+    """Return the quantization as it is stored, the tensors under their usual names, and their faults.
+
+    It is cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor.
+    """
     tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return description.quantization, tensors, faults
-    for name, shard_name in parse_index(index).shard_of.items() if index else ():
+    if index:
+        faults = _index_faults(parse_index(index), tensors, partial)
+    if description.architecture.experts:
+        tensors = unstack(tensors)
+    if prefix := description.architecture.names.optional_prefix:
+        tensors = _restore_prefix(tensors, prefix)
+    if not partial:
+        description = exclude_unpacked_modules(description, tensors)
+    return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults
+
+
+def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:
+    """List the tensors that are not where the index says. The inventory finds a whole checkpoint's gaps."""
+    faults = []
+    for name, shard_name in index.shard_of.items():
         if name in tensors and tensors[name].shard != shard_name:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, but {tensors[name].shard} holds it"))
         elif partial and name not in tensors:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, which lacks it"))
-    tensors = unstack(tensors) if description.architecture.experts else tensors
-    if prefix := description.architecture.names.optional_prefix:
-        bare = {
-            name for name in tensors if not name.startswith((prefix, HEAD)) and prefix + name not in tensors
-        }
-        tensors = {prefix + name if name in bare else name: tensor for name, tensor in tensors.items()}
-    description = description if partial else as_stored(description, tensors)
-    return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults
+    return faults
+
+
+def _restore_prefix(tensors: dict[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:
+    """Add the prefix that the names lack if the model was saved without its head."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        lacks_prefix = not name.startswith((prefix, HEAD)) and prefix + name not in tensors
+        renamed[prefix + name if lacks_prefix else name] = tensor
+    return renamed

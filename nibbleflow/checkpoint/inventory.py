@@ -11,101 +11,112 @@ from nibbleflow.formats.quantization import FLOATS, Awq, TensorSpec
 from nibbleflow.models.parameters import HEAD, parameters
 
 UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
-SCALARS = {(), (1,)}
-CODES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
+SCALAR_SHAPES = {(), (1,)}  # either stands for the other
+PACKED_DTYPES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 
 def expected_tensors(description: Description) -> Iterator[tuple[str, TensorSpec]]:
-    packed = description.packed_modules
+    """Yield the name and spec of every tensor that the configuration calls for, in forward order."""
+    packed_modules = description.packed_modules
     quantization = description.quantization
     for parameter in parameters(description.architecture):
         for module, shape in parameter.modules():
-            if quantization and parameter.quantizable and module in packed:
-                yield from (
-                    (f"{module}.{end}", need) for end, need in quantization.tensor_specs(*shape).items()
-                )
+            if quantization and parameter.quantizable and module in packed_modules:
+                for suffix, spec in quantization.tensor_specs(*shape).items():
+                    yield f"{module}.{suffix}", spec
             else:
-                yield (
-                    f"{module}.{parameter.suffix}",
-                    TensorSpec(FLOATS, shape[::-1] if parameter.transposed else shape),
-                )
+                stored_shape = shape[::-1] if parameter.transposed else shape
+                yield f"{module}.{parameter.suffix}", TensorSpec(FLOATS, stored_shape)
 
 
-def as_stored(description: Description, stored: Mapping[str, StoredTensor]) -> Description:
-    """AWQ's writers often leave a module in 16 bits without saying so, and its tensors' names tell."""
-    if not isinstance(quantization := description.quantization, Awq):
+def exclude_unpacked_modules(description: Description, stored: Mapping[str, StoredTensor]) -> Description:
+    """Exclude the modules that an AWQ checkpoint stores in 16 bits. Its writers often do not list them."""
+    quantization = description.quantization
+    if not isinstance(quantization, Awq):
         return description
-    plain = (
-        m for m in description.packed_modules if f"{m}.weight" in stored and f"{m}.qweight" not in stored
+    unpacked = sorted(
+        module
+        for module in description.packed_modules
+        if f"{module}.weight" in stored and f"{module}.qweight" not in stored
     )
-    excludes = (*quantization.excludes, *sorted(plain))
+    excludes = quantization.excludes + tuple(unpacked)
     return replace(description, quantization=replace(quantization, excludes=excludes))
 
 
 def inventory_faults(
     description: Description, stored: Mapping[str, StoredTensor], partial: bool = False
 ) -> list[Fault]:
-    """Every stored tensor is needed or ignored by rule, and, unless `partial`, every needed one is there."""
+    """List the tensors that are unexpected, of the wrong dtype or shape, or, unless `partial`, missing."""
     model = description.architecture
-    needed = dict(expected_tensors(description))
+    expected = dict(expected_tensors(description))
     ignored = re.compile(f"{UNUSED_SCALES}|{model.names.ignored}")
-    gaps = []
+    update_faults = []
     if partial:
-        gaps = _partial_gaps(description, [n for n in stored if n in needed and not ignored.fullmatch(n)])
+        used = [name for name in stored if name in expected and not ignored.fullmatch(name)]
+        update_faults = _partial_update_faults(description, used)
     if model.tied_head and f"{HEAD}.weight" in stored:
-        needed[f"{HEAD}.weight"] = TensorSpec(FLOATS, (model.vocab_size, model.hidden_size))
+        expected[f"{HEAD}.weight"] = TensorSpec(FLOATS, (model.vocab_size, model.hidden_size))
     faults = list(_shape_errors(description))
-    for name, need in needed.items():
-        if (tensor := stored.get(name)) is None:
-            faults += [] if partial else [Fault(name, "missing")]
-        elif tensor.dtype not in need.dtypes:
-            problem = _contradiction(description, needed, name, tensor.dtype)
-            faults.append(Fault(name, problem or f"type {tensor.dtype}, expected {' or '.join(need.dtypes)}"))
-        elif tensor.shape != need.shape and {tensor.shape, need.shape} != SCALARS:
-            faults.append(Fault(name, f"shape {list(tensor.shape)}, expected {list(need.shape)}"))
-    stranger = f"not a tensor of {description.format} {model.name}"
-    for name in sorted(name for name in stored.keys() - needed.keys() if not ignored.fullmatch(name)):
-        faults.append(Fault(name, _contradiction(description, needed, name, stored[name].dtype) or stranger))
-    return faults + gaps
+    for name, spec in expected.items():
+        tensor = stored.get(name)
+        if tensor is None:
+            if not partial:
+                faults.append(Fault(name, "missing"))
+        elif tensor.dtype not in spec.dtypes:
+            problem = _format_mismatch(description, expected, name, tensor.dtype)
+            faults.append(Fault(name, problem or f"type {tensor.dtype}, expected {' or '.join(spec.dtypes)}"))
+        elif tensor.shape != spec.shape and {tensor.shape, spec.shape} != SCALAR_SHAPES:
+            faults.append(Fault(name, f"shape {list(tensor.shape)}, expected {list(spec.shape)}"))
+    unexpected = f"not a tensor of {description.format} {model.name}"
+    for name in sorted(name for name in stored.keys() - expected.keys() if not ignored.fullmatch(name)):
+        problem = _format_mismatch(description, expected, name, stored[name].dtype)
+        faults.append(Fault(name, problem or unexpected))
+    return faults + update_faults
 
 
 def _shape_errors(description: Description) -> Iterator[Fault]:
-    if not (quantization := description.quantization):
+    """Yield a fault for each quantized module whose shape the format cannot hold."""
+    quantization = description.quantization
+    if not quantization:
         return
-    for entry in parameters(description.architecture):
-        for part, rows in entry.parts if entry.quantizable else ():
-            if problem := quantization.shape_error(rows, entry.columns or 0):
-                packed = (module for module in entry.modules_of(part) if module in description.packed_modules)
-                yield from (
-                    Fault(module, f"declared {description.format}, but {problem}") for module in packed
-                )
+    for parameter in parameters(description.architecture):
+        if not parameter.quantizable:
+            continue
+        for part, rows in parameter.parts:
+            problem = quantization.shape_error(rows, parameter.columns or 0)
+            if not problem:
+                continue
+            for module in parameter.modules_of(part):
+                if module in description.packed_modules:
+                    yield Fault(module, f"declared {description.format}, but {problem}")
 
 
-def _partial_gaps(description: Description, used: list[str]) -> list[Fault]:
+def _partial_update_faults(description: Description, used: list[str]) -> list[Fault]:
+    """Check that a partial update has a weight, and replaces each quantized module whole."""
     if not used:
         return [Fault("the partial update", "none of its tensors is one of the model's weights")]
     # New codes under old scales would be garbage that no later check could notice.
     given = set(used)
     suffixes = description.quantization.suffixes if description.quantization else ()
     modules = sorted(description.packed_modules.intersection(name.rpartition(".")[0] for name in used))
-    return [
-        Fault(f"{module}.{suffix}", "missing; a quantized module is replaced whole")
-        for module in modules
-        if any(f"{module}.{suffix}" in given for suffix in suffixes)  # it may bring only a bias
-        for suffix in suffixes
-        if f"{module}.{suffix}" not in given
-    ]
+    faults = []
+    for module in modules:
+        missing = [f"{module}.{suffix}" for suffix in suffixes if f"{module}.{suffix}" not in given]
+        if len(missing) < len(suffixes):  # otherwise the update brings only its bias
+            faults += [Fault(name, "missing; a quantized module is replaced whole") for name in missing]
+    return faults
 
 
-def _contradiction(
-    description: Description, needed: Mapping[str, TensorSpec], name: str, dtype: str
+def _format_mismatch(
+    description: Description, expected: Mapping[str, TensorSpec], name: str, dtype: str
 ) -> str | None:
+    """Explain a tensor that is stored packed but declared 16-bit, or the reverse."""
     module, _, suffix = name.rpartition(".")
     if module in description.packed_modules:
         if suffix == "weight" and dtype in FLOATS:
             declared = f"declares {description.format} and does not exclude it"
             return f"stored as {dtype}, but the configuration {declared}"
-    elif CODES.get(suffix) == dtype and f"{module}.weight" in needed:
+    elif PACKED_DTYPES.get(suffix) == dtype and f"{module}.weight" in expected:
         cause = "excludes it from quantization" if description.quantization else "declares no quantization"
         return f"stored packed, but the configuration {cause}"
     return None

@@ -1,4 +1,4 @@
-"""nibbleflow.json: a checkpoint's files, their hashes, and where it came from."""
+"""Builds, reads and checks nibbleflow.json: a checkpoint's files, their hashes, and where it came from."""
 
 import hashlib
 from pathlib import Path
@@ -15,13 +15,15 @@ MANIFEST = "nibbleflow.json"
 FORMAT_VERSION = 1
 
 
-def _plain_name(name: str) -> str:
+def _validate_file_name(name: str) -> str:
     if name in ("", ".", "..", MANIFEST) or any(character in name for character in "/\\\0"):
         raise ValueError(f"{name!r} is not the name of a file in the folder")
     return name
 
 
 class Provenance(BaseModel):
+    """Where a checkpoint came from, and how it was made."""
+
     source: str | None = None
     source_commit: str | None = None
     recipe: str | None = None
@@ -31,11 +33,13 @@ class Provenance(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The contents of nibbleflow.json."""
+
     format_version: Literal[1] = 1
     weight_version: str
-    files: dict[Annotated[str, AfterValidator(_plain_name)], FileRecord]
+    files: dict[Annotated[str, AfterValidator(_validate_file_name)], FileRecord]
     provenance: Provenance = Provenance()
-    results: dict[str, Any] | None = None  # in brief, of the release that first stored it
+    results: dict[str, Any] | None = None  # a summary from the release that first stored it
 
     @property
     def version(self) -> str:
@@ -54,22 +58,27 @@ class Manifest(BaseModel):
 def build_manifest(
     checkpoint: WeightFiles, provenance: Provenance, hashed: dict[str, FileRecord] | None = None
 ) -> Manifest:
-    """The files in `hashed` are not read again."""
-    rest = hash_files(checkpoint.folder, set(model_files(checkpoint.folder)).difference(hashed or ()))
-    files = dict(sorted((rest | (hashed or {})).items()))
+    """Hash a checkpoint's files into a manifest. Those in `hashed` are not read again."""
+    hashed = hashed or {}
+    unhashed = set(model_files(checkpoint.folder)).difference(hashed)
+    records = hash_files(checkpoint.folder, unhashed) | hashed
+    files = dict(sorted(records.items()))
     identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
     return Manifest(weight_version=identity, files=files, provenance=provenance)
 
 
 def model_files(folder: Path) -> list[str]:
+    """List the files that a manifest covers: all at the top of the folder but itself and hidden ones."""
     names = (path.name for path in folder.iterdir() if path.is_file())
     return [name for name in names if name != MANIFEST and not name.startswith(".")]
 
 
 def parse_manifest(content: bytes, where: Path | str) -> Manifest:
+    """Parse a manifest, refusing a newer format. `where` is for messages."""
     try:
         document = parse_json(Path(), MANIFEST, content)
-        if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+        version = document.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise UnsupportedError(f"{where}: {MANIFEST} has format version {version}. Upgrade nibbleflow.")
         return Manifest.model_validate(document)
     except CheckpointError as error:
@@ -79,17 +88,23 @@ def parse_manifest(content: bytes, where: Path | str) -> Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
+    """Read a folder's manifest, or return None if it has none."""
     content = read_small_file(folder, MANIFEST)
     return None if content is None else parse_manifest(content, folder)
 
 
 def manifest_faults(folder: Path, files: dict[str, FileRecord]) -> list[Fault]:
-    faults = [Fault(name, problem) for name in files if (problem := why_unreadable(folder / name))]
-    found = hash_files(folder, files.keys() - {fault.subject for fault in faults})
-    return faults + [hash_mismatch(name) for name, record in found.items() if record != files[name]]
+    """List those of `files` that cannot be read or do not match their records."""
+    faults = []
+    for name in files:
+        if problem := why_unreadable(folder / name):
+            faults.append(Fault(name, problem))
+    actual = hash_files(folder, files.keys() - {fault.subject for fault in faults})
+    return faults + [hash_mismatch(name) for name, record in actual.items() if record != files[name]]
 
 
 def hash_mismatch(name: str) -> Fault:
+    """Return the fault of a file that does not match its hash in the manifest."""
     return Fault(
         name, f"its content differs from the hash in {MANIFEST} (if you edited it, delete {MANIFEST})"
     )

@@ -19,11 +19,11 @@ class Snapshot:
     model: str
     path: Path
     commit: str | None = None
-    fetched: tuple[str, ...] = ()
+    fetched: tuple[str, ...] = ()  # the files that had to be downloaded
 
 
 def validate_config(folder: Path, any_architecture: bool) -> Callable[[Path], WeightFiles]:
-    """Refuses a foreign model from its small files, and returns what will open it once it is whole."""
+    """Refuse an unsupported model from its configuration, and return the function that opens its folder."""
     if any_architecture and unsupported_reason(folder):
         return open_weights
     describe(folder)
@@ -31,14 +31,18 @@ def validate_config(folder: Path, any_architecture: bool) -> Callable[[Path], We
 
 
 def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = False) -> Snapshot:
+    """Download the files that a model needs and the cache lacks, and check the folder's structure."""
     repository = HubRepository(repo_id, options)
     folder = repository.folder
-    listed = [name for name in repository.files if "/" not in name]
-    repository.ensure([CONFIG, *(name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in listed)])
-    repository.ensure(name for name in COMPANIONS if name in listed)
-    open_whole = validate_config(folder, any_architecture)
+    top_level_files = [name for name in repository.files if "/" not in name]
+    optional = [name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in top_level_files]
+    repository.ensure([CONFIG, *optional])
+    repository.ensure(name for name in COMPANIONS if name in top_level_files)
+    open_folder = validate_config(folder, any_architecture)
     manifest = read_manifest(folder)
-    others = manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS} if manifest else set()
-    repository.ensure(sorted({*shard_names(folder, listed), *others}))
-    open_whole(folder)
+    remaining = set(shard_names(folder, top_level_files))
+    if manifest:
+        remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS}
+    repository.ensure(sorted(remaining))
+    open_folder(folder)
     return Snapshot(repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

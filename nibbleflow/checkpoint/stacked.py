@@ -11,31 +11,43 @@ _OTHER_ROUTER = re.compile(r"(.*\.router)\.weight")
 
 
 def unstack(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Each expert's projection is a stretch of the stacked tensor's bytes, so nothing is copied."""
-    found = {}
+    """Replace stacked experts by a tensor for each projection: a byte range, so nothing is copied."""
+    unstacked: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
-        if match := _OTHER_ROUTER.fullmatch(name):
-            views = {f"{match[1]}.layer.weight": tensor}
-        elif len(tensor.shape) == 3 and all(tensor.shape) and (match := _STACKED.fullmatch(name)):
-            parts = (
-                ("gate_proj", "up_proj") if match[2].startswith(("input", "experts.gate")) else ("down_proj",)
-            )
-            views = _split(tensor, match[1], parts) if tensor.shape[1] % len(parts) == 0 else {name: tensor}
+        views = _views_of(name, tensor)
+        # If both layouts are stored, the stacked tensor stays, and the inventory names it as unexpected.
+        if views and tensors.keys().isdisjoint(views):
+            unstacked |= views
         else:
-            found[name] = tensor
-            continue
-        # If both spellings are stored, the inventory names this one as left over.
-        found |= views if tensors.keys().isdisjoint(views) else {name: tensor}
-    return found
+            unstacked[name] = tensor
+    return unstacked
 
 
-def _split(tensor: StoredTensor, root: str, parts: tuple[str, ...]) -> dict[str, StoredTensor]:
-    experts, rows, columns = tensor.shape
-    names = [f"{root}.experts.{expert}.{part}.weight" for expert in range(experts) for part in parts]
+def _views_of(name: str, tensor: StoredTensor) -> dict[str, StoredTensor] | None:
+    """Return the tensors that a stored one stands for, or None if it stands only for itself."""
+    if match := _OTHER_ROUTER.fullmatch(name):
+        return {f"{match[1]}.layer.weight": tensor}
+    if len(tensor.shape) != 3 or not all(tensor.shape):
+        return None
+    match = _STACKED.fullmatch(name)
+    if not match:
+        return None
+    prefix, suffix = match.groups()
+    is_gate_up = suffix.startswith(("input", "experts.gate"))
+    parts = ("gate_proj", "up_proj") if is_gate_up else ("down_proj",)
+    if tensor.shape[1] % len(parts):
+        return None
+    return _split(tensor, prefix, parts)
+
+
+def _split(tensor: StoredTensor, prefix: str, parts: tuple[str, ...]) -> dict[str, StoredTensor]:
+    """Split a tensor [experts, rows, columns] into one for each expert and part."""
+    num_experts, rows, columns = tensor.shape
+    names = [f"{prefix}.experts.{expert}.{part}.weight" for expert in range(num_experts) for part in parts]
     size = (tensor.end - tensor.start) // len(names)
     shape = (rows // len(parts), columns)
     starts = range(tensor.start, tensor.end, size)
     return {
-        name: tensor._replace(shape=shape, start=s, end=s + size)
-        for name, s in zip(names, starts, strict=True)
+        name: tensor._replace(shape=shape, start=start, end=start + size)
+        for name, start in zip(names, starts, strict=True)
     }

@@ -1,4 +1,4 @@
-"""Stored tensors as plain bits, so that checking a folder needs no torch, which takes seconds to import."""
+"""Reads stored tensors as raw bits, so that checking a folder needs no torch, which is slow to import."""
 
 import math
 import os
@@ -17,21 +17,25 @@ READER_THREADS = min(8, os.cpu_count() or 1)
 UNTIED_HEAD = "differs from the embedding, though tie_word_embeddings is true; set that to false to use it"
 
 
-def read_into(checkpoint: WeightFiles, targets: Sequence[tuple[str, NDArray[Any]]], skip: int = 0) -> None:
-    """Fills each contiguous array with its tensor's bytes, from byte `skip` on."""
-    for shard, some in groupby(targets, lambda target: checkpoint.tensors[target[0]].shard):
+def read_into(
+    checkpoint: WeightFiles, buffers: Sequence[tuple[str, NDArray[Any]]], byte_offset: int = 0
+) -> None:
+    """Fill each contiguous array with its tensor's bytes, from `byte_offset` on."""
+    for shard, group in groupby(buffers, lambda buffer: checkpoint.tensors[buffer[0]].shard):
         with (checkpoint.folder / shard).open("rb") as file:
-            for name, out in some:
-                file.seek(checkpoint.tensors[name].start + skip)
+            for name, out in group:
+                file.seek(checkpoint.tensors[name].start + byte_offset)
                 if file.readinto(out.data) != out.nbytes:
                     raise checkpoint.changed(shard)
 
 
-def read_bits(checkpoint: WeightFiles, names: Sequence[str], first: int, length: int) -> NDArray[Any]:
-    """[tensors, up to `length` elements] as unsigned integers, of tensors that have one type and size."""
+def read_bits(checkpoint: WeightFiles, names: Sequence[str], start: int, length: int) -> NDArray[Any]:
+    """Read up to `length` elements from `start` of each flattened tensor, as unsigned integers.
+
+    The tensors must have one dtype and size. The result is [tensors, elements].
+    """
     stored = checkpoint.tensors[names[0]]
-    out = np.empty(
-        (len(names), min(length, math.prod(stored.shape) - first)), f"<u{ITEM_BYTES[stored.dtype]}"
-    )
-    read_into(checkpoint, list(zip(names, out, strict=True)), first * out.itemsize)
+    num_elements = min(length, math.prod(stored.shape) - start)
+    out = np.empty((len(names), num_elements), f"<u{ITEM_BYTES[stored.dtype]}")
+    read_into(checkpoint, list(zip(names, out, strict=True)), start * out.itemsize)
     return out

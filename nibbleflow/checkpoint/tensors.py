@@ -13,21 +13,24 @@ from nibbleflow.formats.values import DTYPES
 
 
 def as_bytes(tensor: torch.Tensor) -> NDArray[Any]:
-    """A view of a contiguous CPU tensor, with its last dimension in bytes."""
+    """View a contiguous CPU tensor as a NumPy array whose last dimension is in bytes."""
     return torch.atleast_1d(tensor).view(torch.uint8).numpy()
 
 
-def read_slice(checkpoint: WeightFiles, names: Sequence[str], first: int, length: int) -> torch.Tensor:
-    """[tensors, up to `length` elements], of tensors that have one type and size."""
-    bits = read_bits(checkpoint, names, first, length)
+def read_slice(checkpoint: WeightFiles, names: Sequence[str], start: int, length: int) -> torch.Tensor:
+    """Read up to `length` elements from `start` of each flattened tensor, in its stored dtype.
+
+    The tensors must have one dtype and size. The result is [tensors, elements].
+    """
+    bits = read_bits(checkpoint, names, start, length)
     return torch.from_numpy(bits.view("u1")).view(DTYPES[checkpoint.tensors[names[0]].dtype])
 
 
 def read_chunks(checkpoint: WeightFiles, name: str, length: int | None = None) -> Iterator[torch.Tensor]:
-    """The flattened tensor, `length` elements at a time."""
+    """Yield the flattened tensor, `length` elements at a time."""
     length = length or CHUNK_ELEMENTS
-    for first in range(0, math.prod(checkpoint.tensors[name].shape), length):
-        yield read_slice(checkpoint, [name], first, length)[0]
+    for start in range(0, math.prod(checkpoint.tensors[name].shape), length):
+        yield read_slice(checkpoint, [name], start, length)[0]
 
 
 def read_tensor(checkpoint: WeightFiles, name: str) -> torch.Tensor:

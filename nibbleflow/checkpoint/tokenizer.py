@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, read from tokenizer.json alone so that no code from the folder runs."""
+"""Loads a checkpoint's tokenizer from tokenizer.json alone, so that no code from the folder runs."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +11,7 @@ from nibbleflow.errors import CheckpointError, Fault
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    """Shared between callers, so it must not be changed."""
+    """Load a folder's tokenizer. It is shared between callers, so it must not be changed."""
     try:
         return _parse((folder / TOKENIZER).read_bytes())
     except Exception as error:  # tokenizers raises nothing narrower
@@ -19,7 +19,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def tokenizer_identity(folder: Path) -> str:
-    """Equal for files that differ only in spelling, as when another library version saved them."""
+    """Hash the tokenizer, ignoring how its file is formatted, as when another library version saved it."""
     return _identity(load_tokenizer(folder))
 
 

@@ -1,10 +1,13 @@
-"""The full check of a model folder: structure, values, tokenizer, and hashes where a manifest has them."""
+"""Checks a model folder in full: structure, values, tokenizer, and hashes where a manifest has them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_checkpoint
@@ -26,23 +29,31 @@ from nibbleflow.models.parameters import HEAD
 
 
 def manifest_for(folder: Path) -> Manifest:
-    """Of a folder that passes `verify`, with each file hashed once."""
+    """Verify a folder and build its manifest, hashing each file only once."""
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(lambda: hash_files(folder, model_files(folder)))
-        checkpoint = verify(folder, hashed=hashing.result)
-        known = read_manifest(folder)
-    return build_manifest(checkpoint, known.provenance if known else Provenance(), hashing.result())
+        hash_job = pool.submit(lambda: hash_files(folder, model_files(folder)))
+        checkpoint = verify(folder, hashed=hash_job.result)
+        existing = read_manifest(folder)
+    provenance = existing.provenance if existing else Provenance()
+    return build_manifest(checkpoint, provenance, hash_job.result())
 
 
 def verify(
     folder: Path, check_values: bool = True, hashed: Callable[[], dict[str, FileRecord]] = dict
 ) -> Checkpoint:
-    """Raises CheckpointError with every fault found. `check_values` is about NaN and the like."""
+    """Open a checkpoint, raising CheckpointError with every fault that it has.
+
+    `check_values` also reads every weight, to find NaN, infinity and bad scales. `hashed` returns the
+    hashes that are already known.
+    """
     faults: list[Fault] = []
     try:
         if folder.is_dir() and (manifest := read_manifest(folder)):
             known = hashed()
-            faults += manifest_faults(folder, {n: r for n, r in manifest.files.items() if known.get(n) != r})
+            unconfirmed = {
+                name: record for name, record in manifest.files.items() if known.get(name) != record
+            }
+            faults += manifest_faults(folder, unconfirmed)
     except CheckpointError as error:
         faults += error.faults
     try:
@@ -56,48 +67,61 @@ def verify(
 
 
 def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
-    """Small tensors are checked many at a time, and large ones in pieces."""
-    alike = defaultdict(list)
-    jobs = []
+    """List the named tensors that hold NaN, infinity or a bad scale.
+
+    Small tensors are checked many at a time, and large ones in chunks.
+    """
+    groups = defaultdict(list)
     for name in names:
         stored = checkpoint.tensors[name]
-        alike[name.rpartition(".")[2], stored.dtype, math.prod(stored.shape)].append(name)
-    for (suffix, _, size), group in alike.items():
-        step = max(1, CHUNK_ELEMENTS // (size or 1))
-        for start in range(0, len(group), step):
-            jobs += [(suffix, group[start : start + step], first) for first in range(0, size, CHUNK_ELEMENTS)]
+        suffix = name.rpartition(".")[2]
+        groups[suffix, stored.dtype, math.prod(stored.shape)].append(name)
+    jobs = []
+    for (suffix, _, num_elements), group in groups.items():
+        batch_size = max(1, CHUNK_ELEMENTS // (num_elements or 1))
+        for first_tensor in range(0, len(group), batch_size):
+            batch = group[first_tensor : first_tensor + batch_size]
+            jobs += [(suffix, batch, start) for start in range(0, num_elements, CHUNK_ELEMENTS)]
 
-    def check(suffix: str, some: list[str], first: int) -> dict[str, str]:
-        bits = read_bits(checkpoint, some, first, CHUNK_ELEMENTS)
-        flags, problem = unusable_bits(suffix, checkpoint.tensors[some[0]].dtype, bits)
-        return {name: problem for name, flag in zip(some, flags.tolist(), strict=True) if flag}
+    def check(suffix: str, batch: list[str], start: int) -> dict[str, str]:
+        bits = read_bits(checkpoint, batch, start, CHUNK_ELEMENTS)
+        flags, problem = unusable_bits(suffix, checkpoint.tensors[batch[0]].dtype, bits)
+        return {name: problem for name, flag in zip(batch, flags.tolist(), strict=True) if flag}
 
+    problems: dict[str, str] = {}
     with ThreadPoolExecutor(READER_THREADS) as pool:
-        problems = dict(item for found in pool.map(lambda job: check(*job), jobs) for item in found.items())
+        for job_problems in pool.map(lambda job: check(*job), jobs):
+            problems |= job_problems
     return [Fault(name, problems[name]) for name in names if name in problems]
 
 
 def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]:
-    names = [
-        name
-        for name, _ in expected_tensors(checkpoint.description)
-        if check_values
-        and checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
-    ]
-    yield from unusable_values(checkpoint, names)
-    head = f"{HEAD}.weight"
+    """Yield the faults in the tensors' values. A tied head is compared even without `check_values`."""
+    if check_values:
+        names = [
+            name
+            for name, _ in expected_tensors(checkpoint.description)
+            if checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
+        ]
+        yield from unusable_values(checkpoint, names)
     model = checkpoint.description.architecture
-    if model.tied_head and head in checkpoint.tensors:
-        for first in range(0, math.prod(checkpoint.tensors[head].shape), CHUNK_ELEMENTS):
-            ours, theirs = (
-                as_floats(
-                    read_bits(checkpoint, [name], first, CHUNK_ELEMENTS), checkpoint.tensors[name].dtype
-                )
-                for name in (head, f"{model.names.embedding}.weight")
-            )
-            if (ours != theirs).any():
-                yield Fault(head, UNTIED_HEAD)
-                return
+    head = f"{HEAD}.weight"
+    embedding = f"{model.names.embedding}.weight"
+    if model.tied_head and head in checkpoint.tensors and not _are_equal(checkpoint, head, embedding):
+        yield Fault(head, UNTIED_HEAD)
+
+
+def _are_equal(checkpoint: Checkpoint, name: str, other_name: str) -> bool:
+    """Compare the values of two tensors of one shape, whose dtypes may differ."""
+
+    def read_floats(tensor_name: str, start: int) -> NDArray[Any]:
+        bits = read_bits(checkpoint, [tensor_name], start, CHUNK_ELEMENTS)
+        return as_floats(bits, checkpoint.tensors[tensor_name].dtype)
+
+    for start in range(0, math.prod(checkpoint.tensors[name].shape), CHUNK_ELEMENTS):
+        if (read_floats(name, start) != read_floats(other_name, start)).any():
+            return False
+    return True
 
 
 def _tokenizer_faults(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -106,6 +130,7 @@ def _tokenizer_faults(checkpoint: Checkpoint) -> Iterator[Fault]:
     except CheckpointError as error:
         yield from error.faults
         return
-    size = checkpoint.description.architecture.vocab_size
-    if (last := max(tokenizer.get_vocab().values(), default=0)) >= size:
-        yield Fault(TOKENIZER, f"has token id {last}, but the model has {size} embeddings")
+    vocab_size = checkpoint.description.architecture.vocab_size
+    max_token_id = max(tokenizer.get_vocab().values(), default=0)
+    if max_token_id >= vocab_size:
+        yield Fault(TOKENIZER, f"has token id {max_token_id}, but the model has {vocab_size} embeddings")
