@@ -1,4 +1,4 @@
-"""The quantizer beside ModelOpt, from folder to folder, and its packing kernel beside the memory limit."""
+"""Times the quantizer against ModelOpt, from folder to folder, and its packing against the memory limit."""
 
 import contextlib
 import io
@@ -35,6 +35,7 @@ COLUMNS = 4096
 
 
 def run() -> None:
+    """Print the tables of the packing kernel's and the recipes' times."""
     header = ["Scales", "nibbleflow", "torch", "Limit"]
     print_table(f"Packing {ROWS} x {COLUMNS} bf16 weights, in µs", header, _packing_rows())
     with TemporaryDirectory() as scratch:
@@ -44,13 +45,12 @@ def run() -> None:
 
 def _packing_rows() -> Iterator[tuple[object, ...]]:
     weights = [torch.randn(1, ROWS, COLUMNS, device="cuda").bfloat16() for _ in range(4)]
-    outer = scale_for(weights[0].float().abs().amax()[None])
-    floor = limit(ROWS * COLUMNS * (2 + 9 / 16))
+    global_scale = scale_for(weights[0].float().abs().amax()[None])
+    memory_limit = limit(ROWS * COLUMNS * (2 + 9 / 16))
     for name, importance in (("max", None), ("searched", torch.rand(1, COLUMNS, device="cuda"))):
-        calls = (
-            [partial(form.pack, w, outer, importance) for w in weights] for form in (packing_gpu, packing)
-        )
-        yield name, *map(microseconds, calls), floor
+        kernel_calls = [partial(packing_gpu.pack, weight, global_scale, importance) for weight in weights]
+        torch_calls = [partial(packing.pack, weight, global_scale, importance) for weight in weights]
+        yield name, microseconds(kernel_calls), microseconds(torch_calls), memory_limit
 
 
 def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
@@ -58,8 +58,8 @@ def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
     sequences = [synthetic.token_ids(rng, TOKENS) for _ in range(SEQUENCES)]
     small = synthetic.write_checkpoint(scratch / "small", 0, 1, False, num_experts=8, vocab_size=49_000)
     source = synthetic.write_checkpoint(scratch / "source", 0, LAYERS, False)
-    tools: dict[str, Callable[..., None]] = {recipe: partial(_ours, recipe) for recipe in STREAMING}
-    for name, tool in (tools | {"ModelOpt": _modelopt}).items():
+    tools: dict[str, Callable[..., None]] = {recipe: partial(_run_nibbleflow, recipe) for recipe in STREAMING}
+    for name, tool in (tools | {"ModelOpt": _run_modelopt}).items():
         tool(small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH])  # imports and compiles
         started = time.perf_counter()
         tool(source, scratch / name, sequences)
@@ -67,13 +67,13 @@ def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
     _compare_weights(scratch / "max", scratch / "ModelOpt")
 
 
-def _ours(recipe: str, source: Path, out: Path, sequences: list[list[int]]) -> None:
-    """With verification and hashing, which ModelOpt's time does not include."""
+def _run_nibbleflow(recipe: str, source: Path, out: Path, sequences: list[list[int]]) -> None:
+    """Quantize with verification and hashing, which ModelOpt's time does not include."""
     texts = [" ".join(f"w{token}" for token in sequence) for sequence in sequences]
     quantize(Snapshot(source.name, source), out, Recipe(recipe), Calibration("random", texts), "cuda")
 
 
-def _modelopt(source: Path, out: Path, sequences: list[list[int]]) -> None:
+def _run_modelopt(source: Path, out: Path, sequences: list[list[int]]) -> None:
     def calibrate(model: torch.nn.Module) -> None:
         for batch in torch.tensor(sequences, device="cuda").split(MODELOPT_BATCH):
             model(batch, use_cache=False, logits_to_keep=1)
@@ -84,12 +84,17 @@ def _modelopt(source: Path, out: Path, sequences: list[list[int]]) -> None:
         export_hf_checkpoint(mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, calibrate), export_dir=out)
 
 
-def _compare_weights(ours: Path, theirs: Path) -> None:
-    pair = open_weights(ours), open_weights(theirs)
-    differing = total = 0
-    for name in (name for name in pair[0].tensors if name.endswith("_proj.weight")):
-        for one, other in zip(*(read_chunks(checkpoint, name) for checkpoint in pair), strict=True):
-            differing = differing + int((one != other).sum())
-            total = total + len(one)
+def _compare_weights(nibbleflow_folder: Path, modelopt_folder: Path) -> None:
+    """Print how many bytes of packed weights differ between the two outputs."""
+    actual = open_weights(nibbleflow_folder)
+    expected = open_weights(modelopt_folder)
+    differing = 0
+    total = 0
+    for name in actual.tensors:
+        if not name.endswith("_proj.weight"):
+            continue
+        for chunk, expected_chunk in zip(read_chunks(actual, name), read_chunks(expected, name), strict=True):
+            differing += int((chunk != expected_chunk).sum())
+            total += len(chunk)
     print(f"\nmax differs from ModelOpt in {differing:,} of {total:,} bytes of packed weights.")
     print("On a GPU, ModelOpt divides by multiplying with a reciprocal, so some ties fall the other way.")

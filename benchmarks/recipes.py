@@ -26,6 +26,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def judge_for(model: Path, dataset: str, prose: list[Path]) -> Judge:
+    """Build a judge of KL divergence from `model`, on GSM8K problems and on passages of the prose files."""
     problems = load_problems(dataset, None, 0, HubOptions())[1][:PROBLEMS]
     texts = {"GSM8K": [f"Question: {p.question}\nAnswer: {p.solution}" for p in problems], "prose": []}
     for text in (" ".join(read_text(path).split()) for path in prose):
@@ -33,7 +34,8 @@ def judge_for(model: Path, dataset: str, prose: list[Path]) -> Judge:
         starts = (len(text) * number // (count + 1) for number in range(1, count + 1))
         texts["prose"] += [text[start : start + PASSAGE_CHARACTERS].partition(" ")[2] for start in starts]
     encode = load_tokenizer(model).encode
-    return Judge(model, {name: [encode(text).ids for text in some] for name, some in texts.items()}, DEVICE)
+    token_ids = {name: [encode(text).ids for text in group] for name, group in texts.items()}
+    return Judge(model, token_ids, DEVICE)
 
 
 def _rows(arguments: argparse.Namespace) -> Iterator[tuple[object, ...]]:
@@ -41,8 +43,9 @@ def _rows(arguments: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     judge = judge_for(source.path, arguments.dataset, arguments.prose)
     for recipe in arguments.recipes:
         with TemporaryDirectory() as scratch:
+            out = Path(scratch) / "out"
             started = time.perf_counter()
-            quantize(source, out := Path(scratch) / "out", Recipe(recipe), load_calibration(None), "auto")
+            quantize(source, out, Recipe(recipe), load_calibration(None), "auto")
             seconds = time.perf_counter() - started
             yield recipe, *(f"{value:.4f}" for value in judge.divergence(out).values()), seconds
     for folder in arguments.others:

@@ -45,24 +45,36 @@ BATCH = 128
 
 
 class Question(NamedTuple):
+    """One request of the load: its prompt, and the number of tokens to generate."""
+
     prompt: list[int]
     new_tokens: int
 
 
 def token_ids(rng: random.Random, count: int) -> list[int]:
+    """Draw `count` random token ids."""
     return rng.choices(range(1000, 49_000), k=count)
 
 
 def questions(count: int) -> list[Question]:
-    """Lengths are log-normal, with the means and spreads of GSM8K's questions (66) and answers (127)."""
+    """Make requests with one shared prefix.
+
+    Lengths are log-normal, with the means and spreads of GSM8K's questions (66) and answers (127).
+    """
     rng = random.Random(0)
     prefix = token_ids(rng, PREFIX_TOKENS)
     lengths = [(rng.lognormvariate(4.14, 0.33), rng.lognormvariate(4.76, 0.42)) for _ in range(count)]
-    return [Question(prefix + token_ids(rng, round(asked)), min(round(said), 400)) for asked, said in lengths]
+    return [
+        Question(prefix + token_ids(rng, round(question_len)), min(round(answer_len), 400))
+        for question_len, answer_len in lengths
+    ]
 
 
 def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: Any) -> Path:
-    """Embeddings outweigh the layers' outputs, so tokens spread evenly over experts: the costliest case."""
+    """Write a checkpoint with random weights, in NVFP4 if `packed`. `changes` override its configuration.
+
+    Embeddings outweigh the layers' outputs, so tokens spread evenly over experts: the costliest case.
+    """
     folder.mkdir(parents=True)
     config = CONFIG | {"num_hidden_layers": layers}
     if packed:
@@ -72,19 +84,21 @@ def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, 
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
-    needs = dict(expected_tensors(describe(folder)))
-    values = _Values(seed)
-    writer = ShardWriter(folder, {name: (need.dtypes[0], need.shape) for name, need in needs.items()})
-    names = list(needs)
+    specs = dict(expected_tensors(describe(folder)))
+    random_tensors = _RandomTensors(seed)
+    writer = ShardWriter(folder, {name: (spec.dtypes[0], spec.shape) for name, spec in specs.items()})
+    names = list(specs)
     with BoundedExecutor() as executor:
         for start in range(0, len(names), BATCH):
-            contents = {name: values.of(name, needs[name]) for name in names[start : start + BATCH]}
-            executor.submit(partial(writer.write, contents))
+            tensors = {
+                name: random_tensors.generate(name, specs[name]) for name in names[start : start + BATCH]
+            }
+            executor.submit(partial(writer.write, tensors))
     return folder
 
 
-class _Values:
-    """Packed tensors are windows on one pool of noise, so that writing 18 GB takes seconds."""
+class _RandomTensors:
+    """Makes tensors' contents. Packed ones are windows on one pool of noise, so 18 GB take seconds."""
 
     def __init__(self, seed: int) -> None:
         self._rng = random.Random(seed)
@@ -97,12 +111,14 @@ class _Values:
         self._pools["I32"] = self._pools["U8"].view("<i4")
         self._scale = torch.tensor([5e-6]).numpy()
 
-    def of(self, name: str, need: TensorSpec) -> NDArray[Any]:
-        if (pool := self._pools.get(need.dtypes[0])) is not None:
-            start = self._rng.randrange(NOISE_BYTES - math.prod(need.shape))
-            return pool[start : start + math.prod(need.shape)]
-        if not need.shape:
+    def generate(self, name: str, spec: TensorSpec) -> NDArray[Any]:
+        pool = self._pools.get(spec.dtypes[0])
+        if pool is not None:
+            start = self._rng.randrange(NOISE_BYTES - math.prod(spec.shape))
+            return pool[start : start + math.prod(spec.shape)]
+        if not spec.shape:
             return self._scale
-        tensor = torch.ones(need.shape) if "norm" in name else torch.randn(need.shape, device=self._device)
-        tensor *= 1 if "norm" in name or "embed" in name else 0.001 if name.endswith("scales") else 0.03
+        tensor = torch.ones(spec.shape) if "norm" in name else torch.randn(spec.shape, device=self._device)
+        if "norm" not in name and "embed" not in name:
+            tensor *= 0.001 if name.endswith("scales") else 0.03
         return as_bytes(tensor.bfloat16().cpu())

@@ -195,7 +195,7 @@ def test_a_malformed_configuration_never_crashes(tiny, tmp_path_factory, data):
 
 
 @pytest.mark.parametrize(
-    ("name", "found"),
+    ("name", "expected"),
     {
         "Qwen--Qwen3-8B": ("16-bit", 0),
         "Qwen--Qwen3-30B-A3B": ("16-bit", 0),
@@ -203,9 +203,9 @@ def test_a_malformed_configuration_never_crashes(tiny, tmp_path_factory, data):
         "nvidia--Qwen3-235B-A22B-NVFP4": ("NVFP4", 94 * (4 + 128 * 3)),
     }.items(),
 )
-def test_published_configurations(shared, name, found):
+def test_published_configurations(shared, name, expected):
     description = describe(shared / "configs" / name)
-    assert (description.format, len(description.packed_modules)) == found
+    assert (description.format, len(description.packed_modules)) == expected
 
 
 @pytest.mark.parametrize(
@@ -226,5 +226,5 @@ def test_verify_and_the_loader_refuse_the_same_values(dtype, suffix):
     bits = np.arange(1 << 16).astype("u1" if dtype == "F8_E4M3" else "u2")[:, None]
     bits = bits.astype("u4") << 16 | bits & 1 if dtype == "F32" else bits
     flags, problem = find_unusable(suffix, torch.from_numpy(bits.view("u1")).view(DTYPES[dtype]))
-    found = unusable_bits(suffix, dtype, bits)
-    assert (found[0].tolist(), found[1]) == (flags.tolist(), problem) and flags.any()
+    bit_flags, bit_problem = unusable_bits(suffix, dtype, bits)
+    assert (bit_flags.tolist(), bit_problem) == (flags.tolist(), problem) and flags.any()

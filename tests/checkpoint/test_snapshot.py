@@ -182,6 +182,6 @@ def test_the_command_honours_token_revision_and_cache(hub, tiny, tmp_path):
     hub.token = "hf_secret"
     flags = ["--revision", "v2", "--cache-dir", tmp_path / "elsewhere"]
     assert "HF_TOKEN" in cli("fetch", REPO, *flags, status=1)
-    found = cli("fetch", REPO, *flags, "--token", "hf_secret", "--json")
-    assert found["commit"] == commit and found["path"].startswith(str(tmp_path / "elsewhere"))
-    assert cli("fetch", REPO, *flags, "--offline", "--json") == found | {"downloaded": []}
+    result = cli("fetch", REPO, *flags, "--token", "hf_secret", "--json")
+    assert result["commit"] == commit and result["path"].startswith(str(tmp_path / "elsewhere"))
+    assert cli("fetch", REPO, *flags, "--offline", "--json") == result | {"downloaded": []}

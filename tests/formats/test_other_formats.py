@@ -30,9 +30,13 @@ COMPRESSED = "compressed-tensors"
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-def export(source, out, form=COMPRESSED, **recipe):
+def export(source, out, format_name=COMPRESSED, **recipe):
     quantize(
-        Snapshot("m", source), out, Recipe("max", format=form, **recipe), load_calibration(None, 200), "cpu"
+        Snapshot("m", source),
+        out,
+        Recipe("max", format=format_name, **recipe),
+        load_calibration(None, 200),
+        "cpu",
     )
     return out
 
@@ -46,23 +50,23 @@ def test_autoawq_reads_the_same_weights(peers):
     weight = torch.randn(48, 128, generator=torch.Generator().manual_seed(0))
     stored = encode_awq(weight, 32)
     stored["scales"] = stored["scales"].float()
-    theirs = runpy.run_path(peers / "awq/utils/packing_utils.py")["dequantize_gemm"](
+    expected = runpy.run_path(peers / "awq/utils/packing_utils.py")["dequantize_gemm"](
         *stored.values(), 4, 32
     ).T
-    assert torch.equal(dequantize_awq(AwqTensors(*stored.values())), theirs)
-    assert torch.equal(decode_awq(**stored), theirs) and (theirs - weight).abs().max() < 0.25
+    assert torch.equal(dequantize_awq(AwqTensors(*stored.values())), expected)
+    assert torch.equal(decode_awq(**stored), expected) and (expected - weight).abs().max() < 0.25
 
 
 @pytest.mark.parametrize(
-    ("family", "how"),
+    ("family", "options"),
     [
         ("qwen2", {"group": 128, "unconverted": ["layers.1.self_attn.o_proj"]}),
         ("qwen3_moe", {"group": 32}),
         ("qwen3_moe", {"unannounced": ["0.self_attn.k_proj", "1.mlp.experts.2.up_proj"]}),
     ],
 )
-def test_awq_is_its_dequantized_weights(tiny, tmp_path, family, how, device):
-    folder = as_awq(tiny(family), tmp_path / "awq", **how)
+def test_awq_is_its_dequantized_weights(tiny, tmp_path, family, options, device):
+    folder = as_awq(tiny(family), tmp_path / "awq", **options)
     assert verify(folder).description.format == "AWQ"
     assert_matches_transformers(folder, device)
 
@@ -83,7 +87,7 @@ def test_reloading_awq_whole_and_in_part(tiny, tmp_path, placement):
     assert "W4A16_NVFP4, not AWQ" in driver.reload(tiny("qwen2", nvfp4=True)).message
 
 
-def test_the_two_spellings_of_nvfp4_replace_each_other(tiny, compressed, tmp_path, device):
+def test_the_two_formats_of_nvfp4_replace_each_other(tiny, compressed, tmp_path, device):
     modelopt = export(tiny("qwen2"), tmp_path / "modelopt", "modelopt")
     driver = Driver(modelopt, device, emulate_w4a4=True)
     before = driver.signature()
@@ -107,11 +111,14 @@ def test_transformers_loads_an_export_through_compressed_tensors(tiny, tmp_path)
 
     folder = export(tiny("qwen2"), tmp_path / "out", weight_only=True)
     tokens = random_tokens(30)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).requires_grad_(
         False
     )
-    ours, source = (reference_logprobs(reference_model(one), tokens) for one in (folder, tiny("qwen2")))
-    assert (reference_logprobs(theirs, tokens) - ours).abs().mean() < 0.2 * (source - ours).abs().mean()
+    exported = reference_logprobs(reference_model(folder), tokens)
+    source = reference_logprobs(reference_model(tiny("qwen2")), tokens)
+    assert (reference_logprobs(loaded, tokens) - exported).abs().mean() < 0.2 * (
+        source - exported
+    ).abs().mean()
 
 
 def test_targets_may_name_the_quantized_modules(tiny, tmp_path):
@@ -123,7 +130,7 @@ def test_targets_may_name_the_quantized_modules(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("form", "suffix", "value", "named"),
+    ("format_name", "suffix", "value", "named"),
     [
         (COMPRESSED, "weight_global_scale", 0, "not a finite, positive scale"),
         (COMPRESSED, "weight_packed", None, "weight_packed: missing"),
@@ -131,8 +138,14 @@ def test_targets_may_name_the_quantized_modules(tiny, tmp_path):
         ("awq", "qzeros", None, "qzeros: missing"),
     ],
 )
-def test_damage_is_named_by_verify_and_the_loader(tiny, compressed, tmp_path, form, suffix, value, named):
-    folder = as_awq(tiny(), tmp_path / "model") if form == "awq" else copy_of(compressed, tmp_path / "model")
+def test_damage_is_named_by_verify_and_the_loader(
+    tiny, compressed, tmp_path, format_name, suffix, value, named
+):
+    folder = (
+        as_awq(tiny(), tmp_path / "model")
+        if format_name == "awq"
+        else copy_of(compressed, tmp_path / "model")
+    )
     with editing_tensors(folder) as tensors:
         if value is None:
             del tensors[f"{DOWN}.{suffix}"]
@@ -144,7 +157,7 @@ def test_damage_is_named_by_verify_and_the_loader(tiny, compressed, tmp_path, fo
 
 
 @pytest.mark.parametrize(
-    ("form", "change", "named"),
+    ("format_name", "change", "named"),
     [
         (COMPRESSED, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (
@@ -160,8 +173,12 @@ def test_damage_is_named_by_verify_and_the_loader(tiny, compressed, tmp_path, fo
         ("awq", {"quant_method": "gptq"}, "format gptq"),
     ],
 )
-def test_other_variants_are_refused_by_name(tiny, compressed, tmp_path, form, change, named):
-    folder = as_awq(tiny(), tmp_path / "model") if form == "awq" else copy_of(compressed, tmp_path / "model")
+def test_other_variants_are_refused_by_name(tiny, compressed, tmp_path, format_name, change, named):
+    folder = (
+        as_awq(tiny(), tmp_path / "model")
+        if format_name == "awq"
+        else copy_of(compressed, tmp_path / "model")
+    )
     with editing_json(folder / "config.json") as config:
         config["quantization_config"] |= change
     with pytest.raises((UnsupportedError, CheckpointError), match=named):

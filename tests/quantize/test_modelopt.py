@@ -40,8 +40,8 @@ def test_the_output_is_near_its_source_and_served_exactly(tiny, tmp_path, family
         if "_proj.weight" not in name:
             assert stored[name].dtype == original.dtype and torch.equal(stored[name], original)
             continue
-        restored = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
-        assert (restored - original).norm() < 0.11 * original.float().norm()
+        dequantized = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
+        assert (dequantized - original).norm() < 0.11 * original.float().norm()
         assert stored[name.replace(".weight", ".input_scale")] > 0
     assert_matches_transformers(tmp_path / "out", device)
 
@@ -49,7 +49,7 @@ def test_the_output_is_near_its_source_and_served_exactly(tiny, tmp_path, family
 def test_from_the_hub_the_output_is_self_contained_and_repeatable(hub, tiny, tmp_path):
     commit = hub.publish("owner/tiny", tiny())
     out = tmp_path / "deep" / "out"
-    made = cli("quantize", "owner/tiny", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
+    result = cli("quantize", "owner/tiny", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
     provenance = json.loads((out / "nibbleflow.json").read_text())["provenance"]
     assert [provenance[key] for key in ("source", "source_commit", "recipe")] == [
         "owner/tiny",
@@ -60,7 +60,7 @@ def test_from_the_hub_the_output_is_self_contained_and_repeatable(hub, tiny, tmp
     assert (out / "tokenizer.json").read_bytes() == (tiny() / "tokenizer.json").read_bytes()
     assert len({path.lstat().st_mode for path in out.iterdir()}) == 1
     again = quantize(tiny(), tmp_path / "again", calibration=load_calibration(None))
-    assert again.weight_version == made["weight_version"]
+    assert again.weight_version == result["weight_version"]
 
 
 def test_weight_only(tiny, tmp_path):
@@ -81,13 +81,13 @@ def test_an_architecture_that_only_transformers_knows(hub, tmp_path, monkeypatch
     out = tmp_path / "out"
     hub.publish("owner/olmo", source)
     assert "Olmo2ForCausalLM" in cli("quantize", "owner/olmo", out, status=1) and len(hub.downloads) < 6
-    made = cli("quantize", "owner/olmo", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
-    assert "cannot serve this architecture" in made["notes"][0] and (out / "tokenizer.json").exists()
+    result = cli("quantize", "owner/olmo", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
+    assert "cannot serve this architecture" in result["notes"][0] and (out / "tokenizer.json").exists()
     stored = all_tensors(out)
     original = all_tensors(source)
     name = "model.layers.1.mlp.up_proj.weight"
-    restored = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
-    assert (restored - original[name]).norm() < 0.11 * original[name].float().norm()
+    dequantized = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
+    assert (dequantized - original[name]).norm() < 0.11 * original[name].float().norm()
     assert stored[name.replace("up", "down")].dtype == torch.bfloat16
     with pytest.raises(UnsupportedError, match="modelopt:NVFP4_DEFAULT_CFG takes"):
         quantize(source, tmp_path / "streamed", "gptq")

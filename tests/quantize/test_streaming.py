@@ -38,17 +38,19 @@ def quantize(source, out, recipe, calibration=SHORT, device="cpu", **options):
 
 
 def assert_max_is_modelopt(source, tmp_path, device):
-    quantize(source, tmp_path / "ours", "max", device=device)
-    quantize(source, tmp_path / "theirs", MODELOPT)
-    ours = all_tensors(tmp_path / "ours")
-    theirs = all_tensors(tmp_path / "theirs")
-    assert ours.keys() == theirs.keys()
-    for name, tensor in theirs.items():
+    quantize(source, tmp_path / "max", "max", device=device)
+    quantize(source, tmp_path / "modelopt", MODELOPT)
+    actual = all_tensors(tmp_path / "max")
+    expected = all_tensors(tmp_path / "modelopt")
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
         if name.endswith("input_scale"):  # this also checks the quantizer's own forward pass
-            assert float(ours[name]) == pytest.approx(float(tensor), rel=0.01), name
+            assert float(actual[name]) == pytest.approx(float(tensor), rel=0.01), name
         else:
-            assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape)
-            assert torch.equal(ours[name].view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8)), name
+            assert (actual[name].dtype, actual[name].shape) == (tensor.dtype, tensor.shape)
+            assert torch.equal(actual[name].view(-1).view(torch.uint8), tensor.view(-1).view(torch.uint8)), (
+                name
+            )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -63,18 +65,22 @@ def test_max_writes_modelopts_bytes_for_smollm(smollm, tmp_path):
 
 def test_compressed_tensors_converts_the_output(tiny, tmp_path):
     convert = pytest.importorskip("compressed_tensors.entrypoints.convert")
-    quantize(tiny("qwen2"), tmp_path / "ours", "gptq")
+    quantize(tiny("qwen2"), tmp_path / "modelopt", "gptq")
     converter = convert.ModelOptNvfp4Converter(ignore=["lm_head"], targets=["re:.*_proj$"])
-    convert.convert_checkpoint(tmp_path / "ours", tmp_path / "theirs", converter, max_workers=1, device="cpu")
-    ours = all_tensors(tmp_path / "ours")
-    theirs = all_tensors(tmp_path / "theirs")
-    for module in verify(tmp_path / "ours").description.packed_modules:
-        assert torch.equal(theirs[f"{module}.weight_packed"], ours[f"{module}.weight"])
+    convert.convert_checkpoint(
+        tmp_path / "modelopt", tmp_path / "converted", converter, max_workers=1, device="cpu"
+    )
+    modelopt = all_tensors(tmp_path / "modelopt")
+    converted = all_tensors(tmp_path / "converted")
+    for module in verify(tmp_path / "modelopt").description.packed_modules:
+        assert torch.equal(converted[f"{module}.weight_packed"], modelopt[f"{module}.weight"])
         for reciprocal, scale in (
             ("weight_global_scale", "weight_scale_2"),
             ("input_global_scale", "input_scale"),
         ):
-            assert float(theirs[f"{module}.{reciprocal}"] * ours[f"{module}.{scale}"]) == pytest.approx(1)
+            assert float(
+                converted[f"{module}.{reciprocal}"] * modelopt[f"{module}.{scale}"]
+            ) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "granitemoe"])
@@ -84,8 +90,8 @@ def test_each_recipe_loses_less_than_the_one_before(tiny, tmp_path, family, devi
     losses = []
     for recipe in STREAMING:
         quantize(tiny(family), tmp_path / recipe, recipe, TEXT, device)
-        found = reference_logprobs(reference_model(tmp_path / recipe), unseen)
-        losses.append(float((expected.exp() * (expected - found)).sum()))
+        logprobs = reference_logprobs(reference_model(tmp_path / recipe), unseen)
+        losses.append(float((expected.exp() * (expected - logprobs)).sum()))
     assert losses[2] < 0.7 * losses[1] < 0.65 * losses[0]
     assert_matches_transformers(tmp_path / "gptq", device)
     stored = all_tensors(tmp_path / "gptq")
@@ -128,9 +134,9 @@ def test_excludes_match_whole_names(tmp_path):
     patterns = ("model.layers.1.*", "*.mlp.gate", "re:.*lm_head", "*.3.self_attn.k_proj", "*.4.*.0.up_proj")
     notes = quantize(source, tmp_path / "out", "gptq", exclude=patterns, weight_only=True).provenance.notes
     description = verify(tmp_path / "out").description
-    kept = {name.removesuffix(".weight") for name in all_tensors(source) if "_proj" in name}
-    kept -= description.packed_modules
-    assert {name.split(".")[2] for name in kept} == {"1", "3", "4"} and len(kept) == 10 + 3 + 6
+    unquantized = {name.removesuffix(".weight") for name in all_tensors(source) if "_proj" in name}
+    unquantized -= description.packed_modules
+    assert {name.split(".")[2] for name in unquantized} == {"1", "3", "4"} and len(unquantized) == 10 + 3 + 6
     assert description.format == "W4A16_NVFP4" and "engines fuse them" in notes[0]
     assert_matches_transformers(tmp_path / "out", "cpu")
 
@@ -162,7 +168,7 @@ def test_refusals_leave_nothing_behind(tiny, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_an_interrupted_run_carries_on_to_the_same_bytes(tmp_path, monkeypatch, device):
+def test_an_interrupted_run_resumes_to_the_same_bytes(tmp_path, monkeypatch, device):
     source = write_model(tmp_path / "source", "qwen3_moe", num_hidden_layers=4)
     layers = []
     expected = quantize(source, tmp_path / "whole", "gptq", device=device)
@@ -207,7 +213,7 @@ def test_memory_does_not_grow_with_the_layers(tmp_path):
 def test_the_command_with_a_hub_data_set(tiny, hub, tmp_path):
     publish_questions(hub, "owner/sums", tmp_path / "sums", test=sums(0, 3), train=sums(50, 9))
     flags = ["--recipe", "gptq", "--calibration", "hf://datasets/owner/sums", "--device", "cpu"]
-    made = cli("quantize", tiny(), tmp_path / "out", *flags, "--exclude", "*.0.mlp.*", "--json")
-    assert made["calibration"]["sequences"] == 9 and hub.downloads == ["main/train-00000-of-00001.parquet"]
+    result = cli("quantize", tiny(), tmp_path / "out", *flags, "--exclude", "*.0.mlp.*", "--json")
+    assert result["calibration"]["sequences"] == 9 and hub.downloads == ["main/train-00000-of-00001.parquet"]
     report = json.loads((tmp_path / "out" / "quantization_report.json").read_text())
     assert (len(report["tensors"]), len(report["drift"])) == (11, 2) and 0 < report["drift"][0] < 0.3

@@ -6,7 +6,7 @@ AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in a word, from its lowest n
 
 
 def decode_nvfp4(codes, block_scales, global_scale):
-    """From the format's definition, sharing nothing with the product."""
+    """Dequantize NVFP4 from the format's definition, sharing no code with nibbleflow."""
     nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
     exponent = nibbles >> 1 & 3
     mantissa = nibbles & 1
@@ -17,7 +17,7 @@ def decode_nvfp4(codes, block_scales, global_scale):
 
 
 def encode_awq(weight, group):
-    """Rounds to nearest; a real quantizer's search for scales changes nothing in the format."""
+    """Round to nearest. A real quantizer's search for scales changes nothing in the format."""
 
     def packed(values):
         return (values.long().unflatten(1, (-1, 8))[:, :, AWQ_ORDER] << torch.arange(0, 32, 4)).sum(2).int()
@@ -30,10 +30,12 @@ def encode_awq(weight, group):
 
 
 def decode_awq(qweight, qzeros, scales):
+    """Dequantize AWQ to a weight [rows, columns]."""
+
     def unpacked(words):
         out = torch.empty(len(words), 8 * words.shape[1])
-        for place, output in enumerate(AWQ_ORDER):
-            out[:, output::8] = words >> 4 * place & 15
+        for nibble, output in enumerate(AWQ_ORDER):
+            out[:, output::8] = words >> 4 * nibble & 15
         return out
 
     group = torch.arange(len(qweight)) // (len(qweight) // len(scales))
@@ -41,7 +43,7 @@ def decode_awq(qweight, qzeros, scales):
 
 
 def pop_quantized(tensors):
-    """Takes out each quantized module's tensors, and gives its name and weights."""
+    """Remove each quantized module's tensors, and yield its name and dequantized weight."""
     for module, _, suffix in [name.rpartition(".") for name in tensors]:
 
         def pop(*suffixes, module=module):

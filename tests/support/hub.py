@@ -23,6 +23,8 @@ def _hashes(name, content):
 
 
 class FakeHub(ThreadingHTTPServer):
+    """A hub that serves published folders, and records every request and download."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -46,6 +48,8 @@ class FakeHub(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers the revision, tree and resolve routes."""
+
     def do_GET(self):
         hub = self.server
         route = ROUTE.fullmatch(urlsplit(self.path).path)
@@ -95,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Both this process and its children talk to it, with an empty cache."""
+    """Point this process and its children at a fake hub, with an empty cache."""
     with in_background(server := FakeHub()):
         server.cache = tmp_path / "hub-cache"
         template = server.url + "/{repo_id}/resolve/{revision}/{filename}"

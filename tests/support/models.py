@@ -1,4 +1,4 @@
-"""Tiny random models written by transformers, and transformers as the judge of what they compute."""
+"""Tiny random models written by transformers, and transformers as the reference for what they compute."""
 
 import json
 import shutil
@@ -59,6 +59,7 @@ FAMILIES = {
 
 
 def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size="1GB", **config):
+    """Write a tiny random model with a byte-level tokenizer. `config` overrides its configuration."""
     import transformers
 
     torch.manual_seed(seed)
@@ -86,7 +87,7 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """tiny(family, seed, nvfp4) is a folder that is shared between tests: copy it before changing it."""
+    """Return a function (family, seed, nvfp4) -> folder. Tests share the folder, so copy it to change it."""
 
     @cache
     def build(family="llama", seed=0, nvfp4=False):
@@ -101,6 +102,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
+    """Return SmolLM2's folder, or skip the test if it is not available."""
     from nibbleflow.errors import NibbleflowError
     from nibbleflow.registry.locate import locate
 
@@ -111,28 +113,30 @@ def smollm():
 
 
 def copy_of(folder, target):
-    """Without the manifest, so that it can be edited."""
+    """Copy a model folder without its manifest, so that it can be edited."""
     return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("nibbleflow.json"))
 
 
 def all_tensors(folder):
+    """Load the tensors of every shard."""
     return {name: t.clone() for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
 
 
 def split_across_shards(folder, target):
-    """A copy with every q projection in shard 1, and k and v in shard 3."""
+    """Copy a model with every q projection in shard 1, and k and v in shard 3."""
     split = copy_of(folder, target)
     tensors = all_tensors(folder)
     (split / "model.safetensors").unlink()
-    home = {n: 1 if "q_proj" in n else 3 if "self_attn" in n else 1 + len(n) % 3 for n in tensors}
+    shard_of = {n: 1 if "q_proj" in n else 3 if "self_attn" in n else 1 + len(n) % 3 for n in tensors}
     for shard in (1, 2, 3):
-        held = {name: tensor for name, tensor in tensors.items() if home[name] == shard}
-        save_file(held, split / f"model-{shard:05}-of-00003.safetensors")
+        shard_tensors = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
+        save_file(shard_tensors, split / f"model-{shard:05}-of-00003.safetensors")
     return split
 
 
 @contextmanager
 def editing_tensors(folder):
+    """Yield a one-shard model's tensors, and save them afterwards."""
     tensors = all_tensors(folder)
     yield tensors
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
@@ -140,13 +144,18 @@ def editing_tensors(folder):
 
 @contextmanager
 def editing_json(path):
+    """Yield a JSON file's content, and save it afterwards."""
     content = json.loads(path.read_text())
     yield content
     path.write_text(json.dumps(content))
 
 
 def as_awq(folder, target, group=64, unconverted=(), unannounced=()):
-    """Modules whose names hold one of `unconverted` or `unannounced` stay in 16 bits; it lists the former."""
+    """Copy a model in AWQ.
+
+    Modules whose names hold one of `unconverted` or `unannounced` stay in 16 bits. The configuration lists
+    only the former.
+    """
     with editing_tensors(copy_of(folder, target)) as tensors:
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             if not any(part in name for part in (*unconverted, *unannounced)):
@@ -167,13 +176,14 @@ def as_awq(folder, target, group=64, unconverted=(), unannounced=()):
 
 
 def flip_byte(path, offset=-1000):
+    """Flip the lowest bit of one byte of a file."""
     content = bytearray(path.read_bytes())
     content[offset] ^= 1
     path.write_bytes(content)
 
 
 def reference_model(folder):
-    """transformers' model in fp32, with any 4-bit weights dequantized first."""
+    """Load transformers' model in fp32, with any 4-bit weights dequantized first."""
     import tempfile
 
     import transformers
@@ -206,5 +216,5 @@ def reference_model(folder):
 
 
 def reference_logprobs(model, tokens):
-    """[len(tokens), vocabulary]: row i is the distribution of token i + 1."""
+    """Return log-probabilities [len(tokens), vocabulary], where row i is the distribution of token i + 1."""
     return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
