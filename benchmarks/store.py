@@ -11,17 +11,30 @@ import time
 from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 from uuid import uuid4
 
 from benchmarks.report import print_table
 
 TRIALS = 4
 # In a process of its own, because a child's peak memory counts what its parent had.
-WRITE = "import sys, pathlib, benchmarks.synthetic as s; s.write_checkpoint(pathlib.Path(sys.argv[1]), 0, 2)"
+WRITE_MODEL = """
+import pathlib, sys
+from benchmarks import synthetic
+synthetic.write_checkpoint(pathlib.Path(sys.argv[1]), 0, 2)
+"""
 
 
-def timed(*command: object) -> tuple[float, float, bytes]:
-    """Seconds, peak megabytes and output."""
+class Timing(NamedTuple):
+    """What one command took, and what it printed."""
+
+    seconds: float
+    peak_megabytes: float
+    output: bytes
+
+
+def timed(*command: object) -> Timing:
+    """Run a command and measure it. Exit if it fails."""
     os.sync()
     started = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
@@ -29,40 +42,43 @@ def timed(*command: object) -> tuple[float, float, bytes]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{command} failed")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, output
+    return Timing(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, output)
 
 
-def main(prefix: str, work: Path) -> None:
-    timed(sys.executable, "-c", WRITE, model := work / "model")
-    ours = (sys.executable, "-m", "nibbleflow")
-    theirs = ("aws", "s3", "cp", "--recursive", "--quiet")
-    out = work / "out"
-    figures = defaultdict(list)
-    version = json.loads(timed(*ours, "push", model, "--name", "m", "--store", work / "s", "--json")[2])[
-        "version"
-    ]
-    shutil.rmtree(work / "s")
+def main(prefix: str, scratch: Path) -> None:
+    """Time both tools' uploads and downloads under `prefix`, and print the table."""
+    model = scratch / "model"
+    timed(sys.executable, "-c", WRITE_MODEL, model)
+    nibbleflow = (sys.executable, "-m", "nibbleflow")
+    aws_cp = ("aws", "s3", "cp", "--recursive", "--quiet")
+    out = scratch / "out"
+    timings = defaultdict(list)
+    local_push = timed(*nibbleflow, "push", model, "--name", "m", "--store", scratch / "s", "--json")
+    version = json.loads(local_push.output)["version"]
+    shutil.rmtree(scratch / "s")
     for trial in range(TRIALS):
         store = f"{prefix.rstrip('/')}/{uuid4().hex}"
         pairs = [
             [
-                ("aws s3 cp, up", (*theirs, model, f"{store}/plain")),
-                ("push", (*ours, "push", model, "--name", "m", "--store", store)),
+                ("aws s3 cp, up", (*aws_cp, model, f"{store}/plain")),
+                ("push", (*nibbleflow, "push", model, "--name", "m", "--store", store)),
             ],
             [
-                ("aws s3 cp, down", (*theirs, f"{store}/plain", out)),
-                ("pull", (*ours, "pull", f"m@{version}", out, "--store", store)),
+                ("aws s3 cp, down", (*aws_cp, f"{store}/plain", out)),
+                ("pull", (*nibbleflow, "pull", f"m@{version}", out, "--store", store)),
             ],
         ]
         for pair in pairs:
-            for name, command in reversed(pair) if trial % 2 else pair:  # the second finds the disk busier
-                figures[name].append(timed(*command))
+            if trial % 2:  # the second finds the disk busier, so they take turns
+                pair.reverse()
+            for name, command in pair:
+                timings[name].append(timed(*command))
                 shutil.rmtree(out, ignore_errors=True)
         timed("aws", "s3", "rm", "--recursive", store)
     size = sum(path.stat().st_size for path in model.iterdir())
     rows = (
-        (name, statistics.median(run[0] for run in runs), max(run[1] for run in runs))
-        for name, runs in figures.items()
+        (name, statistics.median(run.seconds for run in runs), max(run.peak_megabytes for run in runs))
+        for name, runs in timings.items()
     )
     print_table(f"{size / 1e9:.2f} GB, median of {TRIALS}", ["Command", "Seconds", "Peak MB"], rows)
 

@@ -12,12 +12,13 @@ from nibbleflow.registry.storage.interface import Storage
 from nibbleflow.registry.transfer import download_checkpoint
 from nibbleflow.settings import home
 
-KEPT_COPIES = 4
-KEPT_SECONDS = 24 * 3600
+KEEP_NEWEST = 4
+KEEP_SECONDS = 24 * 3600
 
 
-def copy_of(storage: Storage, prefix: str, manifest: Manifest) -> Path:
-    folder = copy_folder(manifest.version)
+def ensure_local_copy(storage: Storage, prefix: str, manifest: Manifest) -> Path:
+    """Return the folder of a version's local copy, downloading it if it is missing or damaged."""
+    folder = local_copy_folder(manifest.version)
     if folder.exists() and manifest_faults(folder, manifest.files):
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
@@ -29,13 +30,20 @@ def copy_of(storage: Storage, prefix: str, manifest: Manifest) -> Path:
     return folder
 
 
-def copy_folder(name: str) -> Path:
-    """Counts as a use of it, and makes room by dropping copies that are neither recent nor among the last."""
-    (root := home() / "checkpoints").mkdir(parents=True, exist_ok=True)
+def local_copy_folder(name: str) -> Path:
+    """Return the folder for a local copy. This counts as a use of it, and evicts unused copies."""
+    root = home() / "checkpoints"
+    root.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
         os.utime(root / name)
-    with suppress(FileNotFoundError):  # another process is at the same task
-        for used, path in sorted((path.stat().st_mtime, path) for path in root.iterdir())[:-KEPT_COPIES]:
-            if used < time.time() - KEPT_SECONDS:
-                shutil.rmtree(path, ignore_errors=True)
+    _evict_unused_copies(root)
     return root / name
+
+
+def _evict_unused_copies(root: Path) -> None:
+    """Remove the copies that are neither recently used nor among the newest."""
+    with suppress(FileNotFoundError):  # another process is evicting too
+        oldest_first = sorted((path.stat().st_mtime, path) for path in root.iterdir())
+        for last_used, path in oldest_first[:-KEEP_NEWEST]:
+            if last_used < time.time() - KEEP_SECONDS:
+                shutil.rmtree(path, ignore_errors=True)

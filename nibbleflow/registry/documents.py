@@ -13,62 +13,71 @@ from nibbleflow.errors import NibbleflowError, summarize
 from nibbleflow.registry.storage.interface import Storage
 
 log = logging.getLogger(__name__)
-M = TypeVar("M", bound=BaseModel)
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class DamagedRecordError(NibbleflowError):
-    pass
+    """Raised when a stored record cannot be parsed."""
 
 
 def content_key(*inputs: object) -> str:
-    """Names a record by all that decides it."""
+    """Hash everything that decides a record into a name for it."""
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def fresh_key() -> str:
-    """Sorts by time."""
+    """Return a new, unique name for a record. Such names sort by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{uuid4().hex[:6]}"
 
 
 class Documents:
+    """The JSON records and HTML pages under one prefix of a store."""
+
     def __init__(self, storage: Storage, root: str) -> None:
         self._storage = storage
         self.root = root
 
     def url(self, file: str) -> str:
+        """Return the address of a file under this prefix."""
         return self._storage.url(f"{self.root}/{file}")
 
     def names(self) -> list[str]:
-        return sorted(
-            name.removesuffix(".json") for name in self._storage.files(self.root) if name.endswith(".json")
-        )
+        """List the names of the records, in sorted order."""
+        files = self._storage.files(self.root)
+        return sorted(file.removesuffix(".json") for file in files if file.endswith(".json"))
 
-    def read(self, name: str, kind: type[M]) -> M | None:
-        if (content := self._storage.read(f"{self.root}/{name}.json")) is None:
+    def read(self, name: str, record_type: type[Record]) -> Record | None:
+        """Return a record, or None if it is missing. Raise DamagedRecordError if it cannot be parsed."""
+        content = self._storage.read(f"{self.root}/{name}.json")
+        if content is None:
             return None
         try:
-            return kind.model_validate_json(content)
+            return record_type.model_validate_json(content)
         except ValidationError as error:
             raise DamagedRecordError(
                 f"{self.url(name)}.json is damaged, or from a later nibbleflow ({summarize(error)})."
             ) from None
 
-    def require(self, name: str, kind: type[M]) -> M:
-        if (found := self.read(name, kind)) is None:
+    def require(self, name: str, record_type: type[Record]) -> Record:
+        """Return a record, and raise if it is missing or damaged."""
+        record = self.read(name, record_type)
+        if record is None:
             raise NibbleflowError(f"{self.url(name)}.json is missing from the store.")
-        return found
+        return record
 
-    def recall(self, name: str, kind: type[M]) -> M | None:
-        """For records that can be done without."""
+    def recall(self, name: str, record_type: type[Record]) -> Record | None:
+        """Return a record that can be done without, or None if it is missing or damaged."""
         try:
-            return self.read(name, kind)
+            return self.read(name, record_type)
         except DamagedRecordError as error:
             log.warning("%s It is passed over.", error)
             return None
 
     def write(self, name: str, record: BaseModel | dict[str, object]) -> None:
+        """Store a record as NAME.json, replacing any earlier one."""
         content = record.model_dump(mode="json") if isinstance(record, BaseModel) else record
         self._storage.write(f"{self.root}/{name}.json", json.dumps(content, indent=1).encode() + b"\n")
 
     def write_page(self, name: str, page: str) -> None:
+        """Store a page as NAME.html, replacing any earlier one."""
         self._storage.write(f"{self.root}/{name}.html", page.encode())

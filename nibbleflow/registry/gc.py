@@ -10,10 +10,12 @@ from nibbleflow.registry.marks import CLAIM, PIN, PUSHED, Marks
 from nibbleflow.registry.names import VERSION
 from nibbleflow.registry.registry import Registry, model_key, version_key
 
-DAY = 24 * 3600
+DAY_SECONDS = 24 * 3600
 
 
 class Finding(NamedTuple):
+    """What gc decided about one version. It is removed unless `kept_because` gives a reason."""
+
     name: str
     version: str
     size: int
@@ -21,8 +23,10 @@ class Finding(NamedTuple):
 
 
 class Collector:
+    """The garbage collector of one model's versions."""
+
     def __init__(self, registry: Registry, name: str, keep: int, keep_days: float) -> None:
-        """Keeps what `keep` rollbacks of an alias would reach, and all that was used within `keep_days`."""
+        """Keep what `keep` rollbacks of an alias would reach, and all that was used within `keep_days`."""
         if not (keep >= 0 and keep_days >= 0):
             raise UsageError("What gc keeps cannot be negative.")
         self._registry = registry
@@ -30,68 +34,83 @@ class Collector:
         self._name = name
         self._aliases = registry.aliases(name)
         self._keep = keep
-        self._since = time.time() - keep_days * DAY
+        self._recent_since = time.time() - keep_days * DAY_SECONDS
 
-    def run(self, dry: bool) -> list[Finding]:
-        begun = {
-            v for kind in ("versions", "marks") for v in self._storage.folders(model_key(self._name, kind))
-        }
+    def run(self, dry_run: bool) -> list[Finding]:
+        """Remove the versions that nothing needs, unless this is a dry run, and report on every version."""
+        # A push that was killed may have left marks and no files.
+        versions = set(self._storage.folders(model_key(self._name, "versions")))
+        versions.update(self._storage.folders(model_key(self._name, "marks")))
         findings = []
-        needed = self._needed()
-        for version in sorted(filter(VERSION.fullmatch, begun)):
+        needed = self._needed_by_aliases()
+        for version in sorted(filter(VERSION.fullmatch, versions)):
             files = self._storage.files(version_key(self._name, version), hidden=True)
-            reason = needed.get(version) or self._in_use(version)
-            if not (reason or dry):
-                reason = self._remove(version)
-            findings.append(Finding(self._name, version, sum(file.size for file in files.values()), reason))
+            kept_because = needed.get(version) or self._why_in_use(version)
+            if not kept_because and not dry_run:
+                kept_because = self._remove_if_unused(version)
+            size = sum(file.size for file in files.values())
+            findings.append(Finding(self._name, version, size, kept_because))
         return findings
 
-    def _needed(self) -> dict[str, str]:
-        needed: dict[str, str] = {}
+    def _needed_by_aliases(self) -> dict[str, str]:
+        """Map each version that an alias names, named recently or could roll back to, to that reason."""
+        reasons: dict[str, str] = {}
         for move in self._aliases.history():
-            if move.previous and move.time.timestamp() > self._since:
-                needed[move.previous] = f"recently {move.alias}"
-        currents = list(filter(None, map(self._aliases.current, self._aliases.names())))
-        for move in currents:
+            if move.previous and move.time.timestamp() > self._recent_since:
+                reasons[move.previous] = f"recently {move.alias}"
+        current_moves = list(filter(None, map(self._aliases.current, self._aliases.names())))
+        for move in current_moves:
             for _ in range(self._keep):
-                if earlier := self._aliases.before(move):
-                    move, needed[earlier.version] = earlier, f"a rollback of {move.alias} may need it"
-        return needed | {move.version: f"it is {move.alias}" for move in currents}
+                earlier = self._aliases.before(move)
+                if earlier is None:
+                    break
+                reasons[earlier.version] = f"a rollback of {move.alias} may need it"
+                move = earlier
+        for move in current_moves:
+            reasons[move.version] = f"it is {move.alias}"
+        return reasons
 
-    def _in_use(self, version: str) -> str | None:
+    def _why_in_use(self, version: str) -> str | None:
+        """Return a reason to keep a version if it is pinned or was stored recently."""
         marks = self._registry.marks(self._name, version)
         if marks.is_pinned():
             return "a push, promotion or release is at work on it, or was within a day"
         files = self._storage.files(version_key(self._name, version))
-        written = [*files.values(), *(found for mark, found in marks.present().items() if mark == PUSHED)]
-        return "recently stored" if any(file.modified > self._since for file in written) else None
+        write_times = [file.modified for file in files.values()]
+        if pushed := marks.list_all().get(PUSHED):
+            write_times.append(pushed.modified)
+        if any(write_time > self._recent_since for write_time in write_times):
+            return "recently stored"
+        return None
 
-    def _remove(self, version: str) -> str | None:
+    def _remove_if_unused(self, version: str) -> str | None:
+        """Claim a version and remove it, or return the reason to keep it. A lapsed claim is renewed."""
         marks = self._registry.marks(self._name, version)
         while True:
             with marks.claimed() as is_safe:
                 # Pins first: a promotion that has dropped its pin by now shows in the aliases.
-                if reason := self._in_use(version) or self._needed().get(version):
+                if reason := self._why_in_use(version) or self._needed_by_aliases().get(version):
                     return reason
-                if self._delete(version, marks, is_safe):
+                if self._delete_files(version, marks, is_safe):
                     return None
 
-    def _delete(self, version: str, marks: Marks, is_safe: Callable[[], bool]) -> bool:
-        """The manifest goes first, so that what is left is never taken for a version."""
+    def _delete_files(self, version: str, marks: Marks, is_safe: Callable[[], bool]) -> bool:
+        """Delete a version's files, evaluations and marks. Return False if the claim lapsed first.
+
+        The manifest goes first, so that what is left is never taken for a version.
+        """
         prefix = version_key(self._name, version)
-        evaluations = self._registry.documents(self._name, "evaluations")
+        evaluations_prefix = model_key(self._name, "evaluations", version)
         files = sorted(self._storage.files(prefix, hidden=True), key=lambda file: file != MANIFEST)
         keys = [f"{prefix}/{file}" for file in files]
-        keys += [
-            f"{evaluations.root}/{version}/{file}"
-            for file in self._storage.files(f"{evaluations.root}/{version}")
-        ]
+        keys += [f"{evaluations_prefix}/{file}" for file in self._storage.files(evaluations_prefix)]
         for key in keys:
             if not is_safe():
                 return False
             self._storage.delete(key)
-        for mark, found in marks.present().items():
+        for mark, info in marks.list_all().items():
             # A fresh pin is that of a writer who waits for this claim, and a fresh claim may be a live gc's.
-            if is_safe() and (not mark.startswith((PIN, CLAIM)) or found.modified < time.time() - DAY):
+            is_stale = info.modified < time.time() - DAY_SECONDS
+            if is_safe() and (is_stale or not mark.startswith((PIN, CLAIM))):
                 marks.remove(mark)
         return True

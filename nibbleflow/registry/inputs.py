@@ -14,29 +14,33 @@ from nibbleflow.settings import work_folder
 
 
 @contextmanager
-def local_file(where: str | Path) -> Iterator[Path]:
-    if not is_bucket(str(where)):
-        yield Path(where).expanduser()
+def local_file(location: str | Path) -> Iterator[Path]:
+    """Yield a local path to a file. An s3:// file is downloaded, and removed again afterwards."""
+    if not is_bucket(str(location)):
+        yield Path(location).expanduser()
         return
-    prefix, _, name = str(where).rpartition("/")
+    prefix, _, name = str(location).rpartition("/")
     storage = open_storage(prefix)
-    if not (stored := storage.files("").get(name)):
-        raise NibbleflowError(f"{where}: no such file.")
-    _require_small(where, stored.size)
-    with work_folder() as work:
-        storage.download(name, work / name)
-        yield work / name
+    stored = storage.files("").get(name)
+    if not stored:
+        raise NibbleflowError(f"{location}: no such file.")
+    _require_small(location, stored.size)
+    with work_folder() as scratch:
+        storage.download(name, scratch / name)
+        yield scratch / name
 
 
 def share_file(registry: Registry, name: str, path: Path) -> str:
-    """Returns its address in the store."""
+    """Copy a local file into the store, unless it is there already, and return its address."""
     _require_small(path, path.stat().st_size)
-    key = model_key(name, "inputs", hash_file(path).sha256[:32], path.name)
-    if path.name not in registry.storage.files(key.rpartition("/")[0]):
+    digest = hash_file(path).sha256[:32]
+    prefix = model_key(name, "inputs", digest)
+    key = f"{prefix}/{path.name}"
+    if path.name not in registry.storage.files(prefix):
         registry.storage.write(key, path.read_bytes())
     return registry.storage.url(key)
 
 
-def _require_small(where: str | Path, size: int) -> None:
+def _require_small(location: str | Path, size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise NibbleflowError(f"{where} is larger than {MAX_FILE_BYTES >> 30} GiB. Give a sample of it.")
+        raise NibbleflowError(f"{location} is larger than {MAX_FILE_BYTES >> 30} GiB. Give a sample of it.")

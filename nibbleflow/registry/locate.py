@@ -11,7 +11,7 @@ from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import INDEX, shard_names, weight_files
 from nibbleflow.options.common import HubOptions
-from nibbleflow.registry.copies import copy_folder
+from nibbleflow.registry.copies import local_copy_folder
 from nibbleflow.registry.names import split_reference
 from nibbleflow.registry.registry import Registry
 from nibbleflow.registry.storage.interface import S3_SCHEME, Storage
@@ -28,14 +28,17 @@ def locate(
     *,
     any_architecture: bool = False,
 ) -> Snapshot:
-    """An s3:// prefix is downloaded under `scratch`, if that is given, instead of being kept."""
+    """Return a local snapshot of a model, downloading it if need be.
+
+    An s3:// prefix is downloaded under `scratch`, if that is given, instead of being kept as a local copy.
+    """
     hub = hub or HubOptions()
     if not model or "\0" in model:
         raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
     if is_bucket(model):
-        found = Snapshot(model, _from_bucket(model, scratch, any_architecture))
+        snapshot = Snapshot(model, _from_bucket(model, scratch, any_architecture))
     elif (path := Path(model).expanduser()).is_dir():
-        found = Snapshot(str(path.absolute()), path.absolute())
+        snapshot = Snapshot(str(path.absolute()), path.absolute())
     elif path.exists():
         raise NibbleflowError(f"{model} is a file. Give the folder that holds config.json and the weights.")
     elif model.startswith(("/", ".", "~")) or model.count("/") > 1 or model.endswith("/"):
@@ -44,66 +47,76 @@ def locate(
         name, selector = split_reference(model)
         registry = Registry(store)
         manifest = registry.resolve(name, selector)
-        found = Snapshot(f"{name}@{manifest.version}", registry.checkout(name, manifest))
+        snapshot = Snapshot(f"{name}@{manifest.version}", registry.checkout(name, manifest))
     else:
         return fetch_snapshot(model, hub, any_architecture)
     if hub.revision:
         raise UsageError(f"--revision is for hub models, and {model} is not one.")
-    return found
+    return snapshot
 
 
 def is_bucket(model: str) -> bool:
+    """Return whether a location is an s3:// address."""
     return model.lower().startswith(S3_SCHEME)
 
 
 def download_partial(url: str, folder: Path) -> Path:
-    """A prefix that holds only some of a model's tensors, and perhaps none of its other files."""
+    """Download a prefix that may hold only some of a model's tensors, and none of its other files."""
     storage = open_storage(url)
-    sizes = _sizes(storage)
-    described = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
-    wanted = sorted(sizes.keys() & described | weight_files(sizes))
-    if not wanted:
+    sizes = _file_sizes(storage)
+    metadata_files = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
+    names = sorted((sizes.keys() & metadata_files) | weight_files(sizes))
+    if not names:
         raise NibbleflowError(f"{url} holds no safetensors file.")
-    download_files(storage, {name: sizes[name] for name in wanted}, folder)
+    download_files(storage, {name: sizes[name] for name in names}, folder)
     return folder
 
 
-def _from_bucket(url: str, scratch_folder: Path | None, any_architecture: bool) -> Path:
+def _from_bucket(url: str, scratch: Path | None, any_architecture: bool) -> Path:
+    """Download the model under a prefix. Its configuration is validated before any weights are fetched."""
     storage = open_storage(url)
-    if CONFIG not in (sizes := _sizes(storage)):
+    sizes = _file_sizes(storage)
+    if CONFIG not in sizes:
         raise NibbleflowError(f"{url} holds no {CONFIG}. Give the prefix of a model folder.")
-    small = {name: sizes[name] for name in (CONFIG, QUANT_CONFIG, INDEX) if name in sizes}
-    with TemporaryDirectory() as scratch:
-        download_files(storage, small, Path(scratch))
+    config_sizes = {name: sizes[name] for name in (CONFIG, QUANT_CONFIG, INDEX) if name in sizes}
+    with TemporaryDirectory() as temporary:
+        config_folder = Path(temporary)
+        download_files(storage, config_sizes, config_folder)
         try:
-            open_whole = validate_config(Path(scratch), any_architecture)
-            wanted = [*small, *COMPANIONS, *shard_names(Path(scratch), sizes)]
+            open_checkpoint = validate_config(config_folder, any_architecture)
+            names = [*config_sizes, *COMPANIONS, *shard_names(config_folder, sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
+
     # Unlike a stored version, a prefix can be overwritten, so an earlier download is never trusted.
-    with nullcontext(scratch_folder) if scratch_folder else work_folder() as work:
-        folder = work / "download"
+    download_context = nullcontext(scratch) if scratch else work_folder()
+    with download_context as parent:
+        folder = parent / "download"
         if content := storage.read(MANIFEST):
-            download_checkpoint(storage, "", manifest := parse_manifest(content, url), folder)
-            return folder if scratch_folder else _keep(folder, manifest)
-        sizes = {name: sizes[name] for name in wanted if name in sizes}
-        with new_folder(folder, sum(sizes.values())) as draft:
-            download_files(storage, sizes, draft)
+            manifest = parse_manifest(content, url)
+            download_checkpoint(storage, "", manifest, folder)
+            return folder if scratch else _keep_as_local_copy(folder, manifest)
+        model_sizes = {name: sizes[name] for name in names if name in sizes}
+        with new_folder(folder, sum(model_sizes.values())) as draft:
+            download_files(storage, model_sizes, draft)
         try:
-            checkpoint = open_whole(folder)
+            checkpoint = open_checkpoint(folder)
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
-        return folder if scratch_folder else _keep(folder, build_manifest(checkpoint, Provenance()))
+        return folder if scratch else _keep_as_local_copy(folder, build_manifest(checkpoint, Provenance()))
 
 
-def _sizes(storage: Storage) -> dict[str, int]:
+def _file_sizes(storage: Storage) -> dict[str, int]:
     return {name: stored.size for name, stored in storage.files("").items()}
 
 
-def _keep(folder: Path, manifest: Manifest) -> Path:
-    """Named by content and replaced file by file, so another process that is using it is not disturbed."""
-    kept = copy_folder(f"s3-{manifest.version}")
-    kept.mkdir(parents=True, exist_ok=True)
+def _keep_as_local_copy(folder: Path, manifest: Manifest) -> Path:
+    """Move a download among the local copies, and return its new folder.
+
+    The copy is named by content and replaced file by file, so another process that uses it is not disturbed.
+    """
+    copy = local_copy_folder(f"s3-{manifest.version}")
+    copy.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
-        path.replace(kept / path.name)
-    return kept
+        path.replace(copy / path.name)
+    return copy

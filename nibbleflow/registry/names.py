@@ -1,4 +1,4 @@
-"""The spelling of model names, aliases and versions. None of them can hold a path."""
+"""Validates model names, aliases and versions. None of them can hold a path."""
 
 import re
 
@@ -9,6 +9,7 @@ VERSION = re.compile(r"[0-9a-f]{12}")
 
 
 def check_name(name: str, kind: str = "model name") -> str:
+    """Return the name, or raise UsageError if it is not valid. `kind` is what the error calls it."""
     if not NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} cannot be a {kind}: use up to 100 letters, digits, '.', '_' and '-', "
@@ -18,12 +19,14 @@ def check_name(name: str, kind: str = "model name") -> str:
 
 
 def check_alias(alias: str) -> str:
+    """Return the alias, or raise UsageError if it is not a valid name or looks like a version."""
     if VERSION.fullmatch(alias):
         raise UsageError(f"{alias!r} cannot be an alias: it would be read as a version.")
     return check_name(alias, "alias")
 
 
 def split_reference(reference: str) -> tuple[str, str]:
+    """Split NAME@ALIAS or NAME@VERSION at the @, and validate both parts."""
     name, _, selector = reference.partition("@")
     if not selector:
         raise UsageError(f"{reference!r} must be NAME@ALIAS or NAME@VERSION.")

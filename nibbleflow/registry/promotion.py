@@ -6,25 +6,30 @@ from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.registry.aliases import Cause, Move
 from nibbleflow.registry.registry import Registry
 
-UNSET = "none"
+UNSET = "none"  # what --from calls an alias that was never set
 
 
 class _Verdict(BaseModel):
+    """The part of a stored verdict that a promotion needs."""
+
     outcome: str
 
 
-class _Handover(BaseModel):
+class _Reload(BaseModel):
+    """The part of a stored reload record that a promotion needs."""
+
     production: str | None
 
 
 class _Result(BaseModel):
-    """As much of a stored result as a promotion needs."""
+    """The part of a stored result that a promotion needs."""
 
     verdict: _Verdict
-    reload: _Handover
+    reload: _Reload
 
 
 def forced_because(force: bool, reason: str | None) -> str | None:
+    """Return the reason for a forced promotion, or None. Raise unless both flags or neither were given."""
     if force != (reason is not None):
         raise UsageError("--force and --reason TEXT go together.")
     return reason
@@ -38,56 +43,72 @@ def promote(
     forced_because: str | None = None,
     only_from: str | None = None,
 ) -> Move:
-    """Needs a pass against the version that the alias names now, or else a reason."""
+    """Point an alias at a version, and return the move.
+
+    The version must have passed the gate against the one that the alias names now, unless a reason is
+    given in `forced_because`. With `only_from`, the alias must be at that version.
+    """
     if forced_because is not None and not forced_because.strip():
         raise UsageError("A forced promotion needs a reason.")
     version = registry.resolve(name, selector).version
     base = registry.aliases(name).current(alias)
     if base and base.version == version:
         return base
-    if only_from not in (None, current := base.version if base else UNSET):
+    current = base.version if base else UNSET
+    if only_from not in (None, current):
         raise NibbleflowError(f"{name}@{alias} is at {current}, not {only_from}, so it was not moved.")
     if forced_because is not None:
         return move(registry, name, alias, version, base, Cause(forced_because))
-    evidence = _pass_against(registry, name, version, base)
+    evidence = _find_passing_result(registry, name, version, base)
     return move(registry, name, alias, version, base, Cause("passed the gate", evidence))
 
 
 def rollback(registry: Registry, name: str, alias: str, reason: str | None = None) -> Move:
-    """Undoes the last promotion that still stands, so a second rollback goes further back."""
+    """Undo the last promotion that still stands, so that a second rollback goes further back."""
     aliases = registry.aliases(name)
-    if not (base := aliases.current(alias)):
+    base = aliases.current(alias)
+    if not base:
         raise NibbleflowError(f"{name}@{alias} is not set in the store {registry.url}.")
-    if not (earlier := aliases.before(base)):
+    earlier = aliases.before(base)
+    if not earlier:
         raise NibbleflowError(f"{name}@{alias} has no earlier version to go back to.")
-    cause = Cause(reason or f"back from {base.version}", earlier.evidence, earlier.restores or earlier.number)
+    cause = Cause(
+        reason=reason or f"back from {base.version}",
+        evidence=earlier.evidence,
+        restores=earlier.restores or earlier.number,
+    )
     return move(registry, name, alias, earlier.version, base, cause)
 
 
 def move(registry: Registry, name: str, alias: str, version: str, base: Move | None, cause: Cause) -> Move:
-    """From `base` only, and only to a version that is whole. Safe to try again."""
+    """Move an alias, but only from `base` and only to a complete version. It is safe to retry."""
     aliases = registry.aliases(name)
     with registry.marks(name, version).pinned():
-        registry.require_whole(name, registry.resolve(name, version))
+        registry.require_complete(name, registry.resolve(name, version))
         current = aliases.current(alias)
         if current and current.version == version and not cause.restores:
-            is_mine = cause.evidence and current.evidence == cause.evidence  # by a try whose reply was lost
-            if current == base or is_mine:
+            # An earlier attempt may have made this very move, and lost the reply.
+            is_own_move = cause.evidence and current.evidence == cause.evidence
+            if current == base or is_own_move:
                 return current
-        return aliases.move(alias, version, base, *cause)
+        return aliases.move(alias, version, base, cause.reason, cause.evidence, cause.restores)
 
 
-def _pass_against(registry: Registry, name: str, version: str, base: Move | None) -> str:
-    """The key of the evidence. A pass counts only while no later result has contradicted it."""
-    kept = registry.results(name, version)
+def _find_passing_result(registry: Registry, name: str, version: str, base: Move | None) -> str:
+    """Return the key of a result in which the version passed against `base`, or raise.
+
+    A pass counts only while no later result has contradicted it.
+    """
+    results = registry.results(name, version)
     remedy = "or add --force --reason TEXT."
-    names = kept.names()[::-1]
-    for result_name in names:
-        if (result := kept.require(result_name, _Result)).verdict.outcome != "pass":
+    newest_first = results.names()[::-1]
+    for result_name in newest_first:
+        result = results.require(result_name, _Result)
+        if result.verdict.outcome != "pass":
             break
         if not base or result.reload.production == base.version:
-            return f"{kept.root}/{result_name}.json"
-    if base and names and kept.require(names[0], _Result).verdict.outcome == "pass":
+            return f"{results.root}/{result_name}.json"
+    if base and newest_first and results.require(newest_first[0], _Result).verdict.outcome == "pass":
         raise NibbleflowError(
             f"{name}@{version} has not passed the gate against {base.version}, which {base.alias} names now. "
             f"Release it again with --alias {base.alias}, which reuses what it can, {remedy}"

@@ -18,75 +18,87 @@ from nibbleflow.registry.storage.interface import PART_BYTES, Storage
 PARALLEL_FILES = 4
 PARALLEL_PARTS = 8
 JOURNAL = ".pulled"
-DAMAGED = "The stored copy is damaged. Push it again, with --resend."
+DAMAGED_REMEDY = "The stored copy is damaged. Push it again, with --resend."
 
 
-class Transfer(NamedTuple):
+class TransferPools(NamedTuple):
+    """The thread pools of one upload or download, and the callback that counts its bytes."""
+
     files: Executor
     parts: Executor
     progress: Callable[[int], object]
 
 
 @contextmanager
-def transfer(label: str, size: int) -> Iterator[Transfer]:
-    """After a failure, work that has not begun is dropped."""
+def transfer_pools(label: str, size: int) -> Iterator[TransferPools]:
+    """Yield the pools for a transfer of `size` bytes. After a failure, work that has not begun is dropped."""
     files = ThreadPoolExecutor(PARALLEL_FILES)
     parts = ThreadPoolExecutor(PARALLEL_PARTS)
     with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
         try:
-            yield Transfer(files, parts, bar.update)
+            yield TransferPools(files, parts, bar.update)
         finally:
-            for pool, wait in ((files, False), (parts, True), (files, True)):
-                pool.shutdown(wait, cancel_futures=True)
+            # A file's worker waits for its parts, so it is joined only after they are cancelled.
+            files.shutdown(wait=False, cancel_futures=True)
+            parts.shutdown(wait=True, cancel_futures=True)
+            files.shutdown(wait=True, cancel_futures=True)
 
 
 def download_files(storage: Storage, sizes: Mapping[str, int], folder: Path) -> None:
-    """From a prefix that has no manifest."""
-    with transfer("Pulling", sum(sizes.values())) as work:
-        done = work.files.map(lambda name: storage.download(name, folder / name), sizes)
-        for size, _ in zip(sizes.values(), done, strict=True):
-            work.progress(size)
+    """Download the files named in `sizes` from a prefix that has no manifest, so no hash is checked."""
+    with transfer_pools("Pulling", sum(sizes.values())) as pools:
+        downloads = pools.files.map(lambda name: storage.download(name, folder / name), sizes)
+        for size, _ in zip(sizes.values(), downloads, strict=True):
+            pools.progress(size)
 
 
 def size_faults(storage: Storage, prefix: str, manifest: Manifest) -> list[Fault]:
+    """List the manifest's files that are missing under `prefix`, or have the wrong size."""
     stored = storage.files(prefix, hidden=True)
-    return [
-        Fault(name, f"has {stored[name].size:,} bytes, not {record.size:,}" if name in stored else "missing")
-        for name, record in manifest.files.items()
-        if name not in stored or stored[name].size != record.size
-    ]
+    faults = []
+    for name, record in manifest.files.items():
+        if name not in stored:
+            faults.append(Fault(name, "missing"))
+        elif stored[name].size != record.size:
+            faults.append(Fault(name, f"has {stored[name].size:,} bytes, not {record.size:,}"))
+    return faults
 
 
 def download_checkpoint(storage: Storage, prefix: str, manifest: Manifest, out: Path) -> None:
-    """`out` appears only if every file has the manifest's hash. An interrupted pull is carried on."""
-    with resumable_folder(
-        out, lambda error: isinstance(error, UnreachableError | KeyboardInterrupt), wait=True
-    ) as draft:
+    """Download a checkpoint into `out`, which appears only if every file has the manifest's hash.
+
+    An interrupted download is resumed.
+    """
+    with resumable_folder(out, _is_interruption, wait=True) as draft:
         if faults := size_faults(storage, prefix, manifest):
-            raise CheckpointError(storage.url(prefix), faults, DAMAGED)
+            raise CheckpointError(storage.url(prefix), faults, DAMAGED_REMEDY)
         journal = _Journal(draft, manifest)
-        require_room(
-            out.resolve(), manifest.size - sum(path.stat().st_blocks * 512 for path in draft.iterdir())
-        )
-        with transfer("Pulling", manifest.size) as work:
+        bytes_on_disk = sum(path.stat().st_blocks * 512 for path in draft.iterdir())
+        require_room(out.resolve(), manifest.size - bytes_on_disk)
+        with transfer_pools("Pulling", manifest.size) as pools:
 
-            def pull(name: str) -> bool:
-                fetch = _FileDownload(storage, f"{prefix}/{name}".lstrip("/"), draft / name, journal, work)
-                return fetch.run(manifest.files[name])
+            def download_file(name: str) -> bool:
+                key = f"{prefix}/{name}".lstrip("/")
+                return _FileDownload(storage, key, draft / name, journal, pools).run(manifest.files[name])
 
-            whole = dict(zip(manifest.files, work.files.map(pull, manifest.files), strict=True))
-        if faults := [
+            hash_matches = list(pools.files.map(download_file, manifest.files))
+        faults = [
             Fault(name, f"its content differs from the hash in {MANIFEST}")
-            for name in whole
-            if not whole[name]
-        ]:
-            raise CheckpointError(storage.url(prefix), faults, DAMAGED)
+            for name, matches in zip(manifest.files, hash_matches, strict=True)
+            if not matches
+        ]
+        if faults:
+            raise CheckpointError(storage.url(prefix), faults, DAMAGED_REMEDY)
         (draft / MANIFEST).write_bytes(manifest.to_bytes())
         journal.path.unlink()
 
 
+def _is_interruption(error: BaseException) -> bool:
+    return isinstance(error, UnreachableError | KeyboardInterrupt)
+
+
 class _Journal:
-    """A line for each part that has arrived. It is only a hint: the hashes decide."""
+    """A file with a line for each part that has arrived. It is only a hint: the hashes decide."""
 
     def __init__(self, draft: Path, manifest: Manifest) -> None:
         self.path = draft / f"{JOURNAL}-{manifest.version}"
@@ -94,44 +106,54 @@ class _Journal:
             for path in draft.iterdir():
                 path.unlink()
             self.path.touch()
-        self._earlier = set(self.path.read_text().splitlines())
+        self._earlier_lines = set(self.path.read_text().splitlines())
 
-    def had(self, file: str, start: int) -> bool:
-        return f"{start} {file!a}" in self._earlier
+    def has_part(self, file: str, start: int) -> bool:
+        """Return whether an earlier attempt downloaded the part at this offset."""
+        return f"{start} {file!a}" in self._earlier_lines
 
-    def add(self, file: str, start: int) -> None:
+    def add_part(self, file: str, start: int) -> None:
         with self.path.open("a") as journal:
             journal.write(f"{start} {file!a}\n")
 
 
 class _FileDownload(NamedTuple):
+    """The download of one file, in parallel parts."""
+
     storage: Storage
     key: str
     path: Path
     journal: _Journal
-    work: Transfer
+    pools: TransferPools
 
     def run(self, record: FileRecord) -> bool:
-        starts = range(0, record.size, PART_BYTES)
-        kept = {start for start in starts if self.journal.had(self.path.name, start)}
-        self.path.touch()
-        return self._fetch(record, kept) or (bool(kept) and self._fetch(record, set()))
+        """Download the file, and return whether it matches the record.
 
-    def _fetch(self, record: FileRecord, kept: set[int]) -> bool:
-        def arrive(start: int) -> range:
+        If it does not and parts of an earlier attempt were reused, it is downloaded once more without them.
+        """
+        starts = range(0, record.size, PART_BYTES)
+        reused_starts = {start for start in starts if self.journal.has_part(self.path.name, start)}
+        self.path.touch()
+        if self._download(record, reused_starts):
+            return True
+        return bool(reused_starts) and self._download(record, set())
+
+    def _download(self, record: FileRecord, reused_starts: set[int]) -> bool:
+        def download_part(start: int) -> range:
+            """Write one part unless it is reused, and return the offsets of its hash blocks."""
             end = min(start + PART_BYTES, record.size)
-            if start not in kept:
+            if start not in reused_starts:
                 content = self.storage.read_range(self.key, start, end - start)
                 with self.path.open("r+b") as file:
                     file.seek(start)
                     file.write(content)
-                self.journal.add(self.path.name, start)
-            self.work.progress(end - start)
+                self.journal.add_part(self.path.name, start)
+            self.pools.progress(end - start)
             return range(start, end, HASH_BLOCK)
 
-        recorder = FileHasher()
+        hasher = FileHasher()
         with self.path.open("rb") as file:  # what is hashed is what was written, as the next parts arrive
-            for blocks in self.work.parts.map(arrive, range(0, record.size, PART_BYTES)):
-                for start in blocks:
-                    recorder.add(os.pread(file.fileno(), HASH_BLOCK, start))
-        return recorder.record() == record
+            for block_offsets in self.pools.parts.map(download_part, range(0, record.size, PART_BYTES)):
+                for offset in block_offsets:
+                    hasher.add(os.pread(file.fileno(), HASH_BLOCK, offset))
+        return hasher.record() == record

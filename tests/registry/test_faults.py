@@ -14,26 +14,26 @@ from nibbleflow.registry import marks
 from nibbleflow.registry.gc import Collector
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
-from tests.support.faulty import killed_at, operate, proxy_to, random_version
+from tests.support.faulty import killed_at, proxy_to, random_version, run_operation
 
 KILLS = {"folder": 50, "s3": 20}
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
+def short_waits(monkeypatch):
     monkeypatch.setattr("botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0)
     monkeypatch.setattr(marks, "CLAIM_SECONDS", 1.5)
 
 
 @pytest.fixture
-def atomic(store):
+def atomic_store(store):
     if store.startswith("s3") and not shutil.which("minio"):
         pytest.skip("moto's conditional writes are not atomic; install MinIO")
     return store
 
 
-def assert_whole(registry, out):
-    """Every version that can be seen, which includes whatever an alias names."""
+def assert_intact(registry, out):
+    """Pull every version that can be seen, which includes whatever an alias names, and list them."""
     versions = registry.versions("m")
     for move in filter(None, [registry.aliases("m").current("production")]):
         assert move.version in [manifest.version for manifest in versions]
@@ -49,27 +49,30 @@ def test_sigkill_at_seeded_points(store, tmp_path, monkeypatch):
     registry = Registry(store)
     steps = {}
     kills = 0
-    wanted = KILLS["s3" if store.startswith("s3") else "folder"]
-    for turn in range(99):
-        manifest = random_version(folder := tmp_path / str(turn), turn, megabytes=17 * (turn % 4 == 1))
+    min_kills = KILLS["s3" if store.startswith("s3") else "folder"]
+    for iteration in range(99):
+        manifest = random_version(
+            folder := tmp_path / str(iteration), iteration, megabytes=17 * (iteration % 4 == 1)
+        )
         for operation in ("push", "promote", "gc"):
             arguments = operation, store, folder, manifest
             # Each operation first runs to its end, which counts its steps.
             killed, begun = killed_at(
                 rng.randint(1, steps[operation]) if steps.get(operation) else 0, *arguments
             )
-            steps[operation] = begun * (turn > 0) if not killed else steps[operation]
+            if not killed:
+                steps[operation] = begun if iteration > 0 else 0
             kills = kills + killed
-            assert_whole(registry, tmp_path / "out")
-            operate(*arguments)
-        assert assert_whole(registry, tmp_path / "out") == [manifest.version]
+            assert_intact(registry, tmp_path / "out")
+            run_operation(*arguments)
+        assert assert_intact(registry, tmp_path / "out") == [manifest.version]
         assert registry.storage.files(f"models/m/versions/{manifest.version}").keys() == {
             *manifest.files,
             "nibbleflow.json",
         }
-        if kills >= wanted:
+        if kills >= min_kills:
             break
-    assert kills >= wanted and len(registry.aliases("m").history()) == turn + 1
+    assert kills >= min_kills and len(registry.aliases("m").history()) == iteration + 1
 
 
 def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tmp_path, monkeypatch):
@@ -78,55 +81,57 @@ def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tm
     faults = []
     registry = Registry(store)
 
-    def spoil(*_):
+    def choose_fault(*_):
         faults.append(rng.choice([500, 503, "before", "after", "half"]) if rng.random() < 0.4 else None)
         return faults[-1]
 
     monkeypatch.setattr(marks, "PIN_SECONDS", 0)
-    with proxy_to(s3_server, spoil) as url:
+    with proxy_to(s3_server, choose_fault) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        for turn in range(4):
-            manifest = random_version(folder := tmp_path / str(turn), turn, megabytes=17 * (turn % 2))
+        for iteration in range(4):
+            manifest = random_version(
+                folder := tmp_path / str(iteration), iteration, megabytes=17 * (iteration % 2)
+            )
             for operation in ("push", "promote", "gc", "pull"):
                 for _ in range(20):
                     with suppress(UnreachableError):
                         if operation == "pull":
-                            Registry(store).pull("m", manifest, tmp_path / f"out{turn}")
+                            Registry(store).pull("m", manifest, tmp_path / f"out{iteration}")
                         else:
-                            operate(operation, store, folder, manifest)
+                            run_operation(operation, store, folder, manifest)
                         break
-                    assert_whole(registry, tmp_path / "out")
-            assert (tmp_path / f"out{turn}" / "a.bin").exists()
-            assert assert_whole(registry, tmp_path / "out") == [manifest.version]
+                    assert_intact(registry, tmp_path / "out")
+            assert (tmp_path / f"out{iteration}" / "a.bin").exists()
+            assert assert_intact(registry, tmp_path / "out") == [manifest.version]
     assert len(set(faults)) == 6 and len(registry.aliases("m").history()) == 4
 
 
-def test_transfers_carry_on_and_send_nothing_twice(bucket, s3_server, tmp_path, monkeypatch):
+def test_transfers_resume_and_send_nothing_twice(bucket, s3_server, tmp_path, monkeypatch):
     manifest = random_version(tmp_path / "a", 0, 40)
     store = f"s3://{bucket.name}"
     parts = []
     down = True
 
-    def spoil(method, path, size):
+    def choose_fault(method, path, size):
         if size > 1 << 20 or (method == "GET" and path.endswith("one.bin")):
             parts.append(path)
             return 503 if down and len(parts) > 2 else None
         return None
 
-    with proxy_to(s3_server, spoil) as url:
+    with proxy_to(s3_server, choose_fault) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         registry = Registry(store)
-        for move in (
+        for transfer in (
             lambda: registry.push(tmp_path / "a", "m", manifest),
             lambda: registry.pull("m", manifest, tmp_path / "b"),
         ):
             parts.clear()
             down = True
             with pytest.raises(UnreachableError):
-                move()
+                transfer()
             parts.clear()
             down = False
-            move()
+            transfer()
             assert len(parts) == 1
         parts.clear()
         registry.push(tmp_path / "a", "m", manifest)
@@ -134,7 +139,7 @@ def test_transfers_carry_on_and_send_nothing_twice(bucket, s3_server, tmp_path, 
         shutil.copy(tmp_path / "a" / "big one.bin", tmp_path / "c")
         other.files["big one.bin"] = manifest.files["big one.bin"]
         registry.push(tmp_path / "c", "m", other)
-        assert not parts and len(assert_whole(registry, tmp_path / "out")) == 2
+        assert not parts and len(assert_intact(registry, tmp_path / "out")) == 2
 
 
 def test_a_disk_that_takes_no_more(tmp_path):
@@ -142,27 +147,27 @@ def test_a_disk_that_takes_no_more(tmp_path):
     manifest = random_version(tmp_path / "a", 0, 3)
     registry = Registry(store)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    for room, operation in ((1 << 20, "push"), (9, "promote"), (1 << 20, "pull")):
+    for max_bytes, operation in ((1 << 20, "push"), (9, "promote"), (1 << 20, "pull")):
 
         def run(operation=operation):
             if operation == "pull":
                 return registry.pull("m", manifest, tmp_path / "b")
-            return operate(operation, store, tmp_path / "a", manifest)
+            return run_operation(operation, store, tmp_path / "a", manifest)
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_bytes, limits[1]))
         try:
             with pytest.raises(OSError, match="too large"):
                 run()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert_whole(registry, tmp_path / "out")
+        assert_intact(registry, tmp_path / "out")
         assert not list(tmp_path.rglob("*partial*"))
         run()
     assert registry.resolve("m", "production") == manifest
 
 
-def test_sixteen_racing_promotions_from_one_base(atomic, tmp_path):
-    registry = Registry(atomic)
+def test_sixteen_racing_promotions_from_one_base(atomic_store, tmp_path):
+    registry = Registry(atomic_store)
     versions = []
     for seed in range(17):
         registry.push(tmp_path / str(seed), "m", manifest := random_version(tmp_path / str(seed), seed))
@@ -178,8 +183,8 @@ def test_sixteen_racing_promotions_from_one_base(atomic, tmp_path):
     assert sum(type(move.exception()) is NibbleflowError for move in moves) == 15
 
 
-def test_gc_beside_pushes_and_promotions(atomic, tmp_path):
-    registry = Registry(atomic)
+def test_gc_beside_pushes_and_promotions(atomic_store, tmp_path):
+    registry = Registry(atomic_store)
     done = False
     promoted = 0
     manifests = [random_version(tmp_path / str(seed), seed) for seed in range(2)]
@@ -187,22 +192,24 @@ def test_gc_beside_pushes_and_promotions(atomic, tmp_path):
     def collect():
         removed = 0
         while not done:
-            removed += sum(not found.kept_because for found in Collector(registry, "m", 0, 0).run(dry=False))
+            removed += sum(
+                not finding.kept_because for finding in Collector(registry, "m", 0, 0).run(dry_run=False)
+            )
         return removed
 
     with ThreadPoolExecutor(1) as pool:
         collecting = pool.submit(collect)
         try:
-            for turn in range(16):
-                registry.push(tmp_path / str(turn % 2), "m", manifest := manifests[turn % 2])
+            for iteration in range(16):
+                registry.push(tmp_path / str(iteration % 2), "m", manifest := manifests[iteration % 2])
                 try:
                     promote(registry, "m", manifest.version, "production", "test")
                     promoted += 1
                 except NibbleflowError as error:  # with no grace at all, gc may come between the two
                     assert "is not in the store" in str(error)
                 if move := registry.aliases("m").current("production"):
-                    registry.pull("m", registry.resolve("m", move.version), tmp_path / f"out{turn}")
-                time.sleep(0.3 * (turn % 4 == 0))  # or gc would always find a pin, and give way
+                    registry.pull("m", registry.resolve("m", move.version), tmp_path / f"out{iteration}")
+                time.sleep(0.3 * (iteration % 4 == 0))  # or gc would always find a pin, and give way
         finally:
             done = True
     assert collecting.result() and promoted

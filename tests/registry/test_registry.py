@@ -42,7 +42,7 @@ def test_a_version_comes_back_whole_by_any_name(store, tiny, tmp_path):
         locate("m@staging", store)
 
 
-def test_a_flipped_stored_bit_is_caught_and_pushing_again_mends_it(store, tiny, tmp_path):
+def test_a_flipped_stored_bit_is_caught_and_pushing_again_repairs_it(store, tiny, tmp_path):
     manifest = push(store, tiny(nvfp4=True))
     bad = Path(shutil.copy(tiny(nvfp4=True) / "model.safetensors", tmp_path))
     flip_byte(bad)
@@ -65,10 +65,10 @@ def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):
 
 
 def add_result(registry, version, outcome, against):
-    kept = registry.results("m", version)
+    results = registry.results("m", version)
     name = fresh_key()
-    kept.write(name, {"verdict": {"outcome": outcome}, "reload": {"production": against}})
-    return f"{kept.root}/{name}.json"
+    results.write(name, {"verdict": {"outcome": outcome}, "reload": {"production": against}})
+    return f"{results.root}/{name}.json"
 
 
 def test_promotion_needs_a_pass_against_the_current_version_or_a_reason(store, tiny):
@@ -101,13 +101,15 @@ def test_rollbacks_go_back_step_by_step_and_gc_keeps_what_they_need(store, tmp_p
     promote(registry, "m", versions[3], "production", "test")
     registry.upload_draft(tmp_path / "draft", "m", draft := random_version(tmp_path / "draft", 9))
 
-    def removed(keep, days, dry):
+    def removed(keep, days, dry_run):
         return {
-            found.version for found in Collector(registry, "m", keep, days).run(dry) if not found.kept_because
+            finding.version
+            for finding in Collector(registry, "m", keep, days).run(dry_run)
+            if not finding.kept_because
         }
 
-    assert removed(0, 1, dry=True) == set() and removed(2, 0, dry=True) == {versions[2], versions[4]}
-    assert len(registry.versions("m")) == 5 and removed(1, 0, dry=False) == set(versions[::2])
+    assert removed(0, 1, dry_run=True) == set() and removed(2, 0, dry_run=True) == {versions[2], versions[4]}
+    assert len(registry.versions("m")) == 5 and removed(1, 0, dry_run=False) == set(versions[::2])
     assert rollback(registry, "m", "production").version == versions[1]
     with pytest.raises(NibbleflowError, match=f"{versions[0]} is not in the store"):
         rollback(registry, "m", "production")
@@ -180,6 +182,6 @@ def test_the_commands(tiny, tmp_path, monkeypatch):
     assert "is at" in cli("promote", f"m@{other}", "--force", "--reason", "x", "--from", "none", status=1)
     cli("promote", f"m@{other}", "--force", "--reason", "x", "--from", version)
     assert cli("rollback", "m", "--json")["version"] == version
-    assert [found["version"] for found in cli("gc", "--keep-days", 0, "--json")["removed"]] == [other]
+    assert [finding["version"] for finding in cli("gc", "--keep-days", 0, "--json")["removed"]] == [other]
     cli("pull", "m@production", tmp_path / "out")
     assert contents(tmp_path / "out").items() > contents(tiny()).items()

@@ -1,4 +1,4 @@
-"""Ways to make a store fail: a proxy that spoils S3's replies, and processes that die in mid-operation."""
+"""Ways to make a store fail: a proxy that injects faults, and processes that die in mid-operation."""
 
 import multiprocessing
 import os
@@ -16,13 +16,13 @@ from nibbleflow.registry import gc, promotion
 from nibbleflow.registry.registry import Registry
 from tests.support.scripted import in_background
 
-STEPS = ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "open", "http.client.send")
+STEP_EVENTS = ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "open", "http.client.send")
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload([__name__, "nibbleflow.registry.storage.s3"])
 
 
 def random_version(folder, seed, megabytes=0):
-    """The registry does not care that these are no weights."""
+    """Fill a new folder with random files, and return its manifest. The registry needs no real weights."""
     folder.mkdir()
     rng = random.Random(seed)
     for name, size in {"a.bin": 1000, "empty": 0, "big one.bin": (megabytes << 20) + 7}.items():
@@ -30,44 +30,55 @@ def random_version(folder, seed, megabytes=0):
     return Manifest(weight_version="w", files=hash_files(folder, [path.name for path in folder.iterdir()]))
 
 
-def operate(operation, store, folder, manifest):
+def run_operation(operation, store, folder, manifest):
+    """Run "push", "promote" or "gc" on the model "m"."""
     registry = Registry(store)
     if operation == "push":
         registry.push(folder, "m", manifest)
     elif operation == "promote":
         promotion.promote(registry, "m", manifest.version, "production", "test")
     else:
-        gc.Collector(registry, "m", keep=0, keep_days=0).run(dry=False)
+        gc.Collector(registry, "m", keep=0, keep_days=0).run(dry_run=False)
 
 
-def _until_step(last, environment, counted, *arguments):
+def _run_until_step(fatal_step, environment, steps_begun, *arguments):
     os.environ.update(environment)
     steps = count(1)
     store = arguments[1]
 
     def hook(event, details):
-        if event in STEPS and (event == "http.client.send" or str(details[0]).startswith(store)):
-            counted.value = step = next(steps)
-            if step == last:
+        if event in STEP_EVENTS and (event == "http.client.send" or str(details[0]).startswith(store)):
+            step = next(steps)
+            steps_begun.value = step
+            if step == fatal_step:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(hook)
-    operate(*arguments)
+    run_operation(*arguments)
 
 
 def killed_at(step, *arguments):
-    """Returns whether it was killed, and how many steps on files or sockets it began."""
-    counted = PROCESSES.Value("i", 0, lock=False)
-    process = PROCESSES.Process(target=_until_step, args=(step, dict(os.environ), counted, *arguments))
+    """Run `run_operation(*arguments)` in a process that is killed at that step on files or sockets.
+
+    Return whether it was killed, and how many steps it began.
+    """
+    steps_begun = PROCESSES.Value("i", 0, lock=False)
+    process = PROCESSES.Process(
+        target=_run_until_step, args=(step, dict(os.environ), steps_begun, *arguments)
+    )
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode != 0, counted.value
+    return process.exitcode != 0, steps_begun.value
 
 
 @contextmanager
-def proxy_to(endpoint, spoil):
-    """`spoil(method, path, size)` gives None, a status, "before" or "after" to hang up, or "half"."""
+def proxy_to(endpoint, choose_fault):
+    """Yield the URL of a proxy to `endpoint` that injects faults.
+
+    `choose_fault(method, path, size)` gives None for no fault, an HTTP status, "before" or "after" to hang
+    up before or after the request is relayed, or "half" to cut the reply short.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -75,16 +86,15 @@ def proxy_to(endpoint, spoil):
 
         def relay(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            fault = spoil(self.command, self.path, len(body))
+            fault = choose_fault(self.command, self.path, len(body))
             self.close_connection = fault is not None
             if isinstance(fault, int):
                 self.send_error(fault)
             if isinstance(fault, int) or fault == "before":
                 return
             upstream = HTTPConnection(endpoint.removeprefix("http://"))
-            upstream.request(
-                self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"}
-            )
+            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            upstream.request(self.command, self.path, body, headers)
             reply = upstream.getresponse()
             content = reply.read()
             upstream.close()

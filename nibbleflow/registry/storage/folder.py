@@ -14,11 +14,13 @@ from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
 from nibbleflow.registry.storage.interface import ObjectInfo, Upload
 
-PARTIAL = ".partial-"
-DRAFT_TRIES = 20
+PARTIAL_PREFIX = ".partial-"
+OPEN_ATTEMPTS = 20
 
 
 class FolderStorage:
+    """A `Storage` whose objects are the files under a folder."""
+
     def __init__(self, root: Path) -> None:
         if root.exists() and not root.is_dir():
             raise UsageError(f"The store {root} is a file, not a folder.")
@@ -43,37 +45,38 @@ class FolderStorage:
 
     def create(self, key: str, content: bytes) -> bool:
         try:
-            with self._draft(key, replace=False) as draft:
-                draft.write(content)
+            with self._atomic_write(key, replace=False) as output:
+                output.write(content)
         except FileExistsError:
             return False
         return True
 
     def write(self, key: str, content: bytes) -> None:
-        with self._draft(key) as draft:
-            draft.write(content)
+        with self._atomic_write(key) as output:
+            output.write(content)
 
     def delete(self, key: str) -> None:
         (self._root / key).unlink(missing_ok=True)
         with suppress(OSError):  # as in S3, a folder lasts as long as it holds something
             (self._root / key).parent.rmdir()
 
-    def holds(self, key: str, record: FileRecord) -> bool:
+    def has_file(self, key: str, record: FileRecord) -> bool:
         with suppress(FileNotFoundError), (self._root / key).open("rb") as file:
-            return file_digest(map(block_digest, _blocks(file))) == record.xxh3
+            return file_digest(map(block_digest, _read_blocks(file))) == record.xxh3
         return False
 
     def upload(self, key: str, upload: Upload) -> None:
-        _remove_dead_drafts((self._root / key).parent)
-        with self._draft(key) as draft, upload.path.open("rb") as file:
+        _remove_abandoned_partials((self._root / key).parent)
+        with self._atomic_write(key) as output, upload.path.open("rb") as file:
             digests = []
-            for block in _blocks(file):
+            for block in _read_blocks(file):
                 digests.append(block_digest(block))
-                upload.progress(draft.write(block))
-            upload.require(file_digest(digests))
+                bytes_written = output.write(block)
+                upload.progress(bytes_written)
+            upload.require_hash(file_digest(digests))
 
-    def abandon_upload(self, note: str) -> None:
-        self.delete(note)
+    def abort_upload(self, resume_key: str) -> None:
+        self.delete(resume_key)
 
     def copy(self, source: str, key: str, record: FileRecord) -> bool:
         return False  # a hard link would let damage to one version reach the other
@@ -84,14 +87,17 @@ class FolderStorage:
         shutil.copyfile(self._root / key, path)
 
     def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
-        found = self._entries(prefix, hidden)
-        return {name: ObjectInfo(s.st_size, s.st_mtime) for name, s in found if stat.S_ISREG(s.st_mode)}
+        return {
+            name: ObjectInfo(status.st_size, status.st_mtime)
+            for name, status in self._entries(prefix, hidden)
+            if stat.S_ISREG(status.st_mode)
+        }
 
     def folders(self, prefix: str) -> list[str]:
-        return [name for name, status in self._entries(prefix, False) if stat.S_ISDIR(status.st_mode)]
+        return [name for name, status in self._entries(prefix, hidden=False) if stat.S_ISDIR(status.st_mode)]
 
     def _entries(self, prefix: str, hidden: bool) -> Iterator[tuple[str, os.stat_result]]:
-        """Others may be deleting meanwhile."""
+        """Yield a folder's entries in sorted order, skipping those that others delete meanwhile."""
         with suppress(FileNotFoundError, NotADirectoryError):
             for path in sorted((self._root / prefix).iterdir()):
                 with suppress(FileNotFoundError):
@@ -99,17 +105,24 @@ class FolderStorage:
                         yield path.name, path.stat()
 
     @contextmanager
-    def _draft(self, key: str, replace: bool = True) -> Iterator[BinaryIO]:
+    def _atomic_write(self, key: str, replace: bool = True) -> Iterator[BinaryIO]:
+        """Yield a temporary file that becomes `key` when the block succeeds.
+
+        Without `replace`, raise FileExistsError if the key exists.
+        """
         target = self._root / key
-        path = target.with_name(PARTIAL + uuid4().hex)
+        path = target.with_name(PARTIAL_PREFIX + uuid4().hex)
         try:
             with _open_with_parents(path) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 yield file
                 file.flush()
                 os.fsync(file)
-                (os.replace if replace else os.link)(path, target)  # unlike a rename, a link never replaces
-            _sync(target.parent)
+                if replace:
+                    path.replace(target)
+                else:
+                    os.link(path, target)  # unlike a rename, a link never replaces
+            _fsync_folder(target.parent)
         except OSError as error:
             error.filename = error.filename or str(target)  # a full disk names no file
             raise
@@ -118,28 +131,28 @@ class FolderStorage:
 
 
 def _open_with_parents(path: Path) -> BinaryIO:
-    for _ in range(DRAFT_TRIES):
+    for _ in range(OPEN_ATTEMPTS):
         with suppress(FileNotFoundError, FileExistsError):  # a `delete` took the folder while it was empty
             path.parent.mkdir(parents=True, exist_ok=True)
             return path.open("xb")
     raise NibbleflowError(f"{path.parent} cannot be made a folder.")
 
 
-def _blocks(file: BinaryIO) -> Iterator[bytes]:
+def _read_blocks(file: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: file.read(HASH_BLOCK), b"")
 
 
-def _remove_dead_drafts(folder: Path) -> None:
-    """A live writer holds its draft's lock from before the first byte."""
+def _remove_abandoned_partials(folder: Path) -> None:
+    """Remove the temporary files of dead writers. A live one holds its lock from before the first byte."""
     with suppress(FileNotFoundError):
-        for path in folder.glob(f"{PARTIAL}*"):
+        for path in folder.glob(f"{PARTIAL_PREFIX}*"):
             with suppress(OSError), path.open("rb") as file:
                 if path.stat().st_size:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     path.unlink()
 
 
-def _sync(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     with suppress(FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -13,19 +13,23 @@ PART_BYTES = 4 * HASH_BLOCK
 
 
 class ObjectInfo(NamedTuple):
+    """The size and modification time of a stored object."""
+
     size: int
     modified: float  # seconds since 1970, by the store's clock
 
 
 class Upload(NamedTuple):
+    """A local file to upload, with the size and hashes that it must have."""
+
     path: Path
     record: FileRecord
-    note: str  # a key under which the storage may remember how far it got
-    parts: Executor
+    resume_key: str  # where the storage may remember how far it got
+    part_pool: Executor
     progress: Callable[[int], object]
 
-    def require(self, xxh3: str) -> None:
-        """Of the bytes that were sent."""
+    def require_hash(self, xxh3: str) -> None:
+        """Raise CheckpointError unless `xxh3`, the hash of the bytes that were sent, is the record's."""
         if xxh3 != self.record.xxh3:
             fault = Fault(self.path.name, "its content is not what was hashed")
             raise CheckpointError(
@@ -34,39 +38,52 @@ class Upload(NamedTuple):
 
 
 class Storage(Protocol):
-    """Keys are paths with slashes. An object is either whole or absent."""
+    """An object store. Keys are paths with slashes, and an object is either complete or absent."""
 
-    def url(self, key: str) -> str: ...
+    def url(self, key: str) -> str:
+        """Return a key's address, as a user would give it."""
 
     def local_path(self, key: str) -> Path | None:
-        """Where a key can be read without a download, if anywhere."""
+        """Return where a key can be read without a download, or None if the store is remote."""
 
-    def read(self, key: str) -> bytes | None: ...
+    def read(self, key: str) -> bytes | None:
+        """Return an object's content, or None if it is absent."""
 
-    def read_range(self, key: str, start: int, length: int) -> bytes: ...
+    def read_range(self, key: str, start: int, length: int) -> bytes:
+        """Return `length` bytes of an object, from the offset `start`."""
 
     def create(self, key: str, content: bytes) -> bool:
-        """False if the key exists. Among racing calls exactly one wins."""
+        """Write a new object, or return False if the key exists. Among racing calls exactly one wins."""
 
-    def write(self, key: str, content: bytes) -> None: ...
+    def write(self, key: str, content: bytes) -> None:
+        """Write an object, replacing any earlier one."""
 
     def delete(self, key: str) -> None:
-        """An absent key is no error."""
+        """Delete an object. An absent key is no error."""
 
-    def holds(self, key: str, record: FileRecord) -> bool:
-        """A folder checks the bytes; S3, that they were uploaded as this record."""
+    def has_file(self, key: str, record: FileRecord) -> bool:
+        """Return whether the key holds the file that the record describes.
+
+        A folder checks the bytes. S3 checks only that they were uploaded as this record.
+        """
 
     def upload(self, key: str, upload: Upload) -> None:
-        """The key appears only if the bytes sent are those of the record."""
+        """Upload a file. The key appears only if the bytes that were sent match the record."""
 
-    def abandon_upload(self, note: str) -> None: ...
+    def abort_upload(self, resume_key: str) -> None:
+        """Discard an unfinished upload, and the key that remembers it."""
 
     def copy(self, source: str, key: str, record: FileRecord) -> bool:
-        """Within the store, if `source` holds the record and that is cheaper than an upload."""
+        """Copy an object within the store, and return whether that was done.
 
-    def download(self, key: str, path: Path) -> None: ...
+        It is done only if `source` matches the record, and a copy is cheaper than an upload.
+        """
+
+    def download(self, key: str, path: Path) -> None:
+        """Write an object to a local file."""
 
     def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
-        """Directly under `prefix`."""
+        """List the objects directly under `prefix`. `hidden` includes names that begin with a dot."""
 
-    def folders(self, prefix: str) -> list[str]: ...
+    def folders(self, prefix: str) -> list[str]:
+        """List the folders directly under `prefix`."""

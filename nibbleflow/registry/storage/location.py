@@ -7,6 +7,7 @@ from nibbleflow.registry.storage.interface import S3_SCHEME, Storage
 
 
 def open_storage(location: str) -> Storage:
+    """Open a folder or an s3:// prefix. boto3 is imported only for the latter."""
     if location.lower().startswith(S3_SCHEME):
         from nibbleflow.registry.storage.s3 import S3Storage
 

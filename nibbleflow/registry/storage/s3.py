@@ -15,147 +15,163 @@ from botocore.config import Config
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.hashing import FileRecord
 from nibbleflow.registry.storage.interface import S3_SCHEME, ObjectInfo, Upload
-from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, code_of
+from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, error_code
 
 ATTEMPTS = 5
-TRANSFER = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=8)
-COPY = TransferConfig(multipart_threshold=4 << 30, multipart_chunksize=512 << 20)
-CLIENT = Config(
+DOWNLOAD_CONFIG = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=8)
+COPY_CONFIG = TransferConfig(multipart_threshold=4 << 30, multipart_chunksize=512 << 20)
+CLIENT_CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
     max_pool_connections=32,
     connect_timeout=10,
     s3={"payload_signing_enabled": False},  # each part carries a signed checksum instead
 )
-BROKEN_OFF = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, exceptions.ReadTimeoutError)
-NO_ANSWER = (exceptions.ConnectionError, exceptions.HTTPClientError, RetriesExceededError, *BROKEN_OFF)
-ABSENT = ("404", "NoSuchKey")
+STREAM_ERRORS = (
+    exceptions.ResponseStreamingError,
+    exceptions.IncompleteReadError,
+    exceptions.ReadTimeoutError,
+)
+CONNECTION_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    RetriesExceededError,
+    *STREAM_ERRORS,
+)
+NOT_FOUND_CODES = ("404", "NoSuchKey")
 
 
 class S3Storage:
+    """A `Storage` whose objects are under a prefix of an S3 bucket."""
+
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location[len(S3_SCHEME) :].partition("/")
         self._prefix = [part for part in prefix.split("/") if part]
         if "@" in self._bucket:
             raise UsageError("An s3:// address cannot hold keys. Give them in the AWS_* variables.")
-        if not self._bucket or {".", ".."} & {*self._prefix}:
+        if not self._bucket or "." in self._prefix or ".." in self._prefix:
             raise UsageError(f"{location!r} is not of the form s3://BUCKET/PREFIX.")
-        with self._errors(""):
-            self._client = boto3.session.Session().client("s3", config=CLIENT)
+        with self._translating_errors(""):
+            self._client = boto3.session.Session().client("s3", config=CLIENT_CONFIG)
 
     def url(self, key: str) -> str:
-        return f"{S3_SCHEME}{self._bucket}/{self._key(key)}"
+        return f"{S3_SCHEME}{self._bucket}/{self._full_key(key)}"
 
     def local_path(self, key: str) -> None:
         return None
 
     def read(self, key: str) -> bytes | None:
-        with self._errors(key), suppress(self._client.exceptions.NoSuchKey):
+        with self._translating_errors(key), suppress(self._client.exceptions.NoSuchKey):
             return self._get(key)
         return None
 
     def read_range(self, key: str, start: int, length: int) -> bytes:
-        with self._errors(key):
+        with self._translating_errors(key):
             return self._get(key, Range=f"bytes={start}-{start + length - 1}")
 
     def create(self, key: str, content: bytes) -> bool:
         for attempt in range(ATTEMPTS):
-            with self._errors(key):
+            with self._translating_errors(key):
                 try:
-                    self._client.put_object(**self._at(key), Body=content, IfNoneMatch="*")
+                    self._client.put_object(**self._address(key), Body=content, IfNoneMatch="*")
                     return True
                 except exceptions.ClientError as error:
-                    if code_of(error) == "PreconditionFailed":
+                    if error_code(error) == "PreconditionFailed":
                         # A retry after a lost reply loses to its own first attempt.
                         was_retried = attempt or error.response["ResponseMetadata"].get("RetryAttempts")
                         return bool(was_retried) and self.read(key) == content
-                    if code_of(error) != "ConditionalRequestConflict":  # which has no winner yet
+                    if error_code(error) != "ConditionalRequestConflict":  # which has no winner yet
                         raise
             time.sleep(0.1 * 2**attempt)
         raise UnreachableError(f"S3 kept reporting another write to {self.url(key)}.")
 
     def write(self, key: str, content: bytes) -> None:
-        with self._errors(key):
-            self._client.put_object(**self._at(key), Body=content)
+        with self._translating_errors(key):
+            self._client.put_object(**self._address(key), Body=content)
 
     def delete(self, key: str) -> None:
-        with self._errors(key):
-            self._client.delete_object(**self._at(key))
+        with self._translating_errors(key):
+            self._client.delete_object(**self._address(key))
 
-    def holds(self, key: str, record: FileRecord) -> bool:
-        with self._errors(key):
+    def has_file(self, key: str, record: FileRecord) -> bool:
+        with self._translating_errors(key):
             try:
-                head = self._client.head_object(**self._at(key))
+                head = self._client.head_object(**self._address(key))
             except exceptions.ClientError as error:
-                if code_of(error) not in ABSENT:
+                if error_code(error) not in NOT_FOUND_CODES:
                     raise
                 return False
-        noted = {name.lower(): value for name, value in head["Metadata"].items()}
-        return (head["ContentLength"], noted.get(HASH_FIELD)) == (record.size, record.xxh3)
+        metadata = {name.lower(): value for name, value in head["Metadata"].items()}
+        return head["ContentLength"] == record.size and metadata.get(HASH_FIELD) == record.xxh3
 
     def upload(self, key: str, upload: Upload) -> None:
-        with self._errors(key):
-            ObjectUpload(self._client, self._at(key), self, upload).run(
-                lambda: self.holds(key, upload.record)
-            )
+        with self._translating_errors(key):
+            object_upload = ObjectUpload(self._client, self._address(key), self, upload)
+            object_upload.run(is_stored=lambda: self.has_file(key, upload.record))
 
-    def abandon_upload(self, note: str) -> None:
-        if content := self.read(note):
+    def abort_upload(self, resume_key: str) -> None:
+        if content := self.read(resume_key):
             key, _, upload_id = content.decode().rpartition("\n")
-            with self._errors(note), suppress(self._client.exceptions.NoSuchUpload):
+            with self._translating_errors(resume_key), suppress(self._client.exceptions.NoSuchUpload):
                 self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload_id)
-        self.delete(note)
+        self.delete(resume_key)
 
     def copy(self, source: str, key: str, record: FileRecord) -> bool:
-        if not self.holds(source, record):
+        if not self.has_file(source, record):
             return False
-        noted = {"Metadata": {HASH_FIELD: record.xxh3}, "MetadataDirective": "REPLACE"}
+        extra_args = {"Metadata": {HASH_FIELD: record.xxh3}, "MetadataDirective": "REPLACE"}
         try:
-            with self._errors(key):
-                self._client.copy(self._at(source), **self._at(key), ExtraArgs=noted, Config=COPY)
+            with self._translating_errors(key):
+                self._client.copy(
+                    self._address(source), **self._address(key), ExtraArgs=extra_args, Config=COPY_CONFIG
+                )
         except NibbleflowError:
-            if self.holds(source, record):  # or else gc took it meanwhile
+            if self.has_file(source, record):  # or else gc took it meanwhile
                 raise
             return False
         return True
 
     def download(self, key: str, path: Path) -> None:
-        with self._errors(key):
-            self._client.download_file(self._bucket, self._key(key), str(path), Config=TRANSFER)
+        with self._translating_errors(key):
+            self._client.download_file(self._bucket, self._full_key(key), str(path), Config=DOWNLOAD_CONFIG)
 
     def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
-        named = {entry["Key"].rpartition("/")[2]: entry for entry in self._list(prefix, "Contents")}
+        entries = {entry["Key"].rpartition("/")[2]: entry for entry in self._list(prefix, "Contents")}
         return {
             name: ObjectInfo(entry["Size"], entry["LastModified"].timestamp())
-            for name, entry in named.items()
+            for name, entry in entries.items()
             if name and (hidden or not name.startswith("."))
         }
 
     def folders(self, prefix: str) -> list[str]:
         return [entry["Prefix"].split("/")[-2] for entry in self._list(prefix, "CommonPrefixes")]
 
-    def _key(self, key: str) -> str:
-        return "/".join([*self._prefix, key] if key else self._prefix)
+    def _full_key(self, key: str) -> str:
+        parts = [*self._prefix, key] if key else self._prefix
+        return "/".join(parts)
 
-    def _at(self, key: str) -> dict[str, str]:
-        return {"Bucket": self._bucket, "Key": self._key(key)}
+    def _address(self, key: str) -> dict[str, str]:
+        """Return the arguments by which boto3 names an object."""
+        return {"Bucket": self._bucket, "Key": self._full_key(key)}
 
-    def _get(self, key: str, **more: str) -> bytes:
-        """boto3 retries a request, but not a body that breaks off."""
+    def _get(self, key: str, **extra_args: str) -> bytes:
+        """Download an object, retrying a body that breaks off. boto3 retries only the request."""
         for _ in range(ATTEMPTS - 1):
-            body = self._client.get_object(**self._at(key), **more)["Body"]
-            with suppress(*BROKEN_OFF):
+            body = self._client.get_object(**self._address(key), **extra_args)["Body"]
+            with suppress(*STREAM_ERRORS):
                 return body.read()
-        return self._client.get_object(**self._at(key), **more)["Body"].read()
+        return self._client.get_object(**self._address(key), **extra_args)["Body"].read()
 
     def _list(self, prefix: str, section: str) -> list[dict[str, Any]]:
-        with self._errors(prefix):
+        """Return one section of the listing of `prefix`, from all of its pages."""
+        with self._translating_errors(prefix):
             pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=f"{self._key(prefix)}/".lstrip("/"), Delimiter="/"
+                Bucket=self._bucket, Prefix=f"{self._full_key(prefix)}/".lstrip("/"), Delimiter="/"
             )
             return [entry for page in pages for entry in page.get(section, [])]
 
     @contextmanager
-    def _errors(self, key: str) -> Iterator[None]:
+    def _translating_errors(self, key: str) -> Iterator[None]:
+        """Turn boto3's errors into NibbleflowError, or UnreachableError where a retry may help."""
         try:
             yield
         except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error) as error:
@@ -163,7 +179,7 @@ class S3Storage:
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if status == 507:
                 raise NibbleflowError(f"S3 has no room for {self.url(key)}: {error}") from None
-            if status >= 500 or status == 429 or isinstance(error, NO_ANSWER):
+            if status >= 500 or status == 429 or isinstance(error, CONNECTION_ERRORS):
                 raise UnreachableError(f"S3 did not answer for {self.url(key)}: {error}") from None
             raise NibbleflowError(
                 f"S3 failed for {self.url(key)}: {error}. Check the bucket, the keys and AWS_ENDPOINT_URL."
