@@ -30,44 +30,50 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def double_scales(folder: Path) -> None:
+    """Double the global scales of the middle layer."""
     layer = f".layers.{describe(folder).architecture.layers // 2}."
-    _edit(
-        folder,
-        lambda some: {n: t * 2 if layer in n and n.endswith("scale_2") else t for n, t in some.items()},
-    )
+
+    def doubled(tensors: Tensors) -> Tensors:
+        return {
+            name: tensor * 2 if layer in name and name.endswith("scale_2") else tensor
+            for name, tensor in tensors.items()
+        }
+
+    _rewrite_tensors(folder, doubled)
 
 
 def swap_layers(folder: Path) -> None:
-    """Two neighbours in the middle, which is the gentlest swap."""
+    """Swap two neighbouring layers in the middle, which is the gentlest swap."""
     middle = describe(folder).architecture.layers // 2
+    partner = {str(middle): str(middle + 1), str(middle + 1): str(middle)}
 
     def renamed(name: str) -> str:
-        return re.sub(
-            rf"(?<=layers\.)({middle}|{middle + 1})\b", lambda m: str(2 * middle + 1 - int(m[0])), name
-        )
+        return re.sub(rf"(?<=layers\.)({middle}|{middle + 1})\b", lambda match: partner[match[0]], name)
 
-    _edit(folder, lambda some: {renamed(name): tensor for name, tensor in some.items()})
+    _rewrite_tensors(folder, lambda tensors: {renamed(name): tensor for name, tensor in tensors.items()})
 
 
 def change_tokenizer(folder: Path) -> None:
-    """Two of its rarest tokens trade places, which no question would show."""
+    """Swap the ids of two of the rarest tokens, which no question would show."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    one, other = sorted(vocabulary, key=vocabulary.get)[-2:]
-    vocabulary[one], vocabulary[other] = vocabulary[other], vocabulary[one]
+    first, second = sorted(vocabulary, key=vocabulary.get)[-2:]
+    vocabulary[first], vocabulary[second] = vocabulary[second], vocabulary[first]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
-DAMAGE = (double_scales, swap_layers, change_tokenizer)
+DAMAGES = (double_scales, swap_layers, change_tokenizer)
 
 
-def damaged(sound: Path, out: Path, damage: Callable[[Path], None]) -> Path:
-    """Without the manifest, which would give the damage away."""
-    damage(shutil.copytree(sound, out, ignore=shutil.ignore_patterns("nibbleflow.json")))
+def damaged_copy(sound: Path, out: Path, damage: Callable[[Path], None]) -> Path:
+    """Copy a checkpoint to `out` and damage it. The manifest is left out, as it would give that away."""
+    shutil.copytree(sound, out, ignore=shutil.ignore_patterns("nibbleflow.json"))
+    damage(out)
     return out
 
 
-def _edit(folder: Path, change: Callable[[Tensors], Tensors]) -> None:
+def _rewrite_tensors(folder: Path, change: Callable[[Tensors], Tensors]) -> None:
+    """Replace a checkpoint's shards with one file that holds the changed tensors."""
     shards = list(folder.glob("*.safetensors"))
     tensors = change({name: tensor.clone() for shard in shards for name, tensor in load_file(shard).items()})
     for path in [*shards, *folder.glob("*.index.json")]:
@@ -75,32 +81,39 @@ def _edit(folder: Path, change: Callable[[Tensors], Tensors]) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
+def _evaluate_checkpoint(folder: Path, task: EvalTask) -> Evaluation:
+    flags = ["--max-total-tokens=100000"] if DEVICE == "cuda" else []
+    engine = EngineProcess(folder, flags=flags)
+    with engine, ModelServer(engine.wait_until_ready().url) as server:
+        return evaluate(server, task)
+
+
 def _rows(source: Path, sound: Path, task: EvalTask, scratch: Path) -> Iterator[tuple[object, ...]]:
-    def examined(folder: Path, *flags: str) -> Evaluation:
-        engine = EngineProcess(folder, flags=["--max-total-tokens=100000"] * (DEVICE == "cuda") + [*flags])
-        with engine, ModelServer(engine.wait_until_ready().url) as server:
-            return evaluate(server, task)
+    """Yield the table's row for the sound checkpoint, and for each kind of damage."""
+    encode = load_tokenizer(source).encode
+    token_ids = {kind: [encode(text).ids for text in texts] for kind, texts in task.texts.items()}
+    full_kl_judge = Judge(source, token_ids, DEVICE)
 
     def row(
         name: str, folder: Path | None, reference: Evaluation, candidate: Evaluation
     ) -> tuple[object, ...]:
+        """Judge a candidate. Its full KL is measured only if `folder` is given."""
         verdict = judge(candidate, {"the reference": reference}, GateOptions())
-        tops = ", ".join(f"{found.kl.value:.4f}" for found in verdict.divergences.values())
-        whole = ", ".join(f"{value:.4f}" for value in full.divergence(folder).values()) if folder else None
+        gate_kl = ", ".join(f"{divergence.kl.value:.4f}" for divergence in verdict.divergences.values())
+        full_kl = None
+        if folder:
+            full_kl = ", ".join(f"{value:.4f}" for value in full_kl_judge.divergence(folder).values())
         failed = ", ".join(check.name for check in verdict.checks if check.outcome == "fail")
-        return name, f"{reference.correct}, {candidate.correct}", tops, whole, verdict.outcome, failed
+        return name, f"{reference.correct}, {candidate.correct}", gate_kl, full_kl, verdict.outcome, failed
 
-    encode = load_tokenizer(source).encode
-    full = Judge(
-        source, {kind: [encode(text).ids for text in some] for kind, some in task.texts.items()}, DEVICE
-    )
-    before = examined(source)
-    after = examined(sound)
-    yield row("Sound, against itself", None, after, examined(sound))
-    yield row("Sound", sound, before, after)
-    for damage in DAMAGE:
-        folder = damaged(sound, scratch / damage.__name__, damage)
-        yield row(damage.__name__, None if damage is change_tokenizer else folder, before, examined(folder))
+    source_evaluation = _evaluate_checkpoint(source, task)
+    sound_evaluation = _evaluate_checkpoint(sound, task)
+    yield row("Sound, against itself", None, sound_evaluation, _evaluate_checkpoint(sound, task))
+    yield row("Sound", sound, source_evaluation, sound_evaluation)
+    for damage in DAMAGES:
+        folder = damaged_copy(sound, scratch / damage.__name__, damage)
+        full_kl_folder = None if damage is change_tokenizer else folder
+        yield row(damage.__name__, full_kl_folder, source_evaluation, _evaluate_checkpoint(folder, task))
 
 
 if __name__ == "__main__":
@@ -110,12 +123,13 @@ if __name__ == "__main__":
     parser.add_argument("--dataset", default="gsm8k")
     parser.add_argument("--shots")
     parser.add_argument("--protocol")
-    for number in ("--num-shots", "--num-questions", "--max-new-tokens", "--fidelity-texts"):
-        parser.add_argument(number, type=int)
+    for flag in ("--num-shots", "--num-questions", "--max-new-tokens", "--fidelity-texts"):
+        parser.add_argument(flag, type=int)
     arguments = parser.parse_args()
     values = vars(arguments)
-    folders = locate(values.pop("source")).path, locate(values.pop("checkpoint")).path
-    with TemporaryDirectory() as work:
+    source = locate(values.pop("source")).path
+    checkpoint = locate(values.pop("checkpoint")).path
+    with TemporaryDirectory() as scratch:
         header = [
             "Candidate",
             "Correct: reference, candidate",
@@ -124,5 +138,6 @@ if __name__ == "__main__":
             "Verdict",
             "Failed",
         ]
-        rows = _rows(*folders, load_task(TaskOptions.from_values(values), HubOptions()), Path(work))
+        task = load_task(TaskOptions.from_values(values), HubOptions())
+        rows = _rows(source, checkpoint, task, Path(scratch))
         print_table(f"The gate on the {DEVICE}", header, rows)

@@ -6,40 +6,45 @@ from functools import cache
 import numpy as np
 
 from benchmarks.report import print_table
-from nibbleflow.evaluate.gate import against_limit
+from nibbleflow.evaluate.gate import compare_with_limit
 from nibbleflow.evaluate.options import GateOptions
-from nibbleflow.evaluate.statistics import Paired
+from nibbleflow.evaluate.statistics import PairedCounts
 
 RUNS = 20_000
-POLICY = GateOptions()
+GATE = GateOptions()
 
 
 @cache
-def outcome(paired: Paired) -> str:
-    return against_limit(paired.drop(POLICY.confidence), POLICY.margin / 100)
+def outcome(counts: PairedCounts) -> str:
+    """Return the outcome of the accuracy check under the default options."""
+    return compare_with_limit(counts.drop(GATE.confidence), GATE.margin / 100)
 
 
 def simulate(questions: int, drop: float, flipped: float) -> dict[str, float]:
-    """`drop` and `flipped` are shares of all questions: the net loss, and those that change either way."""
-    odds = [(flipped + drop) / 2, (flipped - drop) / 2, 1 - flipped]
-    counts = np.random.default_rng(0).multinomial(questions, odds, RUNS).tolist()
-    seen = Counter(outcome(Paired(questions, lost, gained)) for lost, gained, _ in counts)
-    return {name: seen[name] / RUNS for name in ("pass", "inconclusive", "fail")}
+    """Return how often each outcome occurs.
+
+    `drop` and `flipped` are fractions of all questions: the net loss, and those that change either way.
+    """
+    probabilities = [(flipped + drop) / 2, (flipped - drop) / 2, 1 - flipped]
+    samples = np.random.default_rng(0).multinomial(questions, probabilities, RUNS).tolist()
+    outcomes = Counter(outcome(PairedCounts(questions, lost, gained)) for lost, gained, _ in samples)
+    return {name: outcomes[name] / RUNS for name in ("pass", "inconclusive", "fail")}
 
 
 def _cell(questions: int, drop: int, flipped: int) -> str:
+    """Format the rates of passes and fails. `drop` and `flipped` are in percent."""
     if drop > flipped:
         return ""
-    shares = simulate(questions, drop / 100, flipped / 100)
-    return f"{shares['pass']:.1%} / {shares['fail']:.1%}"
+    rates = simulate(questions, drop / 100, flipped / 100)
+    return f"{rates['pass']:.1%} / {rates['fail']:.1%}"
 
 
 if __name__ == "__main__":
     drops = (0, 1, 3, 6)
-    rows = (
-        (f"{questions:,}", f"{flipped}%", *(_cell(questions, drop, flipped) for drop in drops))
-        for questions in (200, 1319)
-        for flipped in (3, 10, 20)
-    )
-    header = ["Questions", "Answers that flip", *(f"True drop {drop}" for drop in drops)]
+    rows = []
+    for questions in (200, 1319):
+        for flipped in (3, 10, 20):
+            cells = [_cell(questions, drop, flipped) for drop in drops]
+            rows.append((f"{questions:,}", f"{flipped}%", *cells))
+    header = ["Questions", "Answers that flip"] + [f"True drop {drop}" for drop in drops]
     print_table(f"Passes / fails in {RUNS:,} runs", header, rows)

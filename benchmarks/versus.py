@@ -16,35 +16,43 @@ from nibbleflow.evaluate.task import EvalTask
 
 
 def run(model: Path, task: EvalTask, device: str, batch_size: int) -> None:
-    """Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU."""
+    """Answer the task with both generators, and print their times and scores.
+
+    Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU.
+    """
     with EngineProcess(model, device) as engine, ModelServer(engine.wait_until_ready().url) as server:
-        ours = evaluate(server, task)
-        max_new_tokens = task.max_new_tokens
+        evaluation = evaluate(server, task)
+    max_new_tokens = task.max_new_tokens
     texts, seconds = _generate_with_transformers(model, task.prompts(), max_new_tokens, device, batch_size)
-    theirs = [
+    baseline_correct = [
         extract_answer(text) == problem.answer for text, problem in zip(texts, task.problems, strict=True)
     ]
-    pairs = [(answer.correct, other) for answer, other in zip(ours.answers, theirs, strict=True)]
+    pairs = [
+        (answer.correct, correct)
+        for answer, correct in zip(evaluation.answers, baseline_correct, strict=True)
+    ]
     gained = pairs.count((True, False))
     lost = pairs.count((False, True))
-    same = sum(answer.output == text for answer, text in zip(ours.answers, texts, strict=True))
+    num_identical = sum(answer.output == text for answer, text in zip(evaluation.answers, texts, strict=True))
     rows = [
-        ("nibbleflow", ours.seconds, ours.correct),
-        (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(theirs)),
+        ("nibbleflow", evaluation.seconds, evaluation.correct),
+        (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(baseline_correct)),
     ]
-    title = (
-        f"{ours.total} questions of {task.name}, {len(task.shots)} shots, {max_new_tokens} tokens, {device}"
-    )
+    questions = f"{evaluation.total} questions of {task.name}"
+    title = f"{questions}, {len(task.shots)} shots, {max_new_tokens} tokens, {device}"
     print_table(title, ["Generator", "Seconds", "Correct"], rows)
     p_value = binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
-    print(f"\n{seconds / ours.seconds:.1f} times faster; {same} identical answers;", end=" ")
+    print(f"\n{seconds / evaluation.seconds:.1f} times faster; {num_identical} identical answers;", end=" ")
     print(f"{gained} gained and {lost} lost (two-sided exact p = {p_value:.2f}).", flush=True)
 
 
 def _generate_with_transformers(
     folder: Path, prompts: list[str], max_new_tokens: int, device: str, batch_size: int
 ) -> tuple[list[str], float]:
-    """With what a careful user would do: prompts sorted by length, and stopping at the stop string."""
+    """Return the completions and the seconds that they took.
+
+    It does what a careful user would: it sorts prompts by length, and stops at the stop string.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(0)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32

@@ -1,1 +1,1 @@
-"""Asks an engine word problems over HTTP, scores the answers, and judges a candidate."""
+"""Evaluates a model over HTTP, scores its answers, and judges a candidate."""

@@ -11,16 +11,18 @@ from nibbleflow.errors import NibbleflowError, summarize
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
 from nibbleflow.evaluate.statistics import Estimate, proportion
-from nibbleflow.evaluate.task import EvalTask, conditions
+from nibbleflow.evaluate.task import EvalTask, task_conditions
 from nibbleflow.files.tables import read_text
 
-BULKY = {"answers", "probe"}
+BULKY_FIELDS = {"answers", "probe"}
 
 
 class Answer(BaseModel):
+    """A model's graded answer to one trial of one question."""
+
     question: str
     expected: str
-    given: str | None
+    given: str | None  # the number that was read from the output
     correct: bool
     truncated: bool
     output: str
@@ -30,12 +32,15 @@ class Answer(BaseModel):
 
 
 class Evaluation(BaseModel):
-    """Fields with a default are absent from the evaluations inside a result of format version 1."""
+    """One model's answers and score on one task.
+
+    Fields with a default are absent from the evaluations inside a result of format version 1.
+    """
 
     format_version: Literal[1] = 1
     model: str | None = None
     dataset: str
-    exam: str  # the task's identity
+    exam: str  # EvalTask.identity: a hash of the prompts and their right answers
     num_shots: int
     max_new_tokens: int
     protocol: EvalProtocol = EvalProtocol()
@@ -47,60 +52,74 @@ class Evaluation(BaseModel):
     interval: tuple[float, float] | None = None
     correct: int
     total: int = Field(ge=1)  # questions times trials
-    invalid: int
+    invalid: int  # answers that give no number
     truncated: int
     output_tokens: int
     seconds: float
     latency: dict[str, float] = {}
     answers: list[Answer]  # a question's trials are side by side
-    probe: Probe | None = None
+    probe: Probe | None = None  # the top logprobs on the fidelity texts
 
     @property
     def conditions(self) -> dict[str, object]:
-        return conditions(self.exam, self.max_new_tokens, self.protocol)
+        """What another evaluation must share with this one to be compared with it."""
+        return task_conditions(self.exam, self.max_new_tokens, self.protocol)
 
     @property
     def speed(self) -> float:
+        """The throughput, in output tokens/s."""
         return self.output_tokens / max(self.seconds, 1e-3)
 
     @property
     def estimate(self) -> Estimate:
-        return proportion(self.by_question(lambda answer: answer.correct), self.protocol.trials)
+        """The accuracy with its 95% interval."""
+        return proportion(self.mean_by_question(lambda answer: answer.correct), self.protocol.trials)
 
-    def by_question(self, flag: Callable[[Answer], bool]) -> list[float]:
+    def mean_by_question(self, flag: Callable[[Answer], bool]) -> list[float]:
+        """Return, for each question, the fraction of its trials for which `flag` holds."""
         trials = self.protocol.trials
-        return [fmean(map(flag, self.answers[at : at + trials])) for at in range(0, self.total, trials)]
+        starts = range(0, self.total, trials)
+        return [fmean(map(flag, self.answers[start : start + trials])) for start in starts]
 
     def excerpt(self, task: EvalTask) -> "Evaluation | None":
-        """As if it had been of `task`, if that has the first of its questions and texts."""
+        """Cut this evaluation down to `task`, which has only its first questions and texts.
+
+        Return None if `task` asks other questions, or asks them in another way.
+        """
         trials = task.protocol.trials
-        asked = list(zip(task.prompts(), task.problems, strict=True))
-        answers = self.answers[: len(asked) * trials]
-        wanted = [(prompt_digest(prompt), str(task.protocol.expected(problem))) for prompt, problem in asked]
-        found = [(answer.prompt_sha256, answer.expected) for answer in answers[::trials]]
-        if (self.protocol, self.max_new_tokens, found) != (task.protocol, task.max_new_tokens, wanted):
+        task_questions = [
+            (prompt_digest(prompt), str(task.protocol.expected_answer(problem)))
+            for prompt, problem in zip(task.prompts(), task.problems, strict=True)
+        ]
+        answers = self.answers[: len(task_questions) * trials]
+        answered_questions = [(answer.prompt_sha256, answer.expected) for answer in answers[::trials]]
+        if self.protocol != task.protocol or self.max_new_tokens != task.max_new_tokens:
+            return None
+        if answered_questions != task_questions:
             return None
         probe = self.probe if task.texts else None
         if probe:
-            readings = {kind: some[: len(task.texts[kind])] for kind, some in probe.readings.items()}
+            readings = {kind: texts[: len(task.texts[kind])] for kind, texts in probe.readings.items()}
             probe = probe.model_copy(update={"readings": readings})
         return self.model_copy(update={"exam": task.identity, "probe": probe, **tally(answers)})
 
     def brief(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude=BULKY)
+        """Return the JSON form without the answers and logprobs."""
+        return self.model_dump(mode="json", exclude=BULKY_FIELDS)
 
     def score(self) -> str:
+        """Describe the accuracy and its interval in one line."""
         estimate = self.estimate
-        return (
-            f"{self.accuracy:.1%} ({self.correct} of {self.total}; {estimate.low:.1%} to {estimate.high:.1%})"
-        )
+        interval = f"{estimate.low:.1%} to {estimate.high:.1%}"
+        return f"{self.accuracy:.1%} ({self.correct} of {self.total}; {interval})"
 
     def questions(self) -> str:
+        """Describe the data set, shots and protocol in one line."""
         return f"{self.dataset}, {self.num_shots} shots, {self.protocol}"
 
 
 def tally(answers: list[Answer]) -> dict[str, Any]:
-    """The fields of an evaluation that follow from its answers."""
+    """Return the fields of an evaluation that follow from its answers."""
     correct = sum(answer.correct for answer in answers)
     return {
         "answers": answers,
@@ -113,18 +132,20 @@ def tally(answers: list[Answer]) -> dict[str, Any]:
 
 
 def require_comparable(first: dict[str, object], second: dict[str, object]) -> None:
-    if differing := [
-        f"{name} ({first[name]} and {second[name]})" for name in first if first[name] != second[name]
-    ]:
-        raise NibbleflowError(f"The two evaluations cannot be compared: they differ in {differing[0]}.")
+    """Raise NibbleflowError, naming the first difference, if two evaluations' conditions differ."""
+    for name in first:
+        if first[name] != second[name]:
+            difference = f"{name} ({first[name]} and {second[name]})"
+            raise NibbleflowError(f"The two evaluations cannot be compared: they differ in {difference}.")
 
 
 def read_evaluation(path: Path) -> Evaluation:
+    """Read and validate a file that `eval --json` wrote."""
     try:
         evaluation = Evaluation.model_validate_json(read_text(path))
     except ValidationError as error:
         raise NibbleflowError(f"{path} is not the output of `eval --json` ({summarize(error)}).") from None
-    counted = len(evaluation.answers), sum(answer.correct for answer in evaluation.answers)
-    if counted != (evaluation.total, evaluation.correct):
+    num_correct = sum(answer.correct for answer in evaluation.answers)
+    if len(evaluation.answers) != evaluation.total or num_correct != evaluation.correct:
         raise NibbleflowError(f"{path} is damaged: its answers do not add up to its score.")
     return evaluation.model_copy(update={"model": evaluation.model or path.name})

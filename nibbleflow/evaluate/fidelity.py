@@ -1,4 +1,4 @@
-"""How far one model's next-token distributions are from another's, from the top tokens of each."""
+"""Measures how far one model's next-token distributions are from another's, from their top logprobs."""
 
 import base64
 import math
@@ -13,134 +13,173 @@ from pydantic import BaseModel, model_validator
 from nibbleflow.evaluate.statistics import Estimate, mean_per_token
 
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
-ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])
-NO_TOKEN, SMALLEST = 0, 1e-7  # float32 log-probabilities say nothing of a remainder below this
-LEAST_COVERAGE = 0.5
-LEAST_AGREEMENT = 0.25
-Entries = NDArray[np.void]
+TOP_ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])  # "token" is a hash of the token's text
+NO_TOKEN = 0  # pads a position that lists fewer than TOP_TOKENS
+MIN_REMAINDER = 1e-7  # float32 log-probabilities say nothing of a remainder below this
+MIN_COVERAGE = 0.5
+MIN_TOP1_AGREEMENT = 0.25
+TopEntries = NDArray[np.void]  # TOP_ENTRY [num_positions, TOP_TOKENS], likeliest first
 
 
-class Position(NamedTuple):
-    """Tokens go by their text, so that two kinds of server can be compared."""
+class PositionLogprobs(NamedTuple):
+    """The token at one position of a text, and the top logprobs there.
+
+    Tokens are named by their text, so that two kinds of server can be compared.
+    """
 
     token: str
-    top: dict[str, float]
+    top_logprobs: dict[str, float]
 
 
-class Reading(BaseModel):
-    """One model's predictions along one text."""
+class TextLogprobs(BaseModel):
+    """One model's top logprobs at each position of one text."""
 
-    text: str  # a hash of it
-    tokens: str  # a hash of how it was split
-    top: str  # base64 of ENTRY [positions, TOP_TOKENS], likeliest first
+    text: str  # a hash of the text
+    tokens: str  # a hash of its tokenization
+    top: str  # TopEntries, in base64
 
     @classmethod
-    def of(cls, text: str, positions: Sequence[Position]) -> "Reading":
-        entries = np.full((len(positions), TOP_TOKENS), np.array((NO_TOKEN, -np.inf), ENTRY))
+    def from_positions(cls, text: str, positions: Sequence[PositionLogprobs]) -> "TextLogprobs":
+        """Pack the logprobs that a server gave for `text`."""
+        entries = np.full((len(positions), TOP_TOKENS), np.array((NO_TOKEN, -np.inf), TOP_ENTRY))
         for row, position in zip(entries, positions, strict=True):
-            ranked = sorted(position.top.items(), key=lambda item: -item[1])[:TOP_TOKENS]
-            row[: len(ranked)] = [(_hash(token) % (2**32 - 1) + 1, logprob) for token, logprob in ranked]
-        split = "\0".join(position.token for position in positions)
+            ranked = sorted(position.top_logprobs.items(), key=lambda item: -item[1])[:TOP_TOKENS]
+            row[: len(ranked)] = [(_token_hash(token), logprob) for token, logprob in ranked]
+        tokenization = "\0".join(position.token for position in positions)
         return cls(
-            text=f"{_hash(text):x}", tokens=f"{_hash(split):x}", top=base64.b64encode(entries.data).decode()
+            text=f"{_hash(text):x}",
+            tokens=f"{_hash(tokenization):x}",
+            top=base64.b64encode(entries.data).decode(),
         )
 
     @model_validator(mode="after")
-    def _check_whole(self) -> Self:
+    def _require_entries(self) -> Self:
         if not len(self.entries()):
             raise ValueError("no token was scored")
         return self
 
-    def entries(self) -> Entries:
-        return np.frombuffer(base64.b64decode(self.top), ENTRY).reshape(-1, TOP_TOKENS)
+    def entries(self) -> TopEntries:
+        """Unpack the top logprobs, as [num_positions, TOP_TOKENS]."""
+        return np.frombuffer(base64.b64decode(self.top), TOP_ENTRY).reshape(-1, TOP_TOKENS)
 
 
 class Probe(BaseModel):
-    route: Literal["generate", "openai"]
-    readings: dict[str, list[Reading]] = {}  # by kind of text
+    """One model's top logprobs on all of a task's fidelity texts."""
+
+    route: Literal["generate", "openai"]  # the API that gave them
+    readings: dict[str, list[TextLogprobs]] = {}  # by kind of text, one for each text
     problem: str | None = None  # why the server gave none
 
 
 class Divergence(BaseModel):
+    """How far a candidate is from its reference on one kind of text."""
+
     kl: Estimate
-    top1: Estimate
-    coverage: float  # the share of the source's probability that its top tokens hold
+    top1: Estimate  # the fraction of positions at which both have the same top token
+    coverage: float  # the fraction of the reference's probability that its top tokens hold
     texts: int
     tokens: int
 
     @property
     def is_understated(self) -> bool:
-        return self.coverage < LEAST_COVERAGE
+        """Whether the top tokens hold too little of the probability to show the full KL."""
+        return self.coverage < MIN_COVERAGE
 
     @property
     def is_unrelated(self) -> bool:
-        """Where predictions are too flat for the top tokens' KL to show even that."""
-        return self.is_understated and self.top1.high < LEAST_AGREEMENT
+        """Whether the models hardly ever agree, where predictions are too flat for the KL to show it."""
+        return self.is_understated and self.top1.high < MIN_TOP1_AGREEMENT
 
 
 class Fidelity(BaseModel):
+    """A candidate's divergence on each kind of text, or the reason why there is none."""
+
     kinds: dict[str, Divergence] = {}
-    unmeasured: str | None = None
-    other_tokens: bool = False  # the two split the same text differently
+    unmeasured: str | None = None  # why nothing was measured
+    tokenizers_differ: bool = False
 
 
-def measure(source: Probe | None, candidate: Probe | None, confidence: float) -> Fidelity:
-    if source is None or candidate is None:
+def measure(reference: Probe | None, candidate: Probe | None, confidence: float) -> Fidelity:
+    """Compare two models' top logprobs on the same texts. `confidence` is that of each one-sided bound."""
+    if reference is None or candidate is None:
         return Fidelity(unmeasured="an evaluation was made without fidelity texts")
-    if problem := source.problem or candidate.problem:
+    if problem := reference.problem or candidate.problem:
         return Fidelity(unmeasured=problem)
-
-    def listed(probe: Probe, field: str) -> dict[str, list[str]]:
-        return {kind: [getattr(one, field) for one in some] for kind, some in probe.readings.items()}
-
-    if listed(source, "text") != listed(candidate, "text"):
+    if _hashes(reference, "text") != _hashes(candidate, "text"):
         return Fidelity(unmeasured="the two read different fidelity texts")
-    if listed(source, "tokens") != listed(candidate, "tokens"):
-        # Two kinds of server may only spell one token differently.
-        same_kind = source.route == candidate.route
+    if _hashes(reference, "tokens") != _hashes(candidate, "tokens"):
+        # Two kinds of server may share a tokenizer, and only write a token's text differently.
+        same_api = reference.route == candidate.route
         return Fidelity(
-            unmeasured="the two split the same text into different tokens", other_tokens=same_kind
+            unmeasured="the two split the same text into different tokens", tokenizers_differ=same_api
         )
-    kinds = {
-        kind: _divergence(readings, candidate.readings[kind], confidence)
-        for kind, readings in source.readings.items()
-        if len(readings) > 1
+    divergences = {
+        kind: _divergence(texts, candidate.readings[kind], confidence)
+        for kind, texts in reference.readings.items()
+        if len(texts) > 1
     }
-    return Fidelity(kinds=kinds, unmeasured=None if kinds else "there were too few fidelity texts")
+    return Fidelity(
+        kinds=divergences, unmeasured=None if divergences else "there were too few fidelity texts"
+    )
 
 
-def top_kl(source: Entries, candidate: Entries) -> NDArray[np.float64]:
-    """KL(source, candidate) at each position, over the source's top tokens and one remainder.
+def top_kl(reference: TopEntries, candidate: TopEntries) -> NDArray[np.float64]:
+    """Return KL(reference, candidate) at each position, over the reference's top tokens and one remainder.
 
     A token that the candidate does not list gets its share of what the candidate leaves over, but no more
     than the candidate's last listed token. Lumped into the remainder, such tokens would make two models
     with nothing in common look equal.
     """
-    p, listed = (np.exp(side["logprob"].astype(np.float64)) for side in (source, candidate))
-    same = source["token"][:, :, None] == candidate["token"][:, None]
-    q = (same * listed[:, None]).sum(axis=2)
-    is_known = same.any(axis=2)
-    ceiling = listed.min(axis=1, where=listed > 0, initial=1, keepdims=True)
-    q = np.where(is_known, q, np.minimum(p * _remainder(q) / _remainder(p * is_known), ceiling))
-    p, q = (np.hstack([odds, _remainder(odds)]) for odds in (p, q))
+    p = np.exp(reference["logprob"].astype(np.float64))
+    candidate_probs = np.exp(candidate["logprob"].astype(np.float64))
+    # [num_positions, the reference's top tokens, the candidate's top tokens]
+    is_same_token = reference["token"][:, :, None] == candidate["token"][:, None]
+    q = (is_same_token * candidate_probs[:, None]).sum(axis=2)
+    is_listed = is_same_token.any(axis=2)
+    ceiling = candidate_probs.min(axis=1, where=candidate_probs > 0, initial=1, keepdims=True)
+    unlisted_q = np.minimum(p * _remainder(q) / _remainder(p * is_listed), ceiling)
+    q = np.where(is_listed, q, unlisted_q)
+    p = np.hstack([p, _remainder(p)])
+    q = np.hstack([q, _remainder(q)])
     return (p * np.log(p.clip(1e-30) / q.clip(1e-30))).sum(axis=1).clip(0)
 
 
-def _remainder(odds: NDArray[np.float64]) -> NDArray[np.float64]:
-    return (1 - odds.sum(axis=1, keepdims=True)).clip(SMALLEST)
+def _remainder(probs: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the probability that each row leaves over, as [num_positions, 1]."""
+    return (1 - probs.sum(axis=1, keepdims=True)).clip(MIN_REMAINDER)
 
 
-def _divergence(source: list[Reading], candidate: list[Reading], confidence: float) -> Divergence:
-    pairs = [(one.entries(), other.entries()) for one, other in zip(source, candidate, strict=True)]
-    counts = [len(one) for one, _ in pairs]
-    agreed = [float((one["token"][:, 0] == other["token"][:, 0]).sum()) for one, other in pairs]
+def _divergence(
+    reference: list[TextLogprobs], candidate: list[TextLogprobs], confidence: float
+) -> Divergence:
+    token_counts = []
+    kl_sums = []
+    top1_matches = []
+    coverage_sums = []
+    for reference_text, candidate_text in zip(reference, candidate, strict=True):
+        reference_top = reference_text.entries()
+        candidate_top = candidate_text.entries()
+        token_counts.append(len(reference_top))
+        top1_matches.append(float((reference_top["token"][:, 0] == candidate_top["token"][:, 0]).sum()))
+        kl_sums.append(float(top_kl(reference_top, candidate_top).sum()))
+        coverage_sums.append(float(np.exp(reference_top["logprob"]).sum()))
     return Divergence(
-        kl=mean_per_token([float(top_kl(*pair).sum()) for pair in pairs], counts, confidence, math.inf),
-        top1=mean_per_token(agreed, counts, confidence, 1),
-        coverage=sum(float(np.exp(one["logprob"]).sum()) for one, _ in pairs) / sum(counts),
-        texts=len(pairs),
-        tokens=sum(counts),
+        kl=mean_per_token(kl_sums, token_counts, confidence, upper_limit=math.inf),
+        top1=mean_per_token(top1_matches, token_counts, confidence, upper_limit=1),
+        coverage=sum(coverage_sums) / sum(token_counts),
+        texts=len(token_counts),
+        tokens=sum(token_counts),
     )
+
+
+def _hashes(probe: Probe, field: Literal["text", "tokens"]) -> dict[str, list[str]]:
+    """List the hashes of a probe's texts, or of their tokenizations, by kind of text."""
+    return {kind: [getattr(text, field) for text in texts] for kind, texts in probe.readings.items()}
+
+
+def _token_hash(token: str) -> int:
+    """Hash a token's text to 32 bits that never equal NO_TOKEN."""
+    return _hash(token) % (2**32 - 1) + 1
 
 
 def _hash(text: str) -> int:

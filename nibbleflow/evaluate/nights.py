@@ -19,6 +19,8 @@ NightOutcome = Literal["ok", "regression", "accepted", "error"]
 
 
 class Night(BaseModel):
+    """The stored record of one nightly evaluation of an alias."""
+
     format_version: Literal[1] = 1
     time: datetime
     name: str
@@ -27,7 +29,7 @@ class Night(BaseModel):
     outcome: NightOutcome
     reason: str
     upstream: str | None = None
-    conditions: str | None = None  # equal for nights that can be compared
+    conditions: str | None = None  # a hash that is equal for nights that can be compared
     accuracy: Estimate | None = None
     kl: dict[str, Estimate] = {}  # from the source, by kind of text
     speed: float | None = None  # output tokens/s
@@ -35,35 +37,45 @@ class Night(BaseModel):
 
     @property
     def is_good(self) -> bool:
+        """Whether the night needs nobody's attention."""
         return self.outcome in ("ok", "accepted")
 
     def summary(self) -> Rows:
+        """Return the labelled rows that the command line prints."""
         accuracy = self.accuracy
-        rows = [
-            ("Night", f"{self.outcome.upper()}: {self.reason}"),
-            ("Version", self.version and f"{self.name}@{self.version}"),
-            ("Upstream", self.upstream),
-            ("Accuracy", accuracy and f"{accuracy.value:.1%} ({accuracy.low:.1%} to {accuracy.high:.1%})"),
-            ("KL", ", ".join(f"{kl.value:.3f} on {kind}" for kind, kl in self.kl.items())),
-            ("Speed", self.speed and f"{self.speed:,.0f} output tokens/s"),
-            ("Trend", self.trend_url),
-        ]
-        return [(label, str(value)) for label, value in rows if value]
+        rows = [("Night", f"{self.outcome.upper()}: {self.reason}")]
+        if self.version:
+            rows.append(("Version", f"{self.name}@{self.version}"))
+        if self.upstream:
+            rows.append(("Upstream", self.upstream))
+        if accuracy:
+            rows.append(("Accuracy", f"{accuracy.value:.1%} ({accuracy.low:.1%} to {accuracy.high:.1%})"))
+        if self.kl:
+            rows.append(("KL", ", ".join(f"{kl.value:.3f} on {kind}" for kind, kl in self.kl.items())))
+        if self.speed:
+            rows.append(("Speed", f"{self.speed:,.0f} output tokens/s"))
+        if self.trend_url:
+            rows.append(("Trend", self.trend_url))
+        return rows
 
 
 class BadNightError(NibbleflowError):
+    """Raised after a nightly run in which a model regressed or could not be evaluated."""
+
     def __init__(self, nights: list[Night]) -> None:
         super().__init__(nights)
         self.nights = nights
 
     def __str__(self) -> str:
-        bad = (night for night in self.nights if not night.is_good)
+        bad_nights = [night for night in self.nights if not night.is_good]
         return "\n".join(
-            f"{night.name}: {night.outcome}: {night.reason} {night.trend_url or ''}" for night in bad
+            f"{night.name}: {night.outcome}: {night.reason} {night.trend_url or ''}" for night in bad_nights
         )
 
 
 class Baseline(NamedTuple):
+    """An earlier evaluation against which a night is judged."""
+
     label: str
     version: str | None
     evaluation: Evaluation
@@ -73,50 +85,75 @@ class Baseline(NamedTuple):
 def regressions(
     version: str,
     tonight: Evaluation,
-    kl: dict[str, Divergence],
+    divergences: dict[str, Divergence],
     baselines: list[Baseline],
-    policy: GateOptions,
+    options: GateOptions,
 ) -> list[str]:
-    """Only what is proved counts, so that noise wakes nobody. The newest baseline comes first."""
-    found = []
+    """Describe each of tonight's losses. Only what is proved counts, so that noise wakes nobody.
+
+    `divergences` are tonight's from the source. The newest baseline comes first.
+    """
+    if not baselines:
+        return []
+    losses = []
     for baseline in baselines:
         # Two versions differ by design, so only the same one must keep its distributions and tokenizer.
-        is_same = baseline.version == version
-        earlier = baseline.evaluation.model_copy(update={} if is_same else {"probe": None, "tokenizer": None})
-        verdict = judge(tonight, {baseline.label: earlier}, policy, with_fidelity=is_same)
-        found += [check.reason for check in verdict.checks if check.outcome == "fail"]
-    for kind, now in kl.items() if baselines else ():
-        before = baselines[0].kl.get(kind)
-        if now.kl.low > max(policy.max_kl, before.high if before else 0):
-            found.append(
-                f"KL from the source on {kind} has risen to {now.kl.value:.3f}, beyond {policy.max_kl:g}"
+        is_same_version = baseline.version == version
+        reference = baseline.evaluation
+        if not is_same_version:
+            reference = reference.model_copy(update={"probe": None, "tokenizer": None})
+        verdict = judge(tonight, {baseline.label: reference}, options, with_fidelity=is_same_version)
+        losses += [check.reason for check in verdict.checks if check.outcome == "fail"]
+
+    newest = baselines[0]
+    for kind, divergence in divergences.items():
+        kl = divergence.kl
+        earlier_kl = newest.kl.get(kind)
+        earlier_high = earlier_kl.high if earlier_kl else 0
+        if kl.low > max(options.max_kl, earlier_high):
+            losses.append(
+                f"KL from the source on {kind} has risen to {kl.value:.3f}, beyond {options.max_kl:g}"
             )
-        elif now.is_unrelated and baselines[0].version != version:
-            found.append(f"its top token is the source's on only {now.top1.value:.0%} of {kind}")
-    return found
+        elif divergence.is_unrelated and newest.version != version:
+            losses.append(f"its top token is the source's on only {divergence.top1.value:.0%} of {kind}")
+    return losses
 
 
 def changed_answers(version: str, tonight: Evaluation, baselines: list[Baseline]) -> str | None:
-    """Between two deterministic runs of one version. Any change is then real, even if no score shows it."""
-    if not baselines or (last := baselines[0]).version != version or last.evaluation.engine != tonight.engine:
+    """Say how many answers differ from the newest baseline's, if that ran the same version and engine.
+
+    Such runs are deterministic, so any change is real, even if no score shows it.
+    """
+    if not baselines:
         return None
-    pairs = zip(tonight.answers, last.evaluation.answers, strict=True)
-    changed = sum(now.output != then.output for now, then in pairs)
-    return f"{changed} of {tonight.total} answers differ from {last.label}'s"
+    newest = baselines[0]
+    if newest.version != version or newest.evaluation.engine != tonight.engine:
+        return None
+    pairs = zip(tonight.answers, newest.evaluation.answers, strict=True)
+    num_changed = sum(answer.output != earlier.output for answer, earlier in pairs)
+    return f"{num_changed} of {tonight.total} answers differ from {newest.label}'s"
 
 
 def trend_page(name: str, nights: list[Night]) -> str:
-    def in_percent(share: Estimate | None) -> Estimate | None:
-        return share and Estimate(**{field: 100 * value for field, value in share})
-
-    series = {"Accuracy, in percent": [in_percent(night.accuracy) for night in nights]}
-    for kind in dict.fromkeys(kind for night in nights for kind in night.kl):
+    """Render the HTML page that plots accuracy, KL and speed over the nights, oldest first."""
+    series = {"Accuracy, in percent": [_in_percent(night.accuracy) for night in nights]}
+    text_kinds = dict.fromkeys(kind for night in nights for kind in night.kl)
+    for kind in text_kinds:
         series[f"KL from the source, on {kind}"] = [night.kl.get(kind) for night in nights]
-    speeds = (night.speed for night in nights)
-    series["Output tokens/s"] = [Estimate(value=s, low=s, high=s) if s else None for s in speeds]
-    plots = {
-        title: (Axis.covering([0, *(point.high for point in points if point)]), points)
-        for title, points in series.items()
-        if any(points)
-    }
+    series["Output tokens/s"] = [_without_interval(night.speed) for night in nights]
+    plots = {}
+    for title, points in series.items():
+        highs = [point.high for point in points if point]
+        if highs:
+            plots[title] = (Axis.covering([0, *highs]), points)
     return render("trend.html", title=f"{name}, night by night", nights=nights, plots=plots)
+
+
+def _in_percent(fraction: Estimate | None) -> Estimate | None:
+    if fraction is None:
+        return None
+    return Estimate(value=100 * fraction.value, low=100 * fraction.low, high=100 * fraction.high)
+
+
+def _without_interval(value: float | None) -> Estimate | None:
+    return Estimate(value=value, low=value, high=value) if value else None

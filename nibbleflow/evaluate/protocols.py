@@ -13,18 +13,26 @@ from nibbleflow.evaluate.options import ProtocolName
 from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
 
 Prompt = str | list[dict[str, str]]
-STOPS = {"completion": [NEXT_QUESTION], "chat": [], "sglang": ["Question", "Assistant:", "<|separator|>"]}
-WITHOUT_SHOTS = "\n\nWork it out step by step, and end with the final number in \\boxed{}."
+STOP_STRINGS = {
+    "completion": [NEXT_QUESTION],
+    "chat": [],
+    "sglang": ["Question", "Assistant:", "<|separator|>"],
+}
+ZERO_SHOT_INSTRUCTION = "\n\nWork it out step by step, and end with the final number in \\boxed{}."
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A question with its worked solution and gold answer."""
+
     question: str
-    solution: str
+    solution: str  # the worked answer, as a shot shows it
     answer: Fraction
 
 
 class EvalProtocol(BaseModel, frozen=True):
+    """The prompt format, sampling parameters and answer extraction of an evaluation."""
+
     name: ProtocolName = "completion"
     thinking: bool | None = None  # None leaves it to the chat template
     temperature: float = 0
@@ -34,48 +42,78 @@ class EvalProtocol(BaseModel, frozen=True):
     trials: int = 1
 
     def prompt(self, shots: Sequence[Problem], problem: Problem) -> Prompt:
+        """Build the few-shot prompt for a problem: a text, or messages under the chat protocol."""
         if self.name != "chat":
-            return "".join(f"{_asked(shot)} {shot.solution}\n\n" for shot in shots) + _asked(problem)
-        turns = [turn for shot in shots for turn in (("user", _asked(shot)), ("assistant", shot.solution))]
-        turns.append(("user", _asked(problem) if shots else problem.question + WITHOUT_SHOTS))
-        return [{"role": role, "content": content} for role, content in turns]
+            examples = "".join(f"{_format_question(shot)} {shot.solution}\n\n" for shot in shots)
+            return examples + _format_question(problem)
+        messages = []
+        for shot in shots:
+            messages.append({"role": "user", "content": _format_question(shot)})
+            messages.append({"role": "assistant", "content": shot.solution})
+        question = _format_question(problem) if shots else problem.question + ZERO_SHOT_INSTRUCTION
+        messages.append({"role": "user", "content": question})
+        return messages
 
-    def expected(self, problem: Problem) -> Fraction | None:
-        return _as_sglang_reads(problem.solution) if self.name == "sglang" else problem.answer
+    def expected_answer(self, problem: Problem) -> Fraction | None:
+        """Return the number that counts as right."""
+        return _sglang_answer(problem.solution) if self.name == "sglang" else problem.answer
 
-    def given(self, output: str, truncated: bool, opens_thinking: bool = False) -> Fraction | None:
-        """`opens_thinking` is that the template, and not the model, writes <think>."""
+    def given_answer(
+        self, output: str, truncated: bool, template_opens_thinking: bool = False
+    ) -> Fraction | None:
+        """Return the number that an output gives, or None if it has none or was cut off while thinking.
+
+        `template_opens_thinking` says that the chat template, and not the model, writes <think>.
+        """
         if self.name == "sglang":
-            return _as_sglang_reads(output)
-        if (self.thinking or opens_thinking) and truncated and "</think>" not in output:
+            return _sglang_answer(output)
+        if (self.thinking or template_opens_thinking) and truncated and "</think>" not in output:
             return None
         return extract_answer(output)
 
     def seed_for(self, prompt: Prompt, trial: int) -> int:
-        """The same for every model, so that paired answers share their luck as far as they can."""
-        return int(prompt_digest(f"{self.seed} {trial} {prompt_digest(prompt)}")[:7], 16)
+        """Derive a sampling seed. Every model gets the same, so that paired answers share their luck."""
+        digest = prompt_digest(f"{self.seed} {trial} {prompt_digest(prompt)}")
+        return int(digest[:7], 16)
 
     def __str__(self) -> str:
-        parts = [self.name, {True: "thinking", False: "no thinking", None: ""}[self.thinking]]
+        """Describe the protocol. Keys in the store are hashed from this text, so it must not change."""
+        parts: list[str] = [self.name]
+        if self.thinking is not None:
+            parts.append("thinking" if self.thinking else "no thinking")
         if self.temperature:
-            parts += [f"temperature {self.temperature:g}", f"top-p {self.top_p:g}" * (self.top_p < 1)]
-            parts += [f"top-k {self.top_k}" * (self.top_k > 0), f"seed {self.seed}"]
-        return ", ".join(filter(None, [*parts, f"{self.trials} trials" * (self.trials > 1)]))
+            parts.append(f"temperature {self.temperature:g}")
+            if self.top_p < 1:
+                parts.append(f"top-p {self.top_p:g}")
+            if self.top_k > 0:
+                parts.append(f"top-k {self.top_k}")
+            parts.append(f"seed {self.seed}")
+        if self.trials > 1:
+            parts.append(f"{self.trials} trials")
+        return ", ".join(parts)
 
 
 def prompt_text(prompt: Prompt) -> str:
+    """Return a prompt as one string, with chat messages in JSON."""
     return prompt if isinstance(prompt, str) else json.dumps(prompt)
 
 
 def prompt_digest(prompt: Prompt) -> str:
+    """Return a prompt's SHA-256, in hexadecimal."""
     return hashlib.sha256(prompt_text(prompt).encode()).hexdigest()
 
 
-def _asked(problem: Problem) -> str:
+def _format_question(problem: Problem) -> str:
     return f"Question: {problem.question}\nAnswer:"
 
 
-def _as_sglang_reads(text: str) -> Fraction | None:
-    """The last run of digits, if Python would take it as a literal: no sign, no decimals, no 05."""
-    last = ["", *re.findall(r"\d+", text.replace(",", ""))][-1]
+def _sglang_answer(text: str) -> Fraction | None:
+    """Read a number as SGLang's benchmark does.
+
+    That is the last run of digits, if Python would take it as a literal: no sign, no decimals, no 05.
+    """
+    numbers = re.findall(r"\d+", text.replace(",", ""))
+    if not numbers:
+        return None
+    last = numbers[-1]
     return Fraction(int(last)) if re.fullmatch(r"0{1,4300}|[1-9][0-9]{0,4299}", last) else None

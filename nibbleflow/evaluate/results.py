@@ -6,11 +6,11 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.evaluation import BULKY, Evaluation
+from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
 from nibbleflow.evaluate.gate import Outcome, Verdict
 
 Rows = list[tuple[str, str]]
-EVALUATIONS = ("source", "production", "candidate")
+EVALUATION_FIELDS = ("source", "production", "candidate")
 
 
 class ReloadRecord(BaseModel):
@@ -23,6 +23,8 @@ class ReloadRecord(BaseModel):
 
 
 class CandidateSummary(BaseModel):
+    """The main figures of one of a release's candidates."""
+
     recipe: str
     version: str
     outcome: Outcome
@@ -31,34 +33,46 @@ class CandidateSummary(BaseModel):
 
 
 class Judgement(BaseModel):
+    """A verdict, with the evaluations that it rests on."""
+
     verdict: Verdict
     source: Evaluation
     candidate: Evaluation
     production: Evaluation | None = None
-    rivals: list[CandidateSummary] = []  # every recipe that was tried, the one put forward first
+    rivals: list[CandidateSummary] = []  # every candidate of the release, the chosen one first
     layer_errors: dict[str, list[float]] = {}  # by part of a layer
     worst_tensors: dict[str, float] = {}
 
     @property
     def references(self) -> dict[str, Evaluation]:
-        """By the names that the verdict calls them."""
-        return dict(zip(self.verdict.comparisons, filter(None, (self.source, self.production)), strict=False))
+        """The evaluations that the candidate was compared with, by the verdict's names for them."""
+        evaluations = [self.source]
+        if self.production:
+            evaluations.append(self.production)
+        return dict(zip(self.verdict.comparisons, evaluations, strict=False))
 
     def brief(self) -> dict[str, Any]:
-        """Without each question's answer."""
-        return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATIONS, BULKY))
+        """Return the JSON form without the evaluations' answers and logprobs."""
+        return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATION_FIELDS, BULKY_FIELDS))
 
     def verdict_rows(self) -> Rows:
+        """Return the verdict and its checks as labelled rows."""
         verdict = self.verdict
         rows = [("Verdict", verdict.outcome.upper())]
         rows += [(f"  {check.outcome}", check.reason) for check in verdict.checks]
         if verdict.divergences:
-            shares = (f"{found.top1.value:.1%} on {kind}" for kind, found in verdict.divergences.items())
-            rows.append(("Same top token", ", ".join(shares)))
-        return rows + ([("Warning", verdict.warning)] if verdict.warning else [])
+            agreements = [
+                f"{divergence.top1.value:.1%} on {kind}" for kind, divergence in verdict.divergences.items()
+            ]
+            rows.append(("Same top token", ", ".join(agreements)))
+        if verdict.warning:
+            rows.append(("Warning", verdict.warning))
+        return rows
 
 
 class Result(Judgement):
+    """The stored record of one candidate of a release."""
+
     format_version: Literal[1, 2] = 2
     time: datetime
     name: str
@@ -74,29 +88,39 @@ class Result(Judgement):
     parameters: dict[str, Any] = {}  # of the release flow
 
     def stored(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={name: {"probe"} for name in EVALUATIONS})
+        """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
+        return self.model_dump(mode="json", exclude={name: {"probe"} for name in EVALUATION_FIELDS})
 
     def facts(self) -> Rows:
-        handover = self.reload
-        reload = f"none: {handover.cold_start_reason}"
-        if handover.seconds is not None:
-            reload = f"{handover.seconds:.2f} s in place, weights {handover.from_weights} -> "
-            reload += str(self.candidate.weight_version)
-        production = (
-            [("Production", f"{handover.production}, {self.production.score()}")] if self.production else []
-        )
-        return [
-            ("Model", self.model + (f" at {self.commit[:12]}" if self.commit else "")),
+        """Return labelled rows that describe the models, the task and the reload."""
+        model = self.model
+        if self.commit:
+            model += f" at {self.commit[:12]}"
+        rows = [
+            ("Model", model),
             ("Questions", self.source.questions()),
             ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.score()}"),
-            *production,
+        ]
+        if self.production:
+            rows.append(("Production", f"{self.reload.production}, {self.production.score()}"))
+        rows += [
             ("NVFP4", f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.score()}"),
             ("Engine", self.candidate.engine),
-            ("Reload", reload),
+            ("Reload", self._describe_reload()),
         ]
+        return rows
+
+    def _describe_reload(self) -> str:
+        reload = self.reload
+        if reload.seconds is None:
+            return f"none: {reload.cold_start_reason}"
+        weights = f"{reload.from_weights} -> {self.candidate.weight_version}"
+        return f"{reload.seconds:.2f} s in place, weights {weights}"
 
 
 class Release(BaseModel):
+    """The outcome of a release: the chosen candidate's result, and where it is stored."""
+
     result: Result
     promoted: bool
     checkpoint_url: str
@@ -104,30 +128,33 @@ class Release(BaseModel):
     report_url: str
 
     def brief(self) -> dict[str, Any]:
+        """Return one flat JSON object, without answers and logprobs."""
         return self.result.brief() | self.model_dump(exclude={"result"})
 
     def summary(self) -> Rows:
+        """Return the labelled rows that the command line prints."""
         result = self.result
-        before = self.result.reload.production
-        alias = f"{result.name}@{result.alias}"
-        kept = f"stays at {before}" if before else "is not set"
-        others = [
-            ("Also tried", f"{rival.recipe}, {rival.accuracy:.1%}, KL {rival.kl or 0:.3f}: {rival.outcome}")
-            for rival in result.rivals[1:]
-        ]
-        return [
-            *result.verdict_rows(),
-            *result.facts(),
-            *others,
-            ("Alias", f"{alias} is now {result.version}" if self.promoted else f"{alias} {kept}"),
+        rows = result.verdict_rows() + result.facts()
+        for other in result.rivals[1:]:
+            figures = f"{other.accuracy:.1%}, KL {other.kl or 0:.3f}"
+            rows.append(("Also tried", f"{other.recipe}, {figures}: {other.outcome}"))
+        if self.promoted:
+            alias_state = f"is now {result.version}"
+        elif result.reload.production:
+            alias_state = f"stays at {result.reload.production}"
+        else:
+            alias_state = "is not set"
+        rows += [
+            ("Alias", f"{result.name}@{result.alias} {alias_state}"),
             ("Checkpoint", self.checkpoint_url),
             ("Results", self.result_url),
             ("Report", self.report_url),
         ]
+        return rows
 
 
 class RejectedError(NibbleflowError):
-    """The lifecycle ran and everything is stored, but the candidate did not pass the gate."""
+    """Raised when a release ran and everything is stored, but the candidate did not pass the gate."""
 
     def __init__(self, release: Release) -> None:
         super().__init__(release)
@@ -138,6 +165,9 @@ class RejectedError(NibbleflowError):
         return f"{result.name}@{result.version} was not promoted: {result.verdict.reason}."
 
 
-def best_first(rivals: list[CandidateSummary]) -> list[CandidateSummary]:
-    """By KL, among those that did not fail. Choosing by accuracy would hand the gate the luckiest one."""
-    return sorted(rivals, key=lambda rival: (rival.outcome == "fail", rival.kl is None, rival.kl))
+def best_first(candidates: list[CandidateSummary]) -> list[CandidateSummary]:
+    """Sort candidates by KL, with those that failed last.
+
+    Choosing by accuracy would hand the gate the luckiest one.
+    """
+    return sorted(candidates, key=lambda summary: (summary.outcome == "fail", summary.kl is None, summary.kl))

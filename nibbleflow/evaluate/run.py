@@ -1,10 +1,11 @@
-"""Runs an exam against a server."""
+"""Runs an evaluation task against a server."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
-from nibbleflow.evaluate.fidelity import Probe, Reading
+from nibbleflow.evaluate.fidelity import Probe, TextLogprobs
 from nibbleflow.evaluate.protocols import Problem, prompt_digest
 from nibbleflow.evaluate.servers import Completion, ModelServer, Query
 from nibbleflow.evaluate.task import EvalTask
@@ -21,24 +22,31 @@ from nibbleflow.evaluate.task import EvalTask
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
-BATCHED_AT_ONCE = 2048
-SINGLY_AT_ONCE = 256
-TEXTS_AT_ONCE = 8
+PARALLEL_BATCHED = 2048  # prompts in flight, where a request holds many
+PARALLEL_UNBATCHED = 256  # prompts in flight, where a request holds one
+PARALLEL_FIDELITY_TEXTS = 8
 RETRY_SECONDS = (0.5, 2.0, 8.0)
-TEXT_BYTES = 1000
+MAX_FIDELITY_TEXT_BYTES = 1000
 
 
 def evaluate(
     server: ModelServer, task: EvalTask, model: str | None = None, parallel: int | None = None
 ) -> Evaluation:
-    """A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point."""
+    """Ask a task's questions, grade the answers, and collect the logprobs of its fidelity texts.
+
+    A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point.
+    """
     protocol = task.protocol
-    size = server.batch_size(task)
-    weights = _Weights(server)
-    parallel = parallel or (BATCHED_AT_ONCE if size > 1 else SINGLY_AT_ONCE)
-    size = min(size, parallel)
-    trials = range(protocol.trials)
-    asks = [Query(prompt, protocol.seed_for(prompt, trial)) for prompt in task.prompts() for trial in trials]
+    batch_size = server.batch_size(task)
+    weights = _WeightVersionGuard(server)
+    if not parallel:
+        parallel = PARALLEL_BATCHED if batch_size > 1 else PARALLEL_UNBATCHED
+    batch_size = min(batch_size, parallel)
+    queries = [
+        Query(prompt, protocol.seed_for(prompt, trial))
+        for prompt in task.prompts()
+        for trial in range(protocol.trials)
+    ]
     log.info(
         "Asking %d questions of %s with %d shots (%s)",
         len(task.problems),
@@ -46,25 +54,27 @@ def evaluate(
         len(task.shots),
         protocol,
     )
-    batches = (asks[start : start + size] for start in range(0, len(asks), size))
+
+    batches = (queries[start : start + batch_size] for start in range(0, len(queries), batch_size))
     started = time.perf_counter()
-    replies = list[Completion]()
-    with tqdm(total=len(asks), desc="Evaluating", disable=None, leave=False) as bar:
-        for batch in _in_parallel(partial(server.ask, task=task), batches, parallel // size):
-            replies += batch
-            weights.require_same(reply.weight_version for reply in batch)
+    completions: list[Completion] = []
+    with tqdm(total=len(queries), desc="Evaluating", disable=None, leave=False) as bar:
+        for batch in _parallel_map(partial(server.complete, task=task), batches, parallel // batch_size):
+            completions += batch
+            weights.require_same_version(completion.weight_version for completion in batch)
             bar.update(len(batch))
     seconds = time.perf_counter() - started
-    asked = ((problem, trial) for problem in task.problems for trial in trials)
-    opened = any("</think>" in reply.text and "<think>" not in reply.text for reply in replies)
-    answers = [
-        _grade(task, opened, *case, ask, reply) for case, ask, reply in zip(asked, asks, replies, strict=True)
-    ]
-    correct = sum(answer.correct for answer in answers)
-    log.info("%d of %d correct, in %.1f s", correct, len(answers), seconds)
-    probe = _probe(server, task, weights, min(parallel, TEXTS_AT_ONCE)) if task.texts else None
-    weights.require_still_served()
-    median, p95 = np.quantile([reply.seconds for reply in replies], [0.5, 0.95]).round(3).tolist()
+
+    answers = _grade(task, queries, completions)
+    num_correct = sum(answer.correct for answer in answers)
+    log.info("%d of %d correct, in %.1f s", num_correct, len(answers), seconds)
+    probe = None
+    if task.texts:
+        probe = _collect_logprobs(server, task, weights, min(parallel, PARALLEL_FIDELITY_TEXTS))
+    weights.require_same_model_path()
+
+    latencies = [completion.seconds for completion in completions]
+    median, p95 = np.quantile(latencies, [0.5, 0.95]).round(3).tolist()
     evaluation = Evaluation(
         model=model or server.url,
         dataset=task.name,
@@ -76,7 +86,7 @@ def evaluate(
         tokenizer=server.info.get("tokenizer_identity"),
         engine=server.engine,
         emulate_w4a4=bool(server.info.get("emulate_w4a4")),
-        output_tokens=sum(reply.tokens for reply in replies),
+        output_tokens=sum(completion.num_tokens for completion in completions),
         seconds=round(seconds, 3),
         latency={"median": median, "p95": p95},
         probe=probe,
@@ -86,18 +96,21 @@ def evaluate(
     return evaluation
 
 
-class _Weights:
-    """The version that the server stated or, if it states none, that its first reply carried."""
+class _WeightVersionGuard:
+    """Notices when a server's weights change during a run."""
 
     def __init__(self, server: ModelServer) -> None:
         self._server = server
+        # Empty until a version is known. A reply without one counts as the version None.
         self._seen = {server.info.get("weight_version")} - {None}
 
     @property
     def version(self) -> str | None:
+        """The version that the server stated or, if it states none, that its first reply carried."""
         return next(iter(self._seen), None)
 
-    def require_same(self, versions: Iterable[str | None]) -> None:
+    def require_same_version(self, versions: Iterable[str | None]) -> None:
+        """Raise if any of these replies' versions differs from the one seen so far."""
         for version in versions:
             if self._seen and version not in self._seen:
                 raise NibbleflowError(
@@ -105,46 +118,68 @@ class _Weights:
                 )
             self._seen = {version}
 
-    def require_still_served(self) -> None:
-        """SGLang keeps its version through a reload that names none, but not its path."""
+    def require_same_model_path(self) -> None:
+        """Raise if the model path has changed. SGLang keeps its version through a reload that names none."""
         if self._server.info:
             before = self._server.info["model_path"]
-            after = _retried(self._server.model_info).get("model_path")
+            after = _with_retries(self._server.model_info).get("model_path")
             if before != after:
                 raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
 
 
-def _grade(
-    task: EvalTask, opens_thinking: bool, problem: Problem, trial: int, ask: Query, reply: Completion
+def _grade(task: EvalTask, queries: list[Query], completions: list[Completion]) -> list[Answer]:
+    """Grade the completions, which are ordered by question and then by trial."""
+    template_opens_thinking = any(
+        "</think>" in completion.text and "<think>" not in completion.text for completion in completions
+    )
+    cases = product(task.problems, range(task.protocol.trials))
+    return [
+        _grade_completion(task, problem, trial, query, completion, template_opens_thinking)
+        for (problem, trial), query, completion in zip(cases, queries, completions, strict=True)
+    ]
+
+
+def _grade_completion(
+    task: EvalTask,
+    problem: Problem,
+    trial: int,
+    query: Query,
+    completion: Completion,
+    template_opens_thinking: bool,
 ) -> Answer:
-    given = task.protocol.given(reply.text, reply.truncated, opens_thinking)
-    expected = task.protocol.expected(problem)
+    given = task.protocol.given_answer(completion.text, completion.truncated, template_opens_thinking)
+    expected = task.protocol.expected_answer(problem)
     return Answer(
         question=problem.question,
         expected=str(expected),
         given=None if given is None else str(given),
         correct=given is not None and given == expected,
-        truncated=reply.truncated,
-        output=reply.text.encode(errors="replace").decode(),
-        prompt_sha256=prompt_digest(ask.prompt),
+        truncated=completion.truncated,
+        output=completion.text.encode(errors="replace").decode(),
+        prompt_sha256=prompt_digest(query.prompt),
         trial=trial,
-        seconds=round(reply.seconds, 3),
+        seconds=round(completion.seconds, 3),
     )
 
 
-def _probe(server: ModelServer, task: EvalTask, weights: _Weights, parallel: int) -> Probe:
+def _collect_logprobs(
+    server: ModelServer, task: EvalTask, weights: _WeightVersionGuard, parallel: int
+) -> Probe:
+    """Get the top logprobs of the task's fidelity texts. If the server refuses, the probe says why."""
     probe = Probe(route="generate" if server.info else "openai")
-    room = min(
-        TEXT_BYTES, server.info.get("context_length", TEXT_BYTES + 2) - 2
-    )  # a token has a byte or more
+    # A token has a byte or more, so a text that is cut to this length fits in the context.
+    context_length = server.info.get("context_length", MAX_FIDELITY_TEXT_BYTES + 2)
+    max_bytes = min(MAX_FIDELITY_TEXT_BYTES, context_length - 2)
     log.info("Reading %d texts for fidelity", sum(map(len, task.texts.values())))
     try:
-        for kind, whole in task.texts.items():
-            texts = [text.encode()[:room].decode(errors="ignore") for text in whole]
-            found = list(_in_parallel(server.read, texts, parallel))
-            weights.require_same(version for _, version in found)
+        for kind, full_texts in task.texts.items():
+            texts = [text.encode()[:max_bytes].decode(errors="ignore") for text in full_texts]
+            replies = list(_parallel_map(server.prompt_logprobs, texts, parallel))
+            weights.require_same_version(reply.weight_version for reply in replies)
             probe.readings[kind] = [
-                Reading.of(text, some) for text, (some, _) in zip(texts, found, strict=True) if some
+                TextLogprobs.from_positions(text, reply.positions)
+                for text, reply in zip(texts, replies, strict=True)
+                if reply.positions
             ]
     except RefusedError as error:
         log.warning("No fidelity: %s", error)
@@ -152,21 +187,24 @@ def _probe(server: ModelServer, task: EvalTask, weights: _Weights, parallel: int
     return probe
 
 
-def _in_parallel(call: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    pool = ThreadPoolExecutor(workers)
+def _parallel_map(call: Callable[[T], R], items: Iterable[T], num_workers: int) -> Iterator[R]:
+    """Yield `call(item)` in order, with retries. After a failure, the calls that are left are cancelled."""
+    pool = ThreadPoolExecutor(num_workers)
     try:
-        yield from pool.map(lambda item: _retried(partial(call, item)), items)
+        yield from pool.map(lambda item: _with_retries(partial(call, item)), items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _retried(call: Callable[[], R]) -> R:
+def _with_retries(call: Callable[[], R]) -> R:
+    """Retry while the server is unreachable, and turn a malformed reply into a RefusedError."""
     pauses = iter(RETRY_SECONDS)
     while True:
         try:
             return call()
         except UnreachableError as error:
-            if (pause := next(pauses, None)) is None:
+            pause = next(pauses, None)
+            if pause is None:
                 error.add_note(f"It was tried {len(RETRY_SECONDS) + 1} times, so there is no score.")
                 raise
             time.sleep(pause)

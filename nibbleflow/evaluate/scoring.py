@@ -27,23 +27,24 @@ MAX_DIGITS = 100  # beyond this a model is only repeating itself
 
 
 def extract_answer(text: str) -> Fraction | None:
-    """The first number after `####`; else the one in the last \\boxed{}; else the last one."""
+    """Return the first number after `####`, else the last boxed number, else the last number."""
     text = text.rpartition("</think>")[2]
     if "<think>" in text:
         return None
-    text = _plain(text.partition(NEXT_QUESTION)[0])
+    text = _strip_formatting(text.partition(NEXT_QUESTION)[0])
     text = _NUMBERED_HEADING.sub("", text)  # like "#### Step 1", it is Markdown and not the marker
-    marked = (match[0] for part in text.split("####")[1:] if (match := _NUMBER.match(part.lstrip(" :#\n"))))
-    boxed = [number for box in _BOXED.findall(text) for number in _NUMBER.findall(box)[-1:]]
-    found = next(marked, None) or (boxed or _NUMBER.findall(text) or [None])[-1]
-    if found is None or len(found) > MAX_DIGITS:
+    number = _marked_number(text) or _boxed_number(text) or _last_number(text)
+    if number is None or len(number) > MAX_DIGITS:
         return None
-    numerator, _, denominator = found.replace(",", "").partition("/")
+    numerator, _, denominator = number.replace(",", "").partition("/")
     return Fraction(Decimal(numerator)) / int(denominator or 1)
 
 
 def gold_answer(text: str) -> Fraction | None:
-    """Stricter than for a model: a worked answer must mark its result, or be nothing but the number."""
+    """Return the number in a data set's answer, or None if it is not certain.
+
+    This is stricter than for a model: the text must mark its result, or be nothing but the number.
+    """
     if "####" in text or "\\boxed" in text:
         result = text.rpartition("####")[2]
         # "1,5" or "1.234,5" may be a decimal comma; guessing would score against the wrong number.
@@ -53,10 +54,33 @@ def gold_answer(text: str) -> Fraction | None:
     if _EXPONENT.fullmatch(text):
         return Fraction(Decimal(text))
     # A spreadsheet's (3) and 3- are negative, and its #DIV/0! is no number: none may be read as its digits.
-    return extract_answer(text) if _NUMBER.fullmatch(_plain(text).removesuffix(".").strip()) else None
+    bare_text = _strip_formatting(text).removesuffix(".").strip()
+    return extract_answer(text) if _NUMBER.fullmatch(bare_text) else None
 
 
-def _plain(text: str) -> str:
+def _marked_number(text: str) -> str | None:
+    """Find the first number that directly follows a `####`."""
+    for part in text.split("####")[1:]:
+        if match := _NUMBER.match(part.lstrip(" :#\n")):
+            return match[0]
+    return None
+
+
+def _boxed_number(text: str) -> str | None:
+    """Find the last number in the last box that has one."""
+    for box in reversed(_BOXED.findall(text)):
+        if number := _last_number(box):
+            return number
+    return None
+
+
+def _last_number(text: str) -> str | None:
+    numbers = _NUMBER.findall(text)
+    return numbers[-1] if numbers else None
+
+
+def _strip_formatting(text: str) -> str:
+    """Remove LaTeX, Markdown and currency signs, and normalize minus signs and digit separators."""
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return text

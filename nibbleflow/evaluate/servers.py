@@ -1,4 +1,4 @@
-"""One way to ask questions of an SGLang server, ours included, or of an OpenAI-compatible one."""
+"""One client for SGLang servers, the built-in engine included, and for OpenAI-compatible ones."""
 
 import time
 from collections.abc import Sequence
@@ -7,29 +7,42 @@ from typing import Any, NamedTuple, Self
 from nibbleflow.client.connection import Connection, RefusedError
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
-from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position
-from nibbleflow.evaluate.protocols import STOPS, Prompt
+from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs
+from nibbleflow.evaluate.protocols import STOP_STRINGS, Prompt
 from nibbleflow.evaluate.task import EvalTask
 
-BATCH = 32  # prompts in one /generate request
+GENERATE_BATCH_SIZE = 32  # prompts in one /generate request
 REPLY_SECONDS = 6 * 3600  # on a CPU, a whole data set may be answered only at its end
-ABSENT = (200, 404, 405, 501)  # 200 is a web page that answers at every path
+NO_ROUTE_STATUSES = (200, 404, 405, 501)  # 200 is a web page that answers at every path
 
 
 class Query(NamedTuple):
+    """A prompt, with the seed for sampling its completion."""
+
     prompt: Prompt
     seed: int
 
 
 class Completion(NamedTuple):
+    """What a server generated for one query."""
+
     text: str
     truncated: bool
-    tokens: int
+    num_tokens: int
     weight_version: str | None
     seconds: float
 
 
+class PromptLogprobs(NamedTuple):
+    """A server's top logprobs at each position of a prompt but the first."""
+
+    positions: list[PositionLogprobs]
+    weight_version: str | None
+
+
 class ModelServer:
+    """A connection to a server under evaluation. `info` is empty unless it speaks SGLang's protocol."""
+
     def __init__(
         self,
         url: str,
@@ -41,8 +54,12 @@ class ModelServer:
         self.url = self._http.url
         try:
             self.info = self.model_info()
-            self._model = served_model or self.info.get("served_model_name") or self.info.get("model_path")
-            self._model = self._model or self._only_model()
+            self._model = (
+                served_model
+                or self.info.get("served_model_name")
+                or self.info.get("model_path")
+                or self._only_served_model()
+            )
         except BaseException:
             self._http.close()
             raise
@@ -55,95 +72,145 @@ class ModelServer:
 
     @property
     def engine(self) -> str:
+        """A description of what runs the model, for reports."""
         return describe_execution(self.info) if self.info else f"an OpenAI-compatible server of {self._model}"
 
     def model_info(self) -> dict[str, Any]:
-        """Empty unless the server speaks SGLang's protocol."""
-        found = (self._get_if_there(route) for route in ("/get_model_info", "/model_info"))
-        return next((info for info in found if "model_path" in info), {})
+        """Fetch SGLang's model info, or return an empty dictionary if the server has none."""
+        for route in ("/get_model_info", "/model_info"):
+            info = self._get_optional(route)
+            if "model_path" in info:
+                return info
+        return {}
 
     def batch_size(self, task: EvalTask) -> int:
-        return BATCH if self.info and task.protocol.name != "chat" else 1
+        """Return how many prompts go in one request. Only SGLang's /generate takes several."""
+        return GENERATE_BATCH_SIZE if self.info and task.protocol.name != "chat" else 1
 
-    def ask(self, asks: Sequence[Query], task: EvalTask) -> list[Completion]:
+    def complete(self, queries: Sequence[Query], task: EvalTask) -> list[Completion]:
+        """Generate a completion for each query, with the task's sampling parameters."""
         if self.batch_size(task) > 1:
-            return self._generate(asks, task)
-        return [self._complete(ask, task) for ask in asks]
+            return self._complete_sglang(queries, task)
+        return [self._complete_openai(query, task) for query in queries]
 
-    def read(self, text: str) -> tuple[list[Position], str | None]:
-        """The top tokens at each position of `text` but the first, and the weights' version."""
-        if not self.info:
-            return self._read_by_echo(text)
-        body: dict[str, Any] = {"text": text, "sampling_params": {"max_new_tokens": 0, "temperature": 0}}
-        body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": TOP_TOKENS}
-        meta = self._http.json("POST", "/generate", body | {"return_text_in_logprobs": True})["meta_info"]
-        _require_finished(meta["finish_reason"]["type"])
-        pairs = zip(meta["input_token_logprobs"][1:], meta["input_top_logprobs"][1:], strict=True)
-        positions = [
-            Position(_name(*token[1:]), {_name(*which): logprob for logprob, *which in top[::-1]})
-            for token, top in pairs
-        ]
-        return positions, meta.get("weight_version")
+    def prompt_logprobs(self, text: str) -> PromptLogprobs:
+        """Fetch the top logprobs at each position of `text` but the first."""
+        if self.info:
+            return self._prompt_logprobs_sglang(text)
+        return self._prompt_logprobs_openai(text)
 
-    def _generate(self, asks: Sequence[Query], task: EvalTask) -> list[Completion]:
-        common = {"max_new_tokens": task.max_new_tokens, **self._sampling(task)}
-        seeded = [common | {"sampling_seed": ask.seed} for ask in asks]
-        body = {
-            "text": [ask.prompt for ask in asks],
-            "sampling_params": seeded if common["temperature"] else common,
-        }
+    def _complete_sglang(self, queries: Sequence[Query], task: EvalTask) -> list[Completion]:
+        sampling_params = {"max_new_tokens": task.max_new_tokens, **self._sampling_params(task)}
+        body: dict[str, Any] = {"text": [query.prompt for query in queries]}
+        if task.protocol.temperature:
+            body["sampling_params"] = [sampling_params | {"sampling_seed": query.seed} for query in queries]
+        else:
+            body["sampling_params"] = sampling_params
         started = time.perf_counter()
-        replies = []
-        for reply, _ in zip(self._http.json("POST", "/generate", body), asks, strict=True):
+        replies = self._http.json("POST", "/generate", body)
+        completions = []
+        for reply, _ in zip(replies, queries, strict=True):  # raises unless each query has one reply
             meta = reply["meta_info"]
-            truncated = _require_finished(meta["finish_reason"]["type"])
+            finish_reason = meta["finish_reason"]["type"]
+            _require_finished(finish_reason)
             seconds = meta.get("e2e_latency") or time.perf_counter() - started
-            replies.append(
-                Completion(
-                    reply["text"], truncated, meta["completion_tokens"], meta.get("weight_version"), seconds
-                )
+            completion = Completion(
+                text=reply["text"],
+                truncated=finish_reason == "length",
+                num_tokens=meta["completion_tokens"],
+                weight_version=meta.get("weight_version"),
+                seconds=seconds,
             )
-        return replies
+            completions.append(completion)
+        return completions
 
-    def _complete(self, ask: Query, task: EvalTask) -> Completion:
-        body = {"model": self._model, "max_tokens": task.max_new_tokens, **self._sampling(task)}
-        body |= {"seed": ask.seed} if task.protocol.temperature else {}
-        if task.protocol.thinking is not None:
-            body["chat_template_kwargs"] = dict.fromkeys(
-                ("enable_thinking", "thinking"), task.protocol.thinking
-            )
-        is_text = isinstance(ask.prompt, str)
+    def _complete_openai(self, query: Query, task: EvalTask) -> Completion:
+        protocol = task.protocol
+        body = {"model": self._model, "max_tokens": task.max_new_tokens, **self._sampling_params(task)}
+        if protocol.temperature:
+            body["seed"] = query.seed
+        if protocol.thinking is not None:
+            body["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), protocol.thinking)
+        is_text = isinstance(query.prompt, str)
+        if is_text:
+            route = "/v1/completions"
+            body["prompt"] = query.prompt
+        else:
+            route = "/v1/chat/completions"
+            body["messages"] = query.prompt
         started = time.perf_counter()
-        route, field = ("/v1/completions", "prompt") if is_text else ("/v1/chat/completions", "messages")
-        reply = self._http.json("POST", route, body | {field: ask.prompt})
+        reply = self._http.json("POST", route, body)
         (choice,) = reply["choices"]
         seconds = time.perf_counter() - started
-        truncated = _require_finished(choice["finish_reason"])
-        text = choice["text"] if is_text else _with_reasoning(choice["message"])
-        tokens = (reply.get("usage") or {}).get("completion_tokens") or 0
-        return Completion(text, truncated, tokens, _version(reply), seconds)
+        finish_reason = choice["finish_reason"]
+        _require_finished(finish_reason)
+        text = choice["text"] if is_text else _text_with_reasoning(choice["message"])
+        usage = reply.get("usage") or {}
+        return Completion(
+            text=text,
+            truncated=finish_reason == "length",
+            num_tokens=usage.get("completion_tokens") or 0,
+            weight_version=_openai_weight_version(reply),
+            seconds=seconds,
+        )
 
-    def _sampling(self, task: EvalTask) -> dict[str, Any]:
+    def _sampling_params(self, task: EvalTask) -> dict[str, Any]:
         protocol = task.protocol
-        sampling: dict[str, Any] = {"temperature": protocol.temperature, "top_p": protocol.top_p}
-        if self.info:  # or its chat route would take them from the model's generation_config.json
-            sampling |= {"top_k": protocol.top_k, "min_p": 0, "repetition_penalty": 1}
+        params: dict[str, Any] = {"temperature": protocol.temperature, "top_p": protocol.top_p}
+        if self.info:  # or SGLang's chat route would take them from the model's generation_config.json
+            params |= {"top_k": protocol.top_k, "min_p": 0, "repetition_penalty": 1}
         elif protocol.top_k > 0:
-            sampling["top_k"] = protocol.top_k
-        return sampling | ({"stop": STOPS[protocol.name]} if STOPS[protocol.name] else {})
+            params["top_k"] = protocol.top_k
+        if STOP_STRINGS[protocol.name]:
+            params["stop"] = STOP_STRINGS[protocol.name]
+        return params
 
-    def _read_by_echo(self, text: str) -> tuple[list[Position], str | None]:
-        body = {"model": self._model, "prompt": text, "max_tokens": 1, "temperature": 0}
-        reply = self._http.json("POST", "/v1/completions", body | {"echo": True, "logprobs": TOP_TOKENS})
-        scored = reply["choices"][0].get("logprobs") or {}
-        asked = (reply.get("usage") or {}).get("prompt_tokens") or len(scored.get("tokens") or ()) - 1
-        tokens, tops = ((scored.get(name) or [])[1:asked] for name in ("tokens", "top_logprobs"))
-        if not tops or len(tops) < asked - 1 or not all(tops):
+    def _prompt_logprobs_sglang(self, text: str) -> PromptLogprobs:
+        body = {
+            "text": text,
+            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+            "top_logprobs_num": TOP_TOKENS,
+            "return_text_in_logprobs": True,
+        }
+        meta = self._http.json("POST", "/generate", body)["meta_info"]
+        _require_finished(meta["finish_reason"]["type"])
+        token_entries = meta["input_token_logprobs"][1:]
+        top_entries = meta["input_top_logprobs"][1:]
+        positions = []
+        for (_, token_id, token_text), top in zip(token_entries, top_entries, strict=True):
+            # Backwards, so that of two tokens with the same text the likelier one stays.
+            top_logprobs = {_token_name(top_id, top_text): logprob for logprob, top_id, top_text in top[::-1]}
+            positions.append(PositionLogprobs(_token_name(token_id, token_text), top_logprobs))
+        return PromptLogprobs(positions, meta.get("weight_version"))
+
+    def _prompt_logprobs_openai(self, text: str) -> PromptLogprobs:
+        body = {
+            "model": self._model,
+            "prompt": text,
+            "max_tokens": 1,
+            "temperature": 0,
+            "echo": True,
+            "logprobs": TOP_TOKENS,
+        }
+        reply = self._http.json("POST", "/v1/completions", body)
+        logprobs = reply["choices"][0].get("logprobs") or {}
+        usage = reply.get("usage") or {}
+        all_tokens = logprobs.get("tokens") or []  # the prompt's, and the one that was generated
+        all_top_logprobs = logprobs.get("top_logprobs") or []
+        num_prompt_tokens = usage.get("prompt_tokens") or len(all_tokens) - 1
+        tokens = all_tokens[1:num_prompt_tokens]
+        top_logprobs = all_top_logprobs[1:num_prompt_tokens]
+        if not top_logprobs or len(top_logprobs) < num_prompt_tokens - 1 or not all(top_logprobs):
             raise RefusedError("/v1/completions does not give the top tokens of a prompt")
-        return list(map(Position, tokens, tops)), _version(reply)
+        positions = list(map(PositionLogprobs, tokens, top_logprobs))
+        return PromptLogprobs(positions, _openai_weight_version(reply))
 
-    def _only_model(self) -> str:
-        names = [entry.get("id") for entry in self._get_if_there("/v1/models").get("data") or ()]
+    def _only_served_model(self) -> str:
+        """Return the model that /v1/models lists, and raise unless there is exactly one."""
+        models = self._get_optional("/v1/models").get("data") or []
+        names = [model.get("id") for model in models]
         if not names:
             raise NibbleflowError(
                 f"{self.url} has neither SGLang's /get_model_info nor a model under /v1/models. "
@@ -155,34 +222,40 @@ class ModelServer:
             )
         return names[0]
 
-    def _get_if_there(self, route: str) -> dict[str, Any]:
+    def _get_optional(self, route: str) -> dict[str, Any]:
+        """Fetch a JSON object, or return an empty one if the server has no such route."""
         try:
-            found = self._http.json("GET", route)
+            reply = self._http.json("GET", route)
         except RefusedError as error:
-            if error.status not in ABSENT:
+            if error.status not in NO_ROUTE_STATUSES:
                 raise
             return {}
-        return found if isinstance(found, dict) else {}
+        return reply if isinstance(reply, dict) else {}
 
 
-def _require_finished(reason: str | None) -> bool:
-    """Returns whether the answer was cut off."""
-    if reason not in ("stop", "eos", "length"):
-        raise UnreachableError(f"The server aborted a question (finish reason: {reason}).")
-    return reason == "length"
+def _require_finished(finish_reason: str | None) -> None:
+    """Raise UnreachableError if the server aborted the request, so that it is tried again."""
+    if finish_reason not in ("stop", "eos", "length"):
+        raise UnreachableError(f"The server aborted a question (finish reason: {finish_reason}).")
 
 
-def _name(token: int, text: str) -> str:
-    """Pieces of characters have no text of their own."""
-    return text if text and "\ufffd" not in text else f"\ufffd{token}"
+def _token_name(token_id: int, text: str) -> str:
+    """Name a token by its text, or by its id if it is part of a character and has no text of its own."""
+    return text if text and "\ufffd" not in text else f"\ufffd{token_id}"
 
 
-def _with_reasoning(message: dict[str, Any]) -> str:
-    """Puts back what a server's reasoning parser took out."""
-    thought = message.get("reasoning_content") or message.get("reasoning")
+def _text_with_reasoning(message: dict[str, Any]) -> str:
+    """Return a chat message's text, with what the server's reasoning parser took out put back."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
     content = message.get("content")
-    return (f"<think>{thought}{'</think>' * bool(content)}" if thought else "") + (content or "")
+    text = ""
+    if reasoning:
+        text += f"<think>{reasoning}"
+        if content:
+            text += "</think>"
+    return text + (content or "")
 
 
-def _version(reply: dict[str, Any]) -> str | None:
-    return (reply.get("metadata") or {}).get("weight_version")
+def _openai_weight_version(reply: dict[str, Any]) -> str | None:
+    metadata = reply.get("metadata") or {}
+    return metadata.get("weight_version")

@@ -1,4 +1,4 @@
-"""Everything that decides an evaluation, but for the model."""
+"""The evaluation task: everything that decides an evaluation, except the model."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -19,12 +19,14 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 
 OTHER_TEXT = Path(__file__).with_name("other_text.txt")  # model-written; shares nothing with calibration
-SGLANG_SHOTS = 5
-SGLANG_QUESTIONS = 200
+SGLANG_NUM_SHOTS = 5
+SGLANG_NUM_QUESTIONS = 200
 
 
 @dataclass(frozen=True)
 class EvalTask:
+    """The questions, shots and fidelity texts of an evaluation, and how they are put to a model."""
+
     name: str
     shots: list[Problem]
     problems: list[Problem]
@@ -33,46 +35,48 @@ class EvalTask:
     texts: dict[str, list[str]] = field(default_factory=dict)  # on which fidelity is measured, by kind
 
     def prompts(self) -> list[Prompt]:
+        """Build the prompt of each question."""
         return [self.protocol.prompt(self.shots, problem) for problem in self.problems]
 
     @property
     def identity(self) -> str:
-        """Equal exactly when prompts and right answers are."""
+        """A hash that is equal exactly when the prompts and the right answers are."""
         digest = hashlib.sha256()
         for prompt, problem in zip(self.prompts(), self.problems, strict=True):
-            digest.update(f"{prompt_text(prompt)}\0{self.protocol.expected(problem)}\0".encode())
+            digest.update(f"{prompt_text(prompt)}\0{self.protocol.expected_answer(problem)}\0".encode())
         return digest.hexdigest()[:16]
 
     @property
     def conditions(self) -> dict[str, object]:
-        return conditions(self.identity, self.max_new_tokens, self.protocol)
+        """The conditions that an evaluation of this task will have."""
+        return task_conditions(self.identity, self.max_new_tokens, self.protocol)
 
 
-def conditions(identity: str, max_new_tokens: int, protocol: EvalProtocol) -> dict[str, object]:
-    """What two evaluations must share to be compared."""
+def task_conditions(identity: str, max_new_tokens: int, protocol: EvalProtocol) -> dict[str, object]:
+    """Return what two evaluations must share to be compared."""
     return {"protocol": str(protocol), "token limit": max_new_tokens, "questions and shots": identity}
 
 
 def load_task(options: TaskOptions, hub: HubOptions) -> EvalTask:
     """Read the questions, shots and fidelity texts, and fill in the protocol's defaults."""
-    protocol = _protocol(options)
+    protocol = _build_protocol(options)
     as_sglang = protocol.name == "sglang"
     num_shots = _default_num_shots(protocol) if options.num_shots is None else options.num_shots
     shots, problems = load_problems(options.dataset, options.shots, num_shots, hub, as_sglang)
-    num_questions = options.num_questions or (SGLANG_QUESTIONS if as_sglang else None)
-    asked = problems[:num_questions]
+    num_questions = options.num_questions or (SGLANG_NUM_QUESTIONS if as_sglang else None)
+    selected = problems[:num_questions]
     default_max_new_tokens = THINKING_MAX_NEW_TOKENS if options.thinking else DEFAULT_MAX_NEW_TOKENS
     return EvalTask(
         name=Path(options.dataset).name,
         shots=shots,
-        problems=asked,
+        problems=selected,
         protocol=protocol,
         max_new_tokens=options.max_new_tokens or default_max_new_tokens,
-        texts=_fidelity_texts(options, problems, len(asked)),
+        texts=_fidelity_texts(options, problems, len(selected)),
     )
 
 
-def _protocol(options: TaskOptions) -> EvalProtocol:
+def _build_protocol(options: TaskOptions) -> EvalProtocol:
     name = options.protocol or ("completion" if options.thinking is None else "chat")
     if not options.temperature:
         return EvalProtocol(name=name, thinking=options.thinking)
@@ -89,19 +93,22 @@ def _protocol(options: TaskOptions) -> EvalProtocol:
 
 def _default_num_shots(protocol: EvalProtocol) -> int:
     if protocol.name == "sglang":
-        return SGLANG_SHOTS
+        return SGLANG_NUM_SHOTS
     return 0 if protocol.thinking else DEFAULT_NUM_SHOTS
 
 
-def _fidelity_texts(options: TaskOptions, problems: list[Problem], num_asked: int) -> dict[str, list[str]]:
+def _fidelity_texts(
+    options: TaskOptions, problems: list[Problem], num_questions: int
+) -> dict[str, list[str]]:
+    """Choose the texts on which KL is measured: solved questions, and passages of other text."""
     count = options.fidelity_texts
     if count is None:
-        count = max(2, min(DEFAULT_FIDELITY_TEXTS, num_asked))
+        count = max(2, min(DEFAULT_FIDELITY_TEXTS, num_questions))
     if not count:
         return {}
     with local_file(options.other_text or OTHER_TEXT) as path:
         passages = [text.strip() for text in read_text(path).split("\n\n") if text.strip()]
     if len(passages) < 2:
         raise NibbleflowError(f"{path} needs at least 2 passages, with a blank line between them.")
-    worked = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems[:count]]
-    return {"questions": worked, "other text": passages[:count]}
+    solved = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems[:count]]
+    return {"questions": solved, "other text": passages[:count]}

@@ -7,12 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.damage import DAMAGE, damaged
+from benchmarks.damage import DAMAGES, damaged_copy
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.evaluate.fidelity import TOP_TOKENS, Position, Reading, measure, top_kl
+from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs, TextLogprobs, measure, top_kl
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
@@ -32,9 +32,8 @@ TASK_OPTIONS = TaskOptions(
 
 
 def entries(logprobs):
-    return Reading.of(
-        "", [Position("", dict(zip(map(str, range(999)), logprobs.tolist(), strict=False)))]
-    ).entries()
+    top_logprobs = {str(token): logprob for token, logprob in enumerate(logprobs.tolist())}
+    return TextLogprobs.from_positions("", [PositionLogprobs("", top_logprobs)]).entries()
 
 
 @given(st.integers(0, 999), st.sampled_from([3, TOP_TOKENS, 300]), st.floats(0, 2))
@@ -44,8 +43,8 @@ def test_the_kl_of_the_top_tokens_is_exact_when_all_are_listed_and_else_lower(se
     p = logits.log_softmax(0)
     q = (logits + noise * torch.randn(vocabulary)).log_softmax(0)
     full = float((p.exp() * (p - q)).sum())
-    found = top_kl(entries(p), entries(q))[0]
-    assert (full if vocabulary <= TOP_TOKENS else 0) - 1e-5 <= found <= full + 1e-5
+    kl = top_kl(entries(p), entries(q))[0]
+    assert (full if vocabulary <= TOP_TOKENS else 0) - 1e-5 <= kl <= full + 1e-5
 
 
 def test_models_with_no_top_token_in_common_are_far_apart():
@@ -61,7 +60,7 @@ def test_the_other_text_is_not_the_calibration_text():
     assert not phrases(OTHER_TEXT) & phrases(BUILT_IN)
 
 
-def examined(url):
+def evaluate_url(url):
     with ModelServer(url) as server:
         return evaluate(server, load_task(TASK_OPTIONS, HubOptions()))
 
@@ -70,12 +69,12 @@ def examined(url):
 def real(smollm, tmp_path_factory):
     """SmolLM2's evaluation, and an engine on a form of it with two layers in NVFP4, for speed."""
     with EngineProcess(smollm, "cpu") as engine:
-        source = examined(engine.wait_until_ready().url)
+        source = evaluate_url(engine.wait_until_ready().url)
     folder = tmp_path_factory.mktemp("real") / "nvfp4"
     recipe = Recipe("max", (r"re:.*layers\.(?!1[56]\.)",), True)
     quantize(Snapshot("smol", smollm), folder, recipe, load_calibration(None), "cpu")
     with EngineProcess(folder, "cpu") as engine:
-        yield source, folder, engine.wait_until_ready(), examined(engine.url)
+        yield source, folder, engine.wait_until_ready(), evaluate_url(engine.url)
 
 
 @ONE_WORKER
@@ -83,11 +82,11 @@ def test_kl_over_http_is_close_to_the_full_one(smollm, real):
     source, folder, _, candidate = real
     models = (reference_model(smollm), reference_model(folder))
     encode = load_tokenizer(smollm).encode
-    for kind, found in measure(source.probe, candidate.probe, 0.95).kinds.items():
+    for kind, divergence in measure(source.probe, candidate.probe, 0.95).kinds.items():
         texts = load_task(TASK_OPTIONS, HubOptions()).texts[kind]
         p, q = (torch.cat([reference_logprobs(m, encode(text).ids)[:-1] for text in texts]) for m in models)
-        assert 0.65 < found.kl.value / (p.exp() * (p - q)).sum(1).mean() < 1
-        assert found.tokens == len(p) and found.top1.value == pytest.approx(
+        assert 0.65 < divergence.kl.value / (p.exp() * (p - q)).sum(1).mean() < 1
+        assert divergence.tokens == len(p) and divergence.top1.value == pytest.approx(
             (p.argmax(1) == q.argmax(1)).double().mean()
         )
 
@@ -105,12 +104,12 @@ def test_an_openai_compatible_server_gives_the_same_answers_and_fidelity(real):
         return reply.status_code, reply.json()
 
     with serving(only_openai) as url:
-        other = examined(url)
+        other = evaluate_url(url)
     assert [a.output for a in other.answers] == [
         a.output for a in native.answers
     ] and other.probe.route == "openai"
     kls = [
-        [found.kl.value for found in measure(source.probe, run.probe, 0.95).kinds.values()]
+        [divergence.kl.value for divergence in measure(source.probe, run.probe, 0.95).kinds.values()]
         for run in (other, native)
     ]
     assert len(kls[0]) == 2 and np.allclose(*kls, rtol=0.02)
@@ -122,15 +121,15 @@ def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, t
     source, folder, client, sound = real
     for reference in (source, sound):
         assert judge(sound, {"it": reference}, GateOptions(margin=100)).outcome == "pass"
-    for damage in DAMAGE:
-        copy = damaged(folder, tmp_path / damage.__name__, damage)
+    for damage in DAMAGES:
+        copy = damaged_copy(folder, tmp_path / damage.__name__, damage)
         try:
             client.reload(copy)
-            candidate = examined(client.url)
+            candidate = evaluate_url(client.url)
             expected = "KL from it"
         except RestartNeededError:
             with EngineProcess(copy, "cpu") as engine:
-                candidate = examined(engine.wait_until_ready().url)
+                candidate = evaluate_url(engine.wait_until_ready().url)
                 expected = "tokenizer differs"
         verdict = judge(candidate, {"it": source}, GateOptions(margin=100))
         assert verdict.outcome == "fail" and expected in verdict.reason, verdict.checks

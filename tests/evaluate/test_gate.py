@@ -16,7 +16,7 @@ from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.results import CandidateSummary, best_first
 from nibbleflow.evaluate.run import evaluate
 from nibbleflow.evaluate.servers import ModelServer
-from nibbleflow.evaluate.statistics import Paired, exact_p, mean_per_token, proportion
+from nibbleflow.evaluate.statistics import PairedCounts, exact_p_value, mean_per_token, proportion
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
 from tests.support.questions import sums, write_jsonl
@@ -27,16 +27,16 @@ from tests.support.services import cli
 @given(st.integers(0, 60), st.integers(0, 60))
 def test_intervals_and_tests_are_scipys(right, wrong):
     expected = stats.binomtest(right, right + wrong + 1, alternative="greater")
-    assert exact_p(right, wrong + 1) == pytest.approx(expected.pvalue)
-    found = proportion([1] * right + [0] * (wrong + 1))
+    assert exact_p_value(right, wrong + 1) == pytest.approx(expected.pvalue)
+    estimate = proportion([1] * right + [0] * (wrong + 1))
     wilson = stats.binomtest(right, right + wrong + 1).proportion_ci(method="wilson")
-    assert (found.low, found.high) == pytest.approx(tuple(wilson), abs=1e-9)
+    assert (estimate.low, estimate.high) == pytest.approx(tuple(wilson), abs=1e-9)
 
 
 def test_the_mean_of_equally_long_texts_has_students_interval():
     means = [0.2, 0.3, 0.25, 0.4]
-    found = mean_per_token([10 * mean for mean in means], [10] * 4, 0.95, 1)
-    assert (found.low, found.high) == pytest.approx(
+    estimate = mean_per_token([10 * mean for mean in means], [10] * 4, 0.95, 1)
+    assert (estimate.low, estimate.high) == pytest.approx(
         tuple(stats.ttest_1samp(means, 0).confidence_interval(0.9))
     )
 
@@ -57,9 +57,9 @@ def test_that_holds_with_trials_too():
     rng = np.random.default_rng(0)
     passes = 0
     for _ in range(2000):
-        odds = rng.beta(0.5, 0.5, 200)
-        drops = (rng.binomial(4, odds) - rng.binomial(4, odds * 0.94)) / 4
-        passes += Paired.of(drops.tolist()).drop(0.95).high <= 0.03
+        probabilities = rng.beta(0.5, 0.5, 200)
+        drops = (rng.binomial(4, probabilities) - rng.binomial(4, probabilities * 0.94)) / 4
+        passes += PairedCounts.from_drops(drops.tolist()).drop(0.95).high <= 0.03
     assert 0.02 < passes / 2000 <= 0.05
 
 
@@ -69,27 +69,30 @@ def test_the_gate_has_power():
 
 
 @pytest.fixture
-def examine(tmp_path):
-    def examine(say, questions=400, **options):
+def evaluate_script(tmp_path):
+    def evaluate_script(answer, questions=400, **options):
         dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, questions)))
         task = load_task(TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=0, **options), HubOptions())
-        with serving(Script(say if callable(say) else knowing(say))) as url, ModelServer(url) as server:
+        with (
+            serving(Script(answer if callable(answer) else knowing(answer))) as url,
+            ModelServer(url) as server,
+        ):
             return evaluate(server, task)
 
-    return examine
+    return evaluate_script
 
 
-def verdict_on(candidate, source, production=None, **policy):
+def verdict_on(candidate, source, production=None, **options):
     references = {"the source": source} | ({"production": production} if production else {})
-    return judge(candidate, references, GateOptions(**policy), with_fidelity=False)
+    return judge(candidate, references, GateOptions(**options), with_fidelity=False)
 
 
 @pytest.mark.parametrize(
     ("lost", "gained", "p_value", "outcome"),
     [(22, 18, 0.32, "inconclusive"), (30, 10, 0.001, "inconclusive"), (0, 0, 1, "pass"), (40, 5, 0, "fail")],
 )
-def test_paired_results(examine, lost, gained, p_value, outcome):
-    verdict = verdict_on(examine(range(lost, 200 + gained)), examine(range(200)))
+def test_paired_results(evaluate_script, lost, gained, p_value, outcome):
+    verdict = verdict_on(evaluate_script(range(lost, 200 + gained)), evaluate_script(range(200)))
     paired = verdict.comparisons["the source"]
     assert (paired.lost, paired.gained, verdict.outcome) == (lost, gained, outcome)
     assert (
@@ -97,32 +100,39 @@ def test_paired_results(examine, lost, gained, p_value, outcome):
     )
 
 
-def test_inconclusive_says_how_many_more_questions_would_decide(examine):
-    verdict = verdict_on(examine(range(22, 218)), examine(range(200)))
+def test_inconclusive_says_how_many_more_questions_would_decide(evaluate_script):
+    verdict = verdict_on(evaluate_script(range(22, 218)), evaluate_script(range(200)))
     assert f"about {verdict.more_questions} more questions" in verdict.reason
     for more, decided in ((verdict.more_questions, True), (verdict.more_questions - 1, False)):
-        assert (Paired(*(n * (400 + more) / 400 for n in (400, 22, 18))).drop(0.95).high <= 0.03) == decided
-    assert "no number of questions" in verdict_on(examine(range(12, 200)), examine(range(200))).reason
+        assert (
+            PairedCounts(*(n * (400 + more) / 400 for n in (400, 22, 18))).drop(0.95).high <= 0.03
+        ) == decided
+    assert (
+        "no number of questions"
+        in verdict_on(evaluate_script(range(12, 200)), evaluate_script(range(200))).reason
+    )
 
 
-def test_production_is_a_reference_too(examine):
-    verdict = verdict_on(examine(range(200)), examine(range(200)), examine(range(260)))
+def test_production_is_a_reference_too(evaluate_script):
+    verdict = verdict_on(
+        evaluate_script(range(200)), evaluate_script(range(200)), evaluate_script(range(260))
+    )
     assert verdict.outcome == "fail" and "15.0 points below production's" in verdict.reason
 
 
-def test_truncation(examine):
+def test_truncation(evaluate_script):
     def rambling(first):
         return lambda n: {"text": f"#### {n + 1}", "ending": "length" if n >= first else "stop"}
 
     outcomes = [
-        verdict_on(examine(rambling(b)), examine(rambling(a))).outcome
+        verdict_on(evaluate_script(rambling(b)), evaluate_script(rambling(a))).outcome
         for a, b in ((390, 385), (390, 300), (9, 9))
     ]
     assert outcomes == ["pass", "fail", "inconclusive"]
 
 
-def test_what_was_not_measured_is_not_passed(examine):
-    same = examine(range(3))
+def test_what_was_not_measured_is_not_passed(evaluate_script):
+    same = evaluate_script(range(3))
     assert judge(same, {"the source": same}, GateOptions()).outcome == "inconclusive"
     assert "no candidate could have failed on accuracy" in verdict_on(same, same).warning
 
@@ -130,13 +140,13 @@ def test_what_was_not_measured_is_not_passed(examine):
 @pytest.mark.parametrize(
     "other", [{"max_new_tokens": 9}, {"protocol": "chat"}, {"temperature": 1}, {"questions": 9}]
 )
-def test_different_conditions_are_never_compared(examine, other):
+def test_different_conditions_are_never_compared(evaluate_script, other):
     with pytest.raises(NibbleflowError, match="cannot be compared"):
-        verdict_on(examine([], **{"questions": 8} | other), examine([], questions=8))
+        verdict_on(evaluate_script([], **{"questions": 8} | other), evaluate_script([], questions=8))
 
 
 def test_the_best_recipe_is_chosen_by_kl_and_not_by_luck():
-    rivals = [
+    candidates = [
         CandidateSummary(recipe=recipe, version="v", outcome=outcome, accuracy=accuracy, kl=kl)
         for recipe, outcome, accuracy, kl in [
             ("a", "pass", 0.6, 0.05),
@@ -144,7 +154,7 @@ def test_the_best_recipe_is_chosen_by_kl_and_not_by_luck():
             ("c", "fail", 0.1, 0.01),
         ]
     ]
-    assert [rival.recipe for rival in best_first(rivals)] == ["b", "a", "c"]
+    assert [candidate.recipe for candidate in best_first(candidates)] == ["b", "a", "c"]
 
 
 class Page(HTMLParser):
@@ -163,11 +173,11 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_compare_and_its_report(examine, tmp_path):
+def test_compare_and_its_report(evaluate_script, tmp_path):
     markup = '</pre><script>alert(1)</script><img src=x onerror="y">{{ title }}'
     a, b, report = (tmp_path / name for name in ("a.json", "b.json", "report.html"))
-    a.write_text(examine(range(200)).model_dump_json(), "utf-16")  # as PowerShell redirects
-    b.write_text(examine(lambda n: markup if n < 60 else knowing(range(200))(n)).model_dump_json())
+    a.write_text(evaluate_script(range(200)).model_dump_json(), "utf-16")  # as PowerShell redirects
+    b.write_text(evaluate_script(lambda n: markup if n < 60 else knowing(range(200))(n)).model_dump_json())
     assert cli("compare", a, a, "--fidelity-texts", 0, "--json")["verdict"]["outcome"] == "pass"
     assert "INCONCLUSIVE" in cli("compare", a, a, status=1)
     assert "59 lost, 0 gained" in cli("compare", a, b, "--report", report, status=1)

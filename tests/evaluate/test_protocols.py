@@ -17,7 +17,7 @@ from tests.support.questions import sums, write_jsonl
 from tests.support.scripted import Script, knowing, serving
 from tests.support.services import cli
 
-KINDS = pytest.mark.parametrize("native", [True, False], ids=["sglang", "openai"])
+SERVER_KINDS = pytest.mark.parametrize("is_sglang", [True, False], ids=["sglang", "openai"])
 
 
 @pytest.fixture
@@ -36,10 +36,10 @@ def ask(tmp_path, monkeypatch):
     return ask
 
 
-@KINDS
+@SERVER_KINDS
 @pytest.mark.parametrize("protocol", ["completion", "chat"])
-def test_counts_and_records(ask, native, protocol):
-    script = Script(lambda n: {"ending": "length"} if n == 39 else knowing(range(30))(n), native)
+def test_counts_and_records(ask, is_sglang, protocol):
+    script = Script(lambda n: {"ending": "length"} if n == 39 else knowing(range(30))(n), is_sglang)
     result = ask(script, protocol=protocol)
     assert (result.accuracy, result.correct, result.total, result.invalid, result.truncated) == (
         0.75,
@@ -48,7 +48,7 @@ def test_counts_and_records(ask, native, protocol):
         10,
         1,
     )
-    assert result.weight_version == ("v1" if native else None) and result.output_tokens == 80
+    assert result.weight_version == ("v1" if is_sglang else None) and result.output_tokens == 80
     sent = [p for b in script.bodies for p in b.get("text") or [b.get("prompt") or json.dumps(b["messages"])]]
     assert {a.prompt_sha256 for a in result.answers} == {hashlib.sha256(p.encode()).hexdigest() for p in sent}
 
@@ -63,7 +63,7 @@ def test_chat_shots_are_turns(ask):
 
 
 @pytest.mark.parametrize(
-    ("said", "given", "truncated"),
+    ("reply", "given", "truncated"),
     [
         ({"text": "<think>\nQuestion: is it 7?</think> It is 1."}, "1", 0),
         ({"text": "<think>It may be 1", "ending": "length"}, None, 1),
@@ -72,8 +72,8 @@ def test_chat_shots_are_turns(ask):
         ({"reasoning_content": "#### 7", "content": "1"}, "1", 0),
     ],
 )
-def test_thinking(ask, said, given, truncated):
-    result = ask(script := Script(lambda _: said), thinking=True, num_questions=1)
+def test_thinking(ask, reply, given, truncated):
+    result = ask(script := Script(lambda _: reply), thinking=True, num_questions=1)
     assert (result.answers[0].given, result.truncated) == (given, truncated)
     assert script.bodies[0]["chat_template_kwargs"]["enable_thinking"] and "stop" not in script.bodies[0]
 
@@ -117,24 +117,24 @@ def test_options_that_cannot_work(options):
     ],
 )
 def test_the_sglang_protocol_keeps_that_benchmarks_flaws(text, number):
-    assert EvalProtocol(name="sglang").given(text, truncated=False) == number
+    assert EvalProtocol(name="sglang").given_answer(text, truncated=False) == number
 
 
-@KINDS
-def test_a_failed_request_is_tried_again_and_never_scored(ask, native):
-    script = Script(knowing(range(40)), native)
+@SERVER_KINDS
+def test_a_failed_request_is_tried_again_and_never_scored(ask, is_sglang):
+    script = Script(knowing(range(40)), is_sglang)
     calls = count()
-    troubles = [None, (503, {}), (429, {})]
+    failures = [None, (503, {}), (429, {})]
 
     def flaky(path, body, headers):
-        return troubles[call] if body and (call := next(calls)) < 3 else script(path, body, headers)
+        return failures[call] if body and (call := next(calls)) < 3 else script(path, body, headers)
 
     assert ask(flaky).correct == 40
     with pytest.raises(UnreachableError, match="aborted"):
-        ask(Script(lambda n: {"ending": "abort"} if n == 39 else "1", native))
-    for trouble, cause in (((500, {"message": "NaN logits"}), "NaN logits"), ((200, {}), "not in the shape")):
+        ask(Script(lambda n: {"ending": "abort"} if n == 39 else "1", is_sglang))
+    for failure, cause in (((500, {"message": "NaN logits"}), "NaN logits"), ((200, {}), "not in the shape")):
         with pytest.raises(NibbleflowError, match=cause):
-            ask(lambda path, body, headers, trouble=trouble: trouble if body else script(path, body, headers))
+            ask(lambda path, body, headers, failure=failure: failure if body else script(path, body, headers))
 
 
 @pytest.mark.parametrize("protocol", ["completion", "chat"])
@@ -146,13 +146,13 @@ def test_a_reload_in_mid_run_fails_it(ask, protocol):
         ask(script, protocol=protocol)
 
 
-@KINDS
-def test_a_server_that_cannot_give_fidelity_says_so(ask, native):
-    assert "cannot score a text" in ask(Script(knowing([]), native), fidelity_texts=2).probe.problem
+@SERVER_KINDS
+def test_a_server_that_cannot_give_fidelity_says_so(ask, is_sglang):
+    assert "cannot score a text" in ask(Script(knowing([]), is_sglang), fidelity_texts=2).probe.problem
 
 
 def test_a_key_is_sent_but_never_shown(ask, monkeypatch):
-    script = Script(knowing(range(9)), native=False)
+    script = Script(knowing(range(9)), is_sglang=False)
 
     def guarded(path, body, headers):
         return script(path, body, headers) if headers["authorization"] == "Bearer s3cret" else (401, {})

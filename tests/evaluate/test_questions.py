@@ -70,7 +70,9 @@ def test_every_gsm8k_answer_is_read_as_its_last_line(shared, split):
     gold = [int(json.loads(line)["answer"].split("####")[1].replace(",", "")) for line in path.open()]
     task = load_questions(str(path), None, 0, None, HUB)
     assert [problem.answer for problem in task.problems] == gold
-    assert [task.protocol.given(problem.solution, truncated=False) for problem in task.problems] == gold
+    assert [
+        task.protocol.given_answer(problem.solution, truncated=False) for problem in task.problems
+    ] == gold
 
 
 def test_gsm8k_and_platinum_come_from_the_hub_with_train_shots(hub, tmp_path):

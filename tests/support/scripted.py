@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def in_background(server):
-    """Yields its URL."""
+    """Run an HTTP server in a thread, and yield its URL."""
     with server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
@@ -21,15 +21,20 @@ def in_background(server):
 
 @contextmanager
 def serving(respond):
-    """`respond(path, body, headers)` gives a status and a document, or None to drop the connection."""
+    """Yield the URL of a JSON server that answers with `respond`.
+
+    `respond(path, body, headers)` gives a status and a document, or None to drop the connection.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
-            if (reply := respond(self.path, json.loads(body or "null"), self.headers)) is not None:
-                self.send_response(reply[0])
+            reply = respond(self.path, json.loads(body or "null"), self.headers)
+            if reply is not None:
+                status, document = reply
+                self.send_response(status)
                 self.end_headers()
-                self.wfile.write(json.dumps(reply[1]).encode())
+                self.wfile.write(json.dumps(document).encode())
 
         do_POST = do_GET
 
@@ -48,16 +53,20 @@ def serving(respond):
 
 
 class Script:
-    """`say(n)` answers the question `n + 1?` with a text, or with a dict that also overrides the rest."""
+    """A `respond` function for `serving` that plays a model server.
 
-    def __init__(self, say, native=True):
-        self.say = say
-        self.native = native
+    `answer(n)` answers the question `n + 1?` with a text, or with a dict that may also set the finish
+    reason ("ending") and the weight version ("version").
+    """
+
+    def __init__(self, answer, is_sglang=True):
+        self.answer = answer
+        self.is_sglang = is_sglang
         self.bodies = []
         self.path = "model"
 
     def __call__(self, path, body, headers):
-        if path == "/get_model_info" and self.native:
+        if path == "/get_model_info" and self.is_sglang:
             return 200, {"model_path": self.path, "weight_version": "v1"}
         if path == "/v1/models":
             return 200, {"data": [{"id": "model"}]}
@@ -67,33 +76,37 @@ class Script:
         if path == "/generate":
             if body.get("return_logprob"):
                 return 400, {"error": {"message": "no logprobs here"}}
-            is_batch = isinstance(body["text"], list)
-            replies = [self._generated(text) for text in (body["text"] if is_batch else [body["text"]])]
-            return 200, replies if is_batch else replies[0]
-        said = self._said(body.get("prompt") or body["messages"][-1]["content"])
+            if isinstance(body["text"], list):
+                return 200, [self._generate_reply(text) for text in body["text"]]
+            return 200, self._generate_reply(body["text"])
+        scripted = self._scripted_reply(body.get("prompt") or body["messages"][-1]["content"])
         choice = {
-            "text": said["text"],
-            "message": {"content": said["text"]} | said,
-            "finish_reason": said["ending"],
+            "text": scripted["text"],
+            "message": {"content": scripted["text"]} | scripted,
+            "finish_reason": scripted["ending"],
         }
-        version = {"metadata": {"weight_version": said["version"]}} if self.native else {}
-        return 200, {"choices": [choice], "usage": {"completion_tokens": 2}, **version}
+        reply = {"choices": [choice], "usage": {"completion_tokens": 2}}
+        if self.is_sglang:
+            reply["metadata"] = {"weight_version": scripted["version"]}
+        return 200, reply
 
-    def _said(self, prompt):
-        said = self.say(int(re.findall(r"(\d+) \+", prompt)[-1]))
-        return {"text": "", "ending": "stop", "version": "v1"} | (
-            {"text": said} if isinstance(said, str) else said
-        )
+    def _scripted_reply(self, prompt):
+        n = int(re.findall(r"(\d+) \+", prompt)[-1])
+        scripted = self.answer(n)
+        if isinstance(scripted, str):
+            scripted = {"text": scripted}
+        return {"text": "", "ending": "stop", "version": "v1"} | scripted
 
-    def _generated(self, prompt):
-        said = self._said(prompt)
+    def _generate_reply(self, prompt):
+        scripted = self._scripted_reply(prompt)
         meta = {
-            "finish_reason": {"type": said["ending"]},
-            "weight_version": said["version"],
+            "finish_reason": {"type": scripted["ending"]},
+            "weight_version": scripted["version"],
             "completion_tokens": 2,
         }
-        return {"text": said["text"], "meta_info": meta}
+        return {"text": scripted["text"], "meta_info": meta}
 
 
-def knowing(right):
-    return lambda n: f"#### {n + 1}" if n in right else "?"
+def knowing(known):
+    """Return an `answer` function that is right exactly for the questions whose n is in `known`."""
+    return lambda n: f"#### {n + 1}" if n in known else "?"
