@@ -12,34 +12,50 @@ from nibbleflow.engine.requests import NO_PENALTIES, RequestTable
 from nibbleflow.kernels.upload import Ints, expand_counts
 
 
-class Cells(NamedTuple):
-    rows: Ints  # among the draws
-    tokens: Ints
+class LogitEntries(NamedTuple):
+    """Single entries of the logits, each with the value to apply to it."""
+
+    rows: Ints  # in the sampling batch
+    token_ids: Ints
     values: NDArray[np.float32]
 
 
-class Adjustments(NamedTuple):
-    penalized: Cells  # one for each generated token, which may still be named by its row in the last step
-    biased: Cells
-    banned: Cells
+class LogitAdjustments(NamedTuple):
+    """All changes to a step's logits that come before sampling."""
+
+    penalized: LogitEntries  # one for each output token; the newest may still be a placeholder
+    biased: LogitEntries
+    banned: LogitEntries  # stop tokens of requests that are short of `min_new_tokens`
 
 
-def adjustments_for(table: RequestTable, slots: Ints) -> Adjustments | None:
-    if not len(rows := np.flatnonzero(table.adjusted[slots])):
+def build_adjustments(table: RequestTable, slots: Ints) -> LogitAdjustments | None:
+    """Return the adjustments for a sampling batch of these slots, or None if no request has any."""
+    rows = np.flatnonzero(table.adjusts_logits[slots])
+    if not len(rows):
         return None
     slots = slots[rows]
-    generated = table.length[slots] - table.prompt_length[slots]
+    output_lengths = table.num_tokens[slots] - table.prompt_length[slots]
+
     penalties = table.penalties[slots]
-    owner, place = expand_counts(generated * (penalties != NO_PENALTIES).any(axis=1))
-    said = table.tokens[slots[owner], table.prompt_length[slots[owner]] + place]
+    has_penalties = (penalties != NO_PENALTIES).any(axis=1)
+    request_index, offsets = expand_counts(output_lengths * has_penalties)
+    token_slots = slots[request_index]
+    output_ids = table.token_ids[token_slots, table.prompt_length[token_slots] + offsets]
+    penalized = LogitEntries(rows[request_index], output_ids, penalties[request_index])
 
     requests = [table.requests[slot].params for slot in slots.tolist()]
-    biased = Cells(
+    biased = LogitEntries(
         np.repeat(rows, [len(params.biases) for params in requests]),
         np.array([token for params in requests for token in params.biased_token_ids], np.int64),
         np.array([bias for params in requests for bias in params.biases], np.float32),
     )
-    stop_tokens = table.stop_tokens[slots]
-    early, column = np.nonzero((stop_tokens >= 0) & (generated < table.min_new_tokens[slots])[:, None])
-    banned = Cells(rows[early], stop_tokens[early, column], np.full(len(early), -np.inf, np.float32))
-    return Adjustments(Cells(rows[owner], said, penalties[owner]), biased, banned)
+
+    stop_token_ids = table.stop_token_ids[slots]
+    too_short = output_lengths < table.min_new_tokens[slots]
+    banned_index, columns = np.nonzero((stop_token_ids >= 0) & too_short[:, None])
+    banned = LogitEntries(
+        rows[banned_index],
+        stop_token_ids[banned_index, columns],
+        np.full(len(banned_index), -np.inf, np.float32),
+    )
+    return LogitAdjustments(penalized, biased, banned)

@@ -1,4 +1,4 @@
-"""The engine's main loop: takes orders, runs steps one ahead of the device, and commits reloads."""
+"""The engine core: handles messages, schedules one step ahead of the device, and commits reloads."""
 
 import logging
 from collections import deque
@@ -22,8 +22,8 @@ from nibbleflow.engine.messages import (
 )
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.followers import Followers
-from nibbleflow.engine.parallel.transaction import Transaction
-from nibbleflow.engine.reload import Checksum, Reload, ReloadRequest
+from nibbleflow.engine.parallel.transaction import DistributedArena
+from nibbleflow.engine.reload import ChecksumJob, ReloadJob, ReloadRequest
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
 from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
@@ -31,14 +31,19 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.rope import PAGE_SIZE
 
 log = logging.getLogger(__name__)
-HELD_IN_PLACE = (
+WARMUP_PROMPT_LENGTHS = (2, 24, 200, 1024)
+PAUSED_IN_PLACE_ERROR = (
     "{} requests are paused in_place and hold KV from the old weights. "
     "Pause with mode retract or abort, continue first, or set abort_all_requests."
 )
 
 
 class Engine:
-    """Single-threaded: call `handle` and `advance` from one thread. Results go to `report`."""
+    """Drives the scheduler and the runner, and sends all results to `report`.
+
+    Call `handle` and `advance` from one thread. `on_rank_lost` is called from another, since that one
+    may be waiting for the lost rank.
+    """
 
     def __init__(
         self,
@@ -47,28 +52,30 @@ class Engine:
         report: Callable[[WorkerMessage], None],
         model_path: str | None = None,
         weight_version: str | None = None,
-        rank_lost: Callable[[str], None] = log.error,
+        on_rank_lost: Callable[[str], None] = log.error,
     ) -> None:
-        """`rank_lost` is called from another thread, since this one may be waiting for that rank."""
         checkpoint = open_checkpoint(folder, options.model_overrides)
         self._options = resolve_options(checkpoint, options)
         self._report = report
-        self._followers = Followers(rank_lost)
-        self._ranks = self._followers.start(folder, self._options)
-        self.backend = start_backend(checkpoint, self._options, self._ranks)
-        self._weights = Transaction(self.backend.arena, self._followers)
-        self._weights.require_same_weights(self.backend.identity)
-        self._overlap = self.backend.arena.live.buffer.is_cuda
-        self._step: RunningStep | None = None
+        self._followers = Followers(on_rank_lost)
+        self._tp_group = self._followers.start(folder, self._options)
+        self.backend = start_backend(checkpoint, self._options, self._tp_group)
+        self._weights = DistributedArena(self.backend.arena, self._followers)
+        self._weights.require_same_weights(self.backend.weights_identity)
+        self._overlap = self.backend.arena.live.buffer.is_cuda  # schedule a step while the last one runs
+        self._running_step: RunningStep | None = None
         self._paused = False
-        self._jobs: deque[Reload | Checksum] = deque()  # one at a time, so none sees another's half-done work
+        # Jobs run one at a time, so that none sees another's half-done work.
+        self._jobs: deque[ReloadJob | ChecksumJob] = deque()
         self._background = ThreadPoolExecutor(1, "reload")
         self.backend.runner.canary()
         if self._overlap:
             self._warm_up()
         self.scheduler = Scheduler(self.backend.limits, not options.disable_radix_cache, report)
         self._chat = read_chat(folder)
-        self._publish(checkpoint, model_path or str(folder), weight_version or self.backend.identity)
+        self._set_model_info(
+            checkpoint, model_path or str(folder), weight_version or self.backend.weights_identity
+        )
 
     @property
     def has_background_work(self) -> bool:
@@ -76,72 +83,89 @@ class Engine:
 
     @property
     def load(self) -> LoadReport:
+        """The numbers of running and waiting requests, and the fraction of the KV cache in use."""
         scheduler = self.scheduler
-        pages = self.backend.limits.pages - 1
-        return LoadReport(
-            scheduler.running, len(scheduler.waiting), 1 - scheduler.pool.available / pages, self._paused
-        )
+        usable_pages = self.backend.limits.num_pages - 1  # without the scratch page
+        cache_usage = 1 - scheduler.pool.num_available / usable_pages
+        return LoadReport(scheduler.num_running, len(scheduler.waiting), cache_usage, self._paused)
 
     def close(self) -> None:
-        """Ends the other ranks. A worker needs no such call, as its whole process group ends with it."""
+        """Stop the other ranks. A worker need not call this, as its whole process group ends with it."""
         self._followers.close()
-        self._ranks.leave()
+        self._tp_group.destroy()
 
-    def handle(self, order: GenerateRequest | Abort | Command) -> None:
-        if isinstance(order, GenerateRequest):
-            self.scheduler.add(order)
-        elif isinstance(order, Abort):
-            self.scheduler.abort(order.ids)
-        elif order.name == "reload":
-            self._jobs.append(Reload(order.id, ReloadRequest(**order.arguments), self._options))
-        elif order.name == "checksum":
-            self._jobs.append(Checksum(order.id))
+    def handle(self, message: GenerateRequest | Abort | Command) -> None:
+        """Act on a message from the front process. Requests, reloads and checksums are only queued."""
+        if isinstance(message, GenerateRequest):
+            self.scheduler.add_request(message)
+        elif isinstance(message, Abort):
+            self.scheduler.abort(message.ids)
+        elif message.name == "reload":
+            self._jobs.append(ReloadJob(message.id, ReloadRequest(**message.arguments), self._options))
+        elif message.name == "checksum":
+            self._jobs.append(ChecksumJob(message.id))
         else:
-            self._report(CommandReply(order.id, *self._obey(order.name, order.arguments)))
+            success, text = self._run_command(message.name, message.arguments)
+            self._report(CommandReply(message.id, success, text))
 
     def advance(self) -> bool:
-        """Does a step's worth of work. False means that there is none until an order or a reload is ready."""
-        if self._step and self._step.finished:  # running ahead would now only delay its answers
+        """Launch the next step and finish the one before it.
+
+        Return False if there is nothing to do until a message arrives or a background job is ready.
+        """
+        if self._running_step and self._running_step.finished:  # scheduling first would delay its output
             return self._finish_step()
         draining = self._advance_jobs()
-        batch = None if self._paused else self.scheduler.schedule(not draining, self._step is not None)
-        launched = None
+        batch = None
+        if not self._paused:
+            batch = self.scheduler.schedule(
+                admit_new=not draining, step_running=self._running_step is not None
+            )
+        next_step = None
         if batch:
             with self.backend.arena.turn:
-                launched = self.backend.runner.launch(batch)
-        worked = self._finish_step()
-        self._step = launched
+                next_step = self.backend.runner.launch(batch)
+        finished_previous = self._finish_step()
+        self._running_step = next_step
         if not self._overlap:
             self._finish_step()
-        return worked or launched is not None
+        return finished_previous or next_step is not None
 
     def _finish_step(self) -> bool:
-        if (step := self._step) is None:
+        """Wait for the running step and report its output. Return whether there was one."""
+        step = self._running_step
+        if step is None:
             return False
-        self._step = None
-        tokens, scores = step.wait()
-        for message in scores:
+        self._running_step = None
+        sampled_ids, logprob_messages = step.wait()
+        for message in logprob_messages:
             self._report(message)
-        self.scheduler.complete(step.sampling, tokens)
+        self.scheduler.update_from_output(step.sampling, sampled_ids)
         return True
 
     def _warm_up(self) -> None:
-        """Compiles what only prompts and sampling use, so that no request waits for a compiler."""
+        """Compile the kernels that only prefill and sampling use, so that no request waits for a compiler."""
         limits = self.backend.limits
-        scheduler = Scheduler(limits, False, lambda _: None)
-        for length in sorted({min(size, limits.context - 2) for size in (2, 24, 200, 1024)}):
-            scheduler.add(
-                GenerateRequest(length, [0] * length, max_new_tokens=2, temperature=1.0, logprobs=True)
+        scheduler = Scheduler(limits, enable_prefix_cache=False, report=lambda _: None)
+        lengths = {min(length, limits.context_length - 2) for length in WARMUP_PROMPT_LENGTHS}
+        for length in sorted(lengths):
+            scheduler.add_request(
+                GenerateRequest(
+                    id=length, prompt=[0] * length, max_new_tokens=2, temperature=1.0, logprobs=True
+                )
             )
             while batch := scheduler.schedule(admit_new=True, step_running=False):
-                scheduler.complete(batch.sampling, self.backend.runner.launch(batch).wait()[0])
+                sampled_ids, _ = self.backend.runner.launch(batch).wait()
+                scheduler.update_from_output(batch.sampling, sampled_ids)
 
-    def _obey(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+    def _run_command(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
+        """Run a command that finishes at once. Return whether it succeeded, and the reply's text."""
         scheduler = self.scheduler
         if name == "flush":
             # Requests that wait through a pause hold no pages, and trainers flush at just that moment.
-            if count := scheduler.running if self._paused else scheduler.unfinished:
-                return False, f"Cache not flushed: {count} requests are running or waiting."
+            num_blocking = scheduler.num_running if self._paused else scheduler.num_unfinished
+            if num_blocking:
+                return False, f"Cache not flushed: {num_blocking} requests are running or waiting."
             scheduler.pool.forget()
             return True, "Cache flushed."
         if name == "pause":
@@ -150,7 +174,7 @@ class Engine:
             if arguments["mode"] == "abort":
                 scheduler.abort(None)
             elif arguments["mode"] == "retract":
-                scheduler.retract()
+                scheduler.retract_all()
             return True, "Generation paused successfully."
         if name == "continue":
             self._paused = False
@@ -158,19 +182,22 @@ class Engine:
         if name == "rename":
             if arguments["abort_all_requests"]:
                 scheduler.abort(None)
-            self._announce(weight_version=arguments["new_version"])
+            self._update_model_info(weight_version=arguments["new_version"])
             return True, f"Weight version updated to {arguments['new_version']}"
         raise ValueError(f"unknown command {name}")
 
     def _advance_jobs(self) -> bool:
-        """True while a prepared reload waits for running requests; new ones are then held back."""
+        """Start the first queued job, and reply to each job that is done.
+
+        Return True while a staged reload waits for running requests to drain; new ones are then held back.
+        """
         while self._jobs:
             job = self._jobs[0]
-            if job.work is None:
-                job.begin(self._background, self._weights)
-            if not (job.work and job.work.done()):
+            if job.future is None:
+                job.start(self._background, self._weights)
+            if not (job.future and job.future.done()):
                 return False
-            reply = self._conclude(job) if isinstance(job, Reload) else job.reply()
+            reply = self._finish_reload(job) if isinstance(job, ReloadJob) else job.reply()
             if reply is None:
                 return True
             reply.details["weight_version"] = self.scheduler.weight_version
@@ -178,50 +205,54 @@ class Engine:
             self._report(reply)
         return False
 
-    def _conclude(self, reload: Reload) -> CommandReply | None:
-        assert reload.work is not None
-        order = reload.order
-        error = reload.work.exception()
+    def _finish_reload(self, job: ReloadJob) -> CommandReply | None:
+        """Commit the job's weights, if staged. Return its reply, or None if requests must drain first."""
+        assert job.future is not None
+        error = job.future.exception()
         if error is None:
-            if order.abort_all_requests:
+            if job.request.abort_all_requests:
                 self.scheduler.abort(None)
             if self.scheduler.has_started_requests and not self._paused:
                 return None
             self._finish_step()
-            reload.mark("drain")
+            job.end_phase("drain")
+            staged = job.future.result()
             try:
-                if held := self.scheduler.running:
-                    raise NibbleflowError(HELD_IN_PLACE.format(held))
-                self._weights.commit(reload.work.result(), self.backend.runner.canary)
+                if self.scheduler.num_running:
+                    raise NibbleflowError(PAUSED_IN_PLACE_ERROR.format(self.scheduler.num_running))
+                self._weights.commit(staged, self.backend.runner.canary)
             except UndoFailedError:
                 raise
-            except Exception as failure:
-                error = failure
+            except Exception as commit_error:
+                error = commit_error
             else:
-                self._chat = reload.chat or self._chat
-                self._switch_to(reload.work.result(), order)
-                reload.mark("commit")
+                self._chat = job.chat or self._chat
+                self._serve_new_weights(staged, job.request)
+                job.end_phase("commit")
         self._weights.release_staging()
-        return reload.reply(error)
+        return job.reply(error)
 
-    def _switch_to(self, staged: StagedWeights, order: ReloadRequest) -> None:
+    def _serve_new_weights(self, staged: StagedWeights, request: ReloadRequest) -> None:
+        """Discard all that the old weights computed, and announce the new version."""
         self.scheduler.pool.forget()
-        self.scheduler.restart_started()
-        version = order.weight_version or staged.identity
+        self.scheduler.restart_retracted()
+        version = request.weight_version or staged.identity
         if staged.checkpoint.partial:
             if staged.checkpoint.description.stop_token_ids:
                 self.scheduler.end_tokens = staged.checkpoint.description.stop_token_ids
-            self._announce(model_path=order.model_path, weight_version=version)
+            self._update_model_info(model_path=request.model_path, weight_version=version)
         else:
-            self._publish(staged.checkpoint, order.model_path, version)
-        log.info("Serving %s, weight version %s", order.model_path, version)
+            self._set_model_info(staged.checkpoint, request.model_path, version)
+        log.info("Serving %s, weight version %s", request.model_path, version)
 
-    def _announce(self, **changes: str) -> None:
+    def _update_model_info(self, **changes: str) -> None:
+        """Apply changes to `info`, and send it to the front process."""
         self.info: dict[str, Any] = self.info | changes
         self.scheduler.weight_version = self.info["weight_version"]
         self._report(Serving(self.info, asdict(self._chat)))
 
-    def _publish(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
+    def _set_model_info(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
+        """Take the end tokens and `info`, which /get_model_info returns, from a whole checkpoint."""
         description = checkpoint.description
         limits = self.backend.limits
         self.scheduler.end_tokens = description.stop_token_ids
@@ -235,16 +266,16 @@ class Engine:
             "architectures": [description.architecture.name],
             "quantization": description.format,
             "vocab_size": description.architecture.vocab_size,
-            "context_length": limits.context,
-            "max_running_requests": limits.running,
-            "chunked_prefill_size": limits.prefill_tokens,
-            "max_total_tokens": (limits.pages - 1) * PAGE_SIZE,
+            "context_length": limits.context_length,
+            "max_running_requests": limits.max_running_requests,
+            "chunked_prefill_size": limits.max_prefill_tokens,
+            "max_total_tokens": (limits.num_pages - 1) * PAGE_SIZE,
             "weight_bytes": self.backend.arena.live.layout.size,
             "tokenizer_identity": self.backend.arena.fingerprint.tokenizer,
             "emulate_w4a4": self._options.emulate_w4a4,
             "tp_size": self._options.tp_size,
             "kv_cache_dtype": self._options.kv_cache_dtype,
             "enable_deterministic_inference": self._options.deterministic,
-            "execution": self.backend.path,
+            "execution": self.backend.execution,
         }
-        self._announce()
+        self._update_model_info()

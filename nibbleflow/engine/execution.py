@@ -5,15 +5,21 @@ from typing import Any
 
 
 def describe_execution(info: Mapping[str, Any]) -> str:
-    """One line on how an engine runs its model, from /get_model_info."""
-    if not (path := info.get("execution")):
+    """Describe in one line how an engine runs its model, given its reply to /get_model_info."""
+    execution = info.get("execution")
+    if not execution:
         return "an external server"
-    graphs = f", {len(path['cuda_graphs'])} CUDA graphs" if path["cuda_graphs"] else ""
-    parts = (f"{part}: {path[part]}" for part in ("weights", "products", "attention"))
-    chosen = {
-        "activations: rounded to NVFP4": info.get("emulate_w4a4"),
-        f"KV cache: {info.get('kv_cache_dtype')}": info.get("kv_cache_dtype", "auto") != "auto",
-        f"{info.get('tp_size')} ranks": info.get("tp_size", 1) > 1,
-        "deterministic": info.get("enable_deterministic_inference"),
-    }
-    return "; ".join([path["device"] + graphs, *parts, *(text for text, holds in chosen.items() if holds)])
+    device = execution["device"]
+    if execution["cuda_graphs"]:
+        device += f", {len(execution['cuda_graphs'])} CUDA graphs"
+    parts = [device]
+    parts += [f"{key}: {execution[key]}" for key in ("weights", "products", "attention")]
+    if info.get("emulate_w4a4"):
+        parts.append("activations: rounded to NVFP4")
+    if info.get("kv_cache_dtype", "auto") != "auto":
+        parts.append(f"KV cache: {info['kv_cache_dtype']}")
+    if info.get("tp_size", 1) > 1:
+        parts.append(f"{info['tp_size']} ranks")
+    if info.get("enable_deterministic_inference"):
+        parts.append("deterministic")
+    return "; ".join(parts)

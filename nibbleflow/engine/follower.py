@@ -1,4 +1,4 @@
-"""The process of a rank other than 0. It exits when rank 0's connection closes."""
+"""The process of a follower, which is any rank other than 0. It exits when rank 0's connection closes."""
 
 import gc
 import logging
@@ -20,98 +20,113 @@ from nibbleflow.engine.channel import Channel
 from nibbleflow.engine.messages import Broken, Command, CommandReply
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.reload import explain, open_update
+from nibbleflow.engine.reload import describe_failure, open_update
 from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
 from nibbleflow.settings import log_to_stderr
 
 
-class _CalledOffError(Exception):
-    pass
+class _CommitAbortedError(Exception):
+    """Rank 0 decided against the commit. Raising this makes the arena undo its swap."""
 
 
 class Follower:
+    """Loads one rank's shard of the model, and runs the commands that rank 0 sends."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._orders = _orders(channel)
-        start = next(self._orders)
-        self._options = options = EngineOptions(**start.arguments["options"])
-        ranks = TensorParallelGroup.join(Path(start.arguments["meeting"]), start.id, options)
-        checkpoint = open_checkpoint(Path(start.arguments["folder"]), options.model_overrides)
-        self._arena, self._runner, _, identity, _ = start_backend(checkpoint, options, ranks)
+        self._commands = _receive_commands(channel)
+        start = next(self._commands)
+        rank = start.id
+        self._options = EngineOptions(**start.arguments["options"])
+        rendezvous_file = Path(start.arguments["meeting"])
+        tp_group = TensorParallelGroup.join(rendezvous_file, rank, self._options)
+        checkpoint = open_checkpoint(Path(start.arguments["folder"]), self._options.model_overrides)
+        backend = start_backend(checkpoint, self._options, tp_group)
+        self._arena = backend.arena
+        self._runner = backend.runner
         self._background = ThreadPoolExecutor(1, "reload")
         self._staged: StagedWeights | None = None
-        channel.send(CommandReply(0, True, "", {"identity": identity}))
+        channel.send(CommandReply(0, True, "", {"identity": backend.weights_identity}))
 
-    def obey_until_verdict(self) -> str:
-        for order in self._orders:
-            match order.name:
+    def run_until_decision(self) -> str:
+        """Run commands until rank 0 decides a commit, and return its decision: "keep" or "undo"."""
+        for command in self._commands:
+            match command.name:
                 case "step":
-                    self._runner.hidden_states(inputs_from_lists(**order.arguments))
+                    self._runner.forward(inputs_from_lists(**command.arguments))
                 case "logits":
-                    self._runner.join_logits(**order.arguments)
+                    self._runner.compute_follower_logits(**command.arguments)
                 case "prepare":
-                    self._background.submit(self._answer, self._prepare, **order.arguments)
+                    self._background.submit(self._run_and_reply, self._prepare, **command.arguments)
                 case "checksum":
-                    self._background.submit(self._answer, lambda: {"checksum": self._arena.checksum()})
+                    self._background.submit(self._run_and_reply, self._checksum)
                 case "swap":
                     self._swap()
                 case "release":
                     self._arena.release_staging()
-                case verdict:
-                    return verdict
+                case decision:
+                    return decision
         raise ConnectionResetError
 
-    def _answer(self, work: Callable[..., dict[str, Any]], **arguments: Any) -> None:
+    def _run_and_reply(self, function: Callable[..., dict[str, Any]], **arguments: Any) -> None:
         try:
-            reply = CommandReply(0, True, "", work(**arguments))
+            reply = CommandReply(0, True, "", function(**arguments))
         except Exception as error:
-            reply = CommandReply(0, False, explain(error))
+            reply = CommandReply(0, False, describe_failure(error))
         self._channel.send(reply)
 
     def _prepare(self, folder: str, partial: bool) -> dict[str, Any]:
-        self._staged = self._arena.prepare(open_update(Path(folder), partial, self._arena, self._options))
+        checkpoint = open_update(Path(folder), partial, self._arena, self._options)
+        self._staged = self._arena.prepare(checkpoint)
         return {"identity": self._staged.identity}
 
+    def _checksum(self) -> dict[str, Any]:
+        return {"checksum": self._arena.checksum()}
+
     def _swap(self) -> None:
+        """Swap the staged weights in, take part in rank 0's canary, and keep or undo them as it decides."""
         swapped = False
 
-        def await_verdict() -> None:
+        def await_decision() -> None:
             nonlocal swapped
             swapped = True
             self._channel.send(CommandReply(0, True, ""))
-            if self.obey_until_verdict() != "keep":
-                raise _CalledOffError
+            if self.run_until_decision() != "keep":
+                raise _CommitAbortedError
 
         assert self._staged is not None
         try:
-            self._arena.commit(self._staged, await_verdict)
-        except _CalledOffError:
+            self._arena.commit(self._staged, await_decision)
+        except _CommitAbortedError:
             pass
         except Exception as error:
             if swapped or isinstance(error, UndoFailedError):  # it is no longer in step with the others
                 raise
-            self._channel.send(CommandReply(0, False, explain(error)))
-            self.obey_until_verdict()
+            self._channel.send(CommandReply(0, False, describe_failure(error)))
+            self.run_until_decision()
 
 
-def _orders(channel: Channel) -> Iterator[Command]:
+def _receive_commands(channel: Channel) -> Iterator[Command]:
     while True:
         yield from channel.receive()
 
 
 def main() -> None:
-    log_to_stderr(logging.ERROR)  # rank 0 says the same things
+    """Run a follower on the socket whose file descriptor is the first argument."""
+    log_to_stderr(logging.ERROR)  # rank 0 logs the same things
     torch.set_grad_enabled(False)
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)  # or a child would hide this process's death
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)  # or a child would hide this process's death
     channel = Channel(socket.socket(fileno=descriptor))
     try:
         follower = Follower(channel)
         gc.freeze()
         sys.setswitchinterval(1e-4)
-        raise ValueError(f"{follower.obey_until_verdict()} came outside a commit")
+        decision = follower.run_until_decision()
+        raise ValueError(f"{decision} came outside a commit")
     except Exception as error:
         with suppress(OSError):
-            channel.send(Broken(explain(error)))
+            channel.send(Broken(describe_failure(error)))
     os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""The KV cache's type and shape."""
+"""The KV cache's dtype and shape."""
 
 import torch
 
@@ -12,17 +12,24 @@ from nibbleflow.models.architecture import Architecture
 CACHE_TYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
-def cache_shape(model: Architecture, pages: int) -> tuple[int, ...]:
-    return model.layers, 2, pages, model.kv_heads, PAGE_SIZE, model.head_dim
+def cache_shape(model: Architecture, num_pages: int) -> tuple[int, ...]:
+    """Return the shape of the whole KV cache. Its second dimension is keys, then values."""
+    return model.layers, 2, num_pages, model.kv_heads, PAGE_SIZE, model.head_dim
 
 
 def bytes_per_token(model: Architecture, dtype: torch.dtype) -> int:
+    """Return the size of one token's keys and values in all layers."""
     return 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
 
 
-def require_fitting_scales(checkpoint: Checkpoint, cache_type: CacheType) -> None:
-    """Keys and values are held unscaled. A stored scale above 1 says that E4M3 would then clip them."""
-    for name in checkpoint.tensors if cache_type == "fp8_e4m3" else ():
+def check_kv_scales(checkpoint: Checkpoint, kv_cache_dtype: CacheType) -> None:
+    """Raise UnsupportedError if an E4M3 cache would clip this checkpoint's keys or values.
+
+    The cache holds them unscaled, and a stored scale above 1 says that they exceed E4M3's range.
+    """
+    if kv_cache_dtype != "fp8_e4m3":
+        return
+    for name in checkpoint.tensors:
         if name.endswith((".k_scale", ".v_scale")) and (read_slice(checkpoint, [name], 0, 1024) > 1).any():
             raise UnsupportedError(
                 f"{name} is above 1, so an fp8_e4m3 cache would clip. Use --kv-cache-dtype fp8_e5m2 or bf16."

@@ -1,4 +1,4 @@
-"""What the front process and the worker tell each other: one JSON line for what is said at one time."""
+"""The messages between the front process and the worker. Those sent together form one line of JSON."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ MAX_STOP_TOKENS = 32
 
 @dataclass(slots=True)
 class Start:
+    """The first message to the worker, which says what to load and how."""
+
     options: dict[str, Any]
     model_path: str
     folder: str
@@ -19,6 +21,8 @@ class Start:
 
 @dataclass(slots=True)
 class GenerateRequest:
+    """A tokenized prompt and its sampling parameters."""
+
     id: int
     prompt: list[int]
     max_new_tokens: int
@@ -32,8 +36,8 @@ class GenerateRequest:
     logprobs: bool = False
     logprob_start: int = -1  # the first prompt token whose successor is scored; -1 for none
     top_logprobs: int = 0
-    picked_token_ids: list[int] = field(default_factory=list)
-    before_temperature: bool = False  # where output log-probabilities are taken
+    picked_token_ids: list[int] = field(default_factory=list)  # scored at every position as well
+    before_temperature: bool = False  # take output log-probabilities from the unscaled logits
     min_new_tokens: int = 0
     penalties: Sequence[float] = (0.0, 0.0, 1.0)  # frequency, presence, repetition
     biased_token_ids: Sequence[int] = ()
@@ -42,11 +46,15 @@ class GenerateRequest:
 
 @dataclass(slots=True)
 class Abort:
+    """Tells the worker to abort requests."""
+
     ids: list[int] | None  # None for all
 
 
 @dataclass(slots=True)
 class Command:
+    """A named operation, such as a pause or a reload. Rank 0 also sends these to its followers."""
+
     id: int
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +62,8 @@ class Command:
 
 @dataclass(slots=True)
 class CommandReply:
+    """The result of the command with this id."""
+
     id: int
     success: bool
     message: str
@@ -70,11 +80,15 @@ class Serving:
 
 @dataclass(slots=True)
 class Broken:
+    """Says why the sending process has failed and is about to exit."""
+
     message: str
 
 
 @dataclass(slots=True)
 class Started:
+    """Sent when a request is first scheduled, with the number of its tokens found in the prefix cache."""
+
     id: int
     cached_tokens: int
     weight_version: str
@@ -82,13 +96,15 @@ class Started:
 
 @dataclass(slots=True)
 class Tokens:
+    """A step's output: one token for each of these request ids."""
+
     ids: Sequence[int]
     tokens: Sequence[int]
 
 
 @dataclass(slots=True)
 class Logprobs:
-    """One row a token. Rows are as wide as the widest request among them asked for."""
+    """Log-probabilities, with one row for each token. All rows are as wide as the widest one requested."""
 
     ids: Sequence[int]
     of_prompt: bool
@@ -100,6 +116,8 @@ class Logprobs:
 
 @dataclass(slots=True)
 class Finished:
+    """Sent when a request ends, for any reason."""
+
     id: int
     reason: str  # stop, length, abort or error
     cached_tokens: int
@@ -108,13 +126,15 @@ class Finished:
 
 @dataclass(slots=True)
 class Restarted:
-    """The request's output so far came from weights that are gone. It begins again."""
+    """Sent when a request begins again, because its output so far came from weights that are gone."""
 
     id: int
 
 
 @dataclass(slots=True)
 class LoadReport:
+    """The scheduler's load. It is sent when it changes, and as a heartbeat while the engine works."""
+
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
@@ -125,22 +145,25 @@ FrontMessage = Start | GenerateRequest | Abort | Command
 WorkerMessage = (
     CommandReply | Serving | Broken | Started | Tokens | Logprobs | Finished | Restarted | LoadReport
 )
-_KINDS = {kind.__name__: kind for kind in get_args(FrontMessage | WorkerMessage)}
+_TYPES_BY_NAME = {cls.__name__: cls for cls in get_args(FrontMessage | WorkerMessage)}
 
 
 def encode(*messages: FrontMessage | WorkerMessage) -> bytes:
-    """They arrive together, so that a last token is never seen without its request's end."""
+    """Encode messages as one line, so that a last token is never seen without its request's end."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
     return orjson.dumps([(type(message).__name__, message) for message in messages], option=options)
 
 
 class MessageDecoder:
+    """Turns a stream of bytes back into messages."""
+
     def __init__(self) -> None:
-        self._partial = bytearray()
+        self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
-        self._partial += data
+        """Add received bytes, and return the messages that they complete."""
+        self._buffer += data
         if b"\n" not in data:
             return []
-        *lines, self._partial = self._partial.split(b"\n")
-        return [_KINDS[kind](**fields) for line in lines for kind, fields in orjson.loads(line)]
+        *lines, self._buffer = self._buffer.split(b"\n")
+        return [_TYPES_BY_NAME[name](**fields) for line in lines for name, fields in orjson.loads(line)]

@@ -1,4 +1,4 @@
-"""Hands out pages of the KV cache, and remembers which tokens full pages hold so that prefixes are shared."""
+"""Allocates pages of the KV cache, and keeps full pages in a prefix cache so that requests share them."""
 
 from collections import OrderedDict
 from itertools import count
@@ -9,81 +9,99 @@ from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.upload import Ints
 
 SCRATCH_PAGE = 0  # written by padding rows, never read by a request
-NO_PREFIX = 0
+NO_PREFIX = 0  # the id of the empty prefix
+
+PageKey = tuple[int, bytes]  # the id of the prefix before a page, and the page's tokens
 
 
 class PagePool:
-    """A page is known by its tokens and the serial number of the prefix before it: no hash can collide."""
+    """The page allocator and the prefix cache.
 
-    def __init__(self, pages: int, share: bool) -> None:
-        self.users = np.zeros(pages, np.int32)
-        self._share = share
-        self._serials = count(NO_PREFIX + 1)
-        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # remembered but unused, oldest first
-        self._known: dict[tuple[int, bytes], tuple[int, int]] = {}  # to the page and its prefix's serial
-        self._key_of: dict[int, tuple[int, bytes]] = {}
+    Each cached prefix gets a serial number as its id. A page's key is its tokens and the id of the prefix
+    before it, so no hash can collide.
+    """
+
+    def __init__(self, num_pages: int, enable_prefix_cache: bool) -> None:
+        self.users = np.zeros(num_pages, np.int32)  # each page's reference count
+        self._enable_prefix_cache = enable_prefix_cache
+        self._prefix_ids = count(NO_PREFIX + 1)
+        self._free = list(range(num_pages - 1, SCRATCH_PAGE, -1))
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached but unused, oldest first
+        self._cache: dict[PageKey, tuple[int, int]] = {}  # to the page and the id of the prefix that it ends
+        self._key_of_page: dict[int, PageKey] = {}
 
     @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
+    def num_available(self) -> int:
+        """The number of pages that are free or can be evicted."""
+        return len(self._free) + len(self._evictable)
 
-    def match(self, tokens: Ints) -> tuple[list[int], int]:
-        """The pages that hold the start of `tokens`, and that prefix's serial number."""
+    def match_prefix(self, token_ids: Ints) -> tuple[list[int], int]:
+        """Return the cached pages that hold the start of `token_ids`, and that prefix's id."""
         pages = []
-        prefix = NO_PREFIX
-        for content in _page_contents(tokens):
-            if (entry := self._known.get((prefix, content))) is None:
+        prefix_id = NO_PREFIX
+        for content in _page_contents(token_ids):
+            entry = self._cache.get((prefix_id, content))
+            if entry is None:
                 break
-            pages.append(entry[0])
-            prefix = entry[1]
-        return pages, prefix
+            page, prefix_id = entry
+            pages.append(page)
+        return pages, prefix_id
 
-    def idle_among(self, pages: list[int]) -> int:
+    def count_evictable(self, pages: list[int]) -> int:
+        """Count how many of these cached pages no request uses."""
         return int(np.count_nonzero(self.users[pages] == 0))
 
-    def hold(self, pages: list[int]) -> None:
-        held = np.array(pages, np.intp)
-        for page in held[self.users[held] == 0].tolist():
-            del self._idle[page]
-        self.users[held] += 1
+    def acquire(self, pages: list[int]) -> None:
+        """Add a reference to each of these cached pages, which protects it from eviction."""
+        indices = np.array(pages, np.intp)
+        for page in indices[self.users[indices] == 0].tolist():
+            del self._evictable[page]
+        self.users[indices] += 1
 
-    def take(self, wanted: int) -> list[int]:
-        while len(self._free) < wanted:
-            page, _ = self._idle.popitem(last=False)
-            del self._known[self._key_of.pop(page)]
+    def allocate(self, num_pages: int) -> list[int]:
+        """Return new pages with one reference each, evicting the least recently used if too few are free."""
+        while len(self._free) < num_pages:
+            page, _ = self._evictable.popitem(last=False)
+            del self._cache[self._key_of_page.pop(page)]
             self._free.append(page)
-        pages = self._free[len(self._free) - wanted :]
-        del self._free[len(self._free) - wanted :]
+        start = len(self._free) - num_pages
+        pages = self._free[start:]
+        del self._free[start:]
         self.users[pages] = 1
         return pages
 
-    def publish(self, prefix: int, tokens: Ints, pages: Ints) -> int:
-        """Offers full pages that continue `prefix`, and returns the longer prefix's serial number."""
-        for content, page in zip(_page_contents(tokens) if self._share else (), pages.tolist(), strict=False):
-            if (key := (prefix, content)) not in self._known:
-                self._known[key] = (page, next(self._serials))
-                self._key_of[page] = key
-            prefix = self._known[key][1]
-        return prefix
+    def cache_pages(self, prefix_id: int, token_ids: Ints, pages: Ints) -> int:
+        """Cache full pages that continue a prefix, and return the longer prefix's id."""
+        if not self._enable_prefix_cache:
+            return prefix_id
+        for content, page in zip(_page_contents(token_ids), pages.tolist(), strict=False):
+            key = (prefix_id, content)
+            if key not in self._cache:
+                self._cache[key] = (page, next(self._prefix_ids))
+                self._key_of_page[page] = key
+            prefix_id = self._cache[key][1]
+        return prefix_id
 
     def release(self, pages: Ints) -> None:
+        """Drop a reference to each page. An unused page becomes evictable if it is cached, and else free."""
         self.users[pages] -= 1
-        for page in pages[self.users[pages] == 0][
-            ::-1
-        ].tolist():  # a prefix's end is evicted before its start
-            if page in self._key_of:
-                self._idle[page] = None
+        unused = pages[self.users[pages] == 0]
+        for page in unused[::-1].tolist():  # a prefix's end is evicted before its start
+            if page in self._key_of_page:
+                self._evictable[page] = None
             else:
                 self._free.append(page)
 
     def forget(self) -> None:
-        self._free += self._idle
-        self._idle.clear()
-        self._known.clear()
-        self._key_of.clear()
+        """Empty the prefix cache."""
+        self._free += self._evictable
+        self._evictable.clear()
+        self._cache.clear()
+        self._key_of_page.clear()
 
 
-def _page_contents(tokens: Ints) -> list[bytes]:
-    whole = np.ascontiguousarray(tokens[: len(tokens) // PAGE_SIZE * PAGE_SIZE], np.int32)
-    return whole.view(f"V{4 * PAGE_SIZE}").tolist()
+def _page_contents(token_ids: Ints) -> list[bytes]:
+    """Return the tokens of each full page as bytes."""
+    length = len(token_ids) // PAGE_SIZE * PAGE_SIZE
+    full_pages = np.ascontiguousarray(token_ids[:length], np.int32)
+    return full_pages.view(f"V{4 * PAGE_SIZE}").tolist()

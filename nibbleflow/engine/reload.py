@@ -1,4 +1,4 @@
-"""Jobs on the weights. Their long part is done on another thread while the engine serves."""
+"""Reload and checksum jobs. Their slow part runs on a background thread while the engine serves."""
 
 import logging
 import time
@@ -6,15 +6,16 @@ from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from nibbleflow.checkpoint.chat import ChatConfig, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
-from nibbleflow.engine.kv_cache import require_fitting_scales
+from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.transaction import Transaction
+from nibbleflow.engine.parallel.transaction import DistributedArena
 from nibbleflow.engine.weights.arena import Arena, StagedWeights
 from nibbleflow.errors import NibbleflowError, RestartNeededError
 from nibbleflow.options.common import HubOptions
@@ -26,93 +27,117 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ReloadRequest:
+    """The arguments of the reload command."""
+
     model_path: str
     weight_version: str | None = None
     abort_all_requests: bool = False
-    partial: bool = False
+    partial: bool = False  # the checkpoint holds only the tensors that change
     revision: str | None = None
 
 
 def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOptions) -> Checkpoint:
-    base = arena.fingerprint.description
-    overrides = options.model_overrides
-    checkpoint = open_partial(folder, base, overrides) if partial else open_checkpoint(folder, overrides)
-    require_fitting_scales(checkpoint, options.kv_cache_dtype)
+    """Open the whole or partial checkpoint of a reload, and check that it suits the KV cache."""
+    if partial:
+        checkpoint = open_partial(folder, arena.fingerprint.description, options.model_overrides)
+    else:
+        checkpoint = open_checkpoint(folder, options.model_overrides)
+    check_kv_scales(checkpoint, options.kv_cache_dtype)
     return checkpoint
 
 
-class Reload:
-    def __init__(self, command_id: int, order: ReloadRequest, options: EngineOptions) -> None:
+class ReloadJob:
+    """Fetches and stages new weights in the background, and times each phase. The engine commits them."""
+
+    def __init__(self, command_id: int, request: ReloadRequest, options: EngineOptions) -> None:
         self._command_id = command_id
-        self.order = order
+        self.request = request
         self._options = options
-        self.work: Future[StagedWeights] | None = None
+        self.future: Future[StagedWeights] | None = None
         self.chat: ChatConfig | None = None  # a partial update keeps the old one
-        self._seconds: dict[str, float] = {}
-        self._received = self._marked = time.perf_counter()
+        self._phase_seconds: dict[str, float] = {}
+        self._received_at = time.perf_counter()
+        self._phase_started_at = self._received_at
 
-    def begin(self, executor: Executor, weights: Transaction) -> None:
-        self.work = executor.submit(self._prepare, weights)
+    def start(self, executor: Executor, weights: DistributedArena) -> None:
+        self.future = executor.submit(self._prepare, weights)
 
-    def _prepare(self, weights: Transaction) -> StagedWeights:
-        self.mark("queue")
-        # A trainer names a new prefix at every step, and the downloads would fill the disk.
-        with work_folder() if is_bucket(self.order.model_path) else nullcontext() as scratch:
-            folder = self._fetch(scratch)
-            self.mark("fetch")
-            checkpoint = open_update(folder, self.order.partial, weights.arena, self._options)
-            self.chat = None if self.order.partial else read_chat(folder)
-            self.mark("inspect")
-            staged = weights.prepare(checkpoint)
-        self.mark("stage")
-        return staged
-
-    def mark(self, phase: str) -> None:
-        """Ends a phase; the next begins now."""
+    def end_phase(self, phase: str) -> None:
+        """Record how long a phase took. The next begins now."""
         now = time.perf_counter()
-        self._seconds[phase] = round(now - self._marked, 4)
-        self._marked = now
+        self._phase_seconds[phase] = round(now - self._phase_started_at, 4)
+        self._phase_started_at = now
 
     def reply(self, error: BaseException | None) -> CommandReply:
-        details = {"seconds": self._seconds | {"total": round(time.perf_counter() - self._received, 4)}}
+        """Build the command's reply, with the time of each phase. No error means success."""
+        total_seconds = round(time.perf_counter() - self._received_at, 4)
+        details: dict[str, Any] = {"seconds": self._phase_seconds | {"total": total_seconds}}
         if error is None:
             return CommandReply(self._command_id, True, "Succeeded to update model weights.", details)
-        log.warning("Reload refused: %s", cause := explain(error))
-        message = f"{cause}\nThe old weights are still serving."
-        advice = {"restart_needed": isinstance(error, RestartNeededError)}
-        return CommandReply(self._command_id, False, message, {**details, **advice})
+        cause = describe_failure(error)
+        log.warning("Reload refused: %s", cause)
+        details["restart_needed"] = isinstance(error, RestartNeededError)
+        return CommandReply(self._command_id, False, f"{cause}\nThe old weights are still serving.", details)
 
-    def _fetch(self, scratch: Path | None) -> Path:
-        order = self.order
+    def _prepare(self, weights: DistributedArena) -> StagedWeights:
+        """Fetch, inspect and stage the checkpoint. This runs on the background thread."""
+        self.end_phase("queue")
+        # Downloads are temporary: a trainer names a new prefix at every step, and they would fill the disk.
+        download_context = work_folder() if is_bucket(self.request.model_path) else nullcontext()
+        with download_context as download_folder:
+            folder = self._fetch(download_folder)
+            self.end_phase("fetch")
+            checkpoint = open_update(folder, self.request.partial, weights.arena, self._options)
+            self.chat = None if self.request.partial else read_chat(folder)
+            self.end_phase("inspect")
+            staged = weights.prepare(checkpoint)
+        self.end_phase("stage")
+        return staged
+
+    def _fetch(self, download_folder: Path | None) -> Path:
+        """Return the checkpoint's local folder, after downloading it if necessary."""
+        request = self.request
         options = self._options
-        if order.partial and scratch:
-            return download_partial(order.model_path, scratch)
-        hub = HubOptions(revision=order.revision, cache_dir=options.cache_dir, offline=options.offline)
-        return locate(order.model_path, options.store, hub, scratch).path
+        if request.partial and download_folder:
+            return download_partial(request.model_path, download_folder)
+        hub = HubOptions(revision=request.revision, cache_dir=options.cache_dir, offline=options.offline)
+        return locate(request.model_path, options.store, hub, download_folder).path
 
 
-class Checksum:
+class ChecksumJob:
+    """Hashes the live weights of every rank in the background."""
+
     def __init__(self, command_id: int) -> None:
         self._command_id = command_id
-        self.work: Future[list[str]] | None = None
+        self.future: Future[list[str]] | None = None
 
-    def begin(self, executor: Executor, weights: Transaction) -> None:
-        self.work = executor.submit(weights.checksums)
+    def start(self, executor: Executor, weights: DistributedArena) -> None:
+        self.future = executor.submit(weights.checksums)
 
     def reply(self) -> CommandReply:
-        assert self.work is not None
-        if error := self.work.exception():
-            return CommandReply(self._command_id, False, explain(error))
-        ranks = self.work.result()
-        whole = ranks[0] if len(ranks) == 1 else xxhash.xxh3_128_hexdigest("".join(ranks).encode())
-        return CommandReply(self._command_id, True, "Success.", {"checksum": whole, "ranks": ranks})
+        """Build the command's reply, with each rank's checksum and one for them all."""
+        assert self.future is not None
+        if error := self.future.exception():
+            return CommandReply(self._command_id, False, describe_failure(error))
+        rank_checksums = self.future.result()
+        if len(rank_checksums) == 1:
+            checksum = rank_checksums[0]
+        else:
+            checksum = xxhash.xxh3_128_hexdigest("".join(rank_checksums).encode())
+        return CommandReply(
+            self._command_id, True, "Success.", {"checksum": checksum, "ranks": rank_checksums}
+        )
 
 
-def explain(error: BaseException) -> str:
-    expected = isinstance(error, NibbleflowError | OSError)
-    cause = str(error) if expected else f"{type(error).__name__}: {error}"
-    if not expected:
+def describe_failure(error: BaseException) -> str:
+    """Return a message for the error and drop its traceback. An unexpected error is logged first."""
+    if isinstance(error, NibbleflowError | OSError):
+        cause = str(error)
+    else:
+        cause = f"{type(error).__name__}: {error}"
         log.error("An unexpected failure", exc_info=error)
     # Its frames hold gigabytes of read buffers, in a cycle that would last until a full collection.
-    error.__traceback__ = error.__context__ = error.__cause__ = None
+    error.__traceback__ = None
+    error.__context__ = None
+    error.__cause__ = None
     return cause.encode(errors="replace").decode()  # a file's name need not be valid Unicode

@@ -1,4 +1,4 @@
-"""Runs steps on the device, under CUDA graphs unless they hold many prompt tokens."""
+"""Runs steps on the device, under CUDA graphs unless they hold many prefill tokens."""
 
 import gc
 from bisect import bisect_left
@@ -9,29 +9,35 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, Inputs, SamplingBatch, all_decoding, as_lists, scratch_inputs
-from nibbleflow.engine.layers.decoder import Decoder, ForwardBatch
+from nibbleflow.engine.batch import Batch, Inputs, SamplingBatch, all_decoding, as_lists, dummy_inputs
+from nibbleflow.engine.layers.decoder import Decoder
+from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.messages import Logprobs
-from nibbleflow.engine.sampler import PendingScores, Sampler
+from nibbleflow.engine.sampler import PendingLogprobs, Sampler
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Ints, Uploader, padded
 
-GRAPHED_PROMPT_TOKENS = 512  # with more, attention made for prompts relative_scales more than a graph saves
+MAX_GRAPH_PREFILL_TOKENS = 512  # with more, the prefill attention kernel gains more than a graph saves
 
 
-def graph_sizes(largest: int) -> list[int]:
-    """Steps grow with the size, so that padding stays near a twentieth of a large batch."""
+def capture_sizes(max_size: int) -> list[int]:
+    """List the batch sizes to capture CUDA graphs for.
+
+    The gaps grow with the size, so that padding stays near a twentieth of a large batch.
+    """
     sizes = [1, 2, 4, 6, 8, 16, 24, 32, 48]
-    sizes += [*range(64, 512, 32), *range(512, 1536, 64), *range(1536, largest, 128)]
-    return [*(size for size in sizes if size < largest), largest]
+    sizes += range(64, 512, 32)
+    sizes += range(512, 1536, 64)
+    sizes += range(1536, max_size, 128)
+    return [size for size in sizes if size < max_size] + [max_size]
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Garbage may hold another engine's graphs, and freeing one spoils a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Disable garbage collection. Garbage may hold another engine's graphs; freeing one spoils a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -42,94 +48,120 @@ def _no_collection() -> Iterator[None]:
 
 
 class RunningStep(NamedTuple):
+    """A step that has been launched. Its tensors are valid once the device reaches `done_event`."""
+
     sampling: SamplingBatch
-    tokens: torch.Tensor
-    scores: list[PendingScores]
-    done: torch.cuda.Event | None
+    sampled_ids: torch.Tensor
+    logprobs: list[PendingLogprobs]
+    done_event: torch.cuda.Event | None  # None on a CPU
 
     @property
     def finished(self) -> bool:
-        return self.done is not None and self.done.query()
+        """Whether the GPU has finished the step. It is always false on a CPU."""
+        return self.done_event is not None and self.done_event.query()
 
     def wait(self) -> tuple[Ints, list[Logprobs]]:
-        if self.done:
-            self.done.synchronize()
-        return self.tokens.numpy(), [scores.message() for scores in self.scores]
+        """Wait for the device, and return the sampled tokens and the log-probabilities."""
+        if self.done_event:
+            self.done_event.synchronize()
+        return self.sampled_ids.numpy(), [pending.to_message() for pending in self.logprobs]
 
 
 class Runner:
+    """The model runner: uploads a step's inputs, runs the forward pass and samples."""
+
     def __init__(
-        self, model: Decoder, attention: Attention, caches: Sequence[LayerCache], limits: SchedulerLimits
+        self, model: Decoder, attention: Attention, kv_caches: Sequence[LayerCache], limits: SchedulerLimits
     ) -> None:
         self.model = model
         self._attention = attention
-        self._caches = caches
+        self._kv_caches = kv_caches
         self._device = model.embedding.device
-        self._sampler = Sampler(self._logits, model.kernels, self._device, limits.running)
-        self._uploader = Uploader(self._device, 3 * (limits.running + limits.prefill_tokens + 32))
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._sampler = Sampler(
+            self._compute_logits, model.kernels, self._device, limits.max_running_requests
+        )
+        max_tokens = limits.max_running_requests + limits.max_prefill_tokens
+        self._uploader = Uploader(self._device, 3 * (max_tokens + 32))
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}  # each with its output
         self.graph_sizes: list[int] = []
 
     def launch(self, batch: Batch) -> RunningStep:
-        tokens, scores = self._sampler.run(batch, self.hidden_states(batch.inputs))
-        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return RunningStep(batch.sampling, tokens, scores, done)
+        """Start a step, without waiting for the device."""
+        sampled_ids, logprobs = self._sampler.forward(batch, self.forward(batch.inputs))
+        done_event = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        return RunningStep(batch.sampling, sampled_ids, logprobs, done_event)
 
-    def hidden_states(self, inputs: Inputs) -> torch.Tensor:
-        """There may be padding rows after the real ones."""
-        if announce := self.model.ranks.announce:
-            announce("step", inputs=as_lists(inputs))
-        size = bisect_left(self.graph_sizes, len(inputs.tokens))
-        prompted = len(inputs.tokens) - inputs.decoding
-        if prompted > GRAPHED_PROMPT_TOKENS or size == len(self.graph_sizes):
-            return self._forward(self._upload(inputs, inputs.decoding))
-        self._upload(all_decoding(inputs) if prompted else inputs, self.graph_sizes[size])
-        graph, hidden = self._graphs[self.graph_sizes[size]]
+    def forward(self, inputs: Inputs) -> torch.Tensor:
+        """Return the hidden states, [num_tokens, hidden_size]. A CUDA graph adds padding rows at the end."""
+        if notify_followers := self.model.tp_group.notify_followers:
+            notify_followers("step", inputs=as_lists(inputs))
+        num_tokens = len(inputs.input_ids)
+        num_prefill_tokens = num_tokens - inputs.num_decodes
+        graph_index = bisect_left(self.graph_sizes, num_tokens)
+        if num_prefill_tokens > MAX_GRAPH_PREFILL_TOKENS or graph_index == len(self.graph_sizes):
+            return self._run_model(self._prepare_inputs(inputs, inputs.num_decodes))
+        if num_prefill_tokens:
+            inputs = all_decoding(inputs)
+        graph_size = self.graph_sizes[graph_index]
+        self._prepare_inputs(inputs, graph_size)  # fills the buffers that the graph reads
+        graph, hidden_states = self._graphs[graph_size]
         graph.replay()
-        return hidden
+        return hidden_states
 
-    def join_logits(self, rows: int) -> None:
-        """A follower's side of `_logits`."""
-        self._logits(self.model.embedding.new_empty(rows, self.model.embedding.shape[1]))
-
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        if announce := self.model.ranks.announce:
-            announce("logits", rows=len(hidden))
-        return self.model.logits(self.model.ranks.broadcast(hidden))
+    def compute_follower_logits(self, rows: int) -> None:
+        """Compute a follower's shard of the logits, for the hidden states that rank 0 broadcasts."""
+        embedding = self.model.embedding
+        self._compute_logits(embedding.new_empty(rows, embedding.shape[1]))
 
     def canary(self) -> None:
-        """Decodes one token the way a request would."""
-        if not self._logits(self.hidden_states(scratch_inputs(1))[:1]).isfinite().all():
+        """Decode one token the way a request would, and raise NibbleflowError if a logit is not finite."""
+        logits = self._compute_logits(self.forward(dummy_inputs(1))[:1])
+        if not logits.isfinite().all():
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
 
-    def capture(self, sizes: Sequence[int]) -> None:
+    def capture_graphs(self, sizes: Sequence[int]) -> None:
+        """Capture a CUDA graph of the forward pass for each of these numbers of decode rows."""
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
-        abridged = self.model.abridged()
+        warmup_model = self.model.warmup_model()
+        warmup_caches = self._kv_caches[: len(warmup_model.layers)]
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), _no_collection():
+        with torch.cuda.stream(stream), _gc_disabled():
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
-                step = self._upload(scratch_inputs(size), size)
+                forward_batch = self._prepare_inputs(dummy_inputs(size), size)
                 graph = torch.cuda.CUDAGraph()
-                self.model.ranks.broadcast(step.tokens)  # NCCL connects at a collective's first use
-                abridged.hidden_states(step, self._caches[: len(abridged.layers)])  # compiles for this size
+                # NCCL connects at a collective's first use, which must come before the capture.
+                self.model.tp_group.broadcast(forward_batch.input_ids)
+                warmup_model.forward(forward_batch, warmup_caches)  # compiles for this size
                 graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA
-                hidden = self._forward(step)
+                hidden_states = self._run_model(forward_batch)
                 graph.capture_end()
-                self._graphs[size] = (graph, hidden)
+                self._graphs[size] = (graph, hidden_states)
         stream.synchronize()
         self.graph_sizes = sorted(sizes)
 
-    def _upload(self, inputs: Inputs, rows: int) -> ForwardBatch:
-        length = len(inputs.tokens) + rows - inputs.decoding
-        arrays = [padded(array, length) for array in (inputs.tokens, inputs.positions, inputs.cache_slots)]
-        tokens, positions, cache_slots, real_rows = self._uploader.send(
-            [*arrays, np.array([len(inputs.tokens)])]
+    def _prepare_inputs(self, inputs: Inputs, num_decode_rows: int) -> ForwardBatch:
+        """Upload the inputs and plan attention. `num_decode_rows` counts any padding rows too."""
+        num_tokens = len(inputs.input_ids)
+        num_rows = num_tokens + num_decode_rows - inputs.num_decodes
+        input_ids, positions, slot_mapping, num_actual_tokens = self._uploader.send(
+            [
+                padded(inputs.input_ids, num_rows),
+                padded(inputs.positions, num_rows),
+                padded(inputs.slot_mapping, num_rows),
+                np.array([num_tokens]),
+            ]
         )
-        return ForwardBatch(
-            tokens, positions, cache_slots, real_rows, self._attention.prepare(inputs.attention, rows)
-        )
+        attend = self._attention.prepare(inputs.attention, num_decode_rows)
+        return ForwardBatch(input_ids, positions, slot_mapping, num_actual_tokens, attend)
 
-    def _forward(self, step: ForwardBatch) -> torch.Tensor:
-        tokens = self.model.ranks.broadcast(self._sampler.resolve(step.tokens))
-        return self.model.hidden_states(step._replace(tokens=tokens), self._caches)
+    def _run_model(self, forward_batch: ForwardBatch) -> torch.Tensor:
+        """Run what a CUDA graph captures. Only rank 0 samples, so it broadcasts the resolved tokens."""
+        input_ids = self.model.tp_group.broadcast(self._sampler.resolve_placeholders(forward_batch.input_ids))
+        return self.model.forward(forward_batch._replace(input_ids=input_ids), self._kv_caches)
+
+    def _compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Compute the logits on all ranks, from rank 0's hidden states."""
+        if notify_followers := self.model.tp_group.notify_followers:
+            notify_followers("logits", rows=len(hidden_states))
+        return self.model.compute_logits(self.model.tp_group.broadcast(hidden_states))

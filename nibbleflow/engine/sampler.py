@@ -1,4 +1,4 @@
-"""From hidden states to tokens and log-probabilities, without waiting for the device."""
+"""Turns hidden states into tokens and log-probabilities, without waiting for the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,111 +7,151 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.engine.adjustments import Adjustments
+from nibbleflow.engine.adjustments import LogitAdjustments
 from nibbleflow.engine.batch import Batch, SamplingBatch
 from nibbleflow.engine.messages import GenerateRequest, Logprobs
 from nibbleflow.kernels.sampling import penalize, truncate
 from nibbleflow.kernels.suite import Kernels
 from nibbleflow.kernels.upload import Uploader
 
-ROWS_AT_ONCE = 256  # bounds the memory of work that copies or sorts the logits
-LEAST_LOGPROB = -1e30  # for a banned token, since JSON has no infinity
+CHUNK_ROWS = 256  # bounds the memory of work that copies or sorts the logits
+MIN_LOGPROB = -1e30  # for a banned token, since JSON has no infinity
 
 
-class PendingScores(NamedTuple):
-    ids: list[int]
+class PendingLogprobs(NamedTuple):
+    """Log-probabilities on their way to the host."""
+
+    request_ids: list[int]
     of_prompt: bool
-    tensors: list[torch.Tensor]
+    logprobs: torch.Tensor  # [rows]
+    top_logprobs: torch.Tensor  # [rows, k]
+    top_token_ids: torch.Tensor  # [rows, k]
+    picked_logprobs: torch.Tensor  # [rows, the most `picked_token_ids` of any request]
 
-    def message(self) -> Logprobs:
-        return Logprobs(self.ids, self.of_prompt, *(tensor.tolist() for tensor in self.tensors))
+    def to_message(self) -> Logprobs:
+        """Build the message for the front process. The step must have finished."""
+        return Logprobs(
+            self.request_ids,
+            self.of_prompt,
+            self.logprobs.tolist(),
+            self.top_logprobs.tolist(),
+            self.top_token_ids.tolist(),
+            self.picked_logprobs.tolist(),
+        )
 
 
 class Sampler:
+    """Samples a step's tokens, and keeps them on the device for the next step to read."""
+
     def __init__(
         self,
-        logits: Callable[[torch.Tensor], torch.Tensor],
+        compute_logits: Callable[[torch.Tensor], torch.Tensor],
         kernels: Kernels,
         device: torch.device,
-        rows: int,
+        max_rows: int,
     ) -> None:
-        self._logits = logits
+        self._compute_logits = compute_logits
         self._kernels = kernels
         self._device = device
-        self._uploader = Uploader(device, 4 * rows + 16)
-        self._tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._uploader = Uploader(device, 4 * max_rows + 16)
+        self._sampled_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
 
-    def resolve(self, tokens: torch.Tensor) -> torch.Tensor:
-        """A negative token names a row of the step before, whose result the host has not seen yet."""
-        return tokens.where(tokens >= 0, self._tokens.index_select(0, (~tokens).clamp_(min=0)).clamp_(min=0))
+    def resolve_placeholders(self, token_ids: torch.Tensor) -> torch.Tensor:
+        """Replace each placeholder -1 - i with the token that row i sampled in the step before."""
+        is_known = token_ids >= 0
+        sampled_ids = self._sampled_ids.index_select(0, (~token_ids).clamp_(min=0)).clamp_(min=0)
+        return token_ids.where(is_known, sampled_ids)
 
-    def run(self, batch: Batch, hidden: torch.Tensor) -> tuple[torch.Tensor, list[PendingScores]]:
-        """The results are on the host once the device has caught up."""
-        scores = []
+    def forward(
+        self, batch: Batch, hidden_states: torch.Tensor
+    ) -> tuple[torch.Tensor, list[PendingLogprobs]]:
+        """Return the sampled tokens and the log-probabilities, which are valid once the device catches up."""
+        logprobs = []
+        for params, first_row, target_ids in batch.prompt_logprobs:
+            for start in range(0, len(target_ids), CHUNK_ROWS):
+                targets = self._to_device(target_ids[start : start + CHUNK_ROWS])
+                logits = self._compute_logits(hidden_states[first_row + start :][: len(targets)])
+                requests = [params] * len(targets)
+                logprobs.append(self._gather_logprobs(logits, targets, requests, of_prompt=True))
+
         sampling = batch.sampling
-        for params, first_row, targets in batch.prompt_scorings:
-            for start in range(0, len(targets), ROWS_AT_ONCE):
-                chunk = self._send(targets[start : start + ROWS_AT_ONCE])
-                logits = self._logits(hidden[first_row + start :][: len(chunk)])
-                scores.append(self._score(logits, chunk, [params] * len(chunk), of_prompt=True))
-        tokens = self._tokens[: len(sampling.rows)]
-        if len(tokens):
-            rows, temperatures, keys = self._uploader.send(
-                [sampling.rows, sampling.temperatures, sampling.keys]
+        sampled_ids = self._sampled_ids[: len(sampling.logits_indices)]
+        if len(sampled_ids):
+            logits_indices, temperatures, noise_keys = self._uploader.send(
+                [sampling.logits_indices, sampling.temperatures, sampling.noise_keys]
             )
-            all_decoding = batch.inputs.decoding == len(batch.inputs.tokens)
-            logits = self._logits(hidden[: len(tokens)] if all_decoding else hidden[rows])
+            if batch.inputs.num_decodes == len(batch.inputs.input_ids):
+                logits = self._compute_logits(hidden_states[: len(sampled_ids)])
+            else:
+                logits = self._compute_logits(hidden_states[logits_indices])
             if sampling.adjustments:
-                self._adjust(logits, sampling.adjustments)
-            self._kernels.sample(self._truncated(logits, temperatures, sampling), temperatures, keys, tokens)
-            for start in range(0, len(sampling.scored), ROWS_AT_ONCE):
-                some = slice(start, start + ROWS_AT_ONCE)
-                rows = self._send(sampling.scored[some])
-                requests = sampling.scored_requests[some]
+                self._apply_adjustments(logits, sampling.adjustments)
+            # Not named, so that a copy of the logits is freed before the log-probabilities are computed.
+            self._kernels.sample(
+                self._truncate(logits, temperatures, sampling), temperatures, noise_keys, sampled_ids
+            )
+            for start in range(0, len(sampling.logprob_rows), CHUNK_ROWS):
+                chunk = slice(start, start + CHUNK_ROWS)
+                rows = self._to_device(sampling.logprob_rows[chunk])
+                requests = sampling.logprob_requests[chunk]
                 divisors = [
                     1 if params.before_temperature else params.temperature or 1 for params in requests
                 ]
-                scaled = logits[rows] / self._send(np.array(divisors, np.float32))[:, None]
-                scores.append(self._score(scaled, tokens[rows], requests, of_prompt=False))
-        return tokens.to("cpu", non_blocking=True, copy=True), scores
+                scaled = logits[rows] / self._to_device(np.array(divisors, np.float32))[:, None]
+                logprobs.append(self._gather_logprobs(scaled, sampled_ids[rows], requests, of_prompt=False))
+        return sampled_ids.to("cpu", non_blocking=True, copy=True), logprobs
 
-    def _adjust(self, logits: torch.Tensor, adjustments: Adjustments) -> None:
+    def _apply_adjustments(self, logits: torch.Tensor, adjustments: LogitAdjustments) -> None:
+        """Apply penalties, biases and bans to the logits, in place."""
         if len(adjustments.penalized.rows):
-            rows, tokens, penalties = map(self._send, adjustments.penalized)
-            penalize(logits, rows, self.resolve(tokens), penalties)
-        for cells in (adjustments.biased, adjustments.banned):
-            if len(cells.rows):
-                rows, tokens, values = map(self._send, cells)
-                logits[rows, tokens] += values
+            rows, token_ids, penalties = map(self._to_device, adjustments.penalized)
+            penalize(logits, rows, self.resolve_placeholders(token_ids), penalties)
+        for entries in (adjustments.biased, adjustments.banned):
+            if len(entries.rows):
+                rows, token_ids, values = map(self._to_device, entries)
+                logits[rows, token_ids] += values
 
-    def _truncated(
+    def _truncate(
         self, logits: torch.Tensor, temperatures: torch.Tensor, sampling: SamplingBatch
     ) -> torch.Tensor:
-        if len(sampling.truncated) and len(sampling.scored):
+        """Apply top-k, top-p and min-p, in place unless the step also returns log-probabilities."""
+        if len(sampling.truncated_rows) and len(sampling.logprob_rows):
             logits = logits.clone()  # log-probabilities are those before truncation
-        for start in range(0, len(sampling.truncated), ROWS_AT_ONCE):
-            rows, *rules = (
-                self._send(a[start : start + ROWS_AT_ONCE])
-                for a in (sampling.truncated, *sampling.truncation)
-            )
-            logits[rows] = truncate(logits[rows], temperatures[rows], *rules)
+        for start in range(0, len(sampling.truncated_rows), CHUNK_ROWS):
+            chunk = slice(start, start + CHUNK_ROWS)
+            rows = self._to_device(sampling.truncated_rows[chunk])
+            top_k = self._to_device(sampling.top_k[chunk])
+            top_p = self._to_device(sampling.top_p[chunk])
+            min_p = self._to_device(sampling.min_p[chunk])
+            logits[rows] = truncate(logits[rows], temperatures[rows], top_k, top_p, min_p)
         return logits
 
-    def _score(
-        self, logits: torch.Tensor, tokens: torch.Tensor, requests: Sequence[GenerateRequest], of_prompt: bool
-    ) -> PendingScores:
-        logprobs = self._kernels.log_softmax(logits).clamp_(min=LEAST_LOGPROB)
-        picked = np.zeros((len(requests), max(len(params.picked_token_ids) for params in requests)), np.int64)
-        for row, params in enumerate(requests if picked.size else ()):
-            picked[row, : len(params.picked_token_ids)] = params.picked_token_ids
-        results = [
-            logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],
-            *logprobs.topk(max(params.top_logprobs for params in requests), dim=1),
-            logprobs.gather(1, self._send(picked)),
-        ]
-        ids = [params.id for params in requests]
-        return PendingScores(ids, of_prompt, [result.to("cpu", non_blocking=True) for result in results])
+    def _gather_logprobs(
+        self,
+        logits: torch.Tensor,
+        token_ids: torch.Tensor,
+        requests: Sequence[GenerateRequest],
+        of_prompt: bool,
+    ) -> PendingLogprobs:
+        """Gather each row's log-probabilities: of its token, its likeliest tokens and its picked tokens."""
+        logprobs = self._kernels.log_softmax(logits).clamp_(min=MIN_LOGPROB)
+        max_picked = max(len(params.picked_token_ids) for params in requests)
+        picked_ids = np.zeros((len(requests), max_picked), np.int64)
+        if picked_ids.size:
+            for row, params in enumerate(requests):
+                picked_ids[row, : len(params.picked_token_ids)] = params.picked_token_ids
+        token_logprobs = logprobs.gather(1, token_ids.clamp(min=0).long()[:, None])[:, 0]
+        top_logprobs, top_token_ids = logprobs.topk(max(params.top_logprobs for params in requests), dim=1)
+        picked_logprobs = logprobs.gather(1, self._to_device(picked_ids))
+        return PendingLogprobs(
+            [params.id for params in requests],
+            of_prompt,
+            token_logprobs.to("cpu", non_blocking=True),
+            top_logprobs.to("cpu", non_blocking=True),
+            top_token_ids.to("cpu", non_blocking=True),
+            picked_logprobs.to("cpu", non_blocking=True),
+        )
 
-    def _send(self, array: NDArray[Any]) -> torch.Tensor:
+    def _to_device(self, array: NDArray[Any]) -> torch.Tensor:
         host = torch.from_numpy(array)
         return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host

@@ -20,73 +20,93 @@ from nibbleflow.settings import log_to_stderr
 
 log = logging.getLogger("nibbleflow.engine.worker")
 RELOAD_POLL_SECONDS = 0.002
-RANK_NEWS_SECONDS = 0.5
+HEARTBEAT_SECONDS = 1
+RANK_FAILURE_GRACE_SECONDS = 0.5
 
 
-def _run(channel: Channel) -> None:
+def _run_engine(channel: Channel) -> None:
+    """Start the engine that the first message describes, and run its event loop forever."""
     import torch
 
     from nibbleflow.engine.core import Engine
 
-    while not (orders := channel.receive()):
-        pass
-    (start,) = orders
+    messages = channel.receive()
+    while not messages:
+        messages = channel.receive()
+    (start,) = messages
     assert isinstance(start, Start)
     torch.set_grad_enabled(False)
     options = EngineOptions(**start.options)
-    outbox = list[WorkerMessage]()
-    names = (start.model_path, start.weight_version)
-    engine = Engine(Path(start.folder), options, outbox.append, *names, partial(_give_up, channel))
+    outbox: list[WorkerMessage] = []
+    engine = Engine(
+        Path(start.folder),
+        options,
+        report=outbox.append,
+        model_path=start.model_path,
+        weight_version=start.weight_version,
+        on_rank_lost=partial(_report_and_exit, channel),
+    )
     gc.freeze()  # a full collection of what start-up made would stall a step for 100 ms and more
     gc.enable()
     sys.setswitchinterval(1e-4)  # a step regains the GIL a thousand times while a reload parses headers
-    worked = False
+
+    did_work = False
     load = LoadReport()
-    next_beat = 0.0
+    next_heartbeat = 0.0
     while True:
-        if engine.load != load or (worked and time.monotonic() > next_beat):  # a long prompt is no silence
-            outbox.append(load := engine.load)
-            next_beat = time.monotonic() + 1
+        # Without the heartbeat, a long prefill would look like a hang.
+        if engine.load != load or (did_work and time.monotonic() > next_heartbeat):
+            load = engine.load
+            outbox.append(load)
+            next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
         if outbox:
             channel.send(*outbox)
             outbox.clear()
-        timeout = 0 if worked else RELOAD_POLL_SECONDS if engine.has_background_work else None
-        for order in channel.receive(timeout):
-            engine.handle(order)
-        worked = engine.advance()
+        timeout: float | None
+        if did_work:
+            timeout = 0
+        elif engine.has_background_work:
+            timeout = RELOAD_POLL_SECONDS
+        else:
+            timeout = None
+        for message in channel.receive(timeout):
+            engine.handle(message)
+        did_work = engine.advance()
 
 
-def _give_up(channel: Channel, cause: str) -> None:
+def _report_and_exit(channel: Channel, cause: str) -> None:
     with suppress(OSError):
         channel.send(Broken(cause))
-    _exit()
+    _kill_process_group()
 
 
-def _exit() -> None:
+def _kill_process_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a group that holds any ranks and compilers
 
 
 def _exit_with_parent() -> None:
-    """On a thread of its own, so that it also works in the middle of a load or a compilation."""
+    """Exit when standard input closes. It has a thread, so it also works during a load or a compilation."""
     while os.read(sys.stdin.fileno(), 1):
         pass
-    _exit()
+    _kill_process_group()
 
 
 def main() -> None:
+    """Run the worker on the socket whose file descriptor is the first argument."""
     gc.disable()
     log_to_stderr()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
-        _run(channel)
+        _run_engine(channel)
     except ConnectionError:
-        _exit()
+        _kill_process_group()
     except Exception as error:
         if not isinstance(error, NibbleflowError | OSError):
-            time.sleep(RANK_NEWS_SECONDS)  # a collective fails when a rank dies, and that is the better cause
+            # A collective fails when a rank dies. Wait for that report, since it names the real cause.
+            time.sleep(RANK_FAILURE_GRACE_SECONDS)
             log.exception("The engine failed")
-        _give_up(channel, str(error) or type(error).__name__)
+        _report_and_exit(channel, str(error) or type(error).__name__)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a started backend consists of, and the limits that fit its memory."""
+"""The parts of a started backend, and the limits that fit its memory."""
 
 import logging
 from typing import Any, NamedTuple
@@ -16,28 +16,42 @@ log = logging.getLogger(__name__)
 
 
 class Backend(NamedTuple):
+    """One rank's model, loaded on its device and ready to run."""
+
     arena: Arena
     runner: Runner
     limits: SchedulerLimits
-    identity: str
-    path: dict[str, Any]  # what runs where, for the log and /get_model_info
+    weights_identity: str  # of the checkpoint loaded at start-up; it is the default weight version
+    execution: dict[str, Any]  # which device and kernels run the model, for the log and /get_model_info
 
 
 def fit_limits(
-    model: Architecture, options: EngineOptions, defaults: tuple[int, int], tokens: int
+    model: Architecture,
+    options: EngineOptions,
+    capacity_tokens: int,
+    default_running_requests: int,
+    default_prefill_tokens: int,
 ) -> SchedulerLimits:
-    """`defaults` are the running requests and the prefill chunk; `tokens` is what the KV memory can hold."""
-    running = options.max_running_requests or defaults[0]
-    wanted = options.context_length or model.usable_context
-    pages = min(tokens, options.max_total_tokens or tokens, running * (wanted + PAGE_SIZE)) // PAGE_SIZE
-    if pages < 1:
+    """Choose the scheduler's limits, given memory for `capacity_tokens` tokens of KV cache."""
+    max_running_requests = options.max_running_requests or default_running_requests
+    requested_context = options.context_length or model.usable_context
+    usable_tokens = max_running_requests * (requested_context + PAGE_SIZE)
+    num_pages = min(capacity_tokens, options.max_total_tokens or capacity_tokens, usable_tokens) // PAGE_SIZE
+    if num_pages < 1:
         raise NibbleflowError(f"There is room for fewer than {PAGE_SIZE} tokens of KV cache.")
-    if pages * PAGE_SIZE < wanted:
-        log.warning("The KV cache limits the context to %d tokens instead of %d.", pages * PAGE_SIZE, wanted)
+    cache_tokens = num_pages * PAGE_SIZE
+    if cache_tokens < requested_context:
+        log.warning(
+            "The KV cache limits the context to %d tokens instead of %d.", cache_tokens, requested_context
+        )
     return SchedulerLimits(
-        min(wanted, pages * PAGE_SIZE), running, options.chunked_prefill_size or defaults[1], pages + 1
+        context_length=min(requested_context, cache_tokens),
+        max_running_requests=max_running_requests,
+        max_prefill_tokens=options.chunked_prefill_size or default_prefill_tokens,
+        num_pages=num_pages + 1,  # with the scratch page
     )
 
 
 def format_name(checkpoint: Checkpoint) -> str:
+    """Return the checkpoint's format without its prefix: NVFP4 for W4A16_NVFP4."""
     return checkpoint.description.format.rpartition("_")[2]

@@ -24,44 +24,64 @@ from nibbleflow.kernels.gemm.linear import DeterministicLinear, TorchLinear
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.suite import cpu_kernels
 
-CPU_CACHE_BYTES = 4 << 30
+DEFAULT_CACHE_BYTES = 4 << 30  # the most that all ranks' KV caches take without --max-total-tokens
+DEFAULT_RUNNING_REQUESTS = 256
+DEFAULT_PREFILL_TOKENS = 1024
 
 
 def start_on_cpu(
-    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
+    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, tp_group: TensorParallelGroup
 ) -> Backend:
+    """Load this rank's shard of the model, and build its KV cache and runner."""
     model = shard.model
-    cache_type = CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
+    deterministic = options.deterministic
+    cache_dtype = CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, shard, torch.float32, False, options.emulate_w4a4)
-    free = ranks.all_reduce_min(psutil.virtual_memory().available, "cpu")
-    if (spare := free // ranks.size - layout.size) < 0:
-        raise NibbleflowError(
-            f"On a CPU this model takes {ranks.size * layout.size / 1e9:.1f} GB in fp32, and only "
-            f"{free / 1e9:.1f} GB of memory is free. Use a GPU or a smaller model."
-        )
-    room = spare // 2 if options.max_total_tokens else min(spare // 4, CPU_CACHE_BYTES // ranks.size)
-    limits = fit_limits(model, options, (256, 1024), room // bytes_per_token(model, cache_type))
+    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype)
+    limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
+
     arena = Arena(layout, torch.device("cpu"), stage_on_gpu=False)
-    identity = arena.load(checkpoint)
+    weights_identity = arena.load(checkpoint)
     tensors = arena.live.tensors
-    matrix, attention = (
-        (DeterministicLinear, TokenwiseAttention) if options.deterministic else (TorchLinear, TorchAttention)
+    linear_class = DeterministicLinear if deterministic else TorchLinear
+    resources = ModelResources(
+        shard=shard,
+        tensors=tensors,
+        make_linear=lambda name: linear_class(tensors[name]),
+        cos_sin_cache=cos_sin_cache(model, limits.context_length),
+        kernels=cpu_kernels(deterministic),
+        tp_group=tp_group,
     )
-    cos_sin = cos_sin_cache(model, limits.context)
-    kernels = cpu_kernels(options.deterministic)
-    decoder = Decoder(
-        ModelResources(shard, tensors, lambda name: matrix(tensors[name]), cos_sin, kernels, ranks)
-    )
-    shape = cache_shape(model, limits.pages)
-    zeros = np.zeros(math.prod(shape) * cache_type.itemsize, np.uint8)  # take memory only as they are used
-    caches = [LayerCache(*layer) for layer in torch.from_numpy(zeros).view(cache_type).view(shape)]
-    path: dict[str, Any] = {
+    decoder = Decoder(resources)
+
+    shape = cache_shape(model, limits.num_pages)
+    zeros = np.zeros(math.prod(shape) * cache_dtype.itemsize, np.uint8)  # take memory only as they are used
+    kv_cache = torch.from_numpy(zeros).view(cache_dtype).view(shape)
+    kv_caches = [LayerCache(keys, values) for keys, values in kv_cache]
+    attention_class = TokenwiseAttention if deterministic else TorchAttention
+    runner = Runner(decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits)
+
+    execution: dict[str, Any] = {
         "device": "cpu",
         "weights": f"{format_name(checkpoint)}, dequantized to fp32" if layout.widened else "fp32",
-        "products": "torch, in tiles of one shape" if options.deterministic else "torch",
-        "attention": "torch, a token at a time" if options.deterministic else "torch",
+        "products": "torch, in tiles of one shape" if deterministic else "torch",  # the GEMMs
+        "attention": "torch, a token at a time" if deterministic else "torch",
         "cuda_graphs": [],
         "staging": "host",
     }
-    runner = Runner(decoder, attention(model.kv_heads, model.attention_scale), caches, limits)
-    return Backend(arena, runner, limits, identity, path)
+    return Backend(arena, runner, limits, weights_identity, execution)
+
+
+def _cache_bytes(layout: Layout, options: EngineOptions, tp_group: TensorParallelGroup) -> int:
+    """Return the bytes for this rank's KV cache. Raise NibbleflowError if the weights do not fit."""
+    world_size = tp_group.world_size
+    free_bytes = tp_group.all_reduce_min(psutil.virtual_memory().available, "cpu")
+    spare_bytes = free_bytes // world_size - layout.size
+    if spare_bytes < 0:
+        raise NibbleflowError(
+            f"On a CPU this model takes {world_size * layout.size / 1e9:.1f} GB in fp32, and only "
+            f"{free_bytes / 1e9:.1f} GB of memory is free. Use a GPU or a smaller model."
+        )
+    if options.max_total_tokens:
+        return spare_bytes // 2
+    return min(spare_bytes // 4, DEFAULT_CACHE_BYTES // world_size)

@@ -14,23 +14,28 @@ log = logging.getLogger(__name__)
 GPU_HEAD_DIMS = (64, 128, 256)
 
 
-def choose_device(wanted: Device, model: Architecture) -> Device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+def choose_device(requested: Device, model: Architecture) -> Device:
+    """Return "cpu" or "cuda". Raise UnsupportedError if "cuda" was requested and cannot run the model."""
+    if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
         return "cpu"
-    if not (obstacle := gpu_obstacle(model.head_dim)):
+    obstacle = gpu_obstacle(model.head_dim)
+    if not obstacle:
         return "cuda"
-    if wanted == "cuda":
+    if requested == "cuda":
         raise UnsupportedError(f"Cannot run on the GPU: {obstacle}. Use --device cpu.")
     log.warning("Running on the CPU although there is a GPU: %s.", obstacle)
     return "cpu"
 
 
-def device_kind(wanted: Device) -> str:
-    """What an engine started now would run on, if the model suits it."""
-    return "cpu" if wanted == "cpu" or gpu_obstacle(GPU_HEAD_DIMS[0]) else torch.cuda.get_device_name()
+def device_kind(requested: Device) -> str:
+    """Return "cpu" or the GPU's name: what an engine started now would run on, if the model suits it."""
+    if requested == "cpu" or gpu_obstacle(GPU_HEAD_DIMS[0]):
+        return "cpu"
+    return torch.cuda.get_device_name()
 
 
 def gpu_obstacle(head_dim: int) -> str | None:
+    """Return why the GPU cannot run a model with this head size, or None if it can."""
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device"
     if missing := [name for name in ("flashinfer", "humming", "triton") if not find_spec(name)]:

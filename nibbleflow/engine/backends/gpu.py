@@ -1,4 +1,4 @@
-"""Start-up on a GPU: divides its memory, compiles kernels while the weights load, and captures graphs."""
+"""Starts the backend on a GPU: budgets memory, compiles kernels while weights load, and captures graphs."""
 
 import logging
 import time
@@ -11,13 +11,14 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
-from nibbleflow.engine.batch import scratch_inputs
+from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.runner import Runner, graph_sizes
+from nibbleflow.engine.runner import Runner, capture_sizes
+from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.engine.weights.sharding import ModelShard
@@ -35,108 +36,143 @@ from nibbleflow.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
-MIN_CACHE_SHARE = 0.2  # of the card; staging moves to the host before the KV cache gets less
+MIN_CACHE_FRACTION = 0.2  # of the GPU's memory; staging moves to the host before the KV cache gets less
+DEFAULT_RUNNING_REQUESTS = 2048
+DEFAULT_PREFILL_TOKENS = 8192
 PROGRESS_SECONDS = 10
-LOADING = "loading weights"
-FLASHINFER = "compiling FlashInfer attention"
+LOAD_JOB = "loading weights"
+FLASHINFER_JOB = "compiling FlashInfer attention"
 
 
 def start_on_gpu(
-    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, ranks: TensorParallelGroup
+    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, tp_group: TensorParallelGroup
 ) -> Backend:
+    """Load this rank's shard of the model, build its KV cache and runner, and capture CUDA graphs."""
     model = shard.model
     device = torch.device("cuda", torch.cuda.current_device())
-    cache_type = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16)
+    cache_dtype = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16)
     deterministic = options.deterministic
     layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options.emulate_w4a4)
-    stage_on_gpu, cache_bytes = _divide_memory(layout, options)
-    tokens = ranks.all_reduce_min(cache_bytes // bytes_per_token(model, cache_type), device)
-    limits = fit_limits(model, options, (2048, 8192), tokens)
+    stage_on_gpu, cache_bytes = _budget_memory(layout, options)
+    capacity_tokens = tp_group.all_reduce_min(cache_bytes // bytes_per_token(model, cache_dtype), device)
+    limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
+
     arena = Arena(layout, device, stage_on_gpu)
-    jobs: dict[str, Callable[[], Any]] = {LOADING: partial(arena.load, checkpoint)}
+    jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
     if not deterministic:
-        jobs[FLASHINFER] = partial(_prompt_attention, model, device, cache_type)
+        jobs[FLASHINFER_JOB] = partial(_build_prefill_attention, model, device, cache_dtype)
     for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
         jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
-    done = _run_side_by_side(jobs)
+    job_results = _run_concurrently(jobs)
 
-    cache = torch.zeros(cache_shape(model, limits.pages), dtype=cache_type, device=device)
-    cos_sin = cos_sin_cache(model, limits.context).to(device)
-    matrix = partial(_matrix, arena.live, deterministic)
-    decoder = Decoder(
-        ModelResources(shard, arena.live.tensors, matrix, cos_sin, gpu_kernels(deterministic), ranks)
+    kv_cache = torch.zeros(cache_shape(model, limits.num_pages), dtype=cache_dtype, device=device)
+    resources = ModelResources(
+        shard=shard,
+        tensors=arena.live.tensors,
+        make_linear=partial(_make_linear, arena.live, deterministic),
+        cos_sin_cache=cos_sin_cache(model, limits.context_length).to(device),
+        kernels=gpu_kernels(deterministic),
+        tp_group=tp_group,
     )
-    sizes = (cache[0, 0], model.heads, model.attention_scale, limits.running, -(-limits.context // PAGE_SIZE))
-    attention: Attention = (
-        DeterministicAttention(*sizes, limits.prefill_tokens)
-        if deterministic
-        else GpuAttention(done[FLASHINFER], CascadeAttention(*sizes))
-    )
-    runner = Runner(decoder, attention, [LayerCache(*layer) for layer in cache], limits)
+    decoder = Decoder(resources)
+    attention = _build_attention(model, limits, kv_cache[0, 0], job_results.get(FLASHINFER_JOB))
+    runner = Runner(decoder, attention, [LayerCache(keys, values) for keys, values in kv_cache], limits)
+
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
-        runner.capture(graph_sizes(min(limits.running, options.cuda_graph_max_bs or limits.running)))
-    path = _path(checkpoint, layout, deterministic)
-    path |= {"cuda_graphs": runner.graph_sizes, "staging": "device" if stage_on_gpu else "host"}
-    return Backend(arena, runner, limits, done[LOADING], path)
+        max_batch_size = limits.max_running_requests
+        max_graph_size = min(max_batch_size, options.cuda_graph_max_bs or max_batch_size)
+        runner.capture_graphs(capture_sizes(max_graph_size))
+    execution = _describe_kernels(checkpoint, layout, deterministic)
+    execution["cuda_graphs"] = runner.graph_sizes
+    execution["staging"] = "device" if stage_on_gpu else "host"
+    return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
 
 
-def _path(checkpoint: Checkpoint, layout: Layout, deterministic: bool) -> dict[str, Any]:
+def _describe_kernels(checkpoint: Checkpoint, layout: Layout, deterministic: bool) -> dict[str, Any]:
+    """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
-    products = "Triton" if deterministic else "cuBLAS and Triton"
+    gemms = "Triton" if deterministic else "cuBLAS and Triton"
     if layout.packed or layout.awq_groups:
         weights = format_name(checkpoint)
-        products = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
+        gemms = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
     if layout.widened:
         weights += f"; {len(layout.widened)} partly quantized or oddly sized matrices in bf16"
-    cascade = "FlashInfer for prompts, own cascade kernels for decoding"
+    if deterministic:
+        attention = "own kernel, in a fixed order"
+    else:
+        attention = "FlashInfer for prompts, own cascade kernels for decoding"
     return {
         "device": torch.cuda.get_device_name(),
         "weights": weights,
-        "products": products,
-        "attention": "own kernel, in a fixed order" if deterministic else cascade,
+        "products": gemms,
+        "attention": attention,
     }
 
 
-def _divide_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
-    """Whether staging is on the GPU, and the bytes left for the KV cache."""
+def _budget_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
+    """Return whether reloads are staged on the GPU, and the bytes left for the KV cache."""
     free, total = torch.cuda.mem_get_info()
     spare = min(int(total * options.mem_fraction_static), free - WORKING_BYTES) - layout.size
-    has_room = spare - layout.size >= MIN_CACHE_SHARE * total
-    stage_on_gpu = options.staging == "device" or (options.staging == "auto" and has_room)
-    if (cache_bytes := spare - stage_on_gpu * layout.size) <= 0:
+    staging_fits = spare - layout.size >= MIN_CACHE_FRACTION * total
+    stage_on_gpu = options.staging == "device" or (options.staging == "auto" and staging_fits)
+    cache_bytes = spare - layout.size if stage_on_gpu else spare
+    if cache_bytes <= 0:
+        staging = ", and staging as much again" if stage_on_gpu else ""
         raise NibbleflowError(
-            f"The weights take {layout.size / 1e9:.1f} GB{', and staging as much again' * stage_on_gpu}, "
+            f"The weights take {layout.size / 1e9:.1f} GB{staging}, "
             f"which leaves nothing for the KV cache: {free / 1e9:.1f} GB of the GPU's {total / 1e9:.1f} GB "
             f"is free, and --mem-fraction-static is {options.mem_fraction_static}."
         )
     return stage_on_gpu, cache_bytes
 
 
-def _prompt_attention(model: Architecture, device: torch.device, cache_type: torch.dtype) -> PrefillAttention:
+def _build_prefill_attention(
+    model: Architecture, device: torch.device, cache_dtype: torch.dtype
+) -> PrefillAttention:
+    """Build FlashInfer's prefill attention, and compile it."""
     attention = PrefillAttention(
-        device, model.heads, model.kv_heads, model.head_dim, model.attention_scale, cache_type
+        device, model.heads, model.kv_heads, model.head_dim, model.attention_scale, cache_dtype
     )
-    attention.prepare(scratch_inputs(0, prompts=1).attention)  # the first plan compiles
+    attention.prepare(dummy_inputs(0, num_prefills=1).attention)  # the first plan compiles
     return attention
 
 
-def _matrix(image: WeightImage, deterministic: bool, name: str) -> Linear:
-    if shape := image.layout.packed.get(name):
-        return Nvfp4Linear(shape, image.nvfp4(name), deterministic)
-    if name in image.layout.awq_groups:
-        return TritonLinear(*image.awq(name))
-    return (TritonLinear if deterministic else CublasLinear)(image.tensors[name])
+def _build_attention(
+    model: Architecture, limits: SchedulerLimits, layer_keys: torch.Tensor, prefill: PrefillAttention | None
+) -> Attention:
+    """Build the attention backend. `prefill` is None in deterministic mode, where one kernel does it all."""
+    heads = model.heads
+    scale = model.attention_scale
+    max_rows = limits.max_running_requests
+    max_pages = -(-limits.context_length // PAGE_SIZE)
+    if prefill is None:
+        return DeterministicAttention(
+            layer_keys, heads, scale, max_rows, max_pages, limits.max_prefill_tokens
+        )
+    return GpuAttention(prefill, CascadeAttention(layer_keys, heads, scale, max_rows, max_pages))
 
 
-def _run_side_by_side(jobs: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear:
+    """Build the linear layer that suits the form in which the arena holds this weight."""
+    if shape := weights.layout.packed.get(name):
+        return Nvfp4Linear(shape, weights.nvfp4(name), deterministic)
+    if name in weights.layout.awq_groups:
+        return TritonLinear(*weights.awq(name))
+    if deterministic:
+        return TritonLinear(weights.tensors[name])
+    return CublasLinear(weights.tensors[name])
+
+
+def _run_concurrently(jobs: dict[str, Callable[[], Any]]) -> dict[str, Any]:
+    """Run each job on a thread of its own, log those still running, and return the results by name."""
     device = torch.cuda.current_device()
     started = time.monotonic()
     pool = ThreadPoolExecutor(len(jobs), initializer=lambda: torch.cuda.set_device(device))
     futures: dict[str, Future[Any]] = {name: pool.submit(job) for name, job in jobs.items()}
-    while busy := [name for name, future in futures.items() if not future.done()]:
-        log.info("%.0f s: %s (compiled kernels are cached)", time.monotonic() - started, "; ".join(busy))
+    while running := [name for name, future in futures.items() if not future.done()]:
+        log.info("%.0f s: %s (compiled kernels are cached)", time.monotonic() - started, "; ".join(running))
         for future in wait(futures.values(), PROGRESS_SECONDS, "FIRST_EXCEPTION").done:
             future.result()  # a bad checkpoint is reported without waiting for the compilers
     pool.shutdown()

@@ -1,1 +1,1 @@
-"""Models are arithmetic over views of the weight arena. They have no way to load anything."""
+"""The model's layers. They compute on views of the weight arena, and never load anything themselves."""

@@ -1,4 +1,4 @@
-"""The decoder that every family is a variant of."""
+"""The decoder-only transformer that every model family is a variant of."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -6,164 +6,250 @@ from typing import NamedTuple
 
 import torch
 
+from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.formats.quantization import INPUT_SCALE
 from nibbleflow.kernels.activation import gelu
-from nibbleflow.kernels.attention.interface import Attend
 from nibbleflow.kernels.fp4.input_rounding import W4A4Linear
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.norm import combine_experts
 from nibbleflow.kernels.rope import LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels
-
-
-class ForwardBatch(NamedTuple):
-    tokens: torch.Tensor
-    positions: torch.Tensor
-    cache_slots: torch.Tensor
-    real_rows: torch.Tensor  # the rest pad a graph's batch, and their results may be anything
-    attend: Attend
+from nibbleflow.models.architecture import Experts
 
 
 class ModelResources(NamedTuple):
     """What a model is built from."""
 
     shard: ModelShard
-    tensors: Mapping[str, torch.Tensor]
-    matrix: Callable[[str], Linear]
-    cos_sin: torch.Tensor
+    tensors: Mapping[str, torch.Tensor]  # views of the weight arena, by parameter name
+    make_linear: Callable[[str], Linear]  # builds the backend's linear layer for a parameter name
+    cos_sin_cache: torch.Tensor
     kernels: Kernels
-    ranks: TensorParallelGroup
-
-
-def _matrix(parts: ModelResources, name: str) -> Linear:
-    """The arena holds activation scales only where 4-bit activations are emulated."""
-    if (scales := parts.tensors.get(f"{name}.{INPUT_SCALE}")) is None:
-        return parts.matrix(name)
-    return W4A4Linear(parts.matrix(name), scales, parts.kernels.round_inputs)
+    tp_group: TensorParallelGroup
 
 
 class Norm:
-    def __init__(self, parts: ModelResources, name: str) -> None:
-        self._add_norm = parts.kernels.add_norm
-        self._constants = (
-            parts.tensors[name],
-            parts.shard.model.residual_epsilon,
-            parts.tensors.get(f"{name}_bias"),
-        )
+    """A residual add fused with RMSNorm, or with LayerNorm if there is a bias."""
 
-    def __call__(
-        self, residual: torch.Tensor, update: torch.Tensor | None, topk_weights: torch.Tensor | None
+    def __init__(self, resources: ModelResources, name: str) -> None:
+        self._add_norm = resources.kernels.add_norm
+        self.weight = resources.tensors[name]
+        self.bias = resources.tensors.get(f"{name}_bias")
+        self.epsilon = resources.shard.model.residual_epsilon
+
+    def forward(
+        self, residual: torch.Tensor, hidden_states: torch.Tensor | None, topk_weights: torch.Tensor | None
     ) -> torch.Tensor:
-        """Adds `update` to `residual` first."""
-        return self._add_norm(residual, update, topk_weights, *self._constants)
+        """Add `hidden_states` to `residual` in place, and return the normalized sum.
+
+        With `topk_weights`, `hidden_states` has a row for each token and expert, which are combined first.
+        """
+        return self._add_norm(residual, hidden_states, topk_weights, self.weight, self.epsilon, self.bias)
 
 
-class Layer:
-    def __init__(self, parts: ModelResources, index: int) -> None:
-        model = parts.shard.model
-        self.kernels = parts.kernels
-        self.ranks = parts.ranks
-        self.experts = model.experts_in(index)
-        self.gated = model.gated
-        self.attention_norm, self.mlp_norm = (
-            Norm(parts, f"{index}.{name}_norm") for name in ("attention", "mlp")
+class SelfAttention:
+    """Self-attention over the paged KV cache, for this rank's heads."""
+
+    def __init__(self, resources: ModelResources, layer_index: int) -> None:
+        self.kernels = resources.kernels
+        self.tp_group = resources.tp_group
+        self.qkv_proj = _build_linear(resources, f"{layer_index}.qkv")
+        self.o_proj = _build_linear(resources, f"{layer_index}.output")
+        self.o_bias = resources.tensors.get(f"{layer_index}.output_bias")
+        self.qkv_epilogue = QkvEpilogue(
+            self.qkv_proj.relative_scales,
+            resources.tensors.get(f"{layer_index}.qkv_bias"),
+            resources.tensors.get(f"{layer_index}.qk_norm"),
+            resources.shard.model.norm_epsilon,
+            resources.cos_sin_cache,
         )
-        projections = [f"{index}.{name}" for name in ("qkv", "output", "gate_up", "down")]
-        self.qkv, self.output, self.gate_up, self.down = (_matrix(parts, name) for name in projections)
-        qkv_bias, self.output_bias, self.up_bias, self.down_bias = (
-            parts.tensors.get(f"{name}_bias") for name in projections
+
+    def forward(
+        self, hidden_states: torch.Tensor, forward_batch: ForwardBatch, kv_cache: LayerCache
+    ) -> torch.Tensor:
+        """Write the tokens' keys and values to the cache, attend, and return [num_tokens, hidden_size]."""
+        qkv = self.qkv_proj.forward(hidden_states)
+        queries = self.kernels.rope_and_store_kv(
+            qkv, self.qkv_epilogue, forward_batch.positions, forward_batch.slot_mapping, kv_cache
         )
-        qk_norm, self.router = (parts.tensors.get(f"{index}.{name}") for name in ("qk_norm", "router"))
-        self.heads = QkvEpilogue(
-            self.qkv.relative_scales, qkv_bias, qk_norm, model.norm_epsilon, parts.cos_sin
+        output = self.o_proj.forward(forward_batch.attend(queries, kv_cache).flatten(1))
+        return _add_bias(self.tp_group.all_reduce(output), self.o_bias)
+
+
+class MLP:
+    """A dense feed-forward block: gated with SiLU, or else with GELU and no gate."""
+
+    def __init__(self, resources: ModelResources, layer_index: int) -> None:
+        self.kernels = resources.kernels
+        self.tp_group = resources.tp_group
+        self.gated = resources.shard.model.gated
+        self.gate_up_proj = _build_linear(resources, f"{layer_index}.gate_up")
+        self.down_proj = _build_linear(resources, f"{layer_index}.down")
+        self.gate_up_bias = resources.tensors.get(f"{layer_index}.gate_up_bias")
+        self.down_bias = resources.tensors.get(f"{layer_index}.down_bias")
+
+    def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch) -> tuple[torch.Tensor, None]:
+        """Return [num_tokens, hidden_size], and None in the place of `MoE`'s top-k weights."""
+        intermediate = _add_bias(self.gate_up_proj.forward(hidden_states), self.gate_up_bias)
+        if self.gated:
+            intermediate = self.kernels.silu_and_mul(intermediate, self.gate_up_proj.relative_scales, None)
+        else:
+            intermediate = gelu(intermediate)
+        output = self.down_proj.forward(intermediate)
+        return _add_bias(self.tp_group.all_reduce(output), self.down_bias), None
+
+
+class MoE:
+    """A mixture of experts. Each rank holds a shard of every expert."""
+
+    def __init__(
+        self, resources: ModelResources, layer_index: int, experts: Experts, router: torch.Tensor
+    ) -> None:
+        self.kernels = resources.kernels
+        self.tp_group = resources.tp_group
+        self.top_k = experts.per_token
+        self.renormalize = experts.normalize
+        self.router = router
+        self.gate_up_proj = _build_linear(resources, f"{layer_index}.gate_up")
+        self.down_proj = _build_linear(resources, f"{layer_index}.down")
+
+    def forward(
+        self, hidden_states: torch.Tensor, forward_batch: ForwardBatch
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the experts' outputs, [num_tokens * top_k, hidden_size], and the top-k weights.
+
+        The next norm combines them as it reads. With several ranks they are combined here, before the
+        all-reduce, and the result is [num_tokens, hidden_size] and None.
+        """
+        router_logits = self.kernels.compute_logits(hidden_states, self.router)
+        routing = self.kernels.route(
+            router_logits, self.top_k, self.renormalize, forward_batch.num_actual_tokens
         )
+        intermediate = self.gate_up_proj.forward_experts_silu(hidden_states, routing)
+        if intermediate is None:  # there is no fused kernel for this case
+            gate_up = self.gate_up_proj.forward_experts(hidden_states, routing)
+            intermediate = self.kernels.silu_and_mul(
+                gate_up, self.gate_up_proj.relative_scales, routing.experts
+            )
+        output = self.down_proj.forward_experts(intermediate, routing)
+        if self.tp_group.world_size == 1:
+            return output, routing.topk_weights
+        return self.tp_group.all_reduce(combine_experts(output, routing.topk_weights)), None
+
+
+class DecoderLayer:
+    """Self-attention and then an MLP or a mixture of experts, each after its norm."""
+
+    def __init__(self, resources: ModelResources, layer_index: int) -> None:
+        self.experts = resources.shard.model.experts_in(layer_index)
+        self.input_layernorm = Norm(resources, f"{layer_index}.attention_norm")
+        self.post_attention_layernorm = Norm(resources, f"{layer_index}.mlp_norm")
+        self.self_attn = SelfAttention(resources, layer_index)
+        router = resources.tensors.get(f"{layer_index}.router")
+        self.mlp: MLP | MoE
+        if self.experts is None or router is None:
+            self.mlp = MLP(resources, layer_index)
+        else:
+            self.mlp = MoE(resources, layer_index, self.experts, router)
 
     @property
-    def kind(self) -> tuple[object, ...]:
-        """Layers of one kind launch the same kernels."""
-        return self.experts, *map(type, (self.qkv, self.output, self.gate_up, self.down))
-
-    def attention(self, hidden: torch.Tensor, step: ForwardBatch, cache: LayerCache) -> torch.Tensor:
-        qkv = self.qkv.forward(hidden)
-        queries = self.kernels.rope_and_store_kv(qkv, self.heads, step.positions, step.cache_slots, cache)
-        out = self.output.forward(step.attend(queries, cache).flatten(1))
-        return _plus(self.ranks.all_reduce(out), self.output_bias)
-
-    def feed_forward(
-        self, hidden: torch.Tensor, step: ForwardBatch
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """With experts: a row for each token and expert, and the weights that the next norm sums them by."""
-        if self.experts is None or self.router is None:
-            inner = _plus(self.gate_up.forward(hidden), self.up_bias)
-            inner = (
-                self.kernels.silu_and_mul(inner, self.gate_up.relative_scales, None)
-                if self.gated
-                else gelu(inner)
-            )
-            return _plus(self.ranks.all_reduce(self.down.forward(inner)), self.down_bias), None
-        logits = self.kernels.compute_logits(hidden, self.router)
-        routing = self.kernels.route(logits, self.experts.per_token, self.experts.normalize, step.real_rows)
-        activated = self.gate_up.forward_experts_silu(hidden, routing)
-        if activated is None:
-            gate_up = self.gate_up.forward_experts(hidden, routing)
-            activated = self.kernels.silu_and_mul(gate_up, self.gate_up.relative_scales, routing.experts)
-        out = self.down.forward_experts(activated, routing)
+    def kernel_key(self) -> tuple[object, ...]:
+        """A key that is equal for layers that launch the same kernels."""
         return (
-            (out, routing.topk_weights)
-            if self.ranks.size == 1
-            else (self.ranks.all_reduce(combine_experts(out, routing.topk_weights)), None)
+            self.experts,
+            type(self.self_attn.qkv_proj),
+            type(self.self_attn.o_proj),
+            type(self.mlp.gate_up_proj),
+            type(self.mlp.down_proj),
         )
 
+    def forward(
+        self,
+        residual: torch.Tensor,
+        hidden_states: torch.Tensor | None,
+        topk_weights: torch.Tensor | None,
+        forward_batch: ForwardBatch,
+        kv_cache: LayerCache,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the MLP's output and top-k weights, which the next norm adds to the residual.
 
-def _plus(out: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    return out if bias is None else out.add_(bias)
+        `hidden_states` and `topk_weights` are those of the layer before, and None for the first layer.
+        `residual` is updated in place.
+        """
+        hidden_states = self.input_layernorm.forward(residual, hidden_states, topk_weights)
+        hidden_states = self.self_attn.forward(hidden_states, forward_batch, kv_cache)
+        hidden_states = self.post_attention_layernorm.forward(residual, hidden_states, None)
+        return self.mlp.forward(hidden_states, forward_batch)
 
 
 class Decoder:
-    def __init__(self, parts: ModelResources) -> None:
-        self.kernels = parts.kernels
-        self.ranks = parts.ranks
-        self._shard = parts.shard
-        self._model = model = parts.shard.whole
-        self.embedding = parts.tensors["embedding"]
-        self._positions = parts.tensors.get("positions")
-        self._norm = Norm(parts, "norm")
-        self._head = parts.tensors["embedding" if model.tied_head else "head"]
-        self.layers = [Layer(parts, index) for index in range(model.layers)]
+    """One rank's shard of a causal language model: the embedding, the layers, a norm and the LM head."""
 
-    def abridged(self) -> "Decoder":
-        """With one layer of each kind, for warming up."""
-        short = copy.copy(self)
-        short.layers = list({layer.kind: layer for layer in self.layers}.values())
-        return short
+    def __init__(self, resources: ModelResources) -> None:
+        self.kernels = resources.kernels
+        self.tp_group = resources.tp_group
+        self.architecture = resources.shard.whole
+        self.vocab_shard_size = resources.shard.vocabulary.size
+        self.embedding = resources.tensors["embedding"]
+        self.position_embedding = resources.tensors.get("positions")
+        self.norm = Norm(resources, "norm")
+        self.lm_head = resources.tensors["embedding" if self.architecture.tied_head else "head"]
+        self.layers = [DecoderLayer(resources, index) for index in range(self.architecture.layers)]
 
-    def hidden_states(self, step: ForwardBatch, caches: Sequence[LayerCache]) -> torch.Tensor:
-        residual = self._embed(step)
-        update = None
+    def forward(self, forward_batch: ForwardBatch, kv_caches: Sequence[LayerCache]) -> torch.Tensor:
+        """Return the hidden states after the final norm, [num_tokens, hidden_size]."""
+        residual = self._embed(forward_batch.input_ids, forward_batch.positions)
+        hidden_states = None
         topk_weights = None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            hidden = layer.attention_norm(residual, update, topk_weights)
-            hidden = layer.mlp_norm(residual, layer.attention(hidden, step, cache), None)
-            update, topk_weights = layer.feed_forward(hidden, step)
-        return self._norm(residual, update, topk_weights)
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self.kernels.compute_logits(hidden, self._head)
-        if self.ranks.size > 1:
-            logits = torch.cat(self.ranks.all_gather(logits), dim=1)[:, : self._model.vocab_size].contiguous()
-        return logits if self._model.logits_scaling == 1 else logits.div_(self._model.logits_scaling)
-
-    def _embed(self, step: ForwardBatch) -> torch.Tensor:
-        if self.ranks.size == 1:
-            rows = self.embedding.index_select(0, step.tokens)
-        else:
-            wanted = step.tokens - self.ranks.rank * self._shard.vocabulary.size
-            held = wanted.clamp(0, self._shard.vocabulary.size - 1)
-            rows = self.ranks.all_reduce(
-                self.embedding.index_select(0, held).where((held == wanted)[:, None], 0)
+        for layer, kv_cache in zip(self.layers, kv_caches, strict=True):
+            hidden_states, topk_weights = layer.forward(
+                residual, hidden_states, topk_weights, forward_batch, kv_cache
             )
-        if self._model.embedding_gain != 1:
-            rows *= self._model.embedding_gain
-        return rows if self._positions is None else rows.add_(self._positions.index_select(0, step.positions))
+        return self.norm.forward(residual, hidden_states, topk_weights)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Return fp32 logits, [rows, vocab_size], gathered from all ranks."""
+        logits = self.kernels.compute_logits(hidden_states, self.lm_head)
+        if self.tp_group.world_size > 1:
+            logits = torch.cat(self.tp_group.all_gather(logits), dim=1)
+            logits = logits[:, : self.architecture.vocab_size].contiguous()  # without the shards' padding
+        if self.architecture.logits_scaling != 1:
+            logits.div_(self.architecture.logits_scaling)
+        return logits
+
+    def warmup_model(self) -> "Decoder":
+        """Return a copy with one layer for each `kernel_key`, which is enough to compile every kernel."""
+        model = copy.copy(self)
+        model.layers = list({layer.kernel_key: layer for layer in self.layers}.values())
+        return model
+
+    def _embed(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """Look up the embeddings. With several ranks, each contributes its shard of the vocabulary."""
+        if self.tp_group.world_size == 1:
+            embeddings = self.embedding.index_select(0, input_ids)
+        else:
+            local_ids = input_ids - self.tp_group.rank * self.vocab_shard_size
+            clamped_ids = local_ids.clamp(0, self.vocab_shard_size - 1)
+            embeddings = self.embedding.index_select(0, clamped_ids)
+            embeddings = embeddings.where((clamped_ids == local_ids)[:, None], 0)
+            embeddings = self.tp_group.all_reduce(embeddings)
+        if self.architecture.embedding_gain != 1:
+            embeddings *= self.architecture.embedding_gain
+        if self.position_embedding is not None:
+            embeddings.add_(self.position_embedding.index_select(0, positions))
+        return embeddings
+
+
+def _build_linear(resources: ModelResources, name: str) -> Linear:
+    """Build a linear layer. The arena holds activation scales only where 4-bit activations are emulated."""
+    linear = resources.make_linear(name)
+    input_scales = resources.tensors.get(f"{name}.{INPUT_SCALE}")
+    if input_scales is None:
+        return linear
+    return W4A4Linear(linear, input_scales, resources.kernels.round_inputs)
+
+
+def _add_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return output if bias is None else output.add_(bias)

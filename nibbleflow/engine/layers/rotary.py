@@ -1,4 +1,4 @@
-"""The table of RoPE's cosines and sines."""
+"""Computes RoPE's cosines and sines, with linear, Llama 3 or YaRN scaling."""
 
 import math
 
@@ -7,47 +7,56 @@ import torch
 from nibbleflow.models.architecture import Architecture, Rope
 
 
-def cos_sin_cache(model: Architecture, positions: int) -> torch.Tensor:
-    """[positions, head_dim]: cosines, then sines. A model without RoPE turns by nothing."""
-    if (rope := model.rope) is None:
-        return torch.tensor([1.0, 0.0]).repeat_interleave(model.head_dim // 2).repeat(positions, 1)
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, model.head_dim, 2) / model.head_dim)
-    trained = rope.original_max_position_embeddings or model.context_length
-    kept, amplitude = torch.zeros_like(frequencies), 1.0  # kept: how much of a frequency stays unscaled
+def cos_sin_cache(model: Architecture, num_positions: int) -> torch.Tensor:
+    """Return [num_positions, head_dim]: cosines, then sines. A model without RoPE gets angles of zero."""
+    rope = model.rope
+    if rope is None:
+        return torch.tensor([1.0, 0.0]).repeat_interleave(model.head_dim // 2).repeat(num_positions, 1)
+    inv_freq = 1.0 / rope.rope_theta ** (torch.arange(0, model.head_dim, 2) / model.head_dim)
+    original_context = rope.original_max_position_embeddings or model.context_length
+    # For each frequency: 1 leaves it as it is, and 0 divides it by `rope.factor`, as linear scaling does.
+    extrapolation = torch.zeros_like(inv_freq)
+    mscale = 1.0
     if rope.rope_type == "default":
-        kept += 1
+        extrapolation += 1
     elif rope.rope_type == "llama3":
-        turns = trained * frequencies / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+        num_rotations = original_context * inv_freq / (2 * math.pi)
+        ramp = (num_rotations - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        extrapolation = ramp.clamp(0, 1)
     elif rope.rope_type == "yarn":
-        kept = _yarn_ramp(rope, model.head_dim, trained)
-        amplitude = _yarn_amplitude(rope)
-    angles = torch.arange(positions)[:, None] * torch.lerp(frequencies / rope.factor, frequencies, kept)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+        extrapolation = _yarn_extrapolation(rope, model.head_dim, original_context)
+        mscale = _yarn_mscale(rope)
+    scaled_inv_freq = torch.lerp(inv_freq / rope.factor, inv_freq, extrapolation)
+    angles = torch.arange(num_positions)[:, None] * scaled_inv_freq
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * mscale
 
 
-def _yarn_ramp(rope: Rope, head_dim: int, trained: int) -> torch.Tensor:
-    def dimension(turns: float) -> float:
-        return head_dim * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
+def _yarn_extrapolation(rope: Rope, head_dim: int, original_context: int) -> torch.Tensor:
+    """Return YaRN's ramp over the frequencies, from 1 for the highest to 0 for the lowest."""
 
-    low = dimension(rope.beta_fast)
-    high = dimension(rope.beta_slow)
+    def correction_dim(num_rotations: float) -> float:
+        log_ratio = math.log(original_context / (num_rotations * 2 * math.pi))
+        return head_dim * log_ratio / (2 * math.log(rope.rope_theta))
+
+    low = correction_dim(rope.beta_fast)
+    high = correction_dim(rope.beta_slow)
     if rope.truncate:
         low = math.floor(low)
         high = math.ceil(high)
     low = max(low, 0)
     high = min(high, head_dim - 1)
-    return 1 - ((torch.arange(head_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+    ramp_width = high - low or 0.001
+    return 1 - ((torch.arange(head_dim // 2) - low) / ramp_width).clamp(0, 1)
 
 
-def _yarn_amplitude(rope: Rope) -> float:
-    def growth(weight: float) -> float:
+def _yarn_mscale(rope: Rope) -> float:
+    """Return the factor by which YaRN scales the cosines and sines."""
+
+    def mscale(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
 
     if rope.attention_factor:
         return rope.attention_factor
-    return (
-        growth(rope.mscale) / growth(rope.mscale_all_dim)
-        if rope.mscale and rope.mscale_all_dim
-        else growth(1)
-    )
+    if rope.mscale and rope.mscale_all_dim:
+        return mscale(rope.mscale) / mscale(rope.mscale_all_dim)
+    return mscale(1)

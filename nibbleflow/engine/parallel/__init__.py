@@ -1,1 +1,1 @@
-"""Tensor parallelism. Rank 0 schedules and samples; the others compute their shares of what it announces."""
+"""Tensor parallelism. Rank 0 schedules and samples; its followers run the same steps on their shards."""

@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks' processes."""
+"""Starts the other ranks' processes from rank 0, and exchanges commands and replies with them."""
 
 import logging
 import os
@@ -27,96 +27,102 @@ log = logging.getLogger(__name__)
 
 
 class Followers:
-    """None at all for an engine of one rank. `lost` is called, from another thread, if one of them ends."""
+    """The processes of ranks 1 and up, of which an engine of one rank has none.
 
-    def __init__(self, lost: Callable[[str], None]) -> None:
-        self._lost = lost
+    `on_rank_lost` is called with the cause, from another thread, if one of them exits.
+    """
+
+    def __init__(self, on_rank_lost: Callable[[str], None]) -> None:
+        self._on_rank_lost = on_rank_lost
         self._closed = False
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
-        self._replies: list[SimpleQueue[CommandReply]] = []
+        self._reply_queues: list[SimpleQueue[CommandReply]] = []
 
     def start(self, folder: Path, options: EngineOptions) -> TensorParallelGroup:
+        """Start the followers, and join their process group as rank 0."""
         if options.tp_size == 1:
             return TensorParallelGroup()
-        environments = _environments(options)
-        with TemporaryDirectory(prefix="nibbleflow-ranks-") as private:
-            meeting = Path(private) / "store"
-            start = {"folder": str(folder), "options": asdict(options), "meeting": str(meeting)}
+        environments = _follower_environments(options)
+        with TemporaryDirectory(prefix="nibbleflow-ranks-") as private_folder:
+            rendezvous_file = Path(private_folder) / "store"
+            arguments = {"folder": str(folder), "options": asdict(options), "meeting": str(rendezvous_file)}
             for rank, environment in enumerate(environments, 1):
-                self._spawn(rank, environment).send(Command(rank, "start", start))
-            return TensorParallelGroup.join(meeting, 0, options, self.tell)
+                channel = self._spawn(rank, environment)
+                channel.send(Command(rank, "start", arguments))
+            return TensorParallelGroup.join(rendezvous_file, 0, options, self.send_command)
 
-    def tell(self, name: str, **arguments: Any) -> None:
+    def send_command(self, name: str, **arguments: Any) -> None:
+        """Send a command to every follower."""
         for channel in self._channels:
             with suppress(OSError):  # its listener reports the loss
                 channel.send(Command(0, name, arguments))
 
-    def collect(self) -> list[CommandReply]:
-        """Each one's answer to the last order that has one."""
-        return [replies.get() for replies in self._replies]
+    def gather_replies(self) -> list[CommandReply]:
+        """Wait for each follower's reply to the last command that has one."""
+        return [queue.get() for queue in self._reply_queues]
 
     def close(self) -> None:
+        """Kill the followers, without reporting them as lost."""
         self._closed = True
         for process in self._processes:
             process.kill()
             process.wait()
 
     def _spawn(self, rank: int, environment: dict[str, str]) -> Channel:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "nibbleflow.engine.follower",
-                str(theirs.fileno()),
-            ]
-            self._processes.append(
-                subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment
-                )
-            )
-        self._channels.append(Channel(ours))
-        self._replies.append(SimpleQueue())
+        """Start a follower's process, and a thread that listens to it."""
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
+            descriptor = child_socket.fileno()
+            argv = [sys.executable, "-P", "-m", "nibbleflow.engine.follower", str(descriptor)]
+            process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=environment)
+            self._processes.append(process)
+        channel = Channel(parent_socket)
+        self._channels.append(channel)
+        self._reply_queues.append(SimpleQueue())
         threading.Thread(target=self._listen, args=[rank], daemon=True).start()
-        return self._channels[-1]
+        return channel
 
     def _listen(self, rank: int) -> None:
+        """Queue a follower's replies until it fails or exits, and then report the cause."""
         channel = self._channels[rank - 1]
-        replies = self._replies[rank - 1]
+        reply_queue = self._reply_queues[rank - 1]
         cause = f"Rank {rank} died. The system may have ended it for lack of memory."
         try:
             while True:
                 for message in channel.receive():
                     if isinstance(message, Broken):
                         raise NibbleflowError(f"Rank {rank} failed: {message.message}")
-                    replies.put(message)
+                    reply_queue.put(message)
         except NibbleflowError as error:
             cause = str(error)
         except OSError:
             pass
         if not self._closed:
-            self._lost(cause)
-        replies.put(CommandReply(rank, False, cause))
+            self._on_rank_lost(cause)
+        reply_queue.put(CommandReply(rank, False, cause))
         channel.connection.close()
 
 
 def require_success(replies: list[CommandReply]) -> list[dict[str, Any]]:
-    if failures := [
-        f"Rank {rank}: {reply.message}" for rank, reply in enumerate(replies, 1) if not reply.success
-    ]:
+    """Return the details of the followers' replies. Raise NibbleflowError if any reports a failure."""
+    failures = [f"Rank {rank}: {reply.message}" for rank, reply in enumerate(replies, 1) if not reply.success]
+    if failures:
         raise NibbleflowError("\n".join(failures))
     return [reply.details for reply in replies]
 
 
-def _environments(options: EngineOptions) -> list[dict[str, str]]:
-    """Each rank sees its own card first, so that none of its threads has to choose a device."""
+def _follower_environments(options: EngineOptions) -> list[dict[str, str]]:
+    """Return each follower's environment. Its own GPU comes first, so no thread has to choose a device."""
     if options.device == "cpu" or options.share_gpu:
         return [child_environment()] * (options.tp_size - 1)
-    if (count := torch.cuda.device_count()) < options.tp_size:
-        raise UsageError(f"--tp {options.tp_size} needs as many GPUs, and PyTorch sees {count}.")
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = listed.split(",")[:count] if listed else list(map(str, range(count)))
-    orders = (",".join(cards[rank:] + cards[:rank]) for rank in range(1, options.tp_size))
-    return [child_environment() | {"CUDA_VISIBLE_DEVICES": order} for order in orders]
+    num_gpus = torch.cuda.device_count()
+    if num_gpus < options.tp_size:
+        raise UsageError(f"--tp {options.tp_size} needs as many GPUs, and PyTorch sees {num_gpus}.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu_ids = visible.split(",")[:num_gpus] if visible else [str(index) for index in range(num_gpus)]
+    environments = []
+    for rank in range(1, options.tp_size):
+        rotated_ids = gpu_ids[rank:] + gpu_ids[:rank]
+        environments.append(child_environment() | {"CUDA_VISIBLE_DEVICES": ",".join(rotated_ids)})
+    return environments

@@ -8,61 +8,68 @@ from nibbleflow.engine.weights.arena import Arena, StagedWeights, UndoFailedErro
 from nibbleflow.errors import NibbleflowError
 
 
-class Transaction:
-    """The arena's methods, carried out by rank 0 and its followers side by side."""
+class DistributedArena:
+    """The arenas of all ranks, with the methods of one. Rank 0 and its followers run each concurrently."""
 
     def __init__(self, arena: Arena, followers: Followers) -> None:
         self.arena = arena
         self._followers = followers
 
     def require_same_weights(self, identity: str) -> None:
-        """Each rank reads the folder for itself."""
-        if any(other["identity"] != identity for other in require_success(self._followers.collect())):
+        """Raise NibbleflowError unless every follower read these weights. Each reads the folder itself."""
+        follower_details = require_success(self._followers.gather_replies())
+        if any(details["identity"] != identity for details in follower_details):
             raise NibbleflowError("The ranks read different weights: the folder changed while it was read.")
 
     def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
-        self._followers.tell("prepare", folder=str(checkpoint.folder), partial=checkpoint.partial)
+        """Stage the checkpoint on every rank, and return rank 0's staged weights."""
+        self._followers.send_command("prepare", folder=str(checkpoint.folder), partial=checkpoint.partial)
         try:
             staged = self.arena.prepare(checkpoint)
         except Exception:
-            self._followers.collect()
+            self._followers.gather_replies()
             raise
         self.require_same_weights(staged.identity)
         return staged
 
     def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
-        """A follower swaps and checks, and then keeps its undo until it hears the verdict."""
-        answered = False
+        """Swap the staged weights in on every rank and run the canary, as a two-phase commit.
 
-        def check_all() -> None:
-            nonlocal answered
-            answered = True
-            require_success(replies := self._followers.collect())
+        Each follower swaps and replies, and can undo its swap until it is told "keep" or "undo".
+        """
+        replies_gathered = False
+
+        def check_all_ranks() -> None:
+            nonlocal replies_gathered
+            replies_gathered = True
+            replies = self._followers.gather_replies()
+            require_success(replies)
             try:
                 canary()
-            except RuntimeError as error:  # in the middle of a step, in which the others now wait for ever
-                if replies:
+            except RuntimeError as error:
+                if replies:  # it failed in the middle of a step, in which the followers now wait forever
                     raise UndoFailedError(f"The ranks fell out of step during a reload: {error}") from error
                 raise
 
-        self._followers.tell("swap")
+        self._followers.send_command("swap")
         try:
-            self.arena.commit(staged, check_all)
+            self.arena.commit(staged, check_all_ranks)
         except Exception:
-            if not answered:
-                self._followers.collect()
-            self._followers.tell("undo")
+            if not replies_gathered:
+                self._followers.gather_replies()
+            self._followers.send_command("undo")
             raise
-        self._followers.tell("keep")
+        self._followers.send_command("keep")
 
     def release_staging(self) -> None:
-        self._followers.tell("release")
+        self._followers.send_command("release")
         self.arena.release_staging()
 
     def checksums(self) -> list[str]:
-        self._followers.tell("checksum")
+        """Return the checksum of each rank's live weights, in rank order."""
+        self._followers.send_command("checksum")
         try:
-            own = self.arena.checksum()
+            local_checksum = self.arena.checksum()
         finally:
-            replies = self._followers.collect()
-        return [own, *(other["checksum"] for other in require_success(replies))]
+            replies = self._followers.gather_replies()
+        return [local_checksum] + [details["checksum"] for details in require_success(replies)]
