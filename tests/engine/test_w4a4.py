@@ -1,4 +1,4 @@
-"""4-bit activations, emulated."""
+"""The engine emulates 4-bit activations as ModelOpt rounds them."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from tests.support.models import all_tensors, reference_logprobs, reference_mode
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def by_modelopt(inputs, scale):
+def round_with_modelopt(inputs, scale):
     packed, block_scales, _ = NVFP4QTensor.quantize(inputs, 16, weights_scaling_factor_2=scale)
     return decode_nvfp4(packed._quantized_data, block_scales, scale)
 
@@ -33,9 +33,10 @@ def test_rounding_is_modelopts(kernel):
     inputs = torch.randn(37, 80) * torch.logspace(-2, 0.5, 37)[:, None]
     inputs[3] = 0
     scale = inputs.abs().max() / 2688 / 2  # as if calibration had seen only half the range
-    found = kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE)).cpu()
+    actual = kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE)).cpu()
     assert (
-        torch.allclose(found, by_modelopt(inputs, scale), rtol=1e-6) and found.abs().max() <= 2688.01 * scale
+        torch.allclose(actual, round_with_modelopt(inputs, scale), rtol=1e-6)
+        and actual.abs().max() <= 2688.01 * scale
     )
     inputs[0, 0] = torch.nan
     assert kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE))[0, 0].isnan()
@@ -49,7 +50,7 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
     stored = all_tensors(folder)
     model.set_experts_implementation("eager")
 
-    def chosen():
+    def token_logprobs():
         return reference_logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
     scales = {}
@@ -60,28 +61,31 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
 
     def linear(inputs, weight, bias=None):
         scale = scales.get(weight.untyped_storage().data_ptr())
-        return (inputs if scale is None else by_modelopt(inputs, scale)) @ weight.T
+        return (inputs if scale is None else round_with_modelopt(inputs, scale)) @ weight.T
 
-    plain = chosen()
+    plain = token_logprobs()
     with monkeypatch.context() as patch:
         patch.setattr(torch.nn.functional, "linear", linear)
-        rounded = chosen()
+        rounded = token_logprobs()
     driver = Driver(folder, device, emulate_w4a4=True)
-    found = torch.tensor(
+    actual = torch.tensor(
         driver.result(driver.submit(tokens, 1, logprobs=True, logprob_start=0)).prompt_logprobs
     )
-    ours = found - plain
-    theirs = rounded - plain
+    engine_shift = actual - plain
+    reference_shift = rounded - plain
     if device == "cpu":
-        assert (ours - theirs).abs().median() < 0.01 * theirs.abs().median()
+        assert (engine_shift - reference_shift).abs().median() < 0.01 * reference_shift.abs().median()
     else:  # bf16 tips values across the edge between two codes, and each such tip changes later ones
-        assert 0.75 < ours.std() / theirs.std() < 1.33 and torch.stack([ours, theirs]).corrcoef()[0, 1] > 0.25
+        assert (
+            0.75 < engine_shift.std() / reference_shift.std() < 1.33
+            and torch.stack([engine_shift, reference_shift]).corrcoef()[0, 1] > 0.25
+        )
 
 
 def test_our_recipes_leave_room_for_larger_activations(tiny, tmp_path):
     first = "model.layers.0.self_attn.q_proj.input_scale"
-    tight, roomy = (all_tensors(calibrated(tiny(), tmp_path / r, r))[first] for r in ("max", "gptq"))
-    assert roomy == 4 * tight
+    max_scale, gptq_scale = (all_tensors(calibrated(tiny(), tmp_path / r, r))[first] for r in ("max", "gptq"))
+    assert gptq_scale == 4 * max_scale
 
 
 def test_a_reload_brings_its_activation_scales(tiny, tmp_path, device):

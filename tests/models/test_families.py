@@ -28,7 +28,7 @@ def assert_matches_transformers(folder, device, **options):
 
 
 def assert_driver_matches(driver, folder, device):
-    """Prompts in chunks, then decoding behind a shared prefix. The reference reads the same tokens."""
+    """Compare chunked prefill, and decoding after a shared prefix, with transformers on the same tokens."""
     model = reference_model(folder)
     prefix = random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
@@ -37,10 +37,10 @@ def assert_driver_matches(driver, folder, device):
     errors = []
     for prompt, output in zip([*prompts[1:], prompts[0]], outputs, strict=True):
         tokens = prompt + output.tokens
-        found = torch.tensor(output.prompt_logprobs + output.logprobs)
+        actual = torch.tensor(output.prompt_logprobs + output.logprobs)
         expected = reference_logprobs(model, tokens)[:-1]
         chosen = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
-        errors += [found - chosen[-len(found) :], (expected.amax(1) - chosen)[-12:]]
+        errors += [actual - chosen[-len(actual) :], (expected.amax(1) - chosen)[-12:]]
     assert len(outputs[-1].prompt_logprobs) == len(prompts[0]) - 1
     errors = torch.cat(errors).abs()
     if device == "cpu":
@@ -57,9 +57,9 @@ def test_each_family(tiny, family, nvfp4, device):
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 def test_short_prompts_run_as_decoding_rows(tiny, family, device, monkeypatch):
-    if device == "cpu":  # it has no graphs, and so no need to
-        forward = Runner.hidden_states
-        monkeypatch.setattr(Runner, "hidden_states", lambda self, inputs: forward(self, all_decoding(inputs)))
+    if device == "cpu":  # only CUDA graphs make the runner do this by itself
+        forward = Runner.forward
+        monkeypatch.setattr(Runner, "forward", lambda self, inputs: forward(self, all_decoding(inputs)))
     assert_matches_transformers(tiny(family, nvfp4=True), device, max_running_requests=80)
 
 
@@ -123,12 +123,13 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, 
 
 
 def test_stored_scales_that_an_e4m3_cache_would_need_are_not_ignored(tiny, tmp_path):
-    with editing_tensors(folder := copy_of(tiny(nvfp4=True), tmp_path / "model")) as tensors:
+    folder = copy_of(tiny(nvfp4=True), tmp_path / "model")
+    with editing_tensors(folder) as tensors:
         tensors["model.layers.1.self_attn.k_proj.k_scale"] = torch.tensor(1.5)
     assert "would clip" in Driver(tiny(nvfp4=True), kv_cache_dtype="fp8_e4m3").reload(folder).message
 
 
-def test_the_older_spelling_of_a_configuration(tiny, tmp_path):
+def test_a_config_with_older_field_names(tiny, tmp_path):
     folder = copy_of(tiny("qwen3_moe"), tmp_path / "old")
     with editing_json(folder / "config.json") as config:
         del config["rope_parameters"]
@@ -210,7 +211,8 @@ def test_the_published_gpt2_is_transformers():
 
 
 def test_gpt2_as_it_is_published(tiny, tmp_path):
-    with editing_tensors(folder := copy_of(tiny("gpt2"), tmp_path / "bare")) as tensors:
+    folder = copy_of(tiny("gpt2"), tmp_path / "bare")
+    with editing_tensors(folder) as tensors:
         for name in list(tensors):
             tensors[name.removeprefix("transformer.")] = tensors.pop(name)
         tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8)
@@ -224,7 +226,7 @@ def test_smollm_on_a_gpu_is_as_close_to_fp32_as_transformers_is(smollm):
     prompt = load_tokenizer(smollm).encode("The history of the steam engine began when").ids
     (output,) = Driver(smollm, "cuda").generate([prompt], 96, logprobs=True)
     tokens = torch.tensor([prompt + output.tokens], device="cuda")
-    found = {}
+    by_dtype = {}
     for dtype in (torch.float32, torch.bfloat16):
         model = (
             transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype)
@@ -232,6 +234,6 @@ def test_smollm_on_a_gpu_is_as_close_to_fp32_as_transformers_is(smollm):
             .requires_grad_(False)
         )
         logprobs = model(tokens).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
-        found[dtype] = logprobs.gather(1, tokens[0, len(prompt) :, None])[:, 0].cpu()
-    theirs = (found[torch.bfloat16] - found[torch.float32]).abs().mean()
-    assert (torch.tensor(output.logprobs) - found[torch.float32]).abs().mean() < 1.5 * theirs
+        by_dtype[dtype] = logprobs.gather(1, tokens[0, len(prompt) :, None])[:, 0].cpu()
+    transformers_error = (by_dtype[torch.bfloat16] - by_dtype[torch.float32]).abs().mean()
+    assert (torch.tensor(output.logprobs) - by_dtype[torch.float32]).abs().mean() < 1.5 * transformers_error

@@ -12,11 +12,14 @@ from nibbleflow.engine.options import EngineOptions
 
 
 def random_tokens(length, seed=0):
+    """Return token ids that every tiny model's vocabulary has."""
     return random.Random(seed).choices(range(256), k=length)
 
 
 @dataclass
 class Output:
+    """What the engine has reported about one request."""
+
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
@@ -24,13 +27,15 @@ class Output:
 
 
 class Driver:
+    """An engine without a server, and a record of all that it reports."""
+
     def __init__(self, folder, device="cpu", overlap=False, **options):
         self.outputs = defaultdict(Output)
         self.replies = {}
         self._ids = count()
         options = {"max_running_requests": 16, "max_total_tokens": 8192} | options
         self.engine = Engine(folder, EngineOptions(device=device, **options), self._receive)
-        self.engine._overlap |= overlap  # a CPU relative_scales nothing from running ahead, but can test it
+        self.engine._overlap |= overlap  # a CPU gains nothing from overlap, but can test it
 
     def __enter__(self):
         return self
@@ -39,16 +44,16 @@ class Driver:
         self.engine.close()
 
     def submit(self, prompt, new_tokens, **sampling):
-        order = messages.GenerateRequest(
+        message = messages.GenerateRequest(
             next(self._ids), list(prompt), new_tokens, **{"ignore_eos": True} | sampling
         )
-        self.engine.handle(order)
-        return order.id
+        self.engine.handle(message)
+        return message.id
 
     def command(self, name, **arguments):
-        order = messages.Command(next(self._ids), name, arguments)
-        self.engine.handle(order)
-        return order.id
+        message = messages.Command(next(self._ids), name, arguments)
+        self.engine.handle(message)
+        return message.id
 
     def run_until(self, condition):
         deadline = time.monotonic() + 120
@@ -79,38 +84,40 @@ class Driver:
         return self.call("checksum").details["checksum"]
 
     def begin(self, prompt, new_tokens, **sampling):
-        """Returns once the request is under way."""
+        """Submit a request, and return its id once it is decoding."""
         request = self.submit(prompt, new_tokens, **sampling)
         self.run_until(lambda: len(self.outputs[request].tokens) >= 3)
         return request
 
     def await_preparation(self):
-        """The next step will find the first queued reload staged."""
+        """Wait until the first queued reload is staged, so that the next step finds it ready."""
         job = self.engine._jobs[0]
-        while job.work is None:
+        while job.future is None:
             self.engine.advance()
-        job.work.exception()
+        job.future.exception()
 
     def signature(self, batch=1):
-        """Tokens and log-probabilities of fixed prompts from an empty cache, to be compared bit for bit."""
+        """Return fixed prompts' tokens and log-probabilities from an empty cache, to compare bit for bit."""
         assert self.call("flush").success
         outputs = self.generate([random_tokens(20 + i % 7, i) for i in range(batch)], 6, logprobs=True)
         return [(output.tokens, output.logprobs) for output in outputs]
 
-    def _receive(self, report):
-        match report:
+    def _receive(self, message):
+        match message:
             case messages.Tokens(ids, tokens):
                 for request, token in zip(ids, tokens, strict=True):
                     assert not self.outputs[request].finished
                     self.outputs[request].tokens.append(token)
             case messages.Logprobs():
-                for request, logprob in zip(report.ids, report.logprobs, strict=True):
-                    if not (output := self.outputs[request]).finished:
-                        (output.prompt_logprobs if report.of_prompt else output.logprobs).append(logprob)
+                for request, logprob in zip(message.ids, message.logprobs, strict=True):
+                    output = self.outputs[request]
+                    if not output.finished:
+                        logprobs = output.prompt_logprobs if message.of_prompt else output.logprobs
+                        logprobs.append(logprob)
             case messages.Finished():
-                assert not self.outputs[report.id].finished
-                self.outputs[report.id].finished = report
+                assert not self.outputs[message.id].finished
+                self.outputs[message.id].finished = message
             case messages.Restarted():
-                self.outputs[report.id] = Output()
+                self.outputs[message.id] = Output()
             case messages.CommandReply():
-                self.replies[report.id] = report
+                self.replies[message.id] = message
