@@ -1,4 +1,4 @@
-"""The model's operations. `x.py` is the torch form, which the CPU runs; `x_gpu.py` is its GPU kernel.
+"""The model's operations. `x.py` is written in torch and runs on the CPU; `x_gpu.py` is its GPU kernel.
 
 Nothing imports a `_gpu` module until a GPU is chosen, so a CPU install needs none of their libraries.
 """

@@ -1,4 +1,4 @@
-"""The feed-forward activations."""
+"""The MLP's activation functions."""
 
 import math
 from collections.abc import Callable
@@ -12,22 +12,27 @@ def silu_and_mul(
     experts: torch.Tensor | None,
     silu: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
 ) -> torch.Tensor:
-    """`relative_scales` [experts, 2] finishes scaling the halves; `experts` picks one for each row."""
+    """Return silu(gate) * up, [rows, width], for `gate_up` [rows, 2 * width].
+
+    Gate and up are first multiplied by `relative_scales` [experts, 2]; `experts` gives each row's expert.
+    """
     halves = gate_up.unflatten(1, (2, -1))
     if relative_scales is not None:
-        halves = (
-            halves * (relative_scales if experts is None else relative_scales[experts.flatten()])[..., None]
-        )
+        row_scales = relative_scales if experts is None else relative_scales[experts.flatten()]
+        halves = halves * row_scales[..., None]
     return silu(halves[:, 0]).mul_(halves[:, 1])
 
 
-def uniform_silu(values: torch.Tensor) -> torch.Tensor:
-    """On a CPU, torch's own rounds differently in what is left after the last whole vector."""
+def deterministic_silu(values: torch.Tensor) -> torch.Tensor:
+    """Compute SiLU with the same rounding for every element.
+
+    On a CPU, torch's own rounds differently in the elements left after the last whole SIMD vector.
+    """
     return values / values.neg().exp_().add_(1)
 
 
 def gelu(values: torch.Tensor) -> torch.Tensor:
-    """The approximation by tanh, spelled out on a CPU for the same reason."""
+    """Compute GELU's tanh approximation. On a CPU it is written out, as `deterministic_silu` is."""
     if values.is_cuda:
         return torch.nn.functional.gelu(values, approximate="tanh")
     inner = values.square().mul_(0.044715).add_(1).mul_(values).mul_(math.sqrt(2 / math.pi))

@@ -1,4 +1,4 @@
-"""Lets a kernel start while the one before it finishes (programmatic dependent launch, from Hopper on)."""
+"""Programmatic dependent launch (PDL), which lets a kernel start while the one before it finishes."""
 
 from functools import cache
 from typing import Any
@@ -9,25 +9,29 @@ import triton.language as tl
 
 
 @cache
-def can_overlap() -> bool:
+def supports_pdl() -> bool:
+    """Return whether there is a GPU with PDL, which Hopper introduced."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9
 
 
-def overlapped() -> dict[str, Any]:
-    """Launch arguments for a Triton kernel that begins with `await_inputs`."""
-    return {"OVERLAP": True, "launch_pdl": True} if can_overlap() else {"OVERLAP": False}
+def pdl_launch_args() -> dict[str, Any]:
+    """Return the launch arguments for a Triton kernel that takes `USE_PDL`."""
+    return {"USE_PDL": True, "launch_pdl": True} if supports_pdl() else {"USE_PDL": False}
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Must come before the kernel touches memory that any other kernel writes or reads."""
-    if OVERLAP:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel to finish, and let the next one be launched.
+
+    This must come before the kernel touches memory that any other kernel writes or reads.
+    """
+    if USE_PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def release_next(OVERLAP: tl.constexpr) -> None:
-    """For a kernel that starts work without waiting: lets the one after it be launched."""
-    if OVERLAP:
+def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
+    """Let the next kernel be launched, without waiting for the previous one."""
+    if USE_PDL:
         tl.extra.cuda.gdc_launch_dependents()

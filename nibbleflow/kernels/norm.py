@@ -1,4 +1,4 @@
-"""Adds a sublayer's output to the residual stream and normalizes the sum."""
+"""The residual addition and the norm that follow each attention or MLP block."""
 
 import torch
 
@@ -11,7 +11,11 @@ def add_norm(
     epsilon: float,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Changes `residual` in place. With a `bias` it is LayerNorm, and else RMSNorm."""
+    """Add `update` to `residual` [tokens, hidden] in place, and return the normalized sum.
+
+    The norm is LayerNorm if there is a `bias`, and RMSNorm otherwise. With `topk_weights`, `update` holds
+    the experts' outputs, as for `combine_experts`.
+    """
     if update is not None:
         residual += combine_experts(update, topk_weights)
     if bias is not None:
@@ -20,8 +24,12 @@ def add_norm(
 
 
 def combine_experts(update: torch.Tensor, topk_weights: torch.Tensor | None) -> torch.Tensor:
-    """With `topk_weights` [tokens, k], `update` has a row for each token and expert, added in order."""
+    """Add up each token's expert outputs in order, weighted by `topk_weights` [tokens, top_k].
+
+    `update` is [tokens * top_k, hidden]. Without `topk_weights` it is returned as it is.
+    """
     if topk_weights is None:
         return update
-    first, *others = (update.view(*topk_weights.shape, -1) * topk_weights[..., None]).unbind(1)
+    weighted = update.view(*topk_weights.shape, -1) * topk_weights[..., None]
+    first, *others = weighted.unbind(1)
     return sum(others, first).to(update.dtype)

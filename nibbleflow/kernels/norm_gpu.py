@@ -1,10 +1,11 @@
-"""The weighted expert sum, the residual addition and the norm in one pass."""
+"""The weighted expert sum, the residual addition and the norm as one Triton kernel."""
 
 import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.integers import next_power_of_2
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 
 
 @triton.jit
@@ -16,30 +17,31 @@ def _add_norm(
     bias: tl.tensor,
     out: tl.tensor,
     EPSILON: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    TERMS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NUM_UPDATES: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    """Process one token. `NUM_UPDATES` is 0 without an update, 1 for a dense one, and top-k for experts."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    gain = tl.load(weight + column, inside, 0).to(tl.float32)
-    await_inputs(OVERLAP)
-    total = tl.load(residual + token * WIDTH + column, inside, 0).to(tl.float32)
-    for term in tl.static_range(TERMS):
-        value = tl.load(update + (token * TERMS + term) * WIDTH + column, inside, 0).to(tl.float32)
+    mask = column < HIDDEN_SIZE
+    norm_weight = tl.load(weight + column, mask, 0).to(tl.float32)
+    pdl_wait(USE_PDL)
+    hidden = tl.load(residual + token * HIDDEN_SIZE + column, mask, 0).to(tl.float32)
+    for index in tl.static_range(NUM_UPDATES):
+        value = tl.load(update + (token * NUM_UPDATES + index) * HIDDEN_SIZE + column, mask, 0).to(tl.float32)
         if topk_weights is not None:
-            value *= tl.load(topk_weights + token * TERMS + term)
-        total += value
-    if TERMS > 0:
-        tl.store(residual + token * WIDTH + column, total, inside)
+            value *= tl.load(topk_weights + token * NUM_UPDATES + index)
+        hidden += value
+    if NUM_UPDATES > 0:
+        tl.store(residual + token * HIDDEN_SIZE + column, hidden, mask)
     if bias is not None:
-        total = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
-    total = total * tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON) * gain
+        hidden = tl.where(mask, hidden - tl.sum(hidden) / HIDDEN_SIZE, 0.0)
+    hidden = hidden * tl.rsqrt(tl.sum(hidden * hidden) / HIDDEN_SIZE + EPSILON) * norm_weight
     if bias is not None:
-        total += tl.load(bias + column, inside, 0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, total, inside)
+        hidden += tl.load(bias + column, mask, 0).to(tl.float32)
+    tl.store(out + token * HIDDEN_SIZE + column, hidden, mask)
 
 
 def add_norm(
@@ -50,23 +52,24 @@ def add_norm(
     epsilon: float,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    tokens, width = residual.shape
-    terms = 0 if update is None else len(update) // tokens
+    """Add `update` to `residual` in place and return the normalized sum, as `norm.add_norm` does."""
+    num_tokens, hidden_size = residual.shape
+    num_updates = 0 if update is None else len(update) // num_tokens
     out = torch.empty_like(residual)
-    block = 1 << (width - 1).bit_length()
-    warps = min(max(block // 256, 1), 16)
-    _add_norm[(tokens,)](
+    block = next_power_of_2(hidden_size)
+    num_warps = min(max(block // 256, 1), 16)
+    _add_norm[(num_tokens,)](
         residual,
         update,
         topk_weights,
         weight,
         bias,
         out,
-        epsilon,
-        width,
-        block,
-        terms,
-        num_warps=warps,
-        **overlapped(),
+        EPSILON=epsilon,
+        HIDDEN_SIZE=hidden_size,
+        BLOCK=block,
+        NUM_UPDATES=num_updates,
+        num_warps=num_warps,
+        **pdl_launch_args(),
     )
     return out

@@ -1,4 +1,4 @@
-"""Everything between the fused q, k, v product and attention: bias, q/k norm, RoPE and the KV write."""
+"""Everything between the fused QKV projection and attention: bias, q/k norm, RoPE and the KV write."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,16 @@ PAGE_SIZE = 16  # tokens in a page of the KV cache
 
 
 class LayerCache(NamedTuple):
+    """One layer's paged KV cache."""
+
     keys: torch.Tensor  # [pages, kv heads, PAGE_SIZE, head_dim]
     values: torch.Tensor
 
 
 class QkvEpilogue(NamedTuple):
-    relative_scales: torch.Tensor | None  # [1, 3]: finishes scaling q, k and v
+    """The constants that `rope_and_store_kv` applies to one layer's QKV projection."""
+
+    relative_scales: torch.Tensor | None  # [1, 3]: the factors that the GEMM left for q, k and v
     bias: torch.Tensor | None
     norms: torch.Tensor | None  # q's RMSNorm weight, then k's
     epsilon: float
@@ -22,40 +26,41 @@ class QkvEpilogue(NamedTuple):
 
 def rope_and_store_kv(
     qkv: torch.Tensor,
-    transform: QkvEpilogue,
+    epilogue: QkvEpilogue,
     positions: torch.Tensor,
     slots: torch.Tensor,
     cache: LayerCache,
 ) -> torch.Tensor:
-    """Writes each token's key and value at its slot (page * PAGE_SIZE + offset), and returns the queries."""
-    _, kv_heads, _, head_dim = cache.keys.shape
+    """Apply the epilogue, store keys and values in the cache, and return queries [tokens, heads, head_dim].
+
+    `qkv` is [tokens, (heads + 2 * kv heads) * head_dim]. A token's slot is page * PAGE_SIZE + offset.
+    """
+    _, num_kv_heads, _, head_dim = cache.keys.shape
     heads = qkv.unflatten(1, (-1, head_dim))
-    counts = [heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads]
-    if transform.relative_scales is not None:
-        heads = (
-            heads
-            * transform.relative_scales[0].repeat_interleave(torch.tensor(counts, device=qkv.device))[:, None]
-        )
-    if transform.bias is not None:
-        heads = heads + transform.bias.view(-1, head_dim)
-    turned = heads[:, :-kv_heads]
-    values = heads[:, -kv_heads:]
-    if transform.norms is not None:
-        turned = torch.nn.functional.rms_norm(turned, (head_dim,), None, transform.epsilon)
-        turned[:, : counts[0]] *= transform.norms[:head_dim]
-        turned[:, counts[0] :] *= transform.norms[head_dim:]
-    cos, sin = transform.cos_sin[positions][:, None].chunk(2, dim=-1)
-    first, second = turned.chunk(2, dim=-1)
-    turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    num_heads = heads.shape[1] - 2 * num_kv_heads
+    if epilogue.relative_scales is not None:
+        head_counts = torch.tensor([num_heads, num_kv_heads, num_kv_heads], device=qkv.device)
+        heads = heads * epilogue.relative_scales[0].repeat_interleave(head_counts)[:, None]
+    if epilogue.bias is not None:
+        heads = heads + epilogue.bias.view(-1, head_dim)
+    qk = heads[:, :-num_kv_heads]
+    values = heads[:, -num_kv_heads:]
+    if epilogue.norms is not None:
+        qk = torch.nn.functional.rms_norm(qk, (head_dim,), None, epilogue.epsilon)
+        qk[:, :num_heads] *= epilogue.norms[:head_dim]
+        qk[:, num_heads:] *= epilogue.norms[head_dim:]
+    cos, sin = epilogue.cos_sin[positions][:, None].chunk(2, dim=-1)
+    x1, x2 = qk.chunk(2, dim=-1)
+    qk = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
     page = slots // PAGE_SIZE
     offset = slots % PAGE_SIZE
-    cache.keys[page, :, offset] = _narrowed(turned[:, counts[0] :], cache.keys.dtype)
+    cache.keys[page, :, offset] = _saturating_cast(qk[:, num_heads:], cache.keys.dtype)
     # Attention multiplies stale values by zero, so a failed request must leave no NaN for a page's next user.
-    cache.values[page, :, offset] = _narrowed(values.nan_to_num(), cache.values.dtype)
-    return turned[:, : counts[0]]
+    cache.values[page, :, offset] = _saturating_cast(values.nan_to_num(), cache.values.dtype)
+    return qk[:, :num_heads]
 
 
-def _narrowed(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Saturates, as a GPU's conversion to FP8 does."""
+def _saturating_cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Convert to `dtype`, clamping to its range as a GPU's conversion to FP8 does."""
     largest = torch.finfo(dtype).max
     return values if dtype == values.dtype else values.clamp(-largest, largest).to(dtype)

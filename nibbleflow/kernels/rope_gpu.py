@@ -1,10 +1,11 @@
-"""Bias, q/k norm, RoPE and the KV write in one pass."""
+"""Bias, q/k norm, RoPE and the KV write as one Triton kernel."""
 
 import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.integers import ceil_div
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 
 HEADS_PER_PROGRAM = 8
@@ -23,88 +24,88 @@ def _rope_and_store_kv(
     values: tl.tensor,
     queries: tl.tensor,
     EPSILON: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = DIM // 2
+    HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     column = tl.arange(0, HALF)[None, :]
-    inside = head < HEADS + 2 * KV_HEADS
-    part = (head >= HEADS).to(tl.int32) + (head >= HEADS + KV_HEADS).to(tl.int32)  # 0 q, 1 k, 2 v
-    turns = part < 2
-    await_inputs(OVERLAP)
+    mask = head < NUM_HEADS + 2 * NUM_KV_HEADS
+    part = (head >= NUM_HEADS).to(tl.int32) + (head >= NUM_HEADS + NUM_KV_HEADS).to(tl.int32)  # 0 q, 1 k, 2 v
+    is_qk = part < 2
+    pdl_wait(USE_PDL)
     slot = tl.load(slots + token).to(tl.int64)
     position = tl.load(positions + token)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + column
-    first = tl.load(source, inside, 0).to(tl.float32)
-    second = tl.load(source + HALF, inside, 0).to(tl.float32)
-    cos = tl.load(cos_sin + position * DIM + column)
-    sin = tl.load(cos_sin + position * DIM + HALF + column)
+    source = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM + column
+    x1 = tl.load(source, mask, 0).to(tl.float32)
+    x2 = tl.load(source + HALF, mask, 0).to(tl.float32)
+    cos = tl.load(cos_sin + position * HEAD_DIM + column)
+    sin = tl.load(cos_sin + position * HEAD_DIM + HALF + column)
     if relative_scales is not None:
-        gain = tl.load(relative_scales + part)
-        first = first * gain
-        second = second * gain
+        relative_scale = tl.load(relative_scales + part)
+        x1 = x1 * relative_scale
+        x2 = x2 * relative_scale
     if bias is not None:
-        first += tl.load(bias + head * DIM + column, inside, 0).to(tl.float32)
-        second += tl.load(bias + head * DIM + HALF + column, inside, 0).to(tl.float32)
+        x1 += tl.load(bias + head * HEAD_DIM + column, mask, 0).to(tl.float32)
+        x2 += tl.load(bias + head * HEAD_DIM + HALF + column, mask, 0).to(tl.float32)
     if norms is not None:
-        mean_square = tl.sum(first * first + second * second, axis=1, keep_dims=True) / DIM
-        scale = tl.where(turns, tl.rsqrt(mean_square + EPSILON), 1.0)
-        first *= scale * tl.load(norms + part * DIM + column, turns, 1).to(tl.float32)
-        second *= scale * tl.load(norms + part * DIM + HALF + column, turns, 1).to(tl.float32)
-    low = tl.where(turns, first * cos - second * sin, first)
-    high = tl.where(turns, second * cos + first * sin, second)
+        mean_square = tl.sum(x1 * x1 + x2 * x2, axis=1, keep_dims=True) / HEAD_DIM
+        inverse_rms = tl.where(is_qk, tl.rsqrt(mean_square + EPSILON), 1.0)
+        x1 *= inverse_rms * tl.load(norms + part * HEAD_DIM + column, is_qk, 1).to(tl.float32)
+        x2 *= inverse_rms * tl.load(norms + part * HEAD_DIM + HALF + column, is_qk, 1).to(tl.float32)
+    out1 = tl.where(is_qk, x1 * cos - x2 * sin, x1)
+    out2 = tl.where(is_qk, x2 * cos + x1 * sin, x2)
 
-    target = queries + (token * HEADS + head) * DIM + column
-    tl.store(target, low, part == 0)
-    tl.store(target + HALF, high, part == 0)
-    kv_head = head - HEADS - (part - 1) * KV_HEADS
-    cached = ((slot // PAGE_SIZE * KV_HEADS + kv_head) * PAGE_SIZE + slot % PAGE_SIZE) * DIM + column
-    tl.store(keys + cached, low, part == 1)
-    tl.store(keys + cached + HALF, high, part == 1)
-    tl.store(values + cached, low, inside & (part == 2))
-    tl.store(values + cached + HALF, high, inside & (part == 2))
+    target = queries + (token * NUM_HEADS + head) * HEAD_DIM + column
+    tl.store(target, out1, part == 0)
+    tl.store(target + HALF, out2, part == 0)
+    kv_head = head - NUM_HEADS - (part - 1) * NUM_KV_HEADS
+    cache_offset = (
+        (slot // PAGE_SIZE * NUM_KV_HEADS + kv_head) * PAGE_SIZE + slot % PAGE_SIZE
+    ) * HEAD_DIM + column
+    tl.store(keys + cache_offset, out1, part == 1)
+    tl.store(keys + cache_offset + HALF, out2, part == 1)
+    tl.store(values + cache_offset, out1, mask & (part == 2))
+    tl.store(values + cache_offset + HALF, out2, mask & (part == 2))
 
 
 def rope_and_store_kv(
     qkv: torch.Tensor,
-    transform: QkvEpilogue,
+    epilogue: QkvEpilogue,
     positions: torch.Tensor,
     slots: torch.Tensor,
     cache: LayerCache,
 ) -> torch.Tensor:
-    _, kv_heads, _, dim = cache.keys.shape
-    tokens = len(qkv)
-    all_heads = qkv.shape[1] // dim
-    heads = all_heads - 2 * kv_heads
-    queries = qkv.new_empty(tokens, heads, dim)
-    _rope_and_store_kv[(tokens, -(-all_heads // HEADS_PER_PROGRAM))](
-        *(
-            qkv,
-            transform.relative_scales,
-            transform.bias,
-            transform.norms,
-            transform.cos_sin,
-            positions,
-            slots,
-        ),
-        *(
-            cache.keys,
-            cache.values,
-            queries,
-            transform.epsilon,
-            heads,
-            kv_heads,
-            dim,
-            PAGE_SIZE,
-            HEADS_PER_PROGRAM,
-        ),
+    """Store keys and values in the cache and return the queries, as `rope.rope_and_store_kv` does."""
+    _, num_kv_heads, _, head_dim = cache.keys.shape
+    num_tokens = len(qkv)
+    total_heads = qkv.shape[1] // head_dim
+    num_heads = total_heads - 2 * num_kv_heads
+    queries = qkv.new_empty(num_tokens, num_heads, head_dim)
+    grid = (num_tokens, ceil_div(total_heads, HEADS_PER_PROGRAM))
+    _rope_and_store_kv[grid](
+        qkv,
+        epilogue.relative_scales,
+        epilogue.bias,
+        epilogue.norms,
+        epilogue.cos_sin,
+        positions,
+        slots,
+        cache.keys,
+        cache.values,
+        queries,
+        EPSILON=epilogue.epsilon,
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_DIM=head_dim,
+        PAGE_SIZE=PAGE_SIZE,
+        BLOCK_HEADS=HEADS_PER_PROGRAM,
         num_warps=2,
-        **overlapped(),
+        **pdl_launch_args(),
     )
     return queries

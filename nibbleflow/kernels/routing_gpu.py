@@ -1,113 +1,133 @@
-"""Softmax with top-k, and each expert's list of pairs. No atomics: the order is fixed."""
+"""Triton kernels for top-k routing and for grouping pairs by expert. No atomics reorder the pairs."""
 
 import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.integers import next_power_of_2
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.routing import ExpertGroups, Routing
 
 
 @triton.jit
-def _choose(
+def _topk_softmax(
     logits: tl.tensor,
     experts: tl.tensor,
     topk_weights: tl.tensor,
-    EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
-    K: tl.constexpr,
-    K_LANES: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
+    """Choose one token's experts. Ties go to the expert with the lowest index."""
+    pdl_wait(USE_PDL)
     token = tl.program_id(0)
-    lane = tl.arange(0, LANES)
-    choice = tl.arange(0, K_LANES)
-    score = tl.load(logits + token * EXPERTS + lane, lane < EXPERTS, -1e30)
-    weight = tl.exp(score - tl.max(score))
-    total = tl.sum(weight)
+    lane = tl.arange(0, BLOCK_EXPERTS)
+    choice = tl.arange(0, BLOCK_TOP_K)
+    logit = tl.load(logits + token * NUM_EXPERTS + lane, lane < NUM_EXPERTS, -1e30)
+    weight = tl.exp(logit - tl.max(logit))
+    denominator = tl.sum(weight)
     # Non-negative floats order like their bits, and so does NaN: every token gets k distinct, real experts.
-    rank = tl.where(lane < EXPERTS, weight.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    chosen = tl.zeros([K_LANES], tl.int32)
-    chosen_rank = tl.zeros([K_LANES], tl.int32)
-    for index in tl.static_range(K):
-        best = tl.max(rank)
-        expert = tl.min(tl.where(rank == best, lane, LANES))
-        chosen = tl.where(choice == index, expert, chosen)
-        chosen_rank = tl.where(choice == index, best, chosen_rank)
-        rank = tl.where(lane == expert, -1, rank)
-    chosen_weight = chosen_rank.to(tl.float32, bitcast=True)
+    sort_key = tl.where(lane < NUM_EXPERTS, weight.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    topk_ids = tl.zeros([BLOCK_TOP_K], tl.int32)
+    topk_keys = tl.zeros([BLOCK_TOP_K], tl.int32)
+    for index in tl.static_range(TOP_K):
+        max_key = tl.max(sort_key)
+        expert = tl.min(tl.where(sort_key == max_key, lane, BLOCK_EXPERTS))
+        topk_ids = tl.where(choice == index, expert, topk_ids)
+        topk_keys = tl.where(choice == index, max_key, topk_keys)
+        sort_key = tl.where(lane == expert, -1, sort_key)
+    topk_values = topk_keys.to(tl.float32, bitcast=True)
     if NORMALIZE:
-        total = tl.sum(chosen_weight)
-    tl.store(experts + token * K + choice, chosen, choice < K)
-    tl.store(topk_weights + token * K + choice, chosen_weight / total, choice < K)
+        denominator = tl.sum(topk_values)
+    tl.store(experts + token * TOP_K + choice, topk_ids, choice < TOP_K)
+    tl.store(topk_weights + token * TOP_K + choice, topk_values / denominator, choice < TOP_K)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _collect(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _group_by_expert(
     experts: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     real_rows: tl.tensor,
-    tokens: int,
-    K: tl.constexpr,
-    K_LANES: tl.constexpr,
-    CHUNK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    num_tokens: int,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """One program an expert."""
-    real = tokens
+    """List one expert's pairs, in token order."""
+    num_real_tokens = num_tokens
     if real_rows is not None:
-        real = tl.load(real_rows)
-    await_inputs(OVERLAP)
+        num_real_tokens = tl.load(real_rows)
+    pdl_wait(USE_PDL)
     expert = tl.program_id(0)
-    choice = tl.arange(0, K_LANES)[None, :]
+    choice = tl.arange(0, BLOCK_TOP_K)[None, :]
     count = 0
-    for first in range(0, real, CHUNK):
-        token = first + tl.arange(0, CHUNK)[:, None]
-        chosen = tl.load(experts + token * K + choice, (token < real) & (choice < K), -1)
-        pair = tl.max(tl.where(chosen == expert, token * K + choice, -1), axis=1)  # a token has at most one
-        mine = (pair >= 0).to(tl.int32)
-        tl.store(pairs + expert * tokens + count + tl.cumsum(mine) - 1, pair, pair >= 0)
-        count += tl.sum(mine)
+    for start in range(0, num_real_tokens, BLOCK_TOKENS):
+        token = start + tl.arange(0, BLOCK_TOKENS)[:, None]
+        topk_ids = tl.load(experts + token * TOP_K + choice, (token < num_real_tokens) & (choice < TOP_K), -1)
+        # A token has at most one pair with this expert.
+        pair = tl.max(tl.where(topk_ids == expert, token * TOP_K + choice, -1), axis=1)
+        is_routed = (pair >= 0).to(tl.int32)
+        tl.store(pairs + expert * num_tokens + count + tl.cumsum(is_routed) - 1, pair, pair >= 0)
+        count += tl.sum(is_routed)
     tl.store(counts + expert, count)
 
 
-def group(experts: torch.Tensor, expert_count: int, real_rows: torch.Tensor | None = None) -> ExpertGroups:
-    tokens, per_token = experts.shape
-    groups = ExpertGroups(experts.new_empty(expert_count, tokens), experts.new_empty(expert_count))
-    chunk, warps = (512, 8) if tokens <= 1536 else (2048, 16)
-    lanes = 1 << (per_token - 1).bit_length()
-    _collect[(expert_count,)](
-        experts, *groups, real_rows, tokens, per_token, lanes, chunk, num_warps=warps, **overlapped()
+def group_by_expert(
+    experts: torch.Tensor, num_experts: int, real_rows: torch.Tensor | None = None
+) -> ExpertGroups:
+    """List each expert's pairs, given `experts` [tokens, top_k]. Rows from `real_rows` on are left out."""
+    num_tokens, top_k = experts.shape
+    groups = ExpertGroups(experts.new_empty(num_experts, num_tokens), experts.new_empty(num_experts))
+    if num_tokens <= 1536:
+        block_tokens = 512
+        num_warps = 8
+    else:
+        block_tokens = 2048
+        num_warps = 16
+    _group_by_expert[(num_experts,)](
+        experts,
+        groups.pairs,
+        groups.counts,
+        real_rows,
+        num_tokens,
+        TOP_K=top_k,
+        BLOCK_TOP_K=next_power_of_2(top_k),
+        BLOCK_TOKENS=block_tokens,
+        num_warps=num_warps,
+        **pdl_launch_args(),
     )
     return groups
 
 
 def route(
     logits: torch.Tensor,
-    per_token: int,
+    top_k: int,
     normalize: bool,
     real_rows: torch.Tensor | None = None,
     always_group: bool = False,
 ) -> Routing:
-    tokens, count = logits.shape
-    experts = torch.empty(tokens, per_token, dtype=torch.int32, device=logits.device)
-    topk_weights = torch.empty(tokens, per_token, dtype=torch.float32, device=logits.device)
-    lanes, choice_lanes = (1 << (n - 1).bit_length() for n in (count, per_token))
-    _choose[(tokens,)](
+    """Choose each token's experts as `routing.route` does, and group the pairs by expert if that pays."""
+    num_tokens, num_experts = logits.shape
+    experts = torch.empty(num_tokens, top_k, dtype=torch.int32, device=logits.device)
+    topk_weights = torch.empty(num_tokens, top_k, dtype=torch.float32, device=logits.device)
+    _topk_softmax[(num_tokens,)](
         logits,
         experts,
         topk_weights,
-        count,
-        lanes,
-        per_token,
-        choice_lanes,
-        normalize,
+        NUM_EXPERTS=num_experts,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        TOP_K=top_k,
+        BLOCK_TOP_K=next_power_of_2(top_k),
+        NORMALIZE=normalize,
         num_warps=1,
-        **overlapped(),
+        **pdl_launch_args(),
     )
     # So few pairs rarely share an expert, and grouping them would cost more than it saves.
-    is_few = 2 * experts.numel() <= count and not always_group
-    return Routing(experts, topk_weights, None if is_few else group(experts, count, real_rows))
+    if 2 * experts.numel() <= num_experts and not always_group:
+        return Routing(experts, topk_weights)
+    return Routing(experts, topk_weights, group_by_expert(experts, num_experts, real_rows))

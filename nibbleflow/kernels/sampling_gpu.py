@@ -1,71 +1,79 @@
-"""Temperature, noise, the arg max and the check for NaN in one pass over the logits."""
+"""Triton kernels that apply temperature and noise, take the argmax and check for NaN in one pass."""
 
 import torch
 import triton
 import triton.language as tl
 
 from nibbleflow.kernels import sampling
+from nibbleflow.kernels.integers import ceil_div, next_power_of_2
 
-CHUNK = 4096
-MIX_A = tl.constexpr(sampling.MIX_A)
-MIX_B = tl.constexpr(sampling.MIX_B)
+CHUNK_SIZE = 4096
+HASH_MULTIPLIER_A = tl.constexpr(sampling.HASH_MULTIPLIER_A)
+HASH_MULTIPLIER_B = tl.constexpr(sampling.HASH_MULTIPLIER_B)
 FAILED = tl.constexpr(sampling.FAILED)
 
 
 @triton.jit
 def _hash(value: tl.tensor) -> tl.tensor:
-    value = (value ^ (value >> 16)) * tl.full([], MIX_A, tl.uint32)
-    value = (value ^ (value >> 15)) * tl.full([], MIX_B, tl.uint32)
+    value = (value ^ (value >> 16)) * tl.full([], HASH_MULTIPLIER_A, tl.uint32)
+    value = (value ^ (value >> 15)) * tl.full([], HASH_MULTIPLIER_B, tl.uint32)
     return value ^ (value >> 16)
 
 
 @triton.jit
-def _best_of_chunk(
+def _sample_chunks(
     logits: tl.tensor,
     temperatures: tl.tensor,
     keys: tl.tensor,
     scores: tl.tensor,
     tokens: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    CHUNK: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
 ) -> None:
+    """Store the highest score in one chunk of a row, and its token. NaN counts as infinity."""
     row = tl.program_id(1).to(tl.int64)
     chunk = tl.program_id(0)
-    token = chunk * CHUNK + tl.arange(0, CHUNK)
-    score = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, -float("inf"))
+    token = chunk * CHUNK_SIZE + tl.arange(0, CHUNK_SIZE)
+    score = tl.load(logits + row * VOCAB_SIZE + token, token < VOCAB_SIZE, -float("inf"))
     temperature = tl.load(temperatures + row)
     if temperature > 0:
-        first = tl.load(keys + 2 * row).to(tl.uint32, bitcast=True)
-        second = tl.load(keys + 2 * row + 1).to(tl.uint32, bitcast=True)
-        bits = _hash(_hash(token.to(tl.uint32) ^ first) + second)
+        key_a = tl.load(keys + 2 * row).to(tl.uint32, bitcast=True)
+        key_b = tl.load(keys + 2 * row + 1).to(tl.uint32, bitcast=True)
+        bits = _hash(_hash(token.to(tl.uint32) ^ key_a) + key_b)
         uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
         # The winners are the small values, where 1 - uniform would round away what matters.
         series = uniform * (1 + uniform * (0.5 + uniform / 3))
         score = score / temperature - tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
     score = tl.where(score == score, score, float("inf"))
-    best = tl.max(score)
-    place = row * tl.num_programs(0) + chunk
-    tl.store(scores + place, best)
-    tl.store(tokens + place, tl.min(tl.where(score == best, token, VOCABULARY)))
+    max_score = tl.max(score)
+    offset = row * tl.num_programs(0) + chunk
+    tl.store(scores + offset, max_score)
+    tl.store(tokens + offset, tl.min(tl.where(score == max_score, token, VOCAB_SIZE)))
 
 
 @triton.jit
-def _best_of_row(
-    scores: tl.tensor, tokens: tl.tensor, out: tl.tensor, CHUNKS: tl.constexpr, LANES: tl.constexpr
+def _sample_rows(
+    scores: tl.tensor, tokens: tl.tensor, out: tl.tensor, NUM_CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr
 ) -> None:
+    """Store the best token of a row's chunks, or FAILED if its score is not finite."""
     row = tl.program_id(0)
-    lane = tl.arange(0, LANES)
-    score = tl.load(scores + row * CHUNKS + lane, lane < CHUNKS, -float("inf"))
-    token = tl.load(tokens + row * CHUNKS + lane, lane < CHUNKS, 0)
-    best = tl.max(score)
-    winner = tl.min(tl.where(score == best, token, 0x7FFFFFFF))
-    tl.store(out + row, tl.where(tl.abs(best) < float("inf"), winner, FAILED))
+    chunk = tl.arange(0, BLOCK_CHUNKS)
+    score = tl.load(scores + row * NUM_CHUNKS + chunk, chunk < NUM_CHUNKS, -float("inf"))
+    token = tl.load(tokens + row * NUM_CHUNKS + chunk, chunk < NUM_CHUNKS, 0)
+    max_score = tl.max(score)
+    winner = tl.min(tl.where(score == max_score, token, 0x7FFFFFFF))
+    tl.store(out + row, tl.where(tl.abs(max_score) < float("inf"), winner, FAILED))
 
 
 def sample(logits: torch.Tensor, temperatures: torch.Tensor, keys: torch.Tensor, out: torch.Tensor) -> None:
-    rows, vocabulary = logits.shape
-    chunks = -(-vocabulary // CHUNK)
-    scores = logits.new_empty(rows, chunks)
-    tokens = out.new_empty(rows, chunks)
-    _best_of_chunk[(chunks, rows)](logits, temperatures, keys, scores, tokens, vocabulary, CHUNK)
-    _best_of_row[(rows,)](scores, tokens, out, chunks, 1 << (chunks - 1).bit_length(), num_warps=1)
+    """Sample a token for each row of `logits` into `out`, as `sampling.sample` does."""
+    num_rows, vocab_size = logits.shape
+    num_chunks = ceil_div(vocab_size, CHUNK_SIZE)
+    scores = logits.new_empty(num_rows, num_chunks)
+    tokens = out.new_empty(num_rows, num_chunks)
+    _sample_chunks[(num_chunks, num_rows)](
+        logits, temperatures, keys, scores, tokens, VOCAB_SIZE=vocab_size, CHUNK_SIZE=CHUNK_SIZE
+    )
+    _sample_rows[(num_rows,)](
+        scores, tokens, out, NUM_CHUNKS=num_chunks, BLOCK_CHUNKS=next_power_of_2(num_chunks), num_warps=1
+    )

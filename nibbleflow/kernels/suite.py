@@ -1,4 +1,4 @@
-"""The operations that a device runs. With `deterministic`, a row's results do not depend on its batch."""
+"""The set of kernels for each device. With `deterministic`, a row's results do not depend on its batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from nibbleflow.kernels.gemm import linear
 
 @dataclass(frozen=True)
 class Kernels:
+    """The operations that differ between devices. The defaults are the torch implementations."""
+
     add_norm: Callable[..., torch.Tensor] = norm.add_norm
     rope_and_store_kv: Callable[..., torch.Tensor] = rope.rope_and_store_kv
     silu_and_mul: Callable[..., torch.Tensor] = activation.silu_and_mul
@@ -24,16 +26,18 @@ class Kernels:
 
 
 def cpu_kernels(deterministic: bool) -> Kernels:
+    """Return the kernels for a CPU."""
     if not deterministic:
         return Kernels()
     return Kernels(
-        silu_and_mul=partial(activation.silu_and_mul, silu=activation.uniform_silu),
-        compute_logits=linear.linear_in_tiles,
-        log_softmax=sampling.exact_log_softmax,
+        silu_and_mul=partial(activation.silu_and_mul, silu=activation.deterministic_silu),
+        compute_logits=linear.deterministic_linear,
+        log_softmax=sampling.deterministic_log_softmax,
     )
 
 
 def gpu_kernels(deterministic: bool = False) -> Kernels:
+    """Import and return the kernels for a GPU."""
     from nibbleflow.kernels import activation_gpu, norm_gpu, rope_gpu, routing_gpu, sampling_gpu
     from nibbleflow.kernels.fp4 import input_rounding_gpu
     from nibbleflow.kernels.gemm import linear_gpu
@@ -44,7 +48,7 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         silu_and_mul=activation_gpu.silu_and_mul,
         route=partial(routing_gpu.route, always_group=deterministic),
         compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,
-        log_softmax=sampling.exact_log_softmax if deterministic else sampling.log_softmax,
+        log_softmax=sampling.deterministic_log_softmax if deterministic else sampling.log_softmax,
         sample=sampling_gpu.sample,
         round_inputs=input_rounding_gpu.round_inputs,
     )

@@ -1,4 +1,4 @@
-"""Cuts the decoding rows' attention into pieces of even size for the GPU."""
+"""The split-KV plan of cascade attention, which divides shared prefixes into work items of even size."""
 
 from typing import NamedTuple
 
@@ -9,78 +9,89 @@ from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of, padded
 
 MAX_SPLITS = 16  # a row merges its partial results one after another
-MIN_PIECE_PAGES = 8
-LONG_TAIL_PAGES = 32
-PIECE_FIELDS = 5
+MIN_ITEM_PAGES = 8
+LONG_SUFFIX_PAGES = 32
+ITEM_FIELDS = 5
 ROW_FIELDS = 4
 
 
-class Pieces(NamedTuple):
-    """A piece is one tile of rows against one stretch of pages; each of its rows gets a partial result."""
+class CascadePlan(NamedTuple):
+    """The tables that the cascade kernels read.
 
-    piece_count: Ints
-    pieces: Ints  # first member, members, first page, pages, which of a row's partial results this is
-    members: Ints
-    rows: Ints  # first page, tokens, first partial result, partial results
+    A work item is one tile of rows against one run of pages. It gives each of its rows a partial result.
+    """
+
+    num_items: Ints
+    items: Ints  # columns: first member, members, first page, pages, index among a row's partial results
+    members: Ints  # the decode rows that the items refer to
+    row_table: Ints  # columns: suffix's first page, suffix's tokens, first partial result, partial results
     pages: Ints
 
 
-def most_pieces(rows: int, wanted: int) -> int:
-    return 2 * rows + wanted
+def max_items(num_decodes: int, target_items: int) -> int:
+    """Return an upper bound on the work items of a plan."""
+    return 2 * num_decodes + target_items
 
 
-def most_partials(rows: int, wanted: int, tile_rows: int) -> int:
-    return 2 * rows + wanted * tile_rows
+def max_partials(num_decodes: int, target_items: int, tile_rows: int) -> int:
+    """Return an upper bound on the partial results of a plan."""
+    return 2 * num_decodes + target_items * tile_rows
 
 
-def cut_into_pieces(plan: AttentionPlan, rows: int, tile_rows: int, wanted: int) -> Pieces:
-    """`wanted` pieces would fill the GPU. Every array but `pages` has a length fixed by `rows`."""
-    own = plan.own
-    shared = plan.shared
-    own_pages = np.diff(own.starts)
-    # One program walks each row's tail, so a tail that would outlast the others is cut up like a prefix.
-    long_rows = np.flatnonzero(own_pages > max(LONG_TAIL_PAGES, 2 * len(own.pages) // wanted))
-    row_table = np.zeros((rows, ROW_FIELDS), np.int32)
-    live = row_table[: len(own_pages)]
-    live[:, 0] = own.starts[:-1]
-    live[:, 1] = own.lengths
+def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_items: int) -> CascadePlan:
+    """Split shared prefixes and long suffixes into work items, of which `target_items` would fill the GPU.
+
+    Every array but `pages` has a length fixed by `num_decodes`.
+    """
+    suffixes = plan.own
+    prefixes = plan.shared
+    suffix_pages = np.diff(suffixes.starts)
+    # One program reads each row's suffix, so a suffix that would outlast the others is split like a prefix.
+    long_threshold = max(LONG_SUFFIX_PAGES, 2 * len(suffixes.pages) // target_items)
+    long_rows = np.flatnonzero(suffix_pages > long_threshold)
+    row_table = np.zeros((num_decodes, ROW_FIELDS), np.int32)
+    real_rows = row_table[: len(suffix_pages)]
+    real_rows[:, 0] = suffixes.starts[:-1]
+    real_rows[:, 1] = suffixes.lengths
     if not len(long_rows) and not len(plan.members):
-        nothing = np.zeros(most_pieces(rows, wanted) * PIECE_FIELDS, np.int32)
-        return Pieces(nothing[:1], nothing, nothing[: 2 * rows], row_table, own.pages)
+        zeros = np.zeros(max_items(num_decodes, target_items) * ITEM_FIELDS, np.int32)
+        return CascadePlan(zeros[:1], zeros, zeros[: 2 * num_decodes], row_table, suffixes.pages)
 
-    taken = own_pages[long_rows] - 1
-    live[long_rows, 0] += taken
-    live[long_rows, 1] -= taken * PAGE_SIZE
+    # The spans to split are the prefixes, and then all but the last page of each long suffix.
+    moved_pages = suffix_pages[long_rows] - 1
+    real_rows[long_rows, 0] += moved_pages
+    real_rows[long_rows, 1] -= moved_pages * PAGE_SIZE
     members = np.concatenate([plan.members, long_rows])
-    sizes = np.concatenate([np.diff(plan.member_starts), np.ones_like(long_rows)])
-    first_page = np.concatenate([len(own.pages) + shared.starts[:-1], own.starts[long_rows]])
-    pages = np.concatenate([np.diff(shared.starts), taken])
+    span_rows = np.concatenate([np.diff(plan.member_starts), np.ones_like(long_rows)])
+    first_page = np.concatenate([len(suffixes.pages) + prefixes.starts[:-1], suffixes.starts[long_rows]])
+    span_pages = np.concatenate([np.diff(prefixes.starts), moved_pages])
 
-    tiles = -(-sizes // tile_rows)
-    fair_share = max(MIN_PIECE_PAGES, -(-int(tiles @ pages) // wanted))
-    piece_pages = -(-pages // np.clip(pages // fair_share, 1, MAX_SPLITS))
-    splits = -(-pages // piece_pages)
+    # -(-a // b) divides, rounding up.
+    num_tiles = -(-span_rows // tile_rows)
+    target_pages = max(MIN_ITEM_PAGES, -(-int(num_tiles @ span_pages) // target_items))
+    item_pages = -(-span_pages // np.clip(span_pages // target_pages, 1, MAX_SPLITS))
+    num_splits = -(-span_pages // item_pages)
 
-    prefix_splits = np.zeros(rows, np.int64)
-    prefix_splits[plan.members] = np.repeat(splits, sizes)[: len(plan.members)]
+    prefix_splits = np.zeros(num_decodes, np.int64)
+    prefix_splits[plan.members] = np.repeat(num_splits, span_rows)[: len(plan.members)]
     row_table[:, 3] = prefix_splits
-    row_table[long_rows, 3] += splits[len(shared.lengths) :]
+    row_table[long_rows, 3] += num_splits[len(prefixes.lengths) :]
     row_table[:, 2] = offsets_of(row_table[:, 3])[:-1]
-    first_partial = np.concatenate([np.zeros_like(shared.lengths), prefix_splits[long_rows]])
+    first_partial = np.concatenate([np.zeros_like(prefixes.lengths), prefix_splits[long_rows]])
 
-    span, place = expand_counts(tiles * splits)
-    split, tile = np.divmod(place, tiles[span])
+    span, index_in_span = expand_counts(num_tiles * num_splits)
+    split, tile = np.divmod(index_in_span, num_tiles[span])
     columns = [
-        offsets_of(sizes)[span] + tile * tile_rows,
-        np.minimum(tile_rows, sizes[span] - tile * tile_rows),
-        first_page[span] + split * piece_pages[span],
-        np.minimum(piece_pages[span], pages[span] - split * piece_pages[span]),
+        offsets_of(span_rows)[span] + tile * tile_rows,
+        np.minimum(tile_rows, span_rows[span] - tile * tile_rows),
+        first_page[span] + split * item_pages[span],
+        np.minimum(item_pages[span], span_pages[span] - split * item_pages[span]),
         first_partial[span] + split,
     ]
-    return Pieces(
-        np.array([len(span)]),
-        padded(np.stack(columns, axis=1), most_pieces(rows, wanted)),
-        padded(members, 2 * rows),
-        row_table,
-        np.concatenate([own.pages, shared.pages]),
+    return CascadePlan(
+        num_items=np.array([len(span)]),
+        items=padded(np.stack(columns, axis=1), max_items(num_decodes, target_items)),
+        members=padded(members, 2 * num_decodes),
+        row_table=row_table,
+        pages=np.concatenate([suffixes.pages, prefixes.pages]),
     )

@@ -1,7 +1,7 @@
-"""Attention whose every bit depends only on a token's own query, keys and values.
+"""Batch-invariant attention, whose every bit depends only on a token's own query, keys and values.
 
-Each token walks its keys from the first on, a block at a time, whether it is in a prompt or decoding.
-Rows that share a prefix walk it together, save their state unrounded, and go on alone.
+Each token reads its keys from the first on, a block at a time, in prefill as in decode.
+Rows that share a prefix read it together, save their softmax state unrounded, and go on alone.
 """
 
 import math
@@ -13,136 +13,172 @@ import triton.language as tl
 
 from nibbleflow.kernels.attention import deterministic_plan
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.integers import next_power_of_2
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 
 JOB_FIELDS = tl.constexpr(deterministic_plan.JOB_FIELDS)
 PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
 PREFIX = tl.constexpr(deterministic_plan.PREFIX)
-REST = tl.constexpr(deterministic_plan.REST)
+RESUME = tl.constexpr(deterministic_plan.RESUME)
 
 
-class Schedule(NamedTuple):
-    lanes: int  # query heads in a job
-    warps: int
-    stages: int
+class DeterministicConfig(NamedTuple):
+    """The launch configuration for one kind of job."""
+
+    block_m: int  # query heads in a job
+    num_warps: int
+    num_stages: int
 
 
-BLOCK_TOKENS = 64
-TILE_SCHEDULE = Schedule(64, 4, 5)
-TAIL_SCHEDULE = Schedule(16, 2, 3)
-SPARE_PROGRAMS = 16  # for tiles that are not full; any beyond these wait for a program to come round
+BLOCK_TOKENS = 64  # cached tokens in each iteration
+TILE_CONFIG = DeterministicConfig(64, 4, 5)
+SUFFIX_CONFIG = DeterministicConfig(16, 2, 3)
+SPARE_PROGRAMS = 16  # for tiles that are not full; any beyond these wait for a program to finish a job
 
 
 @triton.jit
-def _attend_in_order(
+def _deterministic_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
-    totals: tl.tensor,
-    statistics: tl.tensor,
-    count: tl.tensor,
+    saved_acc: tl.tensor,
+    saved_max_sum: tl.tensor,
+    num_jobs_ptr: tl.tensor,
     jobs: tl.tensor,
     members: tl.tensor,
     pages: tl.tensor,
     SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    TOKENS: tl.constexpr,
-    LANES: tl.constexpr,
-    TAILS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    IS_SUFFIX: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, LANES)
-    column = tl.arange(0, DIM)[None, :]
-    step = tl.arange(0, TOKENS)
-    kv_head, job_count = tl.program_id(0), tl.load(count)  # the plan was copied in before the first kernel
-    in_page = ((kv_head * PAGE_TOKENS + step % PAGE_TOKENS) * DIM)[:, None] + column
-    await_inputs(OVERLAP)
-    for number in range(tl.program_id(1), job_count, tl.num_programs(1)):
-        job = jobs + number * JOB_FIELDS
-        size = tl.load(job + 1)
+    """Run jobs for one KV head, by online softmax in base 2. `deterministic_plan` describes the jobs."""
+    lane = tl.arange(0, BLOCK_M)
+    column = tl.arange(0, HEAD_DIM)[None, :]
+    token = tl.arange(0, BLOCK_N)
+    kv_head = tl.program_id(0)
+    num_jobs = tl.load(num_jobs_ptr)  # the plan was copied in before the first kernel
+    page_offsets = ((kv_head * PAGE_TOKENS + token % PAGE_TOKENS) * HEAD_DIM)[:, None] + column
+    pdl_wait(USE_PDL)
+    for job_index in range(tl.program_id(1), num_jobs, tl.num_programs(1)):
+        job = jobs + job_index * JOB_FIELDS
+        num_members = tl.load(job + 1)
         first_page = tl.load(job + 2)
         length = tl.load(job + 3)
         mode = tl.load(job + 6)
         first_borrowed = tl.load(job + 4)
-        borrowed = tl.load(job + 5)
-        used = lane // GROUP < size
-        row = tl.load(members + tl.load(job) + lane // GROUP, used, 0)
-        place = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
-        cells = (place.to(tl.int64) * DIM)[:, None] + column
-        tile = tl.load(queries + cells, used[:, None], 0)
-        visible = length - tl.maximum(tl.where(mode == PREFIX, 0, size) - 1 - lane // GROUP, 0)
-        if TAILS:
-            resumed = lane // GROUP < tl.where(mode == REST, size, 0)
-            total = tl.load(totals + cells, resumed[:, None], 0)
-            peak = tl.load(statistics + 2 * place, resumed, -1e30)
-            mass = tl.load(statistics + 2 * place + 1, resumed, 0)
+        num_borrowed = tl.load(job + 5)
+        lane_mask = lane // GQA_GROUP < num_members
+        row = tl.load(members + tl.load(job) + lane // GQA_GROUP, lane_mask, 0)
+        query_index = (row * NUM_KV_HEADS + kv_head) * GQA_GROUP + lane % GQA_GROUP
+        query_offsets = (query_index.to(tl.int64) * HEAD_DIM)[:, None] + column
+        q = tl.load(queries + query_offsets, lane_mask[:, None], 0)
+        causal_length = length - tl.maximum(
+            tl.where(mode == PREFIX, 0, num_members) - 1 - lane // GQA_GROUP, 0
+        )
+        if IS_SUFFIX:
+            resumed = lane // GQA_GROUP < tl.where(mode == RESUME, num_members, 0)
+            acc = tl.load(saved_acc + query_offsets, resumed[:, None], 0)
+            row_max = tl.load(saved_max_sum + 2 * query_index, resumed, -1e30)
+            row_sum = tl.load(saved_max_sum + 2 * query_index + 1, resumed, 0)
         else:
-            total = tl.zeros([LANES, DIM], tl.float32)
-            peak = tl.full([LANES], -1e30, tl.float32)
-            mass = tl.zeros([LANES], tl.float32)
-        for first in range(0, length, TOKENS):
-            seen = first + step < length
-            index = (first + step) // PAGE_TOKENS
-            index += tl.where(index < borrowed, first_borrowed, first_page - borrowed)
-            page = tl.load(pages + index, seen, 0).to(tl.int64)
-            where = (page * (KV_HEADS * PAGE_TOKENS * DIM))[:, None] + in_page
-            block = tl.load(keys + where, seen[:, None], 0.0, cache_modifier=".cg").to(tile.dtype)
+            acc = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
+            row_max = tl.full([BLOCK_M], -1e30, tl.float32)
+            row_sum = tl.zeros([BLOCK_M], tl.float32)
+        for start in range(0, length, BLOCK_N):
+            token_mask = start + token < length
+            page_index = (start + token) // PAGE_TOKENS
+            page_index += tl.where(page_index < num_borrowed, first_borrowed, first_page - num_borrowed)
+            page = tl.load(pages + page_index, token_mask, 0).to(tl.int64)
+            kv_offsets = (page * (NUM_KV_HEADS * PAGE_TOKENS * HEAD_DIM))[:, None] + page_offsets
+            kv = tl.load(keys + kv_offsets, token_mask[:, None], 0.0, cache_modifier=".cg").to(q.dtype)
             scores = tl.where(
-                (first + step)[None, :] < visible[:, None], tl.dot(tile, tl.trans(block)), -1e30
+                (start + token)[None, :] < causal_length[:, None], tl.dot(q, tl.trans(kv)), -1e30
             )
-            new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
-            weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
-            decay = tl.exp2(peak - new_peak)
+            new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SCALE)
+            weights = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
+            rescale = tl.exp2(row_max - new_max)
             # The order of a sum across threads follows the tile's shape, so it is made in fixed point.
-            units = tl.sum((weights + 1).to(tl.int32, bitcast=True) - 0x3F800000, axis=1)
-            peak = new_peak
-            mass = tl.fma(mass, decay, units.to(tl.float32) * 2.0**-23)
-            block = tl.load(values + where, seen[:, None], 0.0, cache_modifier=".cg").to(tile.dtype)
-            total = tl.dot(weights.to(tile.dtype), block, total * decay[:, None])
+            fixed_point_sum = tl.sum((weights + 1).to(tl.int32, bitcast=True) - 0x3F800000, axis=1)
+            row_max = new_max
+            row_sum = tl.fma(row_sum, rescale, fixed_point_sum.to(tl.float32) * 2.0**-23)
+            kv = tl.load(values + kv_offsets, token_mask[:, None], 0.0, cache_modifier=".cg").to(q.dtype)
+            acc = tl.dot(weights.to(q.dtype), kv, acc * rescale[:, None])
         if mode == PREFIX:
-            tl.store(totals + cells, total, used[:, None])
-            tl.store(statistics + 2 * place, peak, used)
-            tl.store(statistics + 2 * place + 1, mass, used)
+            tl.store(saved_acc + query_offsets, acc, lane_mask[:, None])
+            tl.store(saved_max_sum + 2 * query_index, row_max, lane_mask)
+            tl.store(saved_max_sum + 2 * query_index + 1, row_sum, lane_mask)
         else:
-            tl.store(out + cells, total / mass[:, None], used[:, None])
+            tl.store(out + query_offsets, acc / row_sum[:, None], lane_mask[:, None])
 
 
 class DeterministicAttention:
-    def __init__(
-        self, like: torch.Tensor, heads: int, scale: float, max_rows: int, max_pages: int, max_prompt: int
-    ) -> None:
-        """`like` is one layer's keys; `max_pages` is the most that one request can hold."""
-        _, self._kv_heads, _, dim = like.shape
-        self._group = heads // self._kv_heads
-        self._block = BLOCK_TOKENS >> (dim > 128)
-        self._constants = (scale * math.log2(math.e), self._kv_heads, self._group, dim, self._block)
-        self._state = [like.new_zeros(max_rows, heads, width, dtype=torch.float32) for width in (dim, 2)]
-        tables = (2 * max_rows + max_prompt) * (deterministic_plan.JOB_FIELDS + 1)
-        self._uploader = Uploader(like.device, tables + max_rows * max_pages + 64)
+    """The GPU attention backend of deterministic mode, which uses one kernel for prefill and decode."""
 
-    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
-        fewest_lanes = 1 << (self._group - 1).bit_length()
-        tile, tail = (s._replace(lanes=max(s.lanes, fewest_lanes)) for s in (TILE_SCHEDULE, TAIL_SCHEDULE))
-        tile_rows = tile.lanes // self._group
-        jobs = deterministic_plan.list_jobs(plan, rows, tile_rows, self._block // PAGE_SIZE)
-        tile_count, tiles, tail_count, tails, members, pages = self._uploader.send(jobs)
-        programs = len(jobs.tiles) - rows + min(rows, rows // tile_rows + SPARE_PROGRAMS)
-        launches = [(programs, tile_count, tiles, tile, False), (rows, tail_count, tails, tail, True)]
+    def __init__(
+        self,
+        key_cache: torch.Tensor,
+        num_heads: int,
+        scale: float,
+        max_decodes: int,
+        max_pages: int,
+        max_prefill_tokens: int,
+    ) -> None:
+        """Allocate the workspace. `key_cache` is one layer's; `max_pages` is the most for one request."""
+        _, self._num_kv_heads, _, self._head_dim = key_cache.shape
+        self._gqa_group = num_heads // self._num_kv_heads
+        self._block_n = BLOCK_TOKENS // 2 if self._head_dim > 128 else BLOCK_TOKENS
+        self._scale_log2 = scale * math.log2(math.e)
+        self._saved_acc = key_cache.new_zeros(max_decodes, num_heads, self._head_dim, dtype=torch.float32)
+        self._saved_max_sum = key_cache.new_zeros(max_decodes, num_heads, 2, dtype=torch.float32)
+        tables_size = (2 * max_decodes + max_prefill_tokens) * (deterministic_plan.JOB_FIELDS + 1)
+        self._uploader = Uploader(key_cache.device, tables_size + max_decodes * max_pages + 64)
+
+    def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
+        """Upload one step's jobs, and return the function that every layer calls."""
+        min_block_m = next_power_of_2(self._gqa_group)
+        tile_config = TILE_CONFIG._replace(block_m=max(TILE_CONFIG.block_m, min_block_m))
+        suffix_config = SUFFIX_CONFIG._replace(block_m=max(SUFFIX_CONFIG.block_m, min_block_m))
+        tile_rows = tile_config.block_m // self._gqa_group
+        jobs = deterministic_plan.list_jobs(plan, num_decodes, tile_rows, self._block_n // PAGE_SIZE)
+        num_tiles, tiles, num_suffixes, suffixes, members, pages = self._uploader.send(jobs)
+        prefill_programs = len(jobs.tiles) - num_decodes
+        prefix_programs = min(num_decodes, num_decodes // tile_rows + SPARE_PROGRAMS)
+        launches = [(prefill_programs + prefix_programs, num_tiles, tiles, tile_config, False)]
+        if num_decodes:
+            launches.append((num_decodes, num_suffixes, suffixes, suffix_config, True))
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
             out = torch.empty_like(queries)
-            for size, count, table, schedule, are_tails in launches[: 1 + bool(rows)]:
-                _attend_in_order[(self._kv_heads, size)](
-                    *(queries, *cache, out, *self._state, count, table, members, pages),
-                    *(*self._constants, schedule.lanes, are_tails),
-                    num_warps=schedule.warps,
-                    num_stages=schedule.stages,
-                    **overlapped(),
+            for num_programs, num_jobs, job_table, config, is_suffix in launches:
+                _deterministic_attention[(self._num_kv_heads, num_programs)](
+                    queries,
+                    cache.keys,
+                    cache.values,
+                    out,
+                    self._saved_acc,
+                    self._saved_max_sum,
+                    num_jobs,
+                    job_table,
+                    members,
+                    pages,
+                    SCALE=self._scale_log2,
+                    NUM_KV_HEADS=self._num_kv_heads,
+                    GQA_GROUP=self._gqa_group,
+                    HEAD_DIM=self._head_dim,
+                    BLOCK_N=self._block_n,
+                    BLOCK_M=config.block_m,
+                    IS_SUFFIX=is_suffix,
+                    num_warps=config.num_warps,
+                    num_stages=config.num_stages,
+                    **pdl_launch_args(),
                 )
             return out
 

@@ -1,4 +1,4 @@
-"""Lists the jobs of attention in a fixed order. A job is some tokens against one stretch of pages."""
+"""The plan of deterministic attention. A job is one tile of query tokens against one run of pages."""
 
 from typing import NamedTuple
 
@@ -8,67 +8,88 @@ from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.upload import Ints, expand_counts, padded
 
-# First member, members, first page, tokens that the last one sees, first borrowed page, borrowed pages,
-# and the mode.
+# A job's fields are: first member, members, first page, tokens that the last member attends to,
+# first borrowed page, borrowed pages, and mode. Borrowed pages are read before the job's own.
 JOB_FIELDS = 7
-WHOLE, PREFIX, REST = 0, 1, 2  # modes: a PREFIX job saves its state, and REST jobs carry on from there
+
+# A job's modes.
+WHOLE = 0  # starts from the first key and writes the output
+PREFIX = 1  # starts from the first key and saves its softmax state
+RESUME = 2  # continues from a saved state and writes the output
 
 
 class Jobs(NamedTuple):
-    tile_count: Ints
-    tiles: Ints  # shared prefixes and chunks of prompts
-    tail_count: Ints
-    tails: Ints  # one for each decoding row
-    members: Ints
+    """The tables that the deterministic attention kernel reads."""
+
+    num_tiles: Ints
+    tiles: Ints  # the jobs for prefill chunks and shared prefixes
+    num_suffixes: Ints
+    suffixes: Ints  # one job for each decode row
+    members: Ints  # the query tokens that the jobs refer to
     pages: Ints
 
 
-def list_jobs(plan: AttentionPlan, rows: int, tile_rows: int, block_pages: int) -> Jobs:
-    """Without prompts, every array but `pages` has a length fixed by `rows`."""
-    own = plan.own
-    shared = plan.shared
+def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages: int) -> Jobs:
+    """List one step's jobs, for a kernel that reads `block_pages` pages in each iteration.
+
+    Without prefill chunks, every array but `pages` has a length fixed by `num_decodes`.
+    """
+    suffixes = plan.own
+    prefixes = plan.shared
     prompts = plan.prompts
-    sizes = np.diff(plan.member_starts)
-    chunks = np.diff(plan.prompt_starts)
-    # A prefix is cut back to whole blocks, and each of its rows borrows the pages that are left over.
-    blocked, left_over = np.divmod(np.diff(shared.starts), block_pages)
-    prefix_page = len(own.pages) + shared.starts[:-1]
-    blocked = blocked * block_pages
+    group_sizes = np.diff(plan.member_starts)
+    chunk_lengths = np.diff(plan.prompt_starts)
+    # A prefix is shortened to whole blocks, and each of its rows borrows the pages that are left over.
+    prefix_blocks, leftover_pages = np.divmod(np.diff(prefixes.starts), block_pages)
+    prefix_first_page = len(suffixes.pages) + prefixes.starts[:-1]
+    prefix_pages = prefix_blocks * block_pages
 
-    tails = np.zeros((len(own.lengths), JOB_FIELDS), np.int32)
-    group = expand_counts(sizes)[0]
-    tails[:, :4] = _table(rows + np.arange(len(tails)), 1, own.starts[:-1], own.lengths)
-    tails[plan.members, 3] += left_over[group] * PAGE_SIZE
-    tails[plan.members, 4:] = _table((prefix_page + blocked)[group], left_over[group], REST)
+    suffix_jobs = np.zeros((len(suffixes.lengths), JOB_FIELDS), np.int32)
+    member_group, _ = expand_counts(group_sizes)
+    first_member = num_decodes + np.arange(len(suffix_jobs))
+    suffix_jobs[:, :4] = _stack_columns(first_member, 1, suffixes.starts[:-1], suffixes.lengths)
+    suffix_jobs[plan.members, 3] += leftover_pages[member_group] * PAGE_SIZE
+    first_borrowed = (prefix_first_page + prefix_pages)[member_group]
+    suffix_jobs[plan.members, 4:] = _stack_columns(first_borrowed, leftover_pages[member_group], RESUME)
 
-    group, first, count = _tiles(sizes, tile_rows)
-    prefixes = _table(
-        plan.member_starts[group] + first, count, prefix_page[group], blocked[group] * PAGE_SIZE, 0, 0, PREFIX
+    group, first_row, num_rows = _split_into_tiles(group_sizes, tile_rows)
+    prefix_jobs = _stack_columns(
+        plan.member_starts[group] + first_row,
+        num_rows,
+        prefix_first_page[group],
+        prefix_pages[group] * PAGE_SIZE,
+        0,
+        0,
+        PREFIX,
     )
-    chunk, first, count = _tiles(chunks, tile_rows)
-    pieces = _table(
-        2 * rows + plan.prompt_starts[chunk] + first,
-        count,
-        len(own.pages) + len(shared.pages) + prompts.starts[chunk],
-        (prompts.lengths - chunks)[chunk] + first + count,
-        *(0, 0, WHOLE),
+    chunk, first_row, num_rows = _split_into_tiles(chunk_lengths, tile_rows)
+    prefill_jobs = _stack_columns(
+        2 * num_decodes + plan.prompt_starts[chunk] + first_row,
+        num_rows,
+        len(suffixes.pages) + len(prefixes.pages) + prompts.starts[chunk],
+        (prompts.lengths - chunk_lengths)[chunk] + first_row + num_rows,
+        0,
+        0,
+        WHOLE,
     )
-    tiles = np.concatenate([pieces[::-1], prefixes])  # a chunk's longest job starts first
+    tile_jobs = np.concatenate([prefill_jobs[::-1], prefix_jobs])  # a chunk's longest job starts first
+    all_tokens = np.arange(num_decodes + plan.prompt_starts[-1])
     return Jobs(
-        np.array([len(tiles)]),
-        padded(tiles, rows + len(pieces)),
-        np.array([len(tails)]),
-        padded(tails, rows),
-        np.concatenate([padded(plan.members, rows), np.arange(rows + plan.prompt_starts[-1])]),
-        np.concatenate([own.pages, shared.pages, prompts.pages]),
+        num_tiles=np.array([len(tile_jobs)]),
+        tiles=padded(tile_jobs, num_decodes + len(prefill_jobs)),
+        num_suffixes=np.array([len(suffix_jobs)]),
+        suffixes=padded(suffix_jobs, num_decodes),
+        members=np.concatenate([padded(plan.members, num_decodes), all_tokens]),
+        pages=np.concatenate([suffixes.pages, prefixes.pages, prompts.pages]),
     )
 
 
-def _tiles(sizes: Ints, tile_rows: int) -> tuple[Ints, Ints, Ints]:
-    """Each tile's owner, its first row within the owner, and its rows."""
-    owner, place = expand_counts(-(-sizes // tile_rows))
-    return owner, place * tile_rows, np.minimum(tile_rows, sizes[owner] - place * tile_rows)
+def _split_into_tiles(sizes: Ints, tile_rows: int) -> tuple[Ints, Ints, Ints]:
+    """Split runs of rows into tiles. Return each tile's run, its first row in that run, and its size."""
+    run, tile = expand_counts(-(-sizes // tile_rows))
+    first_row = tile * tile_rows
+    return run, first_row, np.minimum(tile_rows, sizes[run] - first_row)
 
 
-def _table(*columns: Ints | int) -> Ints:
+def _stack_columns(*columns: Ints | int) -> Ints:
     return np.stack(np.broadcast_arrays(*columns), axis=1)

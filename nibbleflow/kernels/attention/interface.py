@@ -1,4 +1,4 @@
-"""What the scheduler tells an attention backend, and what every backend offers."""
+"""The interface of attention backends, and the metadata that the scheduler gives them."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -8,11 +8,12 @@ import torch
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Ints
 
+# Maps one layer's queries [tokens, heads, head_dim] and KV cache to an output of the queries' shape.
 Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
 
 
 class Spans(NamedTuple):
-    """Stretches of cached tokens, each beginning on a page boundary."""
+    """A page table in CSR form. Each span is a run of cached tokens that begins on a page boundary."""
 
     pages: Ints  # of all spans, end to end
     starts: Ints  # each span's first entry in `pages`, and then the total
@@ -23,16 +24,21 @@ class Spans(NamedTuple):
 
 
 class AttentionPlan(NamedTuple):
-    """What each token of a step sees. Decoding rows come first, one token each; then chunks of prompts."""
+    """What each token of a step attends to. Decode rows come first, one token each, then prefill chunks."""
 
-    own: Spans  # for each decoding row, what follows its shared prefix
-    shared: Spans  # for each group of decoding rows, its prefix
+    own: Spans  # for each decode row, its suffix: the tokens after its shared prefix
+    shared: Spans  # for each group of decode rows, the prefix that they share
     members: Ints  # the rows of all groups, end to end
-    member_starts: Ints
-    prompts: Spans  # for each chunk, its request's tokens up to the chunk's end
-    prompt_starts: Ints  # each chunk's first token after the decoding rows, and then the total
+    member_starts: Ints  # each group's first entry in `members`, and then the total
+    prompts: Spans  # for each prefill chunk, its request's tokens up to the chunk's end
+    prompt_starts: Ints  # each chunk's first token after the decode rows, and then the total
 
 
 class Attention(Protocol):
-    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
-        """For one step. `rows` counts the decoding rows with any padding after them."""
+    """An attention backend."""
+
+    def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
+        """Plan one step, and return the function that every layer calls.
+
+        `num_decodes` counts the decode rows with any padding after them.
+        """

@@ -1,4 +1,7 @@
-"""Attention over the paged KV cache, reading a prefix once for all the decoding rows that share it."""
+"""Attention over the paged KV cache in torch, which the CPU runs."""
+
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,36 +11,47 @@ from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Ints, expand_counts
 
 
+class _SuffixBucket(NamedTuple):
+    """Decode rows whose suffixes are padded to one length."""
+
+    rows: torch.Tensor
+    page_index: torch.Tensor  # [rows, kv heads, pages]
+    padding_mask: torch.Tensor  # [rows, 1, 1, tokens]
+
+
 class TorchAttention:
-    def __init__(self, kv_heads: int, scale: float) -> None:
-        self._kv_heads = kv_heads
+    """The default CPU attention backend, which reads a prefix once for all the decode rows that share it."""
+
+    def __init__(self, num_kv_heads: int, scale: float) -> None:
+        self._num_kv_heads = num_kv_heads
         self._scale = scale
 
-    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
-        groups = [
-            (torch.from_numpy(plan.members[start:end]), self._index(plan.shared.pages_of(group)))
-            for group, (start, end) in enumerate(
-                zip(plan.member_starts, plan.member_starts[1:], strict=False)
-            )
-        ]
-        tails = self._tails(plan.own)
+    def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
+        """Build one step's indices and masks, and return the function that every layer calls."""
+        prefix_groups = []
+        for group, (start, end) in enumerate(pairwise(plan.member_starts)):
+            rows = torch.from_numpy(plan.members[start:end])
+            prefix_groups.append((rows, self._page_index(plan.shared.pages_of(group))))
+        suffix_buckets = self._bucket_suffixes(plan.own)
         chunks = []
         for chunk, length in enumerate(plan.prompts.lengths.tolist()):
-            start, end = (rows + plan.prompt_starts[chunk : chunk + 2]).tolist()
-            visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
-            chunks.append((slice(start, end), self._index(plan.prompts.pages_of(chunk)), visible))
+            start, end = (num_decodes + plan.prompt_starts[chunk : chunk + 2]).tolist()
+            causal_mask = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+            chunks.append((slice(start, end), self._page_index(plan.prompts.pages_of(chunk)), causal_mask))
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
             out = torch.empty(queries.shape)
-            if rows:
-                out[:rows] = self._decode(queries[:rows], cache, tails, groups)
-            for tokens, index, visible in chunks:
-                keys, values = (_gather(part, index)[None, :, : visible.shape[1]] for part in cache)
+            if num_decodes:
+                out[:num_decodes] = self._decode(queries[:num_decodes], cache, suffix_buckets, prefix_groups)
+            for tokens, page_index, causal_mask in chunks:
+                kv_length = causal_mask.shape[1]
+                keys = _gather(cache.keys, page_index)[None, :, :kv_length]
+                values = _gather(cache.values, page_index)[None, :, :kv_length]
                 out[tokens] = torch.nn.functional.scaled_dot_product_attention(
                     queries[tokens].transpose(0, 1)[None],
                     keys,
                     values,
-                    visible,
+                    causal_mask,
                     scale=self._scale,
                     enable_gqa=True,
                 )[0].transpose(0, 1)
@@ -45,81 +59,93 @@ class TorchAttention:
 
         return attend
 
-    def _index(self, pages: Ints) -> torch.Tensor:
-        """[..., kv heads, pages] into a cache that is flattened over pages and heads."""
-        return torch.from_numpy(pages[..., None, :] * self._kv_heads + np.arange(self._kv_heads)[:, None])
+    def _page_index(self, pages: Ints) -> torch.Tensor:
+        """Return indices [..., kv heads, pages] into a cache that is flattened over pages and heads."""
+        kv_heads = np.arange(self._num_kv_heads)[:, None]
+        return torch.from_numpy(pages[..., None, :] * self._num_kv_heads + kv_heads)
 
-    def _tails(self, own: Spans) -> list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Rows of like length are padded together, so that one long request does not widen the rest."""
-        counts = np.diff(own.starts)
-        tails = []
-        size_class = np.ceil(np.log(np.maximum(counts, 4)) / np.log(1.5))
-        for rows in (np.flatnonzero(size_class == value) for value in np.unique(size_class)):
-            place = np.minimum(np.arange(counts[rows].max()), counts[rows, None] - 1)
-            unseen = np.arange(place.shape[1] * PAGE_SIZE) >= own.lengths[rows, None, None, None]
-            index = self._index(own.pages[own.starts[rows, None] + place])
-            tails.append((torch.from_numpy(rows), index, torch.from_numpy(unseen)))
-        return tails
+    def _bucket_suffixes(self, suffixes: Spans) -> list[_SuffixBucket]:
+        """Pad suffixes of similar length together, so that one long request does not widen the rest."""
+        num_pages = np.diff(suffixes.starts)
+        buckets = []
+        size_classes = np.ceil(np.log(np.maximum(num_pages, 4)) / np.log(1.5))
+        for size_class in np.unique(size_classes):
+            rows = np.flatnonzero(size_classes == size_class)
+            page_offsets = np.minimum(np.arange(num_pages[rows].max()), num_pages[rows, None] - 1)
+            padded_length = page_offsets.shape[1] * PAGE_SIZE
+            padding_mask = np.arange(padded_length) >= suffixes.lengths[rows, None, None, None]
+            page_index = self._page_index(suffixes.pages[suffixes.starts[rows, None] + page_offsets])
+            buckets.append(_SuffixBucket(torch.from_numpy(rows), page_index, torch.from_numpy(padding_mask)))
+        return buckets
 
     def _decode(
         self,
         queries: torch.Tensor,
         cache: LayerCache,
-        tails: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]],
-        groups: list[tuple[torch.Tensor, torch.Tensor]],
+        suffix_buckets: list[_SuffixBucket],
+        prefix_groups: list[tuple[torch.Tensor, torch.Tensor]],
     ) -> torch.Tensor:
-        queries = (queries * self._scale).unflatten(1, (self._kv_heads, -1))
+        """Attend to suffixes and to prefixes separately, and merge the two by their log-sum-exps."""
+        queries = (queries * self._scale).unflatten(1, (self._num_kv_heads, -1))
         out = torch.empty(queries.shape)
-        log_mass = torch.empty(*queries.shape[:-1], 1)
-        for rows, index, unseen in tails:
-            scores = (queries[rows] @ _gather(cache.keys, index).mT).masked_fill_(unseen, -torch.inf)
-            out[rows], log_mass[rows] = _weigh(scores, _gather(cache.values, index))
-        for rows, index in groups:
-            scores = queries[rows].transpose(0, 1).flatten(1, 2) @ _gather(cache.keys, index).mT
-            shared, shared_mass = (
-                part.unflatten(1, (len(rows), -1)).transpose(0, 1)
-                for part in _weigh(scores, _gather(cache.values, index))
-            )
-            out[rows] = torch.lerp(out[rows], shared, (shared_mass - log_mass[rows]).sigmoid())
+        lse = torch.empty(*queries.shape[:-1], 1)
+        for rows, page_index, padding_mask in suffix_buckets:
+            scores = queries[rows] @ _gather(cache.keys, page_index).mT
+            scores.masked_fill_(padding_mask, -torch.inf)
+            out[rows], lse[rows] = _softmax_with_lse(scores, _gather(cache.values, page_index))
+        for rows, page_index in prefix_groups:
+            scores = queries[rows].transpose(0, 1).flatten(1, 2) @ _gather(cache.keys, page_index).mT
+            prefix_out, prefix_lse = _softmax_with_lse(scores, _gather(cache.values, page_index))
+            prefix_out = prefix_out.unflatten(1, (len(rows), -1)).transpose(0, 1)
+            prefix_lse = prefix_lse.unflatten(1, (len(rows), -1)).transpose(0, 1)
+            out[rows] = torch.lerp(out[rows], prefix_out, (prefix_lse - lse[rows]).sigmoid())
         return out.flatten(1, 2)
 
 
 class TokenwiseAttention(TorchAttention):
-    """One call for each token, whose shapes follow from its position alone, so no batch can change a bit."""
+    """The CPU attention backend of deterministic mode.
 
-    def prepare(self, plan: AttentionPlan, rows: int) -> Attend:
-        prefix_of = dict(
-            zip(plan.members.tolist(), expand_counts(np.diff(plan.member_starts))[0].tolist(), strict=True)
-        )
-        requests = []  # each one's pages, and how many tokens each of its queries sees
+    It makes one call for each token, whose shapes follow from its position alone, so no batch changes a bit.
+    """
+
+    def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
+        """List each request's pages, and return the function that every layer calls."""
+        member_groups, _ = expand_counts(np.diff(plan.member_starts))
+        group_of_row = dict(zip(plan.members.tolist(), member_groups.tolist(), strict=True))
+        requests = []  # each one's page index, and how many tokens each of its queries attends to
         for row, length in enumerate(plan.own.lengths.tolist()):
-            prefix = plan.shared.pages_of(prefix_of[row]) if row in prefix_of else plan.own.pages[:0]
+            prefix = plan.shared.pages_of(group_of_row[row]) if row in group_of_row else plan.own.pages[:0]
             pages = np.concatenate([prefix, plan.own.pages_of(row)])
-            requests.append((self._index(pages), [len(prefix) * PAGE_SIZE + length]))
-        for chunk, new in enumerate(np.diff(plan.prompt_starts).tolist()):
+            requests.append((self._page_index(pages), [len(prefix) * PAGE_SIZE + length]))
+        for chunk, num_tokens in enumerate(np.diff(plan.prompt_starts).tolist()):
             end = int(plan.prompts.lengths[chunk]) + 1
-            requests.append((self._index(plan.prompts.pages_of(chunk)), [*range(end - new, end)]))
+            kv_lengths = list(range(end - num_tokens, end))
+            requests.append((self._page_index(plan.prompts.pages_of(chunk)), kv_lengths))
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            unanswered = iter((queries * self._scale).unflatten(1, (self._kv_heads, -1)))
+            remaining_queries = iter((queries * self._scale).unflatten(1, (self._num_kv_heads, -1)))
             out = []
-            for index, lengths in requests:
-                keys = _gather(cache.keys, index).mT
-                values = _gather(cache.values, index)
-                for length in lengths:
-                    weights = torch.bmm(next(unanswered).clone(), keys[:, :, :length]).softmax(dim=2)
+            for page_index, kv_lengths in requests:
+                keys = _gather(cache.keys, page_index).mT
+                values = _gather(cache.values, page_index)
+                for length in kv_lengths:
+                    query = next(remaining_queries).clone()
+                    weights = torch.bmm(query, keys[:, :, :length]).softmax(dim=2)
                     out.append(torch.bmm(weights, values[:, :length]))
             return torch.stack(out).flatten(1, 2)
 
         return attend
 
 
-def _gather(cache: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    pages = cache.flatten(0, 1).index_select(0, index.flatten())
-    return pages.view(*index.shape[:-1], -1, cache.shape[-1]).float()
+def _gather(cache: torch.Tensor, page_index: torch.Tensor) -> torch.Tensor:
+    """Return the keys or values at `page_index` as float32 [..., kv heads, tokens, head_dim]."""
+    pages = cache.flatten(0, 1).index_select(0, page_index.flatten())
+    return pages.view(*page_index.shape[:-1], -1, cache.shape[-1]).float()
 
 
-def _weigh(scores: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The softmax-weighted values, and the log of the softmax's denominator."""
+def _softmax_with_lse(scores: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the softmax-weighted sum of `values`, and the log-sum-exp of `scores`."""
     weights = scores.softmax(dim=-1)
-    return weights @ values, scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
+    out = weights @ values
+    lse = scores.amax(dim=-1, keepdim=True) - weights.amax(dim=-1, keepdim=True).log()
+    return out, lse

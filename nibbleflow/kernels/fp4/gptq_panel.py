@@ -1,4 +1,4 @@
-"""GPTQ's inner loop: rounds a panel of columns in turn, each making up for the errors of those before it."""
+"""GPTQ's inner loop, which rounds a panel of columns one by one and propagates each one's error."""
 
 from typing import NamedTuple
 
@@ -6,23 +6,28 @@ import torch
 
 from nibbleflow.kernels.fp4.packing import nearest_value
 
-PANEL = 64  # columns between two large products
+PANEL = 64  # columns between two large GEMMs; GPTQ calls this its block size
 
 
 class Columns(NamedTuple):
-    """Each is [matrices, columns, rows]. The last two are filled in."""
+    """Columns of weight matrices in the order of rounding. Each tensor is [matrices, columns, rows]."""
 
-    wanted: torch.Tensor
-    units: torch.Tensor
-    rounded: torch.Tensor
-    errors: torch.Tensor
+    weights: torch.Tensor  # before error propagation
+    scales: torch.Tensor  # block scale times global scale
+    rounded: torch.Tensor  # output
+    errors: torch.Tensor  # output: weights - rounded
 
 
 def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
-    """`targets` make up for earlier panels. Column j takes propagation[:, j, i] of column i's error."""
-    wanted, units, rounded, errors = panel
-    for place, target in enumerate(targets.split(1, dim=1)):
-        one = slice(place, place + 1)
-        target = target.baddbmm(propagation[:, one, :place], errors[:, :place])
-        rounded[:, one] = value = nearest_value(target.div_(units[:, one])).mul_(units[:, one])
-        errors[:, one] = wanted[:, one] - value
+    """Round the panel's columns in order, filling in `panel.rounded` and `panel.errors`.
+
+    `targets` are the weights with the errors of earlier panels already added. Column j takes
+    propagation[:, j, i] of column i's error.
+    """
+    weights, scales, rounded, errors = panel
+    for index, target in enumerate(targets.split(1, dim=1)):
+        column = slice(index, index + 1)
+        target = target.baddbmm(propagation[:, column, :index], errors[:, :index])
+        value = nearest_value(target.div_(scales[:, column])).mul_(scales[:, column])
+        rounded[:, column] = value
+        errors[:, column] = weights[:, column] - value

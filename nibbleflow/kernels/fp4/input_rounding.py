@@ -1,4 +1,4 @@
-"""Rounds a product's inputs to NVFP4 and back, as a Blackwell card's 4-bit tensor cores would see them."""
+"""W4A4 emulation: a GEMM's inputs are rounded to NVFP4 as Blackwell's FP4 tensor cores would see them."""
 
 from collections.abc import Callable
 
@@ -11,32 +11,39 @@ from nibbleflow.kernels.routing import Routing
 
 
 def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tensor:
-    """Block scales follow each row's values. The global one is fixed, so larger values are clipped."""
+    """Quantize `inputs` [tokens, columns] to NVFP4, and dequantize them.
+
+    Block scales follow each row's values. The global scale is fixed, so larger values are clipped.
+    """
     blocks = inputs.float().unflatten(1, (-1, BLOCK))
-    scales = (blocks.abs().amax(dim=2, keepdim=True) / (MAX_CODE * global_scale)).clamp_(max=MAX_SCALE)
-    units = scales.to(torch.float8_e4m3fn).float() * global_scale
-    return nearest_value(blocks / units.where(units > 0, 1)).mul_(units).flatten(1).to(inputs.dtype)
+    block_scales = (blocks.abs().amax(dim=2, keepdim=True) / (MAX_CODE * global_scale)).clamp_(max=MAX_SCALE)
+    scales = block_scales.to(torch.float8_e4m3fn).float() * global_scale
+    return nearest_value(blocks / scales.where(scales > 0, 1)).mul_(scales).flatten(1).to(inputs.dtype)
 
 
 class W4A4Linear:
-    """A matrix that sees its inputs in 4 bits. Fused parts and experts share the largest `input_scales`."""
+    """A linear layer whose inputs are first rounded to NVFP4.
+
+    Fused projections and experts all use the largest of their `input_scales`.
+    """
 
     def __init__(
-        self, matrix: Linear, input_scales: torch.Tensor, rounding: Callable[..., torch.Tensor]
+        self, linear: Linear, input_scales: torch.Tensor, fake_quantize: Callable[..., torch.Tensor]
     ) -> None:
-        self._matrix = matrix
+        self._linear = linear
         self._input_scales = input_scales
-        self._rounding = rounding
-        self.relative_scales = matrix.relative_scales
+        self._fake_quantize = fake_quantize
+        self.relative_scales = linear.relative_scales
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self._matrix.forward(self._rounded(inputs))
+        return self._linear.forward(self._round(inputs))
 
     def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        return self._matrix.forward_experts(self._rounded(inputs), routing)
+        return self._linear.forward_experts(self._round(inputs), routing)
 
     def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
-        return self._matrix.forward_experts_silu(self._rounded(inputs), routing)
+        return self._linear.forward_experts_silu(self._round(inputs), routing)
 
-    def _rounded(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self._rounding(inputs, self._input_scales.amax())  # each time, for a reload changes them
+    def _round(self, inputs: torch.Tensor) -> torch.Tensor:
+        # The maximum is taken on every call, because a reload changes the scales.
+        return self._fake_quantize(inputs, self._input_scales.amax())

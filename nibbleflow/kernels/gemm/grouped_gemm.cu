@@ -1,8 +1,9 @@
-// Each expert's NVFP4 weights times the rows routed to it, optionally with the gated activation.
+// A grouped GEMM: each expert's NVFP4 weights times the rows routed to it, optionally with silu_and_mul.
 //
-// One persistent block a multiprocessor. A producer warpgroup fills a ring of stages, each 64 deep, and
+// Each SM runs one persistent thread block. A producer warpgroup fills a ring of stages, each 64 along K, and
 // two consumer warpgroups decode the weights into the register operand of wgmma. The rows are its other
 // operand, whose width is chosen for each expert, so no expert is padded by more than 7 rows.
+// Below, a block is up to MAX_ROWS of one expert's rows, and a job is one block times one tile of columns.
 // EXPERTS and GATED are defined by the caller.
 
 #include "nvfp4.cuh"
@@ -11,19 +12,19 @@
 
 constexpr int WARPS = 8, SIDES = GATED ? 2 : 1;  // if gated, even warps take gate columns and odd ones up columns
 constexpr int PARTS = 4, WARP_COLUMNS = 16 * PARTS, COLUMNS = WARPS * WARP_COLUMNS, SIDE_COLUMNS = COLUMNS / SIDES;
-constexpr int MOST_ROWS = 96, PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;  // 192 of them hold sums
-constexpr int STAGES = EXPERTS <= 256 ? 6 : 5, STEPS = 4, BATCH = 2;
+constexpr int MAX_ROWS = 96, PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;  // 192 of them are accumulators
+constexpr int STAGES = EXPERTS <= 256 ? 6 : 5, STAGE_STEPS = 4, BATCH = 2;
 constexpr int OUT_ROWS = 32, OUT_PITCH = 2 * WARP_COLUMNS + 16;  // padded against bank conflicts
 
 struct alignas(1024) Stage {
-  unsigned char inputs[MOST_ROWS][128], codes[STEPS][COLUMNS * 8], scales[STEPS][COLUMNS];
+  unsigned char inputs[MAX_ROWS][128], codes[STAGE_STEPS][COLUMNS * 8], scales[STAGE_STEPS][COLUMNS];
 };
 
 struct Shared {
   Stage stages[STAGES];
   unsigned char out[WARPS][OUT_ROWS * OUT_PITCH];
-  struct { int pairs[MOST_ROWS]; float scale, gain, unused[2]; } warps[WARPS];
-  int2 loads[EXPERTS];  // an expert's blocks, and a key that orders experts by the rows in a block
+  struct { int pairs[MAX_ROWS]; float scale, relative_scale, unused[2]; } warps[WARPS];
+  int2 workloads[EXPERTS];  // an expert's blocks, and a key that orders experts by the rows in a block
   int counts[EXPERTS], first_block[EXPERTS];
   unsigned long long full[STAGES], empty[STAGES];
 };
@@ -31,10 +32,10 @@ extern "C" __device__ const int shared_bytes = sizeof(Shared);
 
 struct Problem {
   const char *inputs, *codes, *scales;
-  const float *global_scale, *gains;
+  const float *global_scale, *relative_scales;
   unsigned short* out;
   const int *pairs, *counts;  // [experts, capacity] and [experts]
-  int capacity, pairs_per_input, columns, steps, code_steps, code_tiles, scale_steps, scale_tiles;
+  int capacity, pairs_per_input, out_features, k_steps, code_steps, code_tiles, scale_steps, scale_tiles;
 };
 
 struct Job { int expert, first_row, rows, column; };
@@ -45,87 +46,89 @@ struct Ring {
   __device__ void advance() { if (++stage == STAGES) stage = 0, parity ^= 1; }
 };
 
-// Blocks are numbered from the widest down, and dealt out back and forth, which evens the multiprocessors' loads.
-__device__ __forceinline__ void plan(Shared& shared, const Problem& problem) {
+// Number the blocks from the widest down. find_job deals them out back and forth, which balances the SMs' loads.
+__device__ __forceinline__ void assign_blocks(Shared& shared, const Problem& problem) {
   for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
-    const int count = __ldcg(problem.counts + expert), blocks = (count + MOST_ROWS - 1) / MOST_ROWS;
+    const int count = __ldcg(problem.counts + expert), blocks = (count + MAX_ROWS - 1) / MAX_ROWS;
     const int rows = blocks ? (count + 8 * blocks - 1) / (8 * blocks) * 8 : 0;
     shared.counts[expert] = count;
-    shared.loads[expert] = make_int2(blocks, rows << 16 | (0xFFFF - expert));
+    shared.workloads[expert] = make_int2(blocks, rows << 16 | (0xFFFF - expert));
   }
   __syncthreads();
   for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
-    const int key = shared.loads[expert].y;
-    int before = 0;
+    const int key = shared.workloads[expert].y;
+    int blocks_before = 0;
 #pragma unroll 16
-    for (int other = 0; other < EXPERTS; other++) before += shared.loads[other].y > key ? shared.loads[other].x : 0;
-    shared.first_block[expert] = before;
+    for (int other = 0; other < EXPERTS; other++) blocks_before += shared.workloads[other].y > key ? shared.workloads[other].x : 0;
+    shared.first_block[expert] = blocks_before;
   }
   __syncthreads();
 }
 
+// Find this thread block's job for `round`. Return false if none is left.
 __device__ __forceinline__ bool find_job(const Shared& shared, const Problem& problem, int round, Job& job) {
-  const int number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  const int across = (problem.columns + SIDE_COLUMNS - 1) / SIDE_COLUMNS, block = number / across;
-  int found = -1;
+  const int job_index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  const int column_tiles = (problem.out_features + SIDE_COLUMNS - 1) / SIDE_COLUMNS, block = job_index / column_tiles;
+  int lane_expert = -1;
   for (int expert = threadIdx.x % 32; expert < EXPERTS; expert += 32)
-    if ((u32)(block - shared.first_block[expert]) < (u32)shared.loads[expert].x) found = expert;
-  job.expert = __reduce_max_sync(~0u, found);
+    if ((u32)(block - shared.first_block[expert]) < (u32)shared.workloads[expert].x) lane_expert = expert;
+  job.expert = __reduce_max_sync(~0u, lane_expert);
   if (job.expert < 0) return false;
-  const int rows = shared.loads[job.expert].y >> 16;
+  const int rows = shared.workloads[job.expert].y >> 16;
   job.first_row = (block - shared.first_block[job.expert]) * rows;
   job.rows = __shfl_sync(~0u, min(rows, shared.counts[job.expert] - job.first_row), 0);
-  job.column = number % across * SIDE_COLUMNS;
+  job.column = job_index % column_tiles * SIDE_COLUMNS;
   return true;
 }
 
+// Copy a job's weights and input rows into the ring, one stage at a time.
 __device__ __forceinline__ void produce(Shared& shared, const Problem& problem, const Job& job, Ring& ring) {
-  const int thread = threadIdx.x % 128, piece = thread % 8, top_row = thread / 8;
-  const int own_step = __shfl_sync(~0u, thread / 32, 0);
-  constexpr int PASSES = (MOST_ROWS + 15) / 16;
-  u32 input_start[PASSES];  // in pieces of 16 bytes
+  const int thread = threadIdx.x % 128, chunk = thread % 8, top_row = thread / 8;
+  const int warp_step = __shfl_sync(~0u, thread / 32, 0);
+  constexpr int PASSES = (MAX_ROWS + 15) / 16;
+  u32 input_start[PASSES];  // in chunks of 16 bytes
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
     const int row = min(top_row + 16 * pass, job.rows - 1);
     input_start[pass] = __ldcg(problem.pairs + job.expert * problem.capacity + job.first_row + row);
   }
 #pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) input_start[pass] = input_start[pass] / problem.pairs_per_input * problem.steps * 2;
-  const int tiles = min(SIDE_COLUMNS, problem.columns - job.column + 63) / 64;
+  for (int pass = 0; pass < PASSES; pass++) input_start[pass] = input_start[pass] / problem.pairs_per_input * problem.k_steps * 2;
+  const int tiles = min(SIDE_COLUMNS, problem.out_features - job.column + 63) / 64;
   // Weights that only one block reads should not push the rows out of the L2 cache.
-  const unsigned long long policy = shared.loads[job.expert].x == 1 ? EVICT_FIRST : EVICT_NORMAL;
+  const unsigned long long policy = shared.workloads[job.expert].x == 1 ? EVICT_FIRST : EVICT_NORMAL;
 
-  for (int first = 0; first < problem.steps; first += STEPS, ring.advance()) {
+  for (int first_step = 0; first_step < problem.k_steps; first_step += STAGE_STEPS, ring.advance()) {
     Stage& stage = shared.stages[ring.stage];
     const u32 full = shared_address(&shared.full[ring.stage]);
     barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
     if (thread % 32 == 0) {
-      const int step = min(first + own_step, problem.steps - 1);  // past the end, any finite weights do
+      const int step = min(first_step + warp_step, problem.k_steps - 1);  // past the end, any finite weights do
       barrier_arrive_expecting(full, SIDES * tiles * (512 + 64));
 #pragma unroll
       for (int side = 0; side < SIDES; side++) {
-        const int tile = (side * problem.columns + job.column) / 64;
-        copy_bulk(shared_address(&stage.codes[own_step][side * SIDE_COLUMNS * 8]),
+        const int tile = (side * problem.out_features + job.column) / 64;
+        copy_bulk(shared_address(&stage.codes[warp_step][side * SIDE_COLUMNS * 8]),
                   problem.codes + (size_t)((job.expert * problem.code_steps + step) * problem.code_tiles + tile) * 512,
                   tiles * 512, full, policy);
-        copy_bulk(shared_address(&stage.scales[own_step][side * SIDE_COLUMNS]),
+        copy_bulk(shared_address(&stage.scales[warp_step][side * SIDE_COLUMNS]),
                   problem.scales + (size_t)((job.expert * problem.scale_steps + step) * problem.scale_tiles + tile) * 64,
                   tiles * 64, full, policy);
       }
     }
-    const bool real = first * 2 + piece < problem.steps * 2;
-    const u32 target = shared_address(&stage.inputs[top_row][(piece ^ top_row % 8) * 16]);
+    const bool in_bounds = first_step * 2 + chunk < problem.k_steps * 2;
+    const u32 target = shared_address(&stage.inputs[top_row][(chunk ^ top_row % 8) * 16]);
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
       if (top_row + 16 * pass < job.rows)
-        copy_16_or_zero(target + pass * 16 * 128, problem.inputs + (size_t)(input_start[pass] + (real ? first * 2 + piece : 0)) * 16, real);
+        copy_16_or_zero(target + pass * 16 * 128, problem.inputs + (size_t)(input_start[pass] + (in_bounds ? first_step * 2 + chunk : 0)) * 16, in_bounds);
     barrier_arrive_after_copies(full);
   }
 }
 
-__device__ __forceinline__ u32 gated_silu(u32 gates, u32 ups) {
-  auto one = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
-  return round_to_bf16x2(one(low_half(gates), low_half(ups)), one(high_half(gates), high_half(ups)));
+__device__ __forceinline__ u32 silu_and_mul(u32 gates, u32 ups) {
+  auto activate = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
+  return round_to_bf16x2(activate(low_half(gates), low_half(ups)), activate(high_half(gates), high_half(ups)));
 }
 
 __device__ __forceinline__ void synchronize_sides(int warp) {
@@ -133,21 +136,21 @@ __device__ __forceinline__ void synchronize_sides(int warp) {
   else __syncwarp();
 }
 
-// From a warp's patch of shared memory, and its partner's if gated, to the rows' places in `out`.
+// Copy rows from a warp's buffer in shared memory to `out`. If gated, combine them with its partner's.
 __device__ __forceinline__ void write_rows(Shared& shared, const Problem& problem, const Job& job, int warp, int first_row) {
-  constexpr int PIECES = WARP_COLUMNS / 8, AT_ONCE = 32 / PIECES;
-  const int lane = threadIdx.x % 32, column = job.column + warp / SIDES * WARP_COLUMNS + lane % PIECES * 8;
+  constexpr int CHUNKS = WARP_COLUMNS / 8, ROWS_PER_PASS = 32 / CHUNKS;
+  const int lane = threadIdx.x % 32, column = job.column + warp / SIDES * WARP_COLUMNS + lane % CHUNKS * 8;
   synchronize_sides(warp);
 #pragma unroll 2
-  for (int row = lane / PIECES + warp % SIDES * AT_ONCE; row < min(OUT_ROWS, job.rows - first_row); row += SIDES * AT_ONCE) {
-    const int place = row * OUT_PITCH + lane % PIECES * 16;
-    uint4 values = *(const uint4*)&shared.out[warp - warp % SIDES][place];
+  for (int row = lane / CHUNKS + warp % SIDES * ROWS_PER_PASS; row < min(OUT_ROWS, job.rows - first_row); row += SIDES * ROWS_PER_PASS) {
+    const int offset = row * OUT_PITCH + lane % CHUNKS * 16;
+    uint4 values = *(const uint4*)&shared.out[warp - warp % SIDES][offset];
     if (GATED) {
-      const uint4 ups = *(const uint4*)&shared.out[warp | 1][place];
-      values = {gated_silu(values.x, ups.x), gated_silu(values.y, ups.y), gated_silu(values.z, ups.z), gated_silu(values.w, ups.w)};
+      const uint4 ups = *(const uint4*)&shared.out[warp | 1][offset];
+      values = {silu_and_mul(values.x, ups.x), silu_and_mul(values.y, ups.y), silu_and_mul(values.z, ups.z), silu_and_mul(values.w, ups.w)};
     }
-    if (column < problem.columns)
-      *(uint4*)(problem.out + (size_t)shared.warps[warp].pairs[first_row + row] * problem.columns + column) = values;
+    if (column < problem.out_features)
+      *(uint4*)(problem.out + (size_t)shared.warps[warp].pairs[first_row + row] * problem.out_features + column) = values;
   }
   synchronize_sides(warp);
 }
@@ -161,31 +164,32 @@ __device__ __forceinline__ Words read_words(const Stage& stage, int step, int ti
   return words;
 }
 
+// Run a job's MMAs at the smallest width ROWS that holds its rows, and write the result.
 template <int ROWS>
 __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, const Job& job, int warp, Ring& ring) {
   if constexpr (ROWS > 8) {
     if (job.rows <= ROWS - 8) return consume<ROWS - 8>(shared, problem, job, warp, ring);
   }
   const int lane = threadIdx.x % 32, tile = warp % SIDES * (WARPS / 2) + warp / SIDES;
-  float sums[PARTS][ROWS / 2] = {};
+  float acc[PARTS][ROWS / 2] = {};
 
-  for (int first = 0; first < problem.steps; first += STEPS, ring.advance()) {
+  for (int first_step = 0; first_step < problem.k_steps; first_step += STAGE_STEPS, ring.advance()) {
     const Stage& stage = shared.stages[ring.stage];
     barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
-    const unsigned long long inputs = swizzled_operand(shared_address(stage.inputs));
+    const unsigned long long inputs = swizzled_descriptor(shared_address(stage.inputs));
     Words next = read_words(stage, 0, tile);
 #pragma unroll
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < STAGE_STEPS; step++) {
       const Words words = next;
 #pragma unroll
       for (int batch = 0; batch < PARTS; batch += BATCH) {  // one batch is decoded while the last is multiplied
         u32 operands[BATCH][4];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) decode(words.codes[batch + i], words.scales[(batch + i) / 2], batch + i, operands[i]);
-        if (batch + BATCH == PARTS && step + 1 < STEPS) next = read_words(stage, step + 1, tile);
-        wgmma_begin();
+        if (batch + BATCH == PARTS && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, tile);
+        wgmma_fence();
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) wgmma(sums[batch + i], operands[i], inputs + 2 * step);
+        for (int i = 0; i < BATCH; i++) wgmma(acc[batch + i], operands[i], inputs + 2 * step);
         wgmma_commit();
         wgmma_wait<1>();
       }
@@ -196,40 +200,40 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
 #pragma unroll
   for (int part = 0; part < PARTS; part++)
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; i++) asm volatile("" : "+f"(sums[part][i])::"memory");
+    for (int i = 0; i < ROWS / 2; i++) asm volatile("" : "+f"(acc[part][i])::"memory");
 
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncwarp();
-  const float scale = shared.warps[warp].scale * DECODED_SHORTFALL * (GATED ? shared.warps[warp].gain : 1.0f);
-  const u32 patch = shared_address(&shared.out[warp][lane % 8 * OUT_PITCH + lane / 8 * 16]);
+  const float scale = shared.warps[warp].scale * DECODE_CORRECTION * (GATED ? shared.warps[warp].relative_scale : 1.0f);
+  const u32 out_address = shared_address(&shared.out[warp][lane % 8 * OUT_PITCH + lane / 8 * 16]);
 #pragma unroll
   for (int row = 0; row < ROWS; row += 8) {
     auto rounded = [&](int part, int half) {
-      return round_to_bf16x2(sums[part][row / 2 + 2 * half] * scale, sums[part][row / 2 + 2 * half + 1] * scale);
+      return round_to_bf16x2(acc[part][row / 2 + 2 * half] * scale, acc[part][row / 2 + 2 * half + 1] * scale);
     };
 #pragma unroll
     for (int part = 0; part < PARTS; part += 2)
-      store_transposed(patch + row % OUT_ROWS * OUT_PITCH + part * 32,
+      store_transposed(out_address + row % OUT_ROWS * OUT_PITCH + part * 32,
                        rounded(part, 0), rounded(part, 1), rounded(part + 1, 0), rounded(part + 1, 1));
     if ((row + 8) % OUT_ROWS == 0 || row + 8 == ROWS) write_rows(shared, problem, job, warp, row - row % OUT_ROWS);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
-    const char* inputs, const char* codes, const char* scales, const float* global_scale, const float* gains,
+    const char* inputs, const char* codes, const char* scales, const float* global_scale, const float* relative_scales,
     unsigned short* out, const int* pairs, const int* counts, int capacity, int pairs_per_input,
-    int columns, int steps, int code_steps, int code_tiles, int scale_steps, int scale_tiles) {
+    int out_features, int k_steps, int code_steps, int code_tiles, int scale_steps, int scale_tiles) {
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *(Shared*)memory;
-  const Problem problem{inputs, codes, scales, global_scale, gains, out, pairs, counts, capacity, pairs_per_input,
-                        columns, steps, code_steps, code_tiles, scale_steps, scale_tiles};
+  const Problem problem{inputs, codes, scales, global_scale, relative_scales, out, pairs, counts, capacity, pairs_per_input,
+                        out_features, k_steps, code_steps, code_tiles, scale_steps, scale_tiles};
   if (threadIdx.x < STAGES) {
-    barrier_init(shared_address(&shared.full[threadIdx.x]), 128 + STEPS);
+    barrier_init(shared_address(&shared.full[threadIdx.x]), 128 + STAGE_STEPS);
     barrier_init(shared_address(&shared.empty[threadIdx.x]), WARPS);
     asm volatile("fence.proxy.async;" ::: "memory");
   }
-  await_inputs();
-  plan(shared, problem);
+  pdl_wait();
+  assign_blocks(shared, problem);
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   Ring ring;
@@ -246,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
     for (int row = lane; row < job.rows; row += 32)
       copy_4(shared_address(&shared.warps[warp].pairs[row]), pairs + job.expert * capacity + job.first_row + row);
     if (lane == 0) copy_4(shared_address(&shared.warps[warp].scale), global_scale + job.expert);
-    if (GATED && lane == 1) copy_4(shared_address(&shared.warps[warp].gain), gains + 2 * job.expert + warp % 2);
-    consume<MOST_ROWS>(shared, problem, job, warp, ring);
+    if (GATED && lane == 1) copy_4(shared_address(&shared.warps[warp].relative_scale), relative_scales + 2 * job.expert + warp % 2);
+    consume<MAX_ROWS>(shared, problem, job, warp, ring);
   }
 }

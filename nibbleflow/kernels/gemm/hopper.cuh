@@ -11,9 +11,9 @@ __device__ __forceinline__ void barrier_wait(u32 barrier, u32 parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
-__device__ __forceinline__ void barrier_arrive_if(bool wanted, u32 barrier) {
+__device__ __forceinline__ void barrier_arrive_if(bool condition, u32 barrier) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}"
-               ::"r"(barrier), "r"((u32)wanted) : "memory");
+               ::"r"(barrier), "r"((u32)condition) : "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive_expecting(u32 barrier, u32 bytes) {
@@ -31,8 +31,8 @@ __device__ __forceinline__ void copy_bulk(u32 target, const void* source, u32 by
                ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
-__device__ __forceinline__ void copy_16_or_zero(u32 target, const void* source, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0) : "memory");
+__device__ __forceinline__ void copy_16_or_zero(u32 target, const void* source, bool in_bounds) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(in_bounds ? 16 : 0) : "memory");
 }
 
 __device__ __forceinline__ void copy_4(u32 target, const void* source) {
@@ -44,15 +44,15 @@ __device__ __forceinline__ void store_transposed(u32 row, u32 a, u32 b, u32 c, u
                ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-// Rows of 128 bytes, whose 16-byte pieces are permuted by the row's number modulo 8.
-__device__ __forceinline__ unsigned long long swizzled_operand(u32 address) {
+// Build wgmma's descriptor for rows of 128 bytes, whose 16-byte chunks are permuted by the row modulo 8.
+__device__ __forceinline__ unsigned long long swizzled_descriptor(u32 address) {
   return (address >> 4 | 1u << 16) | (64ull << 32 | 1ull << 62);
 }
 
-__device__ __forceinline__ void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int UNFINISHED>
+template <int MAX_PENDING>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(MAX_PENDING) : "memory");
 }

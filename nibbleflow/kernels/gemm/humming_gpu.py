@@ -1,4 +1,4 @@
-"""NVFP4 products by Humming, whose weight layout our own kernels read too."""
+"""NVFP4 GEMMs by the Humming library, whose weight layout our own kernels read too."""
 
 import json
 from collections.abc import Iterable
@@ -17,15 +17,25 @@ from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 
 @cache
 def layer_config(shape: Nvfp4Shape) -> LayerConfig:
+    """Describe an NVFP4 matrix with bf16 inputs to Humming."""
     schema = ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16)
-    rows, columns = shape.padded  # each is its own multiple
+    padded_rows, padded_columns = (
+        shape.padded
+    )  # passed as the multiples to pad to, which gives these very sizes
     return prepare_layer_config(
-        shape.rows, shape.columns, schema, None, shape.experts, rows, columns, torch_dtype=torch.bfloat16
+        shape.rows,
+        shape.columns,
+        schema,
+        None,
+        shape.experts,
+        padded_rows,
+        padded_columns,
+        torch_dtype=torch.bfloat16,
     )
 
 
 def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """From a checkpoint's order, with a leading dimension for experts, to the kernels'."""
+    """Convert a checkpoint's codes and scales to Humming's layout. Both lead with a dimension for experts."""
     stored = {"weight": codes.view(torch.int32), "weight_scale": scales}
     if not shape.experts:
         stored = {name: tensor[0] for name, tensor in stored.items()}
@@ -34,11 +44,12 @@ def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tupl
     return packed["weight"].view(shape.codes), packed["weight_scale"].view(shape.scales)
 
 
-def humming_kernels(shape: Nvfp4Shape, tunings: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
-    """Compiles in parallel, and returns what `launch_kernel` takes for each tuning."""
-    compute = json.dumps({"gemm_type": "indexed" if shape.experts else "dense"})
-    ladder = json.dumps([[0, 1 << 30, tuning] for tuning in tunings])
-    return list(HummingKernel.prepare_kernels(layer_config(shape).to_str(), compute, ladder).view(-1, 4))
+def compile_humming_kernels(shape: Nvfp4Shape, tunings: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
+    """Compile a kernel for each tuning in parallel, and return the handles that `launch_humming` takes."""
+    compute_config = json.dumps({"gemm_type": "indexed" if shape.experts else "dense"})
+    tuning_config = json.dumps([[0, 1 << 30, tuning] for tuning in tunings])
+    handles = HummingKernel.prepare_kernels(layer_config(shape).to_str(), compute_config, tuning_config)
+    return list(handles.view(-1, 4))
 
 
 def launch_humming(
@@ -47,12 +58,13 @@ def launch_humming(
     tensors: Nvfp4Tensors,
     inputs: torch.Tensor,
     out: torch.Tensor,
-    **more: Any,
+    **launch_args: Any,
 ) -> torch.Tensor:
-    lead = slice(None) if shape.experts else 0
+    """Run a compiled Humming GEMM on `inputs`, writing to `out`."""
+    expert_index = slice(None) if shape.experts else 0
     weights = {
-        "weight": tensors.codes[lead],
-        "weight_scale": tensors.scales[lead],
+        "weight": tensors.codes[expert_index],
+        "weight_scale": tensors.scales[expert_index],
         "weight_scale_2": tensors.global_scale,
     }
-    return ops.launch_kernel(configs=kernel, inputs=inputs, outputs=out, **weights, **more)
+    return ops.launch_kernel(configs=kernel, inputs=inputs, outputs=out, **weights, **launch_args)

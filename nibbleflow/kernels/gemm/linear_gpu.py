@@ -1,6 +1,7 @@
-"""Products with weights in 16 bits or AWQ. Each sum runs along the depth in order, whatever the tile."""
+"""Triton GEMMs for 16-bit and AWQ weights. Each sum runs along K in order, whatever the tile size."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,105 +9,115 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.gemm.linear import linear
-from nibbleflow.kernels.launch_gpu import await_inputs, overlapped
+from nibbleflow.kernels.integers import ceil_div, next_power_of_2
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.routing import Routing
 
-ROW_BLOCKS_TOGETHER = 16  # whose inputs stay in the L2 cache while the weights stream past
-ENOUGH_PROGRAMS = 96
+GROUP_M = 16  # blocks of rows whose inputs stay in the L2 cache while the weights stream past
+MIN_PROGRAMS = 96  # enough to keep most SMs busy
+MOE_BLOCK_N = 128
+MOE_BLOCK_K = 64
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+class GemmConfig(NamedTuple):
+    """The tile sizes and launch configuration of a dense GEMM."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
 
 
-DENSE_TILES = (
-    Tile(128, 256, 64, 8, 4),
-    Tile(128, 128, 64, 8, 4),
-    Tile(64, 128, 64, 4, 4),
-    Tile(64, 32, 128, 4, 4),
+# Both are ordered from the largest tile to the smallest.
+DENSE_CONFIGS = (
+    GemmConfig(128, 256, 64, 8, 4),
+    GemmConfig(128, 128, 64, 8, 4),
+    GemmConfig(64, 128, 64, 4, 4),
+    GemmConfig(64, 32, 128, 4, 4),
 )
-FEW_ROWS_TILES = (Tile(16, 64, 128, 4, 4), Tile(16, 32, 256, 4, 4))
+SMALL_BATCH_CONFIGS = (GemmConfig(16, 64, 128, 4, 4), GemmConfig(16, 32, 256, 4, 4))
 
 
 @triton.jit
-def _nibbles(words: tl.tensor) -> tl.tensor:
-    place = tl.arange(0, 8)[None, None, :]
-    found = (words[:, :, None] >> (place % 2 * 16 + place // 2 * 4)) & 15
-    return tl.reshape(found, [words.shape[0], words.shape[1] * 8])
+def _unpack_awq(words: tl.tensor) -> tl.tensor:
+    """Unpack each int32 into eight 4-bit values, undoing AWQ's interleaved order."""
+    index = tl.arange(0, 8)[None, None, :]
+    nibbles = (words[:, :, None] >> (index % 2 * 16 + index // 2 * 4)) & 15
+    return tl.reshape(nibbles, [words.shape[0], words.shape[1] * 8])
 
 
 @triton.jit
-def _tile_product(
-    rows: tl.tensor,
-    live: tl.tensor,
+def _gemm_tile(
+    input_rows: tl.tensor,
+    row_mask: tl.tensor,
     weight: tl.tensor,
     zeros: tl.tensor,
     scales: tl.tensor,
     expert: tl.tensor,
-    tile: tl.tensor,
+    tile_n: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    GROUP: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """`rows` points at each row's first input. With `scales`, `weight` holds AWQ's codes."""
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    step = tl.arange(0, DEPTH)
-    word = tile * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
-    total = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
-    for first in range(0, K, DEPTH):
-        depth = first + step
-        left = tl.load(rows + depth[None, :], live & (depth[None, :] < K), 0)
+    """Compute one float32 output tile.
+
+    `input_rows` points at each row's first input. With `scales`, `weight` holds AWQ's codes.
+    """
+    column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    k_offsets = tl.arange(0, BLOCK_K)
+    word = tile_n * (BLOCK_N // 8) + tl.arange(0, BLOCK_N // 8)[None, :]
+    acc = tl.zeros([input_rows.shape[0], BLOCK_N], tl.float32)
+    for k_start in range(0, K, BLOCK_K):
+        k = k_start + k_offsets
+        a = tl.load(input_rows + k[None, :], row_mask & (k[None, :] < K), 0)
         if scales is None:
-            stored = weight + (expert * N + column) * K + depth[:, None]
-            right = tl.load(stored, (column < N) & (depth[:, None] < K), 0)
+            weight_pointers = weight + (expert * N + column) * K + k[:, None]
+            b = tl.load(weight_pointers, (column < N) & (k[:, None] < K), 0)
         else:
-            group = expert * (K // GROUP) + first // GROUP
-            codes = tl.load(weight + (expert * K + depth[:, None]) * (N // 8) + word, word < N // 8, 0)
-            steps = _nibbles(codes) - _nibbles(tl.load(zeros + group * (N // 8) + word, word < N // 8, 0))
-            right = (steps.to(tl.float32) * tl.load(scales + group * N + column, column < N, 0)).to(
-                left.dtype
+            group = expert * (K // GROUP_SIZE) + k_start // GROUP_SIZE
+            codes = tl.load(weight + (expert * K + k[:, None]) * (N // 8) + word, word < N // 8, 0)
+            quantized = _unpack_awq(codes) - _unpack_awq(
+                tl.load(zeros + group * (N // 8) + word, word < N // 8, 0)
             )
-        total = tl.dot(left, right, total)
-    return total
+            b = (quantized.to(tl.float32) * tl.load(scales + group * N + column, column < N, 0)).to(a.dtype)
+        acc = tl.dot(a, b, acc)
+    return acc
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def _multiply(
+@triton.jit(do_not_specialize=["num_tokens"])
+def _dense_gemm(
     inputs: tl.tensor,
     weight: tl.tensor,
     zeros: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
-    row_count: int,
+    num_tokens: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
-    first = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
-    if first < row_count:
-        row = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-        tile = tl.program_id(1).to(tl.int64)
-        live = row < row_count
-        column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        total = _tile_product(
-            inputs + row * K, live, weight, zeros, scales, 0, tile, N, K, GROUP, COLUMNS, DEPTH
+    pdl_wait(USE_PDL)
+    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M
+    if first_row < num_tokens:
+        row = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+        tile_n = tl.program_id(1).to(tl.int64)
+        row_mask = row < num_tokens
+        column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        acc = _gemm_tile(
+            inputs + row * K, row_mask, weight, zeros, scales, 0, tile_n, N, K, GROUP_SIZE, BLOCK_N, BLOCK_K
         )
-        tl.store(out + row * N + column, total, live & (column < N))
+        tl.store(out + row * N + column, acc, row_mask & (column < N))
 
 
-@triton.jit(do_not_specialize=["pair_count", "capacity"])
-def _multiply_experts(
+@triton.jit(do_not_specialize=["num_pairs", "capacity"])
+def _moe_gemm(
     inputs: tl.tensor,
     weight: tl.tensor,
     zeros: tl.tensor,
@@ -115,90 +126,137 @@ def _multiply_experts(
     experts: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
-    pair_count: int,
+    num_pairs: int,
     capacity: int,
-    EXPERTS: tl.constexpr,
-    LANES: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
+    """Compute one tile for a block of one expert's pairs. Without `pairs`, each block is a single pair."""
+    tile_n = tl.program_id(0)
     block = tl.program_id(1)
-    row = tl.arange(0, ROWS)
+    row = tl.arange(0, BLOCK_M)
     if pairs is not None:
-        lane = tl.arange(0, LANES)
-        blocks = tl.cdiv(tl.load(counts + lane, lane < EXPERTS, 0), ROWS)
-        earlier = tl.cumsum(blocks) <= block
-        expert = tl.sum(earlier.to(tl.int32))
-        if expert >= EXPERTS:
+        lane = tl.arange(0, BLOCK_EXPERTS)
+        expert_blocks = tl.cdiv(tl.load(counts + lane, lane < NUM_EXPERTS, 0), BLOCK_M)
+        is_earlier = tl.cumsum(expert_blocks) <= block
+        expert = tl.sum(is_earlier.to(tl.int32))
+        if expert >= NUM_EXPERTS:
             return
-        row += (block - tl.sum(tl.where(earlier, blocks, 0))) * ROWS
-        pair = tl.load(pairs + expert * capacity + row, row < tl.load(counts + expert), pair_count)
+        row += (block - tl.sum(tl.where(is_earlier, expert_blocks, 0))) * BLOCK_M
+        pair = tl.load(pairs + expert * capacity + row, row < tl.load(counts + expert), num_pairs)
     else:
         expert = tl.load(experts + block)
-        pair = tl.where(row == 0, block, pair_count)
+        pair = tl.where(row == 0, block, num_pairs)
     pair = pair.to(tl.int64)[:, None]
-    rows = inputs + pair // PAIRS_PER_INPUT * K
-    live = pair < pair_count
-    total = _tile_product(
-        rows, live, weight, zeros, scales, expert.to(tl.int64), tile, N, K, GROUP, COLUMNS, DEPTH
+    input_rows = inputs + pair // PAIRS_PER_INPUT * K
+    row_mask = pair < num_pairs
+    acc = _gemm_tile(
+        input_rows,
+        row_mask,
+        weight,
+        zeros,
+        scales,
+        expert.to(tl.int64),
+        tile_n,
+        N,
+        K,
+        GROUP_SIZE,
+        BLOCK_N,
+        BLOCK_K,
     )
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    tl.store(out + pair * N + column, total, live & (column < N))
+    column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(out + pair * N + column, acc, row_mask & (column < N))
 
 
 class TritonLinear:
-    """`weight` alone is [..., rows, columns]. With `zeros` and `scales`, the three are as AWQ stores them."""
+    """A `Linear` on the Triton GEMMs, which give a row the same bits in any batch.
+
+    `weight` alone is [..., out_features, in_features]. With `zeros` and `scales`, the three are as AWQ
+    stores them.
+    """
 
     relative_scales = None
 
     def __init__(
         self, weight: torch.Tensor, zeros: torch.Tensor | None = None, scales: torch.Tensor | None = None
     ) -> None:
-        self._tensors = (weight, zeros, scales)
+        self._weight = weight
+        self._zeros = zeros
+        self._scales = scales
         if scales is None:
-            self._shape = (*weight.shape[-2:], 0)
+            self._out_features, self._in_features = weight.shape[-2:]
+            self._group_size = 0
         else:
-            self._shape = (scales.shape[-1], weight.shape[-2], weight.shape[-2] // scales.shape[-2])
+            self._out_features = scales.shape[-1]
+            self._in_features = weight.shape[-2]
+            self._group_size = self._in_features // scales.shape[-2]
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.forward_as(inputs, inputs.dtype)
 
     def forward_as(self, inputs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        count = len(inputs)
-        (columns, _, group) = self._shape
-        tile = dense_tile(count, columns)
-        out = inputs.new_empty(count, columns, dtype=dtype)
-        blocks = -(-count // tile.rows)
-        _multiply[
-            (min(blocks, ROW_BLOCKS_TOGETHER), -(-columns // tile.columns), -(-blocks // ROW_BLOCKS_TOGETHER))
-        ](
-            *(inputs, *self._tensors, out, count, *self._shape, tile.rows, tile.columns),
-            math.gcd(tile.depth, group),  # a step stays within one group
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **overlapped(),
+        """Run `forward` with an output of `dtype`."""
+        num_tokens = len(inputs)
+        config = choose_config(num_tokens, self._out_features)
+        out = inputs.new_empty(num_tokens, self._out_features, dtype=dtype)
+        blocks_m = ceil_div(num_tokens, config.block_m)
+        blocks_n = ceil_div(self._out_features, config.block_n)
+        grid = (min(blocks_m, GROUP_M), blocks_n, ceil_div(blocks_m, GROUP_M))
+        _dense_gemm[grid](
+            inputs,
+            self._weight,
+            self._zeros,
+            self._scales,
+            out,
+            num_tokens,
+            N=self._out_features,
+            K=self._in_features,
+            GROUP_SIZE=self._group_size,
+            BLOCK_M=config.block_m,
+            BLOCK_N=config.block_n,
+            BLOCK_K=math.gcd(config.block_k, self._group_size),  # a step stays within one AWQ group
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **pdl_launch_args(),
         )
         return out
 
     def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        experts = len(self._tensors[0])
-        (columns, _, group) = self._shape
-        count = routing.experts.numel()
-        out = inputs.new_empty(count, columns)
-        load = count / experts
-        rows = 16 if load <= 12 else 64 if load <= 56 else 128
-        blocks = min(count, count // rows + experts) if routing.groups else count
-        _multiply_experts[(-(-columns // 128), blocks)](
-            *(inputs, *self._tensors, out, routing.experts, *(routing.groups or (None, None))),
-            *(count, len(routing.experts), experts, 1 << (experts - 1).bit_length(), count // len(inputs)),
-            *(*self._shape, rows, 128, math.gcd(64, group)),
-            num_warps=8 if rows > 64 else 4,
+        num_experts = len(self._weight)
+        num_pairs = routing.experts.numel()
+        out = inputs.new_empty(num_pairs, self._out_features)
+        block_m = _moe_block_m(num_pairs / num_experts)
+        pairs, counts = routing.groups or (None, None)
+        blocks_m = min(num_pairs, num_pairs // block_m + num_experts) if routing.groups else num_pairs
+        grid = (ceil_div(self._out_features, MOE_BLOCK_N), blocks_m)
+        _moe_gemm[grid](
+            inputs,
+            self._weight,
+            self._zeros,
+            self._scales,
+            out,
+            routing.experts,
+            pairs,
+            counts,
+            num_pairs,
+            capacity=len(routing.experts),
+            NUM_EXPERTS=num_experts,
+            BLOCK_EXPERTS=next_power_of_2(num_experts),
+            PAIRS_PER_INPUT=num_pairs // len(inputs),
+            N=self._out_features,
+            K=self._in_features,
+            GROUP_SIZE=self._group_size,
+            BLOCK_M=block_m,
+            BLOCK_N=MOE_BLOCK_N,
+            BLOCK_K=math.gcd(MOE_BLOCK_K, self._group_size),
+            num_warps=8 if block_m > 64 else 4,
         )
         return out
 
@@ -207,18 +265,36 @@ class TritonLinear:
 
 
 class CublasLinear(TritonLinear):
-    """cuBLAS is faster, but orders its sums by the batch. It has no product for experts."""
+    """A `Linear` whose dense GEMM is cuBLAS's, which is faster but orders its sums by the batch.
+
+    Experts still run on Triton, since cuBLAS has no GEMM for them.
+    """
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return linear(inputs, self._tensors[0])
+        return linear(inputs, self._weight)
 
 
-def dense_tile(rows: int, columns: int) -> Tile:
-    """The largest that the rows fill, and that leaves most multiprocessors something to do."""
-    tiles = FEW_ROWS_TILES if rows <= 16 else [tile for tile in DENSE_TILES if tile.rows <= 64 or rows > 64]
-    busy = (t for t in tiles if -(-rows // t.rows) * -(-columns // t.columns) >= ENOUGH_PROGRAMS)
-    return next(busy, tiles[-1])
+def choose_config(num_tokens: int, out_features: int) -> GemmConfig:
+    """Return the largest tile that the tokens fill and that leaves most SMs something to do."""
+    configs: Sequence[GemmConfig]
+    if num_tokens <= 16:
+        configs = SMALL_BATCH_CONFIGS
+    else:
+        configs = [config for config in DENSE_CONFIGS if config.block_m <= 64 or num_tokens > 64]
+    for config in configs:
+        if ceil_div(num_tokens, config.block_m) * ceil_div(out_features, config.block_n) >= MIN_PROGRAMS:
+            return config
+    return configs[-1]
+
+
+def _moe_block_m(pairs_per_expert: float) -> int:
+    if pairs_per_expert <= 12:
+        return 16
+    if pairs_per_expert <= 56:
+        return 64
+    return 128
 
 
 def compute_logits(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Return inputs @ weight.T in float32, with bits that do not depend on the batch."""
     return TritonLinear(weight).forward_as(inputs, torch.float32)

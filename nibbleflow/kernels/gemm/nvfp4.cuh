@@ -1,5 +1,5 @@
 // Decodes NVFP4 weights in Humming's layout: [experts, steps of 16 columns, tiles of 64 rows, 32 lanes].
-// A lane's four words are its share of four MMA operands of 16 rows, which are called parts here.
+// A lane's four words are its fragments of four MMA operands of 16 rows, which are called parts here.
 
 typedef unsigned int u32;
 
@@ -9,25 +9,25 @@ __device__ __forceinline__ u32 multiply_bf16x2(u32 a, u32 b) {
   return product;
 }
 
-// Two E2M1 codes, 16 bits apart, as bf16 values times 2^-126. The multiplication makes two copies of each
-// code: one puts the sign at bit 15, the other the magnitude at bits 6 to 8.
+// Convert two E2M1 codes, 16 bits apart, to bf16 values times 2^-126. The multiplication makes two copies
+// of each code: one puts the sign at bit 15, the other the magnitude at bits 6 to 8.
 __device__ __forceinline__ u32 low_codes(u32 word) { return ((word & 0x000F000Fu) * 0x1040u) & 0x81C081C0u; }
 __device__ __forceinline__ u32 high_codes(u32 word) { return ((word & 0x00F000F0u) * 0x0104u) & 0x81C081C0u; }
 
-// Two E4M3 scales, in the low bytes of the halves, as bf16 values times 2^119. A weight times its scale
-// is then exact, and 2^-7 of its true value.
-__device__ __forceinline__ u32 widen_scales(u32 bytes) {
+// Convert two E4M3 scales, in the low bytes of the halves, to bf16 values times 2^119. A weight times its
+// scale is then exact, and 2^-7 of its true value.
+__device__ __forceinline__ u32 decode_scales(u32 bytes) {
   return multiply_bf16x2(multiply_bf16x2(bytes << 4, 0x7B807B80u), 0x7B007B00u);
 }
 
-constexpr float DECODED_SHORTFALL = 128.0f;
+constexpr float DECODE_CORRECTION = 128.0f;  // undoes that 2^-7
 
-// One part, in the order of an MMA's registers. `scale_bytes` is the word with this part's two scales.
+// Decode one part, in MMA register order. `scale_bytes` is the word with this part's two scales.
 __device__ __forceinline__ void decode(u32 word, u32 scale_bytes, int part, u32 (&operand)[4]) {
-  const u32 both = widen_scales(__byte_perm(scale_bytes, 0, part % 2 ? 0x4342 : 0x4140));
+  const u32 scale_pair = decode_scales(__byte_perm(scale_bytes, 0, part % 2 ? 0x4342 : 0x4140));
   u32 upper, lower;  // the scales of this lane's two rows, each in both halves
   asm("{.reg .b16 u, l; mov.b32 {u, l}, %2; mov.b32 %0, {u, u}; mov.b32 %1, {l, l};}"
-      : "=r"(upper), "=r"(lower) : "r"(both));
+      : "=r"(upper), "=r"(lower) : "r"(scale_pair));
   operand[0] = multiply_bf16x2(low_codes(word), upper);
   operand[1] = multiply_bf16x2(low_codes(word >> 8), lower);
   operand[2] = multiply_bf16x2(high_codes(word), upper);
@@ -43,6 +43,7 @@ __device__ __forceinline__ u32 round_to_bf16x2(float low, float high) {
   return pair;
 }
 
-__device__ __forceinline__ void await_inputs() {
+// Wait for the previous kernel to finish, and let the next one be launched (programmatic dependent launch).
+__device__ __forceinline__ void pdl_wait() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }

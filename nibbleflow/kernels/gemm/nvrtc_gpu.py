@@ -1,4 +1,4 @@
-"""Compiles a CUDA source file of this package with NVRTC, caches it on disk, and launches it."""
+"""The compilation of this package's CUDA sources with NVRTC, their cache on disk, and their launch."""
 
 import ctypes
 import hashlib
@@ -15,55 +15,64 @@ from nibbleflow.settings import kernel_cache
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    """Return the values of a CUDA call's (status, *values), or raise if it failed."""
     if result[0] != 0:
         raise NibbleflowError(f"CUDA call failed: {result[0]!r}")
     return result[1] if len(result) == 2 else result[1:]
 
 
 def _wgmma_overloads() -> bytes:
-    """wgmma names each of its accumulators, so every width needs an instruction spelled out for it."""
+    """Generate wgmma.cuh. The instruction names each accumulator, so every width needs its own overload."""
     overloads = []
     for count in range(4, 49, 4):
-        names = [f"%{number}" for number in range(count + 5)]
-        operands = f"{{{', '.join(names[:count])}}}, {{{', '.join(names[count:-1])}}}, {names[-1]}"
-        sums = ", ".join(f'"+f"(sums[{number}])' for number in range(count))
+        names = [f"%{index}" for index in range(count + 5)]
+        accumulators = ", ".join(names[:count])
+        a_registers = ", ".join(names[count:-1])
+        operands = f"{{{accumulators}}}, {{{a_registers}}}, {names[-1]}"
+        outputs = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
         overloads.append(f"""
-__device__ __forceinline__ void wgmma(float (&sums)[{count}], const u32 (&a)[4], unsigned long long b) {{
+__device__ __forceinline__ void wgmma(float (&acc)[{count}], const u32 (&a)[4], unsigned long long b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;"
-               : {sums} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }}""")
     return "".join(overloads).encode()
 
 
 def compile_cubin(name: str, defines: Mapping[str, int]) -> bytes:
+    """Compile `name`.cu for Hopper, or read it from the cache. `defines` become macros, in capitals."""
     folder = Path(__file__).parent
     source = (folder / f"{name}.cu").read_bytes()
     headers = {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cuh"))}
     headers[b"wgmma.cuh"] = _wgmma_overloads()
-    flags = ["--std=c++17", "-arch=sm_90a", *(f"-D{key.upper()}={value:d}" for key, value in defines.items())]
-    key = hashlib.sha256(repr((source, headers, flags, nvrtc.nvrtcVersion())).encode()).hexdigest()[:24]
-    cached = kernel_cache() / f"{name}-{key}.cubin"
-    if cached.is_file():
-        return cached.read_bytes()
-    included = (len(headers), list(headers.values()), list(headers))
-    program = _checked(nvrtc.nvrtcCreateProgram(source, f"{name}.cu".encode(), *included))
-    if nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0] != 0:
+    flags = ["--std=c++17", "-arch=sm_90a"]
+    flags += [f"-D{macro.upper()}={value:d}" for macro, value in defines.items()]
+    digest = hashlib.sha256(repr((source, headers, flags, nvrtc.nvrtcVersion())).encode()).hexdigest()[:24]
+    cache_path = kernel_cache() / f"{name}-{digest}.cubin"
+    if cache_path.is_file():
+        return cache_path.read_bytes()
+    file_name = f"{name}.cu".encode()
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source, file_name, len(headers), list(headers.values()), list(headers))
+    )
+    status = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]
+    if status != 0:
         log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
         nvrtc.nvrtcGetProgramLog(program, log)
         raise NibbleflowError(f"{name}.cu did not compile:\n{log.decode()}")
     cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
     _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     nvrtc.nvrtcDestroyProgram(program)
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    draft = cached.with_name(f".{uuid4().hex}")
-    draft.write_bytes(cubin)
-    draft.replace(cached)
+    cache_path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = cache_path.with_name(f".{uuid4().hex}")
+    temporary.write_bytes(cubin)
+    temporary.replace(cache_path)
     return cubin
 
 
 class CudaKernel:
-    """Launched to overlap the kernel before it, so it must wait (`griddepcontrol.wait`) for its inputs.
+    """A compiled CUDA kernel, whose function has the name of its source file.
 
+    It is launched with PDL, so it must wait (`griddepcontrol.wait`) for its inputs.
     A source that needs dynamic shared memory says how much in a constant named `shared_bytes`.
     """
 
@@ -72,30 +81,33 @@ class CudaKernel:
         torch.cuda.current_stream().query()  # gives this thread a CUDA context
         self._module = _checked(driver.cuModuleLoadData(cubin))
         self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        self._config = config = driver.CUlaunchConfig()
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        self._config = config
         config.blockDimX = threads
         config.blockDimY = 1
         config.blockDimZ = 1
         config.gridDimZ = 1
-        config.attrs = [overlap]
+        config.attrs = [pdl]
         config.numAttrs = 1
         status, address, _ = driver.cuModuleGetGlobal(self._module, b"shared_bytes")
         if status != driver.CUresult.CUDA_ERROR_NOT_FOUND:
             size = ctypes.c_int()
             _checked(driver.cuMemcpyDtoH(ctypes.addressof(size), address, ctypes.sizeof(size)))
-            most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, most, size.value))
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _checked(driver.cuFuncSetAttribute(self._function, attribute, size.value))
             config.sharedMemBytes = size.value
 
     def launch(
         self, grid: tuple[int, int], tensors: Sequence[torch.Tensor | None], ints: Sequence[int]
     ) -> None:
+        """Launch on the current stream, passing `tensors` as pointers (None is null), then `ints`."""
         config = self._config
         config.gridDimX, config.gridDimY = grid
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        values = (*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), *ints)
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        values = (*pointers, *ints)
         types = (ctypes.c_void_p,) * len(tensors) + (ctypes.c_int,) * len(ints)
         _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))

@@ -1,11 +1,12 @@
-// NVFP4 weights times a few bf16 rows, reading the weights in Humming's layout.
+// A GEMM of NVFP4 weights, in Humming's layout, with a few bf16 rows.
 //
-// A cluster of thread blocks owns 64 output columns. Its warps split the depth, and their sums are added
+// A cluster of thread blocks owns 64 output columns. Its warps split K, and their partial sums are added
 // in a fixed order, so results repeat bit for bit. The weights are the MMA's 16-row operand and the tokens
 // its 8-column one. WARPS, UNROLL, CLUSTER and OCTETS (groups of 8 tokens) are defined by the caller.
 
 #include "nvfp4.cuh"
 
+// Read from the shared memory of the cluster's thread block `rank`.
 __device__ __forceinline__ float read_from_block(const float* address, u32 rank) {
 #if CLUSTER > 1
   u32 remote;
@@ -31,31 +32,31 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 skinny_gemm(
-    const u32* inputs,          // [rows, depth] bf16
+    const u32* inputs,          // [rows, K] bf16
     const uint4* codes,         // [experts, code_steps, tiles, 32 lanes]
     const uint2* scales,        // [experts, scale_steps, scale_tiles, 8 lane groups]
     const float* global_scale,  // [experts]
-    unsigned short* out,        // [pair_count, columns] bf16
-    const int* block_experts,   // null: not a mixture of experts. Block b holds the next block_size rows
-    int pair_count, int block_size, int pairs_per_input,
-    int columns, int steps, int code_steps, int scale_steps, int scale_tiles) {
+    unsigned short* out,        // [num_pairs, out_features] bf16
+    const int* block_experts,   // each block's expert, or null for a dense GEMM. A block is block_size rows
+    int num_pairs, int block_size, int pairs_per_input,
+    int out_features, int k_steps, int code_steps, int scale_steps, int scale_tiles) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4;
   const int rank = blockIdx.x % CLUSTER, tile = blockIdx.x / CLUSTER, tiles = gridDim.x / CLUSTER;
   const int block = blockIdx.y;
 
-  auto pair_at = [&](int row) { return row < block_size ? block * block_size + row : pair_count; };
+  auto pair_at = [&](int row) { return row < block_size ? block * block_size + row : num_pairs; };
 
   int expert = 0;
   if (block_experts) {
-    await_inputs();
+    pdl_wait();
     expert = __ldcg(block_experts + block);
   }
   codes += ((size_t)expert * code_steps * tiles + tile) * 32 + lane;
   scales += ((size_t)expert * scale_steps * scale_tiles + tile) * 8 + group;
-  const float final_scale = __ldg(global_scale + expert) * DECODED_SHORTFALL;
+  const float final_scale = __ldg(global_scale + expert) * DECODE_CORRECTION;
 
-  const int share = (steps + WARPS * CLUSTER - 1) / (WARPS * CLUSTER);
-  const int begin = (rank * WARPS + warp) * share, end = min(begin + share, steps);
+  const int steps_per_warp = (k_steps + WARPS * CLUSTER - 1) / (WARPS * CLUSTER);
+  const int begin = (rank * WARPS + warp) * steps_per_warp, end = min(begin + steps_per_warp, k_steps);
 
   uint4 code[UNROLL];
   uint2 scale[UNROLL];
@@ -70,25 +71,25 @@ skinny_gemm(
   auto load_inputs = [&](int slot, int step) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-      const bool live = step < end && input_row[octet];
-      input[slot][octet][0] = live ? __ldca(input_row[octet] + step * 8) : 0;
-      input[slot][octet][1] = live ? __ldca(input_row[octet] + step * 8 + 4) : 0;
+      const bool in_bounds = step < end && input_row[octet];
+      input[slot][octet][0] = in_bounds ? __ldca(input_row[octet] + step * 8) : 0;
+      input[slot][octet][1] = in_bounds ? __ldca(input_row[octet] + step * 8 + 4) : 0;
     }
   };
 
-  // A dense product's weights depend on no earlier kernel, so they are on their way before it ends.
+  // A dense GEMM's weights depend on no earlier kernel, so they are on their way before it ends.
 #pragma unroll
   for (int slot = 0; slot < UNROLL; slot++) load_weights(slot, begin + slot);
-  if (!block_experts) await_inputs();
+  if (!block_experts) pdl_wait();
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++) {
     const int pair = pair_at(octet * 8 + group);
-    input_row[octet] = pair < pair_count ? inputs + (size_t)(pair / pairs_per_input) * steps * 8 + lane % 4 : nullptr;
+    input_row[octet] = pair < num_pairs ? inputs + (size_t)(pair / pairs_per_input) * k_steps * 8 + lane % 4 : nullptr;
   }
 #pragma unroll
   for (int slot = 0; slot < UNROLL; slot++) load_inputs(slot, begin + slot);
 
-  float sum[OCTETS][4][4] = {};
+  float acc[OCTETS][4][4] = {};
   for (int first = begin; first < end; first += UNROLL) {
 #pragma unroll
     for (int slot = 0; slot < UNROLL; slot++) {
@@ -100,7 +101,7 @@ skinny_gemm(
         decode(words[part], part < 2 ? scale[slot].x : scale[slot].y, part, a);
 #pragma unroll
         for (int octet = 0; octet < OCTETS; octet++) {
-          float* c = sum[octet][part];
+          float* c = acc[octet][part];
           asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(input[slot][octet][0]), "r"(input[slot][octet][1]));
@@ -118,19 +119,19 @@ skinny_gemm(
     for (int part = 0; part < 4; part++)
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        partial[warp][octet * 8 + lane % 4 * 2 + i % 2][part * 16 + i / 2 * 8 + group] = sum[octet][part][i];
+        partial[warp][octet * 8 + lane % 4 * 2 + i % 2][part * 16 + i / 2 * 8 + group] = acc[octet][part][i];
   synchronize_cluster();
 
   for (int cell = rank * WARPS * 32 + threadIdx.x; cell < block_size * 64; cell += CLUSTER * WARPS * 32) {
     const int row = cell / 64, column = tile * 64 + cell % 64, pair = pair_at(row);
-    if (pair >= pair_count || column >= columns) continue;
+    if (pair >= num_pairs || column >= out_features) continue;
     float total = 0;
 #pragma unroll
     for (int source = 0; source < CLUSTER * WARPS; source++)
       total += read_from_block(&partial[source % WARPS][row][cell % 64], source / WARPS);
     unsigned short rounded;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(total * final_scale));
-    out[(size_t)pair * columns + column] = rounded;
+    out[(size_t)pair * out_features + column] = rounded;
   }
 #if CLUSTER > 1
   synchronize_cluster();  // a block's shared memory must outlive the others' reads

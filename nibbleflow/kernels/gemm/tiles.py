@@ -1,4 +1,4 @@
-"""Which kernel, with which tile sizes, multiplies a given shape. The constants were measured on Hopper."""
+"""The choice of NVFP4 kernel and tile sizes for a GEMM's shape. The constants were measured on Hopper."""
 
 import math
 from functools import cache, partial
@@ -7,19 +7,23 @@ from typing import Any, NamedTuple
 from nibbleflow.kernels.gemm.nvfp4_layout import TILE_ROWS, Nvfp4Shape
 
 
-class Skinny(NamedTuple):
+class SkinnyConfig(NamedTuple):
+    """A build of skinny_gemm.cu. Each field becomes the macro of its name in capitals."""
+
     warps: int
-    unroll: int
-    cluster: int
-    octets: int
+    unroll: int  # steps of 16 along K that are loaded ahead
+    cluster: int  # thread blocks that split K
+    octets: int  # groups of 8 tokens in a thread block
 
 
 class HummingTile(NamedTuple):
-    tokens: int
-    columns: int
-    depth: int
-    stages: int
-    microseconds: float  # for one wave of tiles, 2,048 deep
+    """The tile sizes of a Humming GEMM, and its measured cost."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_stages: int
+    microseconds: float  # for one wave of tiles, at K = 2,048
 
 
 HUMMING_TILES = (
@@ -29,54 +33,72 @@ HUMMING_TILES = (
     HummingTile(128, 128, 128, 4, 15.3),
     HummingTile(128, 256, 64, 4, 28.5),
 )
-FIXED_ORDER_DEPTH = 128
-WIDENED_PER_MICROSECOND = 1.4e6
+DETERMINISTIC_BLOCK_K = 128
+DEQUANTIZED_WEIGHTS_PER_MICROSECOND = 1.4e6
 CUBLAS_READS_PER_MICROSECOND = 1.5e6
-CUBLAS_PRODUCTS_PER_MICROSECOND = 3.6e8
+CUBLAS_MULTIPLY_ADDS_PER_MICROSECOND = 3.6e8
 
 
 @cache
-def dense_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTile | None:
-    """None is to widen the weights for cuBLAS."""
-    tiles = math.ceil(shape.rows / TILE_ROWS)
-    weights = shape.rows * shape.columns
-    if 4 * tiles <= sms and shape.columns >= 1024 and tokens <= 64:  # too few tiles, so the depth is split
-        return Skinny(8, 8, 4 if tokens <= 8 else 2, 1) if tokens <= 16 else Skinny(8, 4, 2, 2)
-    if tokens <= 8:
-        return Skinny(8, 4, 1, 1) if tiles > sms else Skinny(16, 8 if tokens == 1 else 4, 1, 1)
-    if tokens <= 16:
-        return Skinny(8, 4, 1, 2)
+def choose_dense_kernel(
+    num_tokens: int, shape: Nvfp4Shape, num_sms: int
+) -> SkinnyConfig | HummingTile | None:
+    """Return the fastest kernel for a dense GEMM. None means to dequantize the weights and use cuBLAS."""
+    num_tiles = math.ceil(shape.rows / TILE_ROWS)
+    num_weights = shape.rows * shape.columns
+    if 4 * num_tiles <= num_sms and shape.columns >= 1024 and num_tokens <= 64:
+        # There are too few tiles to fill the GPU, so a cluster splits K.
+        if num_tokens <= 16:
+            return SkinnyConfig(warps=8, unroll=8, cluster=4 if num_tokens <= 8 else 2, octets=1)
+        return SkinnyConfig(warps=8, unroll=4, cluster=2, octets=2)
+    if num_tokens <= 8:
+        if num_tiles > num_sms:
+            return SkinnyConfig(warps=8, unroll=4, cluster=1, octets=1)
+        return SkinnyConfig(warps=16, unroll=8 if num_tokens == 1 else 4, cluster=1, octets=1)
+    if num_tokens <= 16:
+        return SkinnyConfig(warps=8, unroll=4, cluster=1, octets=2)
 
-    cost = partial(_cost, tokens, shape, sms)
-    cublas = 4 + weights * max(1 / CUBLAS_READS_PER_MICROSECOND, tokens / CUBLAS_PRODUCTS_PER_MICROSECOND)
-    best = min(HUMMING_TILES, key=cost)
-    return best if cost(best) < weights / WIDENED_PER_MICROSECOND + cublas else None
+    humming_time = partial(_humming_microseconds, num_tokens, shape, num_sms)
+    time_per_weight = max(1 / CUBLAS_READS_PER_MICROSECOND, num_tokens / CUBLAS_MULTIPLY_ADDS_PER_MICROSECOND)
+    cublas_time = 4 + num_weights * time_per_weight
+    dequantize_time = num_weights / DEQUANTIZED_WEIGHTS_PER_MICROSECOND
+    best_tile = min(HUMMING_TILES, key=humming_time)
+    return best_tile if humming_time(best_tile) < dequantize_time + cublas_time else None
 
 
 @cache
-def fixed_order_kernel(tokens: int, shape: Nvfp4Shape, sms: int) -> Skinny | HummingTile | None:
-    """Tiles of one depth split their sums alike, and so give a row the same bits."""
-    alike = (tile for tile in HUMMING_TILES if tile.depth == FIXED_ORDER_DEPTH)
-    return min(alike, key=partial(_cost, tokens, shape, sms))
+def choose_deterministic_kernel(
+    num_tokens: int, shape: Nvfp4Shape, num_sms: int
+) -> SkinnyConfig | HummingTile | None:
+    """Return the fastest Humming tile of one fixed `block_k`.
+
+    Such tiles all split their sums alike, and so give a row the same bits in any batch.
+    """
+    candidates = (tile for tile in HUMMING_TILES if tile.block_k == DETERMINISTIC_BLOCK_K)
+    return min(candidates, key=partial(_humming_microseconds, num_tokens, shape, num_sms))
 
 
-def _cost(tokens: int, shape: Nvfp4Shape, sms: int, tile: HummingTile) -> float:
-    waves = math.ceil(math.ceil(tokens / tile.tokens) * math.ceil(shape.rows / tile.columns) / sms)
+def _humming_microseconds(num_tokens: int, shape: Nvfp4Shape, num_sms: int, tile: HummingTile) -> float:
+    num_tiles = math.ceil(num_tokens / tile.block_m) * math.ceil(shape.rows / tile.block_n)
+    waves = math.ceil(num_tiles / num_sms)
     return waves * tile.microseconds * shape.columns / 2048
 
 
-def skinny_for_experts(pairs: int, shape: Nvfp4Shape, sms: int) -> Skinny:
-    warps = 4 if pairs * shape.rows // TILE_ROWS > 8 * sms else 8
-    return Skinny(warps, 4 if shape.columns >= 1024 else 2, 1, 1)
+def choose_moe_skinny_config(num_pairs: int, shape: Nvfp4Shape, num_sms: int) -> SkinnyConfig:
+    """Return the skinny GEMM's configuration for pairs that are not grouped by expert."""
+    warps = 4 if num_pairs * shape.rows // TILE_ROWS > 8 * num_sms else 8
+    unroll = 4 if shape.columns >= 1024 else 2
+    return SkinnyConfig(warps=warps, unroll=unroll, cluster=1, octets=1)
 
 
 def humming_tuning(tile: HummingTile) -> dict[str, Any]:
+    """Return Humming's tuning configuration for a tile."""
     # Stream-K adds partial sums atomically in bf16, so equal inputs would give unequal logits.
     return {
         "mma_type": "wgmma",
-        "block_shape": (tile.tokens, tile.columns, tile.depth),
-        "warp_shape": (tile.tokens, 32, 64),
-        "num_stages": tile.stages,
+        "block_shape": (tile.block_m, tile.block_n, tile.block_k),
+        "warp_shape": (tile.block_m, 32, 64),
+        "num_stages": tile.num_stages,
         "num_ctas_per_sm": 1,
         "use_stream_k": False,
         "use_warp_spec": True,

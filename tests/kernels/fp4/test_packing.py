@@ -1,4 +1,4 @@
-"""Scale search and packing: the torch form against brute force, and the GPU kernel against the torch form."""
+"""Scale search and packing: torch against brute force, and the GPU kernel against torch."""
 
 import pytest
 import torch
@@ -25,8 +25,8 @@ def awkward_weights(columns):
 
 
 def block_errors(weight, codes, scales, global_scale, importance):
-    missed = decode_nvfp4(codes, scales, global_scale[:, None, None]) - weight
-    return (missed.square() * importance[:, None]).unflatten(2, (-1, 16)).sum(dim=3)
+    difference = decode_nvfp4(codes, scales, global_scale[:, None, None]) - weight
+    return (difference.square() * importance[:, None]).unflatten(2, (-1, 16)).sum(dim=3)
 
 
 def test_rounding_is_to_the_nearest_value_and_ties_are_even():
@@ -40,46 +40,49 @@ def test_the_search_beats_max_scaling_in_every_block_and_nearly_matches_all_126_
     torch.manual_seed(0)
     weight = torch.randn(1, 64, 64)
     importance = torch.rand(1, 64) + 0.5
-    outer = scale_for(weight.abs().amax(dim=(1, 2)), 256)
-    plain, searched = (
-        block_errors(weight, *packing.pack(weight, outer, counts), outer, importance)
-        for counts in (None, importance)
+    global_scale = scale_for(weight.abs().amax(dim=(1, 2)), 256)
+    max_scaled, searched = (
+        block_errors(weight, *packing.pack(weight, global_scale, column_importance), global_scale, importance)
+        for column_importance in (None, importance)
     )
-    every = [
+    all_scales = [
         torch.full((1, 64, 4), byte, dtype=torch.uint8).view(torch.float8_e4m3fn) for byte in range(1, 127)
     ]
     best = torch.stack(
-        [block_errors(weight, packing.encode(weight, s, outer), s, outer, importance) for s in every]
+        [
+            block_errors(weight, packing.encode(weight, s, global_scale), s, global_scale, importance)
+            for s in all_scales
+        ]
     )
-    assert (searched <= plain * 1.0001).all() and searched.sum() < 1.01 * best.amin(
+    assert (searched <= max_scaled * 1.0001).all() and searched.sum() < 1.01 * best.amin(
         dim=0
-    ).sum() < 0.8 * plain.sum()
+    ).sum() < 0.8 * max_scaled.sum()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("columns", [16, 576, 4304])
 def test_the_gpu_kernel(columns):
     packing_gpu = pytest.importorskip("nibbleflow.kernels.fp4.packing_gpu")
-    weight, outer, importance = awkward_weights(columns)
+    weight, global_scale, importance = awkward_weights(columns)
 
-    def fused(counts):
-        inputs = (weight if DEVICE == "cuda" else weight.float(), outer, counts)
+    def fused(column_importance):
+        inputs = (weight if DEVICE == "cuda" else weight.float(), global_scale, column_importance)
         return [out.cpu() for out in packing_gpu.pack(*(t if t is None else t.to(DEVICE) for t in inputs))]
 
-    for found, expected in zip(fused(None), packing.pack(weight, outer, None), strict=True):
-        assert torch.equal(found.view(torch.uint8), expected.view(torch.uint8))
-    found, expected = (
-        block_errors(weight, *packed, outer, importance)
-        for packed in (fused(importance), packing.pack(weight, outer, importance))
+    for actual, expected in zip(fused(None), packing.pack(weight, global_scale, None), strict=True):
+        assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+    actual, expected = (
+        block_errors(weight, *packed, global_scale, importance)
+        for packed in (fused(importance), packing.pack(weight, global_scale, importance))
     )
-    assert found.isfinite().all()
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)  # two scales may tie
+    assert actual.isfinite().all()
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)  # two scales may tie
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize(("kernel", "where"), [("gptq_panel", "cpu"), ("gptq_panel_gpu", DEVICE)])
-def test_feedback_is_gptq_as_published(kernel, where):
-    """One column at a time, with the inverse Hessian updated by elimination."""
+@pytest.mark.parametrize(("kernel", "kernel_device"), [("gptq_panel", "cpu"), ("gptq_panel_gpu", DEVICE)])
+def test_error_propagation_is_gptq_as_published(kernel, kernel_device):
+    """The reference rounds one column at a time, and updates the inverse Hessian by elimination."""
     torch.manual_seed(0)
     weight = torch.randn(2, 40, 80)
     inputs = torch.randn(2, 300, 80) @ torch.randn(80, 80)
@@ -88,14 +91,16 @@ def test_feedback_is_gptq_as_published(kernel, where):
     lower = gptq._cholesky(hessian, gptq.DAMPING).double()
     expected = weight.double()
     inverses = (lower @ lower.mT).inverse()
-    for matrix, inverse, own_gram, units in zip(expected, inverses, hessian, scales, strict=True):
-        for column in own_gram.diagonal().argsort(descending=True).tolist():
-            unit = units[:, column // 16]
-            error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / unit) * unit
+    for matrix, inverse, matrix_hessian, matrix_scales in zip(
+        expected, inverses, hessian, scales, strict=True
+    ):
+        for column in matrix_hessian.diagonal().argsort(descending=True).tolist():
+            scale = matrix_scales[:, column // 16]
+            error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / scale) * scale
             matrix -= error[:, None] * inverse[column] / inverse[column, column]
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
     round_panel = pytest.importorskip(f"nibbleflow.kernels.fp4.{kernel}").round_panel
-    found = gptq.round_with_error_propagation(
-        weight.to(where), hessian.to(where), scales.to(where), round_panel
+    actual = gptq.round_with_error_propagation(
+        weight.to(kernel_device), hessian.to(kernel_device), scales.to(kernel_device), round_panel
     )
-    torch.testing.assert_close(found.cpu(), expected.float())
+    torch.testing.assert_close(actual.cpu(), expected.float())

@@ -1,4 +1,4 @@
-"""NVFP4 products on the GPU against fp32 products with independently decoded weights."""
+"""NVFP4 GEMMs on the GPU against fp32 GEMMs with independently decoded weights."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from tests.support.formats import decode_nvfp4
 pytestmark = pytest.mark.gpu
 
 
-def matrix_of(shape, codes=None, scales=None, global_scale=None):
+def make_layer(shape, codes=None, scales=None, global_scale=None):
     from nibbleflow.kernels.gemm.humming_gpu import repack
     from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 
@@ -23,33 +23,34 @@ def matrix_of(shape, codes=None, scales=None, global_scale=None):
         global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
     scales = scales.view(torch.float8_e4m3fn)
     relative_scales = torch.rand(size[0], 2, device="cuda") + 0.2
-    matrix = Nvfp4Linear(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, relative_scales))
-    return matrix, decode_nvfp4(codes, scales, global_scale[:, None, None])
+    layer = Nvfp4Linear(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, relative_scales))
+    return layer, decode_nvfp4(codes, scales, global_scale[:, None, None])
 
 
-def assert_close_and_repeatable(product, expected):
-    found = product()
-    torch.testing.assert_close(found.float(), expected, rtol=0.012, atol=0.02 * float(expected.std()))
-    assert all(torch.equal(product(), found) for _ in range(5))
+def assert_close_and_repeatable(gemm, expected):
+    actual = gemm()
+    torch.testing.assert_close(actual.float(), expected, rtol=0.012, atol=0.02 * float(expected.std()))
+    assert all(torch.equal(gemm(), actual) for _ in range(5))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096)])
 def test_dense(rows, columns):
-    matrix, weight = matrix_of(Nvfp4Shape(0, rows, columns))
+    layer, weight = make_layer(Nvfp4Shape(0, rows, columns))
     for tokens in (1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 257, 640, 1209, 2048, 5000):
         inputs = torch.randn(tokens, columns, device="cuda").bfloat16()
-        assert_close_and_repeatable(lambda x=inputs: matrix.forward(x), inputs.float() @ weight[0].T)
+        assert_close_and_repeatable(lambda x=inputs: layer.forward(x), inputs.float() @ weight[0].T)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
-def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(rows, columns):
+def test_deterministic_mode_gives_a_row_the_same_bits_in_any_batch(rows, columns):
     from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 
-    ordinary, _ = matrix_of(Nvfp4Shape(0, rows, columns))
-    matrix = Nvfp4Linear(ordinary.shape, ordinary.tensors, deterministic=True)
-    whole = matrix.forward(inputs := torch.randn(5000, columns, device="cuda").bfloat16())
+    ordinary, _ = make_layer(Nvfp4Shape(0, rows, columns))
+    layer = Nvfp4Linear(ordinary.shape, ordinary.tensors, deterministic=True)
+    inputs = torch.randn(5000, columns, device="cuda").bfloat16()
+    whole = layer.forward(inputs)
     for tokens in (1, 9, 33, 100, 257, 640, 1209):
-        assert torch.equal(matrix.forward(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
+        assert torch.equal(layer.forward(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
 
 
 @pytest.mark.parametrize(
@@ -59,37 +60,37 @@ def test_a_fixed_order_gives_a_row_the_same_bits_in_any_batch(rows, columns):
 def test_experts(experts, k, rows, columns):
     from nibbleflow.kernels.routing_gpu import route
 
-    matrix, weight = matrix_of(Nvfp4Shape(experts, rows, columns))
+    layer, weight = make_layer(Nvfp4Shape(experts, rows, columns))
     for tokens in (1, 3, 8, 9, 16, 64, 130, 400, 768, 1209, 4000):
         lopsided = torch.randn(tokens, experts, device="cuda") + torch.linspace(0, 2, experts, device="cuda")
         routing = route(lopsided, k, True)
         inputs = torch.randn(tokens * (k if rows > columns else 1), columns, device="cuda").bfloat16()
         expected = TorchLinear(weight).forward_experts(inputs.float(), routing)
-        assert_close_and_repeatable(lambda x=inputs, r=routing: matrix.forward_experts(x, r), expected)
-        if (activated := matrix.forward_experts_silu(inputs, routing)) is not None:
-            expected = silu_and_mul(expected, matrix.relative_scales, routing.experts)
+        assert_close_and_repeatable(lambda x=inputs, r=routing: layer.forward_experts(x, r), expected)
+        if (activated := layer.forward_experts_silu(inputs, routing)) is not None:
+            expected = silu_and_mul(expected, layer.relative_scales, routing.experts)
             torch.testing.assert_close(
                 activated.float(), expected, rtol=0.03, atol=0.02 * float(expected.std())
             )
     assert (activated is not None) == (rows % 128 == 0)
 
 
-@pytest.mark.parametrize("kernel", ["skinny", "skinny, two octets", "humming", "widened", "grouped"])
+@pytest.mark.parametrize("kernel", ["skinny", "skinny, two octets", "humming", "dequantized", "grouped"])
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
 
-    def multiply(inputs):
+    def forward(inputs):
         if kernel == "grouped":
-            return matrix.forward_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
-        return matrix.widened(inputs) if kernel == "widened" else matrix.forward(inputs)
+            return layer.forward_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
+        return layer.dequantized_gemm(inputs) if kernel == "dequantized" else layer.forward(inputs)
 
     codes = (torch.arange(0, 16, 2) + 16 * torch.arange(1, 16, 2)).repeat(1, 128, 8).to("cuda", torch.uint8)
     scales = (torch.arange(128) % 127).view(1, 128, 1).repeat(1, 1, 8).to("cuda", torch.uint8)
-    matrix, weight = matrix_of(
+    layer, weight = make_layer(
         Nvfp4Shape(int(kernel == "grouped"), 128, 128), codes, scales, torch.ones(1, device="cuda")
     )
     assert len(weight[0, :, :16].unique(dim=0)) == 127
     for inputs in torch.eye(128, device="cuda").split(
         {"skinny": 8, "skinny, two octets": 16}.get(kernel, 64)
     ):
-        assert torch.equal(multiply(inputs.bfloat16()).float(), inputs @ weight[0].T)
+        assert torch.equal(forward(inputs.bfloat16()).float(), inputs @ weight[0].T)

@@ -1,21 +1,21 @@
-// Writes an NVFP4 matrix out in bf16, for cuBLAS. A thread makes 8 columns of 8 rows.
+// Dequantizes an NVFP4 matrix to bf16, for cuBLAS. A thread writes 8 columns of 8 rows.
 
 #include "nvfp4.cuh"
 
-extern "C" __global__ void __launch_bounds__(256) widen(
+extern "C" __global__ void __launch_bounds__(256) dequantize(
     const uint4* codes, const uint2* scales, const float* global_scale,
-    uint4* out,  // [rows, steps * 16] bf16
-    int rows, int steps, int scale_tiles) {
+    uint4* out,  // [rows, k_steps * 16] bf16
+    int rows, int k_steps, int scale_tiles) {
   const int half = threadIdx.x % 2, step = blockIdx.x * 16 + threadIdx.x % 32 / 2, group = threadIdx.x / 32;
-  const int tile = blockIdx.y, inside = min(step, steps - 1);
+  const int tile = blockIdx.y, clamped_step = min(step, k_steps - 1);
   u32 words[4][4];  // of the four lanes that share these rows
 #pragma unroll
   for (int lane = 0; lane < 4; lane++)
-    *(uint4*)words[lane] = __ldcs(codes + ((size_t)inside * gridDim.y + tile) * 32 + group * 4 + lane);
-  const uint2 scale = __ldcs(scales + ((size_t)inside * scale_tiles + tile) * 8 + group);
-  const float final_scale = __ldg(global_scale) * DECODED_SHORTFALL;
-  await_inputs();  // the kernel before may still be reading what is about to be overwritten
-  if (step >= steps) return;
+    *(uint4*)words[lane] = __ldcs(codes + ((size_t)clamped_step * gridDim.y + tile) * 32 + group * 4 + lane);
+  const uint2 scale = __ldcs(scales + ((size_t)clamped_step * scale_tiles + tile) * 8 + group);
+  const float final_scale = __ldg(global_scale) * DECODE_CORRECTION;
+  pdl_wait();  // the kernel before may still be reading what is about to be overwritten
+  if (step >= k_steps) return;
 #pragma unroll
   for (int part = 0; part < 4; part++) {
     u32 decoded[2][4];
@@ -30,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(256) widen(
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       const int row = tile * 64 + part * 16 + i * 8 + group;
-      if (row < rows) out[((size_t)row * steps + step) * 2 + half] = *(uint4*)decoded[i];
+      if (row < rows) out[((size_t)row * k_steps + step) * 2 + half] = *(uint4*)decoded[i];
     }
   }
 }
