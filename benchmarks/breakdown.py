@@ -1,4 +1,4 @@
-"""Where the GPU's time goes, by running the load through the engine in this process under a profiler."""
+"""A breakdown of GPU time by kernel, from running the engine in this process under a profiler."""
 
 import random
 import re
@@ -15,39 +15,45 @@ from nibbleflow.engine.core import Engine
 from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.options import EngineOptions
 
-KINDS = {
+# A kernel counts towards the first pattern that its function's name matches.
+CATEGORIES = {
     "grouped_gemm": "Experts' products and activation, grouped",
     "skinny": "Products with few rows",
     "humming": "Products by Humming",
-    "widen": "Widening weights for cuBLAS",
-    "in_order": "Attention in a fixed order",
-    "^_multiply": "Triton products: head and routers",
-    "attend_|_merge": "Attention: decoding",
+    "^dequantize": "Widening weights for cuBLAS",
+    "deterministic_attention": "Attention in a fixed order",
+    "^_dense_gemm|^_moe_gemm": "Triton products: head and routers",
+    "^attend_|^merge_states": "Attention: decoding",
     "flashinfer": "Attention: prompts (FlashInfer)",
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: widened weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
-    "rotate": "q/k norm, RoPE and KV write",
+    "rope_and_store_kv": "q/k norm, RoPE and KV write",
     "silu_and_mul": "Activation, where not fused",
-    "choose|_collect": "Routing",
-    "best_of": "Sampling",
+    "^_topk_softmax|^_group_by_expert": "Routing",
+    "^_sample_": "Sampling",
     "": "Copies and the rest",
 }
 
 
 def run(checkpoint: Path, deterministic: bool) -> None:
+    """Print the GPU time of each category of kernel, for a batch and for one request."""
     engine = Engine(checkpoint, EngineOptions(device="cuda", deterministic=deterministic), lambda _: None)
-    single = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
-    loads = [_measure(engine, load) for load in (synthetic.questions(synthetic.REQUESTS), single)]
-    rows = [(kind, *(load[kind] * 1e3 for load in loads)) for kind in (*KINDS.values(), "GPU idle", "Total")]
+    one_request = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
+    batch_seconds = _measure(engine, synthetic.questions(synthetic.REQUESTS))
+    request_seconds = _measure(engine, one_request)
+    labels = [*CATEGORIES.values(), "GPU idle", "Total"]
+    rows = [(label, batch_seconds[label] * 1e3, request_seconds[label] * 1e3) for label in labels]
     rows = [row for row in rows if any(row[1:])]
     print_table("Where the time goes, in ms", ["Work", "The batch", "One request"], rows)
 
 
-def _measure(engine: Engine, load: list[synthetic.Question]) -> Counter[str]:
+def _measure(engine: Engine, requests: list[synthetic.Question]) -> Counter[str]:
+    """Serve `requests` under the profiler, and return the seconds spent in each category."""
+
     def serve() -> None:
         engine.scheduler.pool.forget()
-        for number, (prompt, new_tokens) in enumerate(load):
-            engine.handle(GenerateRequest(number, prompt, new_tokens, ignore_eos=True))
+        for request_id, (prompt, new_tokens) in enumerate(requests):
+            engine.handle(GenerateRequest(request_id, prompt, new_tokens, ignore_eos=True))
         while engine.advance():
             pass
 
@@ -59,13 +65,14 @@ def _measure(engine: Engine, load: list[synthetic.Question]) -> Counter[str]:
     events = (
         event for event in profiler.profiler.kineto_results.events() if event.device_type().name == "CUDA"
     )
-    by_name: Counter[str] = Counter()
+    kernel_seconds: Counter[str] = Counter()
     busy_until = 0
     # Launches overlap, so a kernel is charged only from the moment that the one before it ended.
     for start, end, name in sorted((event.start_ns(), event.end_ns(), event.name()) for event in events):
-        by_name[name] += max(0, end - max(start, busy_until)) / 1e9
+        kernel_seconds[name] += max(0, end - max(start, busy_until)) / 1e9
         busy_until = max(busy_until, end)
-    seconds: Counter[str] = Counter({"Total": total, "GPU idle": total - by_name.total()})
-    for name, spent in by_name.items():
-        seconds[next(kind for pattern, kind in KINDS.items() if re.search(pattern, name))] += spent
+    seconds: Counter[str] = Counter({"Total": total, "GPU idle": total - kernel_seconds.total()})
+    for name, duration in kernel_seconds.items():
+        category = next(label for pattern, label in CATEGORIES.items() if re.search(pattern, name))
+        seconds[category] += duration
     return seconds
