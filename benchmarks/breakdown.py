@@ -17,15 +17,15 @@ from nibbleflow.engine.options import EngineOptions
 
 # A kernel counts towards the first pattern that its function's name matches.
 CATEGORIES = {
-    "grouped_gemm": "Experts' products and activation, grouped",
-    "skinny": "Products with few rows",
-    "humming": "Products by Humming",
-    "^dequantize": "Widening weights for cuBLAS",
+    "grouped_gemm": "Experts' GEMMs and activation, grouped",
+    "skinny": "GEMMs with few rows",
+    "humming": "GEMMs by Humming",
+    "^dequantize": "Dequantizing weights for cuBLAS",
     "deterministic_attention": "Attention in a fixed order",
-    "^_dense_gemm|^_moe_gemm": "Triton products: head and routers",
+    "^_dense_gemm|^_moe_gemm": "Triton GEMMs: head and routers",
     "^attend_|^merge_states": "Attention: decoding",
     "flashinfer": "Attention: prompts (FlashInfer)",
-    "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: widened weights, head and routers",
+    "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: dequantized weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
     "rope_and_store_kv": "q/k norm, RoPE and KV write",
     "silu_and_mul": "Activation, where not fused",

@@ -49,15 +49,15 @@ Row = tuple[object, ...]
 def run() -> None:
     """Print the tables of GEMMs, decode attention and fused kernels."""
     header = [
-        "Product",
+        "GEMM",
         "Tokens",
         "nibbleflow",
         "Humming's own tuning",
-        "Widened, then cuBLAS",
+        "Dequantized, then cuBLAS",
         "cuBLAS on bf16",
         "Limit",
     ]
-    print_table("NVFP4 products, in µs", header, [*_dense_rows(), *_expert_rows()])
+    print_table("NVFP4 GEMMs, in µs", header, [*_dense_rows(), *_expert_rows()])
     header = ["Requests", "nibbleflow", "FlashInfer", "FlashInfer in two levels, unmerged", "Limit"]
     print_table("Decoding attention behind a shared prefix, in µs", header, _attention_rows())
     print_table("Fused kernels, in µs", ["Kernel", "Tokens", "nibbleflow", "torch", "Limit"], _fused_rows())
