@@ -13,11 +13,11 @@ from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine.messages import Abort, Finished, GenerateRequest
-from nibbleflow.engine.server.generation import Generation, Presentation
-from nibbleflow.engine.server.link import Link
+from nibbleflow.engine.server.detokenizer import Detokenizer
+from nibbleflow.engine.server.generation import Generation, OutputOptions
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.schema import SamplingParams
-from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.engine.server.worker_client import WorkerClient
 from tests.support.driver import Driver
 from tests.support.models import copy_of
 from tests.support.services import cli, eventually
@@ -50,7 +50,7 @@ def http(engine):
 
 @pytest.fixture
 def in_background(client, http):
-    """Starts a generation, and returns its future once the engine has it."""
+    """Start a generation, and return its future once the engine has it."""
     with ThreadPoolExecutor(4) as pool:
 
         def start(sampling, **options):
@@ -67,7 +67,7 @@ def served(client):
     return reply["output_ids"], reply["meta_info"]["weight_version"], client.model_info()["model_path"]
 
 
-def reasons(replies):
+def finish_reasons(replies):
     return {reply["meta_info"]["finish_reason"]["type"] for reply in replies}
 
 
@@ -102,18 +102,18 @@ def test_a_retracted_request_starts_again_on_the_new_weights(client, in_backgrou
     with client.paused():
         client.reload(tiny(seed=1), "new")
         assert not running.done()
-    (found,) = running.result()
+    (restarted,) = running.result()
     (fresh,) = client.generate(["Once"], sampling)
-    meta = found["meta_info"]
-    assert (found["text"], meta["weight_version"]) == (fresh["text"], "new")
+    meta = restarted["meta_info"]
+    assert (restarted["text"], meta["weight_version"]) == (fresh["text"], "new")
     assert (len(meta["input_token_logprobs"]), len(meta["output_token_logprobs"])) == (4, 700)
 
 
 def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_version(tiny):
     async def race():
         tokenizer = load_tokenizer(tiny())
-        shown = Presentation("r", SamplingParams(stop=["!"]), False)
-        generation = Generation(GenerateRequest(0, [5], 9), shown, Detokenizer(tokenizer))
+        options = OutputOptions("r", SamplingParams(stop=["!"]), False)
+        generation = Generation(GenerateRequest(0, [5], 9), options, Detokenizer(tokenizer))
         assert [generation.add_token(token) for token in tokenizer.encode("a!").ids] == [False, True]
         generation.begin(0, "old")
         assert not generation.restart()
@@ -121,13 +121,17 @@ def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_vers
         return generation.reply()
 
     reply = asyncio.run(race())
-    assert (reply["text"], reply["meta_info"]["weight_version"], reasons([reply])) == ("a", "old", {"stop"})
+    assert (reply["text"], reply["meta_info"]["weight_version"], finish_reasons([reply])) == (
+        "a",
+        "old",
+        {"stop"},
+    )
 
 
 def test_pausing_aborts_by_default_and_holds_new_requests(client, http, in_background):
     running = in_background(LONG)
     assert http.post("/pause_generation", json={}).json()["status"] == "ok"
-    assert reasons(running.result()) == {"abort"}
+    assert finish_reasons(running.result()) == {"abort"}
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(served, client)
         assert not wait([held], 0.5).done and client.is_healthy()
@@ -135,28 +139,28 @@ def test_pausing_aborts_by_default_and_holds_new_requests(client, http, in_backg
         assert len(held.result()[0]) == 8
 
 
-def test_aborting_by_name_spares_the_others(client, http, in_background):
+def test_aborting_by_rid_spares_the_others(client, http, in_background):
     spared = in_background(GREEDY | {"max_new_tokens": 600}, rid="job-10")
     named = in_background(LONG, rid="job-1")
     assert http.post("/abort_request", json={"rid": "unknown"}).status_code == 200
     eventually(lambda: client.abort("job-1") or named.done())
-    assert (reasons(named.result()), reasons(spared.result())) == ({"abort"}, {"length"})
+    assert (finish_reasons(named.result()), finish_reasons(spared.result())) == ({"abort"}, {"length"})
 
 
 def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
     async def race():
-        async def intake():
-            link.abort_named("late")
+        async def tokenize():
+            worker.abort_by_rid("late")
             return [
-                SimpleNamespace(rid=rid, params=GenerateRequest(i, [5], 9))
+                SimpleNamespace(rid=rid, request=GenerateRequest(i, [5], 9))
                 for i, rid in enumerate(["other", "late"])
             ], True
 
-        link = Link(ServerOptions())
+        worker = WorkerClient(ServerOptions())
         sent = []
-        link.info = {"max_running_requests": 2}
-        link.send = sent.extend
-        await link.admit(intake())
+        worker.info = {"max_running_requests": 2}
+        worker.send = sent.extend
+        await worker.admit(tokenize())
         return sent
 
     assert asyncio.run(race())[-1] == Abort([1])
@@ -165,7 +169,7 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
 def test_flushing_can_wait(http, in_background):
     running = in_background(GREEDY | {"max_new_tokens": 500})
     assert http.post("/flush_cache?timeout=50").text.startswith("Cache flushed.")
-    assert reasons(running.result()) == {"length"}
+    assert finish_reasons(running.result()) == {"length"}
 
 
 @pytest.mark.parametrize("abort", [True, False])
@@ -174,7 +178,7 @@ def test_renaming_the_version(client, http, in_background, abort):
     running = in_background(GREEDY | {"max_new_tokens": 900})
     reply = http.post("/update_weight_version", json={"new_version": "v2", "abort_all_requests": abort})
     assert reply.json()["new_version"] == served(client)[1] == "v2"
-    assert reasons(running.result()) == {"abort" if abort else "length"}
+    assert finish_reasons(running.result()) == {"abort" if abort else "length"}
     assert running.result()[0]["meta_info"]["weight_version"] == old
 
 

@@ -34,11 +34,11 @@ def generate(http, sampling=None, **body):
 
 
 def events(reply):
-    """Of a stream that must end properly."""
+    """Parse the events of a stream, which must end properly."""
     assert reply.status_code == 200 and reply.headers["content-type"].startswith("text/event-stream")
-    *found, end, nothing = reply.text.split("\n\n")
-    assert (end, nothing) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in found]
+    *lines, end, rest = reply.text.split("\n\n")
+    assert (end, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in lines]
 
 
 def stream(http, sampling=None, **body):

@@ -1,4 +1,4 @@
-"""The HTTP routes, which follow SGLang's."""
+"""Builds the HTTP application, whose routes follow SGLang's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,91 +11,110 @@ from starlette.types import ASGIApp
 
 from nibbleflow.engine.server.control import control_routes
 from nibbleflow.engine.server.generation import Generation
-from nibbleflow.engine.server.guard import Guard
+from nibbleflow.engine.server.generation_service import GenerationService
+from nibbleflow.engine.server.guard import GuardMiddleware
 from nibbleflow.engine.server.information import information_routes
-from nibbleflow.engine.server.link import EngineDownError
 from nibbleflow.engine.server.openai import openai_routes
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.replies import error_reply, error_stream, json_reply
-from nibbleflow.engine.server.running import Generator
 from nibbleflow.engine.server.schema import GenerateBody
+from nibbleflow.engine.server.worker_client import EngineDownError
 from nibbleflow.errors import UsageError
 from nibbleflow.version import __version__
 
+# Pydantic's errors for a value that is not the list or the object that one member of a union expects.
+WRONG_CONTAINER_ERRORS = ("list_type", "model_type", "model_attributes_type")
+# Parts of an error's location that name a type, and not a field that the client sent.
+TYPE_NAMES = (
+    "str",
+    "int",
+    "bool",
+    "constrained-int",
+    "constrained-str",
+    "SamplingParams",
+    "sampling",  # where the OpenAI routes gather the sampling parameters
+)
+
 
 def build_app(
-    generator: Generator, options: ServerOptions, arguments: Mapping[str, Any], on_loopback: bool
+    service: GenerationService, options: ServerOptions, launch_args: Mapping[str, Any], on_loopback: bool
 ) -> ASGIApp:
+    """Build the application with all of its routes, behind the checks of API key and body size."""
     app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
 
     @app.put("/generate")
     @app.post("/generate")
     async def generate(body: GenerateBody, request: Request) -> Response:
         try:
-            generations, as_list = await generator.admit(body)
+            generations, as_list = await service.admit(body)
         except UsageError as error:
             return error_stream(str(error)) if body.stream else error_reply(400, str(error))
 
-        def events(index: int, generation: Generation) -> list[Any]:
-            return [
-                generation.news(options.incremental_streaming_output) | ({"index": index} if as_list else {})
-            ]
+        def make_events(index: int, generation: Generation) -> list[Any]:
+            chunk = generation.next_chunk(options.incremental_streaming_output)
+            if as_list:
+                chunk["index"] = index
+            return [chunk]
 
         if body.stream:
-            return generator.stream(generations, events)
-        await generator.finish(generations, request)
+            return service.stream(generations, make_events)
+        await service.wait_until_done(generations, request)
         replies = [generation.reply() for generation in generations]
         return json_reply(replies if as_list else replies[0])
 
-    control = control_routes(generator.link)
-    for router in (information_routes(generator, arguments), openai_routes(generator), *control):
+    control_routers = control_routes(service.worker)
+    for router in (information_routes(service, launch_args), openai_routes(service), *control_routers):
         app.include_router(router)
-    _explain_errors(app)
-    guarded = {route.path for router in control for route in router.routes if isinstance(route, APIRoute)}
-    return Guard(app, options, guarded, on_loopback)
+    _add_error_handlers(app)
+    control_paths = {
+        route.path for router in control_routers for route in router.routes if isinstance(route, APIRoute)
+    }
+    return GuardMiddleware(app, options, control_paths, on_loopback)
 
 
-def _explain_errors(app: FastAPI) -> None:
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
-        message, is_wrong_type = _describe(error)
-        streams = (
-            request.scope["path"] == "/generate" and isinstance(error.body, dict) and error.body.get("stream")
+    async def on_invalid_body(request: Request, error: RequestValidationError) -> Response:
+        message, is_wrong_type = _describe_validation_error(error)
+        is_streaming = (
+            request.scope["path"] == "/generate"
+            and isinstance(error.body, dict)
+            and error.body.get("stream") is True
         )
-        return error_stream(message) if streams is True and not is_wrong_type else error_reply(400, message)
+        if is_streaming and not is_wrong_type:
+            return error_stream(message)
+        return error_reply(400, message)
 
     @app.exception_handler(UsageError)
-    async def refused(_: Request, error: UsageError) -> Response:
+    async def on_usage_error(_: Request, error: UsageError) -> Response:
         return error_reply(400, str(error))
 
     @app.exception_handler(EngineDownError)
-    async def down(_: Request, error: EngineDownError) -> Response:
+    async def on_engine_down(_: Request, error: EngineDownError) -> Response:
         return error_reply(503, str(error))
 
     @app.exception_handler(StarletteHTTPException)
-    async def other(_: Request, error: StarletteHTTPException) -> Response:
+    async def on_http_error(_: Request, error: StarletteHTTPException) -> Response:
         return error_reply(error.status_code, error.detail)
 
 
-def _describe(error: RequestValidationError) -> tuple[str, bool]:
-    """A field that may be a value or a list fails once as each; the attempt that got further is the news."""
-    findings = list(error.errors())
-    if any(isinstance(finding.get("input"), bytes) for finding in findings):
+def _describe_validation_error(error: RequestValidationError) -> tuple[str, bool]:
+    """Return a message for the client, and whether the cause is a value of the wrong type.
+
+    A field that may be a value or a list fails once as each. The attempt that got further is reported.
+    """
+    failures = list(error.errors())
+    if any(isinstance(failure.get("input"), bytes) for failure in failures):
         return "The body must be JSON, sent with Content-Type: application/json.", True
-    telling = [f for f in findings if f["type"] not in ("list_type", "model_type", "model_attributes_type")]
-    finding = max(telling or findings, key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
-    path = [str(part) for part in finding["loc"][1:] if isinstance(part, int) or not _is_type_name(part)]
-    message = f"{'.'.join(path) or 'body'}: {finding['msg'].removeprefix('Value error, ')}"
-    return message, finding["type"].endswith(("_type", "_parsing", "_from_float"))
+    specific = [failure for failure in failures if failure["type"] not in WRONG_CONTAINER_ERRORS]
+    deepest = max(
+        specific or failures,
+        key=lambda failure: (len(failure["loc"]), not failure["type"].endswith("_type")),
+    )
+    path = [str(part) for part in deepest["loc"][1:] if isinstance(part, int) or not _is_type_name(part)]
+    message = f"{'.'.join(path) or 'body'}: {deepest['msg'].removeprefix('Value error, ')}"
+    return message, deepest["type"].endswith(("_type", "_parsing", "_from_float"))
 
 
 def _is_type_name(part: str) -> bool:
-    return "[" in part or part in (
-        "str",
-        "int",
-        "bool",
-        "constrained-int",
-        "constrained-str",
-        "SamplingParams",
-        "sampling",  # where the OpenAI routes gather those
-    )
+    return "[" in part or part in TYPE_NAMES

@@ -8,113 +8,121 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from nibbleflow.engine.messages import CommandReply
-from nibbleflow.engine.server.link import Link
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
+from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.errors import UsageError
 
 FLUSH_RETRY_SECONDS = 0.02
-NO_PICKLES = (
+PICKLES_REFUSED = (
     "Tensors sent over HTTP are pickles, which nibbleflow never loads. Save them as safetensors "
     "(/dev/shm is fast) and call /update_weights_from_disk, with partial: true for only some of them."
 )
-NO_RESET = (
+RESET_REFUSED = (
     "reset_tensors is not supported: the engine never serves garbage on purpose. "
     "To prove an update, compare the checksum with that of an engine started on the same checkpoint."
 )
 
 
-def control_routes(link: Link) -> list[APIRouter]:
-    return [_traffic_routes(link), _weight_routes(link)]
+def control_routes(worker: WorkerClient) -> list[APIRouter]:
+    """Build the routers that need the admin key."""
+    return [_traffic_routes(worker), _weight_routes(worker)]
 
 
-def _traffic_routes(link: Link) -> APIRouter:
+def _traffic_routes(worker: WorkerClient) -> APIRouter:
+    """Build the routes that flush the prefix cache, and pause, continue or abort requests."""
     router = APIRouter()
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
     async def flush_cache(timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
         deadline = time.monotonic() + timeout
-        while not (reply := await link.command("flush")).success and time.monotonic() < deadline:
+        reply = await worker.command("flush")
+        while not reply.success and time.monotonic() < deadline:
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
+            reply = await worker.command("flush")
         return PlainTextResponse(reply.message + "\n", 200 if reply.success else 400)
 
     @router.post("/pause_generation")
     async def pause_generation(body: PauseBody | None = None) -> Response:
-        reply = await link.command("pause", mode=(body or PauseBody()).mode)
+        reply = await worker.command("pause", mode=(body or PauseBody()).mode)
         return json_reply({"message": reply.message, "status": "ok"})
 
     @router.post("/continue_generation")
     async def continue_generation() -> Response:
-        return json_reply({"message": (await link.command("continue")).message, "status": "ok"})
+        reply = await worker.command("continue")
+        return json_reply({"message": reply.message, "status": "ok"})
 
     @router.post("/abort_request")
     async def abort_request(body: AbortBody) -> Response:
-        link.serving()
+        worker.require_serving()
         if not (body.abort_all or body.rid):
             raise UsageError("Give a rid, or abort_all: true.")
-        link.abort_named(None if body.abort_all else body.rid)
+        worker.abort_by_rid(None if body.abort_all else body.rid)
         return Response()
 
     return router
 
 
-def _weight_routes(link: Link) -> APIRouter:
+def _weight_routes(worker: WorkerClient) -> APIRouter:
+    """Build the routes that reload, rename and checksum the weights."""
     router = APIRouter()
-    snapshot: str | None = None
+    snapshot_checksum: str | None = None
 
     @router.post("/update_weights_from_disk")
     async def update_weights_from_disk(body: ReloadBody) -> Response:
-        reply = await link.command("reload", **body.model_dump(exclude={"load_format"}))
+        reply = await worker.command("reload", **body.model_dump(exclude={"load_format"}))
         if reply.success:
-            link.metrics.reload_seconds = reply.details["seconds"]["total"]
-        return _outcome(reply.success, reply.message, num_paused_requests=0, **reply.details)
+            worker.metrics.reload_seconds = reply.details["seconds"]["total"]
+        return _result_reply(reply.success, reply.message, num_paused_requests=0, **reply.details)
 
     @router.post("/update_weights_from_tensor")
     async def update_weights_from_tensor() -> Response:
-        return _outcome(False, NO_PICKLES)
+        return _result_reply(False, PICKLES_REFUSED)
 
     @router.post("/update_weight_version")
     async def update_weight_version(body: VersionBody) -> Response:
-        reply = await link.command("rename", **body.model_dump())
-        return _outcome(reply.success, reply.message, new_version=body.new_version)
+        reply = await worker.command("rename", **body.model_dump())
+        return _result_reply(reply.success, reply.message, new_version=body.new_version)
 
     @router.get("/weights_checker")
     @router.post("/weights_checker")
     async def weights_checker(body: CheckerBody | None = None) -> Response:
-        nonlocal snapshot
+        nonlocal snapshot_checksum
         action = (body or CheckerBody()).action
         if action == "reset_tensors":
-            return _outcome(False, NO_RESET)
-        if action == "compare" and snapshot is None:
-            return _outcome(False, "There is nothing to compare with: send the action snapshot first.")
-        if not (reply := await link.command("checksum")).success:
-            return _outcome(False, reply.message)
+            return _result_reply(False, RESET_REFUSED)
+        if action == "compare" and snapshot_checksum is None:
+            return _result_reply(False, "There is nothing to compare with: send the action snapshot first.")
+        reply = await worker.command("checksum")
+        if not reply.success:
+            return _result_reply(False, reply.message)
         if action == "snapshot":
-            snapshot = reply.details["checksum"]
-        elif action == "compare" and reply.details["checksum"] != snapshot:
-            return _outcome(False, "The weights differ from the snapshot.", **_checksums(reply))
-        return _outcome(True, reply.message, **_checksums(reply))
+            snapshot_checksum = reply.details["checksum"]
+        elif action == "compare" and reply.details["checksum"] != snapshot_checksum:
+            return _result_reply(False, "The weights differ from the snapshot.", **_checksum_fields(reply))
+        return _result_reply(True, reply.message, **_checksum_fields(reply))
 
     return router
 
 
-def _checksums(reply: CommandReply) -> dict[str, Any]:
-    found = reply.details
+def _checksum_fields(reply: CommandReply) -> dict[str, Any]:
+    """Lay out the worker's checksums as SGLang's /weights_checker does."""
+    details = reply.details
     ranks = [
         {
             "checksums": {"arena": checksum},
             "per_gpu_checksum": checksum,
-            "parallelism_info": {"tp_rank": rank, "tp_size": len(found["ranks"])},
+            "parallelism_info": {"tp_rank": rank, "tp_size": len(details["ranks"])},
         }
-        for rank, checksum in enumerate(found["ranks"])
+        for rank, checksum in enumerate(details["ranks"])
     ]
     return {
-        "per_engine_checksum": found["checksum"],
+        "per_engine_checksum": details["checksum"],
         "ranks": ranks,
-        "weight_version": found["weight_version"],
+        "weight_version": details["weight_version"],
     }
 
 
-def _outcome(success: bool, message: str, **more: Any) -> Response:
-    return json_reply({"success": success, "message": message, **more}, 200 if success else 400)
+def _result_reply(success: bool, message: str, **fields: Any) -> Response:
+    return json_reply({"success": success, "message": message, **fields}, 200 if success else 400)

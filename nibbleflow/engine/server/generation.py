@@ -1,86 +1,101 @@
-"""One prompt's way through the engine: from a checked order to the reply."""
+"""Collects one generation's tokens and log-probabilities, and formats them as /generate replies."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nibbleflow.engine.messages import Finished, GenerateRequest, Logprobs
+from nibbleflow.engine.server.detokenizer import CONTEXT_TOKENS, Detokenizer, IncrementalDetokenizer
 from nibbleflow.engine.server.schema import SamplingParams
-from nibbleflow.engine.server.text import CONTEXT_TOKENS, Detokenizer, GrowingText
 
-NOT_FINITE = "The model produced logits that are NaN or infinite."
-RELOADED = "The weights were replaced after part of this answer had been streamed."
-Triple = tuple[float | None, int, str | None]
-ScoreRow = tuple[float, list[Triple], list[Triple]]  # the token's, the top ones', the picked ones'
+NON_FINITE_LOGITS = "The model produced logits that are NaN or infinite."
+WEIGHTS_REPLACED = "The weights were replaced after part of this answer had been streamed."
+TokenLogprob = tuple[float | None, int, str | None]  # the log-probability, the token id, the token's text
+# One position's log-probabilities: of its token, of the top tokens, and of those in token_ids_logprob.
+LogprobRow = tuple[float, list[TokenLogprob], list[TokenLogprob]]
 
 
 @dataclass(frozen=True)
-class Presentation:
+class OutputOptions:
+    """What the front process needs to format a generation's replies."""
+
     rid: str
     sampling: SamplingParams
     text_in_logprobs: bool
 
 
 class Generation:
-    def __init__(self, params: GenerateRequest, presentation: Presentation, detokenizer: Detokenizer) -> None:
-        self.params = params
-        self.rid = presentation.rid
+    """The front process's state of one sample of one prompt."""
+
+    def __init__(self, request: GenerateRequest, options: OutputOptions, detokenizer: Detokenizer) -> None:
+        self.request = request
+        self.rid = options.rid
         self.done: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
-        self.on_news: Callable[[], None] | None = None
-        self.started = time.perf_counter()
+        self.on_update: Callable[[], None] | None = None  # called at each new token, and at the end
+        self.arrived_at = time.perf_counter()
         self.last_token_at = 0.0
         self.cached_tokens = 0
         self.weight_version = ""
-        self._presentation = presentation
+        self._options = options
         self._detokenizer = detokenizer
-        stops = tuple(presentation.sampling.stop)
-        self._stop_finder = detokenizer.stop_finder(stops) if stops else None
-        self._prompt_end = params.prompt[-CONTEXT_TOKENS:]
-        self._outlived_weights = False  # its tokens so far are all that it will get
-        self._growing: GrowingText | None = None  # once part of it has been streamed
-        self._streamed_tokens = 0
-        self._streamed_characters = 0
-        self._streamed_end = False
-        self._clear()
+        stops = tuple(options.sampling.stop)
+        self._stop_checker = detokenizer.stop_checker(stops) if stops else None
+        self._prompt_tail = request.prompt[-CONTEXT_TOKENS:]
+        self._ended_by_reload = False  # its tokens so far are all that it will get
+        self._stream_text: IncrementalDetokenizer | None = None  # set once part of it has been streamed
+        self._num_streamed_tokens = 0
+        self._num_streamed_characters = 0
+        self._has_streamed_end = False
+        self._clear_output()
 
     def begin(self, cached_tokens: int, weight_version: str) -> None:
-        if not self._outlived_weights:
+        """Record the prefix cache's hits, and which weights produce the output."""
+        if not self._ended_by_reload:
             self.cached_tokens = cached_tokens
             self.weight_version = weight_version
 
     def restart(self) -> bool:
-        """False if it cannot: part of it has been streamed, or a stop string has ended it already."""
-        self._outlived_weights = self._stop is not None or self._growing is not None
-        if not self._outlived_weights:
-            self._clear()
-        return not self._outlived_weights
+        """Discard the output so far, because its weights were replaced.
 
-    def _clear(self) -> None:
+        Return False if that is too late: part of it has been streamed, or a stop string has ended it.
+        """
+        self._ended_by_reload = self._matched_stop is not None or self._stream_text is not None
+        if not self._ended_by_reload:
+            self._clear_output()
+        return not self._ended_by_reload
+
+    def _clear_output(self) -> None:
         self.tokens: list[int] = []
-        self._stop: str | None = None
-        self._scores: dict[bool, list[ScoreRow]] = {True: [], False: []}  # of the prompt, and of the output
+        self._matched_stop: str | None = None
+        self._prompt_logprobs: list[LogprobRow] = []
+        self._output_logprobs: list[LogprobRow] = []
 
     def add_token(self, token: int) -> bool:
-        """True if it completes a stop string. Tokens that come before the engine has stopped are dropped."""
-        if self._stop is not None or self._outlived_weights:
+        """Append a token, and return whether it completes a stop string.
+
+        The worker learns of a stop string late, and the tokens that it sends until then are dropped.
+        """
+        if self._matched_stop is not None or self._ended_by_reload:
             return False
         self.tokens.append(token)
-        if self._stop_finder:
-            self._stop = self._stop_finder.completed_by_last(self._prompt_end, self.tokens)
-        if self.on_news:
-            self.on_news()
-        return self._stop is not None
+        if self._stop_checker:
+            self._matched_stop = self._stop_checker.find_completed_stop(self._prompt_tail, self.tokens)
+        if self.on_update:
+            self.on_update()
+        return self._matched_stop is not None
 
-    def add_scores(self, scores: Logprobs, row: int) -> None:
-        top = list(
-            map(self._triple, scores.top_logprobs[row][: self.params.top_logprobs], scores.top_tokens[row])
-        )
-        picked = list(map(self._triple, scores.picked_logprobs[row], self.params.picked_token_ids))
-        self._scores[scores.of_prompt].append((scores.logprobs[row], top, picked))
+    def add_logprobs(self, message: Logprobs, row: int) -> None:
+        """Append one row of the worker's message, trimmed to what this request asked for."""
+        top_logprobs = message.top_logprobs[row][: self.request.top_logprobs]
+        top = list(map(self._token_logprob, top_logprobs, message.top_tokens[row]))
+        picked = list(map(self._token_logprob, message.picked_logprobs[row], self.request.picked_token_ids))
+        rows = self._prompt_logprobs if message.of_prompt else self._output_logprobs
+        rows.append((message.logprobs[row], top, picked))
 
     def end(self, outcome: Finished | Exception) -> None:
+        """Resolve `done` with the worker's last message, or with an error."""
         if self.done.done():  # its client may have left
             return
         if isinstance(outcome, Finished):
@@ -89,105 +104,136 @@ class Generation:
         else:
             self.done.set_exception(outcome)
             self.done.exception()  # or asyncio logs it for each one that a stream did not get to
-        if self.on_news:
-            self.on_news()
+        if self.on_update:
+            self.on_update()
 
     @property
     def failed(self) -> bool:
-        return self._reason == "error"
+        """Whether it ended because the model's logits were not finite."""
+        return self._finish_type == "error"
 
     @property
-    def has_news(self) -> bool:
+    def has_chunk(self) -> bool:
+        """Whether `next_chunk` has anything new to stream."""
         if self.done.done():
-            return not self._streamed_end
-        return self._stop is None and len(self.tokens) > self._streamed_tokens
+            return not self._has_streamed_end
+        return self._matched_stop is None and len(self.tokens) > self._num_streamed_tokens
 
     def reply(self) -> dict[str, Any]:
+        """Build the reply of a finished generation that is not streamed."""
         tokens = self._visible_tokens
-        skip_special = self._presentation.sampling.skip_special_tokens
-        text = self._detokenizer.continuation(self._prompt_end, tokens, skip_special)
-        return self._reply(self._until_stop(text), 0)
+        skip_special = self._options.sampling.skip_special_tokens
+        text = self._detokenizer.continuation(self._prompt_tail, tokens, skip_special)
+        return self._build_reply(self._trim_at_stop(text), 0)
 
-    def news(self, incremental: bool) -> dict[str, Any]:
-        """All of it so far, or only what the last call did not give. Text once given is never taken back."""
-        sampling = self._presentation.sampling
-        self._streamed_end = self.done.done()
-        if self._growing is None:
-            self._growing = GrowingText(self._detokenizer, self._prompt_end, sampling.skip_special_tokens)
-        text = self._growing.extend(self._visible_tokens, self._streamed_end)
-        if self._streamed_end:
-            text = self._until_stop(text)
-        elif self._stop_finder:
-            text = self._stop_finder.without_beginning_of_stop(text)
-        reply = self._reply(
-            text[self._streamed_characters * incremental :], self._streamed_tokens * incremental
-        )
-        self._streamed_tokens = len(self.tokens)
-        self._streamed_characters = len(text)
+    def next_chunk(self, incremental: bool) -> dict[str, Any]:
+        """Build a stream's next reply: the whole output so far, or with `incremental` only what is new.
+
+        Text that has been streamed is never taken back.
+        """
+        self._has_streamed_end = self.done.done()
+        if self._stream_text is None:
+            skip_special = self._options.sampling.skip_special_tokens
+            self._stream_text = IncrementalDetokenizer(self._detokenizer, self._prompt_tail, skip_special)
+        text = self._stream_text.update(self._visible_tokens, self._has_streamed_end)
+        if self._has_streamed_end:
+            text = self._trim_at_stop(text)
+        elif self._stop_checker:
+            text = self._stop_checker.trim_partial_stop(text)
+        if incremental:
+            reply = self._build_reply(text[self._num_streamed_characters :], self._num_streamed_tokens)
+        else:
+            reply = self._build_reply(text, 0)
+        self._num_streamed_tokens = len(self.tokens)
+        self._num_streamed_characters = len(text)
         return reply
 
     @property
-    def _reason(self) -> str | None:
+    def _finish_type(self) -> str | None:
+        """Why it ended: stop, length, abort or error. This raises the error if the engine went down."""
         if not self.done.done():
             return None
-        reason = self.done.result().reason
-        return "stop" if self._stop is not None else "abort" if self._outlived_weights else reason
+        worker_reason = self.done.result().reason
+        if self._matched_stop is not None:
+            return "stop"
+        if self._ended_by_reload:
+            return "abort"
+        return worker_reason
 
     @property
     def _visible_tokens(self) -> list[int]:
-        ends_in_stop_token = self._reason == "stop" and self._stop is None
-        return (
-            self.tokens[:-1]
-            if ends_in_stop_token and not self._presentation.sampling.no_stop_trim
-            else self.tokens
-        )
+        """The tokens whose text is returned, which leaves out a final stop token."""
+        ends_in_stop_token = self._finish_type == "stop" and self._matched_stop is None
+        if ends_in_stop_token and not self._options.sampling.no_stop_trim:
+            return self.tokens[:-1]
+        return self.tokens
 
-    def _until_stop(self, text: str) -> str:
-        if self._stop is not None and (found := text.find(self._stop)) >= 0:
-            return text[: found + len(self._stop) * self._presentation.sampling.no_stop_trim]
-        return text
+    def _trim_at_stop(self, text: str) -> str:
+        if self._matched_stop is None:
+            return text
+        end = text.find(self._matched_stop)
+        if end < 0:
+            return text
+        if self._options.sampling.no_stop_trim:
+            end += len(self._matched_stop)
+        return text[:end]
 
-    def _reply(self, text: str, first: int) -> dict[str, Any]:
+    def _build_reply(self, text: str, token_offset: int) -> dict[str, Any]:
+        """Build a reply that holds `text`, and the output tokens from `token_offset` on."""
         meta: dict[str, Any] = {
             "id": self.rid,
             "finish_reason": self._finish_reason(),
-            "prompt_tokens": len(self.params.prompt),
+            "prompt_tokens": len(self.request.prompt),
             "completion_tokens": len(self.tokens),
             "cached_tokens": self.cached_tokens,
             "weight_version": self.weight_version,
         }
         if self.done.done():
-            meta["e2e_latency"] = time.perf_counter() - self.started
-        if self.params.logprobs:
-            start = self.params.logprob_start
-            asked = self.params.prompt[start:] if start >= 0 and not first else []
+            meta["e2e_latency"] = time.perf_counter() - self.arrived_at
+        output_ids = self.tokens[token_offset:]
+        if self.request.logprobs:
+            start = self.request.logprob_start
+            input_ids = self.request.prompt[start:] if start >= 0 and token_offset == 0 else []
             # Nothing is predicted for the first prompt token asked about.
-            meta |= self._logprobs("input", asked, [None, *self._scores[True]] if asked else [])
-            meta |= self._logprobs("output", self.tokens[first:], [*self._scores[False][first:]])
-        return {"text": text, "output_ids": self.tokens[first:], "meta_info": meta}
+            input_rows = [None, *self._prompt_logprobs] if input_ids else []
+            meta |= self._logprob_fields("input", input_ids, input_rows)
+            meta |= self._logprob_fields("output", output_ids, self._output_logprobs[token_offset:])
+        return {"text": text, "output_ids": output_ids, "meta_info": meta}
 
     def _finish_reason(self) -> dict[str, Any] | None:
-        match self._reason:
+        match self._finish_type:
             case None:
                 return None
             case "stop":
-                return {"type": "stop", "matched": self._stop or self.tokens[-1]}
+                return {"type": "stop", "matched": self._matched_stop or self.tokens[-1]}
             case "length":
                 return {"type": "length", "length": len(self.tokens)}
             case "error":
-                return {"type": "abort", "message": NOT_FINITE, "status_code": 500, "err_type": "ServerError"}
-        message = RELOADED if self._outlived_weights else "Aborted."
+                return {
+                    "type": "abort",
+                    "message": NON_FINITE_LOGITS,
+                    "status_code": 500,
+                    "err_type": "ServerError",
+                }
+        message = WEIGHTS_REPLACED if self._ended_by_reload else "Aborted."
         return {"type": "abort", "message": message, "status_code": None, "err_type": None}
 
-    def _triple(self, logprob: float | None, token: int) -> Triple:
-        return logprob, token, self._detokenizer.piece(token) if self._presentation.text_in_logprobs else None
+    def _token_logprob(self, logprob: float | None, token: int) -> TokenLogprob:
+        text = self._detokenizer.token_text(token) if self._options.text_in_logprobs else None
+        return logprob, token, text
 
-    def _logprobs(self, side: str, tokens: list[int], rows: list[ScoreRow | None]) -> dict[str, Any]:
+    def _logprob_fields(
+        self, prefix: str, tokens: list[int], rows: Sequence[LogprobRow | None]
+    ) -> dict[str, Any]:
+        """Build the log-probability fields of meta_info whose names begin with "input" or "output"."""
         rows = rows[: len(tokens)]
-        chosen = [self._triple(row and row[0], token) for row, token in zip(rows, tokens, strict=False)]
-        found: dict[str, Any] = {f"{side}_token_logprobs": chosen}
-        if self.params.top_logprobs:
-            found[f"{side}_top_logprobs"] = [row and row[1] for row in rows]
-        if self.params.picked_token_ids:
-            found[f"{side}_token_ids_logprobs"] = [row and row[2] for row in rows]
-        return found
+        token_logprobs = [
+            self._token_logprob(row[0] if row else None, token)
+            for row, token in zip(rows, tokens, strict=False)
+        ]
+        fields: dict[str, Any] = {f"{prefix}_token_logprobs": token_logprobs}
+        if self.request.top_logprobs:
+            fields[f"{prefix}_top_logprobs"] = [row[1] if row else None for row in rows]
+        if self.request.picked_token_ids:
+            fields[f"{prefix}_token_ids_logprobs"] = [row[2] if row else None for row in rows]
+        return fields

@@ -1,4 +1,4 @@
-"""Turns a request away for its key or its size, before its body is parsed."""
+"""Checks a request's API key and size before its body is parsed."""
 
 import secrets
 from collections.abc import Collection
@@ -12,49 +12,61 @@ from nibbleflow.engine.server.replies import error_body, error_reply, json_reply
 OPEN_ROUTES = ("/health", "/health_generate", "/ready", "/metrics")
 
 
-class Guard:
+class GuardMiddleware:
+    """ASGI middleware that refuses a request without the right API key, or with too large a body."""
+
     def __init__(
-        self, app: ASGIApp, options: ServerOptions, control_routes: Collection[str], on_loopback: bool
+        self, app: ASGIApp, options: ServerOptions, control_paths: Collection[str], on_loopback: bool
     ) -> None:
         self._app = app
         self._options = options
-        self._control_routes = control_routes
+        self._control_paths = control_paths
         self._on_loopback = on_loopback
-        self._too_large = f"The body is larger than {options.max_body_bytes:,} bytes (--max-body-bytes)."
+        self._too_large_message = (
+            f"The body is larger than {options.max_body_bytes:,} bytes (--max-body-bytes)."
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        left = self._options.max_body_bytes
-        if refusal := self._refuse_key(scope["path"].rstrip("/"), headers.get(b"authorization", b"")):
+        bytes_left = self._options.max_body_bytes
+        refusal = self._check_key(scope["path"].rstrip("/"), headers.get(b"authorization", b""))
+        if refusal:
             return await refusal(scope, receive, send)
-        if int(headers.get(b"content-length", 0)) > left:
-            return await error_reply(413, self._too_large)(scope, receive, send)
+        if int(headers.get(b"content-length", 0)) > bytes_left:
+            return await error_reply(413, self._too_large_message)(scope, receive, send)
 
         async def receive_within_limit() -> Message:
-            nonlocal left
+            nonlocal bytes_left
             message = await receive()
-            if (left := left - len(message.get("body", b""))) < 0:
-                raise HTTPException(413, self._too_large)
+            bytes_left -= len(message.get("body", b""))
+            if bytes_left < 0:
+                raise HTTPException(413, self._too_large_message)
             return message
 
         return await self._app(scope, receive_within_limit, send)
 
-    def _refuse_key(self, route: str, authorization: bytes) -> Response | None:
-        """The admin key opens everything, so that one client can both reload and generate."""
-        user = self._options.api_key
-        admin = self._options.admin_api_key
-        if route in self._control_routes:
-            if not (admin or self._on_loopback):
+    def _check_key(self, route: str, authorization: bytes) -> Response | None:
+        """Return the refusal to send, or None if the request may pass.
+
+        The admin key opens every route, so that one client can both reload and generate.
+        """
+        user_key = self._options.api_key
+        admin_key = self._options.admin_api_key
+        if route in self._control_paths:
+            if not (admin_key or self._on_loopback):
                 return error_reply(
                     403, "Off loopback, control routes need a server started with --admin-api-key."
                 )
-            keys = [admin or user]
+            keys = [admin_key or user_key]
+        elif user_key and route not in OPEN_ROUTES:
+            keys = [user_key, admin_key]
         else:
-            keys = [user, admin] if user and route not in OPEN_ROUTES else []
-        accepted = [key.encode(errors="surrogateescape") for key in keys if key]
-        scheme, _, given = authorization.partition(b" ")
-        if not accepted or (
-            scheme.lower() == b"bearer" and any(secrets.compare_digest(given, k) for k in accepted)
-        ):
+            keys = []
+        accepted_keys = [key.encode(errors="surrogateescape") for key in keys if key]
+        if not accepted_keys:
+            return None
+        scheme, _, sent_key = authorization.partition(b" ")
+        is_bearer = scheme.lower() == b"bearer"
+        if is_bearer and any(secrets.compare_digest(sent_key, key) for key in accepted_keys):
             return None
         return json_reply(error_body(401, "Unauthorized") | {"error": "Unauthorized"}, 401)

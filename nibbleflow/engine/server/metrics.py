@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 from nibbleflow.engine.messages import LoadReport
 from nibbleflow.engine.server.generation import Generation
 
-BOUNDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 4, 6, 8)]  # seconds
+BUCKET_SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 2, 4, 6, 8)]
 THROUGHPUT_SECONDS = 5
-TOTALS = {
+COUNTERS = {
     "num_requests": "Generations that have ended.",
     "prompt_tokens": "Their prompts' tokens.",
     "cached_tokens": "Those of them that came from the prefix cache.",
@@ -23,83 +23,95 @@ TOTALS = {
 
 
 class Histogram:
-    """prometheus_client's takes one value at a time, and a step brings one value for thousands of tokens."""
+    """A histogram that can count one value many times in one call.
+
+    prometheus_client's takes one value at a time, and a step brings one value for thousands of tokens.
+    """
 
     def __init__(self, description: str) -> None:
         self.description = description
-        self.counts = [0] * (len(BOUNDS) + 1)
+        self.counts = [0] * (len(BUCKET_SECONDS) + 1)
         self.total = 0.0
 
-    def observe(self, seconds: float, times: int = 1) -> None:
-        self.counts[bisect_left(BOUNDS, seconds)] += times
-        self.total += seconds * times
+    def observe(self, seconds: float, count: int = 1) -> None:
+        self.counts[bisect_left(BUCKET_SECONDS, seconds)] += count
+        self.total += seconds * count
 
 
 class Metrics(Collector):
+    """The server's counters, gauges and latency histograms."""
+
     def __init__(self) -> None:
         self.load = LoadReport()
         self.model_name = ""
         self.reload_seconds = 0.0
         self._totals = Counter[str]()
-        self._steps = deque[tuple[float, int]]()
-        self._first = Histogram("From a request's arrival to its first token.")
-        self._between = Histogram("From one token of a request to its next.")
-        self._whole = Histogram("From a request's arrival to its end.")
+        self._recent_steps = deque[tuple[float, int]]()  # the time and the tokens of each recent step
+        self._time_to_first_token = Histogram("From a request's arrival to its first token.")
+        self._inter_token_latency = Histogram("From one token of a request to its next.")
+        self._e2e_latency = Histogram("From a request's arrival to its end.")
 
     def count_step(self, generations: Sequence[Generation]) -> None:
+        """Count one new token for each of the generations."""
         now = time.perf_counter()
-        last_tokens = Counter(generation.last_token_at for generation in generations)
+        last_token_times = Counter(generation.last_token_at for generation in generations)
         for generation in generations:
             if not generation.last_token_at:
-                self._first.observe(now - generation.started)
+                self._time_to_first_token.observe(now - generation.arrived_at)
             generation.last_token_at = now
-        for then in filter(None, last_tokens):
-            self._between.observe(now - then, last_tokens[then])
+        for last_token_at, count in last_token_times.items():
+            if last_token_at:
+                self._inter_token_latency.observe(now - last_token_at, count)
         self._totals["generation_tokens"] += len(generations)
-        self._steps.append((now, len(generations)))
+        self._recent_steps.append((now, len(generations)))
         self._forget_old_steps()
 
     def count_end(self, generation: Generation) -> None:
-        self._whole.observe(time.perf_counter() - generation.started)
-        prompt = len(generation.params.prompt)
-        cached = generation.cached_tokens
-        self._totals.update(num_requests=1, prompt_tokens=prompt, cached_tokens=cached)
+        """Count a generation that has ended, for any reason."""
+        self._e2e_latency.observe(time.perf_counter() - generation.arrived_at)
+        self._totals.update(
+            num_requests=1,
+            prompt_tokens=len(generation.request.prompt),
+            cached_tokens=generation.cached_tokens,
+        )
 
     @property
     def throughput(self) -> float:
+        """Generated tokens per second, over the last THROUGHPUT_SECONDS."""
         self._forget_old_steps()
-        return sum(tokens for _, tokens in self._steps) / THROUGHPUT_SECONDS
+        return sum(tokens for _, tokens in self._recent_steps) / THROUGHPUT_SECONDS
 
     def collect(self) -> Iterator[Metric]:
+        """Yield every metric. Prometheus calls this at each scrape."""
         totals = self._totals
         labels = ["model_name"]
-        values = [self.model_name]
-        for name, description in TOTALS.items():
+        label_values = [self.model_name]
+        for name, description in COUNTERS.items():
             counter = CounterMetricFamily(f"sglang:{name}", description, labels=labels)
-            counter.add_metric(values, totals[name])
+            counter.add_metric(label_values, totals[name])
             yield counter
-        hits = totals["cached_tokens"] / (totals["prompt_tokens"] or 1)
+        hit_rate = totals["cached_tokens"] / (totals["prompt_tokens"] or 1)
         for name, value, description in (
             ("num_running_reqs", self.load.running, "Generations in the batch."),
             ("num_queue_reqs", self.load.waiting, "Generations that wait."),
             ("token_usage", self.load.cache_usage, "The share of the KV cache that they hold."),
-            ("cache_hit_rate", hits, "Cached over prompt tokens, since the start."),
+            ("cache_hit_rate", hit_rate, "Cached over prompt tokens, since the start."),
             ("gen_throughput", self.throughput, f"Tokens/s over the last {THROUGHPUT_SECONDS} s."),
             ("weight_load_duration_seconds", self.reload_seconds, "The last reload's."),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", description, labels=labels)
-            gauge.add_metric(values, value)
+            gauge.add_metric(label_values, value)
             yield gauge
-        for name, found in (
-            ("time_to_first_token", self._first),
-            ("inter_token_latency", self._between),
-            ("e2e_request_latency", self._whole),
+        for name, latency in (
+            ("time_to_first_token", self._time_to_first_token),
+            ("inter_token_latency", self._inter_token_latency),
+            ("e2e_request_latency", self._e2e_latency),
         ):
-            histogram = HistogramMetricFamily(f"sglang:{name}_seconds", found.description, labels=labels)
-            buckets = zip([*map(str, BOUNDS), "+Inf"], accumulate(found.counts), strict=True)
-            histogram.add_metric(values, list(buckets), found.total)
+            histogram = HistogramMetricFamily(f"sglang:{name}_seconds", latency.description, labels=labels)
+            buckets = zip([*map(str, BUCKET_SECONDS), "+Inf"], accumulate(latency.counts), strict=True)
+            histogram.add_metric(label_values, list(buckets), latency.total)
             yield histogram
 
     def _forget_old_steps(self) -> None:
-        while self._steps and self._steps[0][0] < time.perf_counter() - THROUGHPUT_SECONDS:
-            self._steps.popleft()
+        while self._recent_steps and self._recent_steps[0][0] < time.perf_counter() - THROUGHPUT_SECONDS:
+            self._recent_steps.popleft()

@@ -9,34 +9,50 @@ from nibbleflow.engine.messages import MAX_STOP_TOKENS
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 256
-MAX_PICKED_TOKENS = 1024
+MAX_PICKED_TOKENS = 1024  # in token_ids_logprob, and in logit_bias
 MAX_GENERATIONS = 8192  # in one HTTP request
-GREEDY_BELOW = 1e-6
+GREEDY_BELOW = 1e-6  # a lower temperature counts as 0
 
 # Clients send these at their neutral value even when they do not use them.
 NEUTRAL_SAMPLING: dict[str, Any] = {
-    **dict.fromkeys(("beam_width", "stream_interval"), 1),
-    **dict.fromkeys(("stop_regex", "regex", "json_schema", "ebnf", "structural_tag"), None),
-    **dict.fromkeys(("custom_params", "watermark"), None),
+    "beam_width": 1,
+    "stream_interval": 1,
+    "stop_regex": None,
+    "regex": None,
+    "json_schema": None,
+    "ebnf": None,
+    "structural_tag": None,
+    "custom_params": None,
+    "watermark": None,
     "spaces_between_special_tokens": True,
 }
-NEUTRAL_REQUEST = (
-    *("image_data", "audio_data", "video_data", "input_embeds", "lora_path"),
-    *("return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params"),
+# These are accepted only when they are empty or false.
+UNSUPPORTED_FIELDS = (
+    "image_data",
+    "audio_data",
+    "video_data",
+    "input_embeds",
+    "lora_path",
+    "return_hidden_states",
+    "return_routed_experts",
+    "custom_logit_processor",
+    "session_params",
 )
 
 T = TypeVar("T")
 # Pydantic would otherwise describe every bad element, which for a long list takes seconds and gigabytes.
-Each = Annotated[list[T], Field(fail_fast=True, max_length=MAX_GENERATIONS)]
+BoundedList = Annotated[list[T], Field(fail_fast=True, max_length=MAX_GENERATIONS)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-Start = Annotated[int, Field(ge=-1)]
-Picked = Annotated[TokenIds, Field(max_length=MAX_PICKED_TOKENS)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+LogprobStart = Annotated[int, Field(ge=-1)]
+PickedTokenIds = Annotated[TokenIds, Field(max_length=MAX_PICKED_TOKENS)]
 Label = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class SamplingParams(BaseModel):
+    """The sampling parameters of one prompt, under SGLang's names."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     max_new_tokens: Annotated[int, Field(ge=0)] | None = 128
@@ -49,7 +65,7 @@ class SamplingParams(BaseModel):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=1e-6, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-1e6, le=1e6)]] = {}
-    stop: list[Stop] = Field([], max_length=MAX_STOP_STRINGS)
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: TokenIds = Field([], max_length=MAX_STOP_TOKENS)
     n: int = Field(1, ge=1, le=MAX_GENERATIONS)
     sampling_seed: int | None = Field(None, ge=-(2**63), lt=2**63)
@@ -59,11 +75,12 @@ class SamplingParams(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_neutral(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        kept = {}
-        for name, value in given.items():
+    def _drop_neutral(cls, data: Any) -> Any:
+        """Drop nulls and unsupported parameters that are at their neutral value, and refuse unknown ones."""
+        if not isinstance(data, dict):
+            return data
+        params: dict[str, Any] = {}
+        for name, value in data.items():
             if name in NEUTRAL_SAMPLING:
                 if value not in (NEUTRAL_SAMPLING[name], None, [], {}, ""):
                     raise ValueError(f"{name} is not supported")
@@ -73,9 +90,11 @@ class SamplingParams(BaseModel):
                 raise ValueError(f"logit_bias may have at most {MAX_PICKED_TOKENS} entries")
             elif name == "logit_bias" and value in ([], ""):
                 continue
-            elif value is not None or name == "max_new_tokens":
-                kept[name] = [value] if name == "stop" and isinstance(value, str) else value
-        return kept
+            elif name == "stop" and isinstance(value, str):
+                params[name] = [value]
+            elif value is not None or name == "max_new_tokens":  # there, null means up to the context length
+                params[name] = value
+        return params
 
     @model_validator(mode="after")
     def _check_top_k(self) -> Self:
@@ -85,31 +104,37 @@ class SamplingParams(BaseModel):
 
 
 class GenerateBody(BaseModel):
-    text: str | Each[str] | None = None
-    input_ids: Annotated[TokenIds | Each[TokenIds] | None, Field(union_mode="left_to_right")] = None
-    sampling_params: SamplingParams | Each[SamplingParams] = SamplingParams()
-    rid: Label | Each[Label] | None = None
-    return_logprob: bool | Each[bool] = False
-    logprob_start_len: Start | Each[Start] = -1
-    top_logprobs_num: TopCount | Each[TopCount] = 0
-    token_ids_logprob: Picked | Each[Picked | None] | None = None
+    """The body of /generate. A field that may be a list has one entry for each prompt."""
+
+    text: str | BoundedList[str] | None = None
+    input_ids: Annotated[TokenIds | BoundedList[TokenIds] | None, Field(union_mode="left_to_right")] = None
+    sampling_params: SamplingParams | BoundedList[SamplingParams] = SamplingParams()
+    rid: Label | BoundedList[Label] | None = None
+    return_logprob: bool | BoundedList[bool] = False
+    logprob_start_len: LogprobStart | BoundedList[LogprobStart] = -1
+    top_logprobs_num: NumTopLogprobs | BoundedList[NumTopLogprobs] = 0
+    token_ids_logprob: PickedTokenIds | BoundedList[PickedTokenIds | None] | None = None
     return_text_in_logprobs: bool = False
     return_original_logprob: bool | None = None
     stream: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_neutral(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for name in NEUTRAL_REQUEST:
-            value = given.get(name)
-            if any(value) if isinstance(value, list) else value:
+    def _drop_neutral(cls, data: Any) -> Any:
+        """Drop nulls, and refuse a request that uses an unsupported feature."""
+        if not isinstance(data, dict):
+            return data
+        for name in UNSUPPORTED_FIELDS:
+            value = data.get(name)
+            is_used = any(value) if isinstance(value, list) else bool(value)
+            if is_used:
                 raise ValueError(f"{name} is not supported")
-        return {name: value for name, value in given.items() if value is not None}
+        return {name: value for name, value in data.items() if value is not None}
 
 
 class ReloadBody(BaseModel):
+    """The body of /update_weights_from_disk."""
+
     model_path: Annotated[str, Field(min_length=1, max_length=4096)]
     weight_version: Label | None = None
     abort_all_requests: bool = False
@@ -119,18 +144,26 @@ class ReloadBody(BaseModel):
 
 
 class PauseBody(BaseModel):
+    """The body of /pause_generation."""
+
     mode: Literal["abort", "retract", "in_place"] = "abort"
 
 
 class AbortBody(BaseModel):
+    """The body of /abort_request."""
+
     rid: str | None = None
     abort_all: bool = False
 
 
 class VersionBody(BaseModel):
+    """The body of /update_weight_version."""
+
     new_version: Label
     abort_all_requests: bool = True
 
 
 class CheckerBody(BaseModel):
+    """The body of /weights_checker."""
+
     action: Literal["checksum", "raw_checksum", "snapshot", "compare", "reset_tensors"] = "checksum"

@@ -26,11 +26,11 @@ from nibbleflow.engine.execution import describe_execution
 from nibbleflow.engine.messages import Start, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
-from nibbleflow.engine.server.intake import Intake
-from nibbleflow.engine.server.link import Link
+from nibbleflow.engine.server.detokenizer import Detokenizer
+from nibbleflow.engine.server.generation_service import GenerationService
+from nibbleflow.engine.server.input_processor import InputProcessor
 from nibbleflow.engine.server.options import ServerOptions
-from nibbleflow.engine.server.running import Generator
-from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.engine.server.worker_process import WorkerProcess
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.small import read_json
@@ -40,73 +40,75 @@ from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)
 BACKLOG = 16384
-PRIVATE = ("api_key", "admin_api_key", "inherited_socket", "share_gpu", "revision")
+# These options are left out of /server_info.
+PRIVATE_OPTIONS = ("api_key", "admin_api_key", "inherited_socket", "share_gpu", "revision")
 
 
 def serve(
-    worker: WorkerProcess,
+    process: WorkerProcess,
     model_path: str,
     engine: EngineOptions,
     server: ServerOptions,
     quantization: str | None = None,
 ) -> None:
+    """Have the worker load a model, and answer HTTP until a signal comes or the worker fails."""
     _allow_many_connections()
     with _bind(server) as listener:
         folder = locate(model_path, engine.store, engine.only(HubOptions)).path
         _check_flags(folder, engine.model_overrides, quantization)
-        worker.connection.sendall(
-            encode(Start(asdict(engine), model_path, str(folder), server.weight_version))
-        )
-        arguments = {
-            name: value for name, value in (asdict(engine) | asdict(server)).items() if name not in PRIVATE
-        }
-        intake = Intake(Detokenizer(load_tokenizer(folder)), server)
-        asyncio.run(_answer(listener, worker, intake, server, arguments))
+        start = Start(asdict(engine), model_path, str(folder), server.weight_version)
+        process.connection.sendall(encode(start))
+        all_options = asdict(engine) | asdict(server)
+        launch_args = {name: value for name, value in all_options.items() if name not in PRIVATE_OPTIONS}
+        input_processor = InputProcessor(Detokenizer(load_tokenizer(folder)), server)
+        asyncio.run(_serve_http(listener, process, input_processor, server, launch_args))
 
 
 def _check_flags(folder: Path, overrides: Overrides, quantization: str | None) -> None:
-    """The checkpoint says what it is, so --quantization only has to agree."""
+    """Raise UsageError if --quantization disagrees with the checkpoint, which declares its own format."""
     description = describe(folder, overrides)
     if quantization and not isinstance(description.quantization, QUANTIZATIONS[quantization]):
-        remedy = "Leave the flag out" + ", or quantize it with `nibbleflow quantize`" * (
-            not description.quantization
-        )
+        remedy = "Leave the flag out"
+        if not description.quantization:
+            remedy += ", or quantize it with `nibbleflow quantize`"
         raise UsageError(
             f"--quantization is {quantization}, but the checkpoint is {description.format}. {remedy}."
         )
     if overrides:
-        _warn_of_idle_overrides(folder, overrides, description)
+        _warn_of_unused_overrides(folder, overrides, description)
 
 
-def _warn_of_idle_overrides(folder: Path, overrides: dict[str, Any], description: Description) -> None:
+def _warn_of_unused_overrides(folder: Path, overrides: dict[str, Any], description: Description) -> None:
+    """Warn of each override that differs from config.json and yet changes nothing."""
     config = read_json(folder, CONFIG) or {}
-    for name in (name for name, value in overrides.items() if config.get(name) != value):
-        others = {key: value for key, value in overrides.items() if key != name}
-        with suppress(NibbleflowError):  # then it is needed
-            if describe(folder, others) == description:
+    changed_names = [name for name, value in overrides.items() if config.get(name) != value]
+    for name in changed_names:
+        other_overrides = {key: value for key, value in overrides.items() if key != name}
+        with suppress(NibbleflowError):  # the model cannot be read without this override
+            if describe(folder, other_overrides) == description:
                 log.warning("--json-model-override-args: %s changes nothing in how this model runs.", name)
 
 
 class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A signal is an ordinary way to stop a server, so it is not raised again afterwards."""
+        """Stop serving. A signal is an ordinary way to stop a server, so it is not raised again."""
         self.should_exit = True
 
 
-async def _answer(
+async def _serve_http(
     listener: socket.socket,
-    worker: WorkerProcess,
-    intake: Intake,
+    process: WorkerProcess,
+    input_processor: InputProcessor,
     options: ServerOptions,
-    arguments: dict[str, Any],
+    launch_args: dict[str, Any],
 ) -> None:
-    _, link = await asyncio.get_running_loop().create_unix_connection(
-        partial(Link, options), sock=worker.connection
+    _, worker = await asyncio.get_running_loop().create_unix_connection(
+        partial(WorkerClient, options), sock=process.connection
     )
     host, port = listener.getsockname()[:2]
-    app = build_app(
-        Generator(link, intake), options, arguments | {"port": port}, ipaddress.ip_address(host).is_loopback
-    )
+    service = GenerationService(worker, input_processor)
+    on_loopback = ipaddress.ip_address(host).is_loopback
+    app = build_app(service, options, launch_args | {"port": port}, on_loopback)
     config = uvicorn.Config(
         app,
         log_level="warning",
@@ -118,28 +120,29 @@ async def _answer(
         timeout_graceful_shutdown=5,
     )
     server = _Server(config)
-    link.broken.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    worker.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
 
     async def announce() -> None:
-        await link.ready.wait()
+        await worker.ready.wait()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info(
             "Ready at %s after %.1f s: %s",
             url,
-            time.monotonic() - worker.started,
-            describe_execution(link.serving()),
+            time.monotonic() - process.started_at,
+            describe_execution(worker.require_serving()),
         )
 
-    announcing = asyncio.create_task(announce())
+    announcement = asyncio.create_task(announce())
     gc.freeze()
     gc.set_threshold(50_000)  # each collection walks the token lists of every waiting request
     await server.serve([listener])
-    announcing.cancel()
-    if link.broken.done():
-        raise NibbleflowError(link.broken.result())
+    announcement.cancel()
+    if worker.failure.done():
+        raise NibbleflowError(worker.failure.result())
 
 
 def _bind(options: ServerOptions) -> socket.socket:
+    """Open the listening socket, or adopt the one that a parent process opened."""
     if options.inherited_socket is not None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         return socket.socket(fileno=options.inherited_socket)
@@ -154,12 +157,13 @@ def _bind(options: ServerOptions) -> socket.socket:
 
 
 def _exit_with_parent() -> None:
+    """Kill this process once its standard input closes, which happens however the parent ends."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _allow_many_connections() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

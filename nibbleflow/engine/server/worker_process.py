@@ -14,24 +14,27 @@ SOCKET_BUFFER_BYTES = 4 << 20
 
 
 class WorkerProcess:
+    """The process that runs the model, and the front process's end of the socket to it."""
+
     def __init__(self) -> None:
-        self.started = time.monotonic()
-        self.connection, theirs = socket.socketpair()
-        with theirs:
-            for end in (self.connection, theirs):
+        self.started_at = time.monotonic()
+        self.connection, worker_end = socket.socketpair()
+        with worker_end:
+            for end in (self.connection, worker_end):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BUFFER_BYTES)
             # -P: a stray module in the working folder must not shadow a library.
-            command = [sys.executable, "-P", "-m", "nibbleflow.engine.worker", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "nibbleflow.engine.worker", str(worker_end.fileno())]
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=2,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[worker_end.fileno()],
                 start_new_session=True,
                 env=child_environment(),
             )
 
     def close(self) -> None:
+        """Kill the worker's process group, and wait for the worker to end."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()

@@ -82,7 +82,7 @@ def test_the_help_lists_flags_that_are_accepted():
     assert {"--trust-remote-code", "--expert-parallel-size 1", "--dtype"} <= {line.strip() for line in listed}
 
 
-def test_each_route_wants_its_key(strict):
+def test_each_route_needs_its_key(strict):
     def statuses(method, route):
         with httpx.Client(base_url=strict.base_url, trust_env=False) as bare:
             return [
@@ -152,7 +152,7 @@ junk = st.recursive(
     ),
     max_leaves=3,
 )
-SOUND = {
+VALID_BODIES = {
     "/generate": {"text": "a", "sampling_params": {"max_new_tokens": 3}},
     "/v1/completions": {"prompt": "a", "max_tokens": 3},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3},
@@ -164,26 +164,26 @@ SOUND = {
 
 @pytest.fixture(scope="module")
 def fields(http):
-    """Of each route's body, by the server's own OpenAPI document."""
+    """List the fields of each route's body, from the server's own OpenAPI document."""
     document = http.get("/openapi.json").json()
     schemas = document["components"]["schemas"]
     sampling = [*schemas["SamplingParams"]["properties"], *NEUTRAL_SAMPLING]
-    found = {}
-    for route in SOUND:
-        spelled = json.dumps(document["paths"][route]["post"]["requestBody"])
-        (body,) = (schema for name, schema in schemas.items() if f'/{name}"' in spelled)
-        found[route] = [[name] for name in body["properties"]]
-    found["/generate"] += [["sampling_params", name] for name in sampling]
+    paths_by_route = {}
+    for route in VALID_BODIES:
+        body_spec = json.dumps(document["paths"][route]["post"]["requestBody"])
+        (body,) = (schema for name, schema in schemas.items() if f'/{name}"' in body_spec)
+        paths_by_route[route] = [[name] for name in body["properties"]]
+    paths_by_route["/generate"] += [["sampling_params", name] for name in sampling]
     for route in ("/v1/completions", "/v1/chat/completions"):
-        found[route] += [[name] for name in [*sampling, "seed", "min_tokens", "tools", "best_of"]]
-    return found
+        paths_by_route[route] += [[name] for name in [*sampling, "seed", "min_tokens", "tools", "best_of"]]
+    return paths_by_route
 
 
 @settings(max_examples=1200)
 @given(st.data())
 def test_no_body_causes_a_500_or_a_hang(http, fields, data):
-    route = data.draw(st.sampled_from([*SOUND, *list(SOUND)[:3] * 3]))
-    body = json.loads(json.dumps(SOUND[route]))
+    route = data.draw(st.sampled_from([*VALID_BODIES, *list(VALID_BODIES)[:3] * 3]))
+    body = json.loads(json.dumps(VALID_BODIES[route]))
     paths = data.draw(st.lists(st.sampled_from(fields[route]), min_size=1, max_size=2))
     for *parent, name in sorted(paths, key=len, reverse=True):
         if name == "model_path":  # any text would be looked for on the hub
@@ -200,7 +200,7 @@ def test_no_body_causes_a_500_or_a_hang(http, fields, data):
     "content", [b"", b"\xff\xfe", b"[" * 100_000, b'{"text": ' + b"9" * 9000 + b"}"], ids=len
 )
 def test_bodies_that_are_not_json(http, content):
-    for route in SOUND.keys() - {"/weights_checker"}:
+    for route in VALID_BODIES.keys() - {"/weights_checker"}:
         assert (
             http.post(route, content=content, headers={"Content-Type": "application/json"}).status_code == 400
         )

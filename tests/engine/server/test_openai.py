@@ -5,13 +5,13 @@ import pytest
 import transformers
 
 from nibbleflow.checkpoint.chat import ChatConfig, read_chat
-from nibbleflow.engine.server.template import render_chat
+from nibbleflow.engine.server.chat_template import render_chat
 from nibbleflow.errors import UsageError
 from tests.support.engine import ONE_SERVER
 from tests.support.models import copy_of, editing_json
 
 pytestmark = ONE_SERVER
-TURNS = [{"role": "user", "content": "Hi <b> é"}, {"role": "assistant", "content": "Well, "}]
+MESSAGES = [{"role": "user", "content": "Hi <b> é"}, {"role": "assistant", "content": "Well, "}]
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +43,18 @@ def test_completions_are_generate(engine, client):
 
 
 def test_a_streamed_completion_adds_up_to_the_plain_one(client):
-    ask = {"model": "", "prompt": "<end>Hi", "n": 2, "seed": 3, "echo": True, "logprobs": 1, "max_tokens": 60}
-    whole = client.completions.create(**ask, frequency_penalty=0.5)
+    request = {
+        "model": "",
+        "prompt": "<end>Hi",
+        "n": 2,
+        "seed": 3,
+        "echo": True,
+        "logprobs": 1,
+        "max_tokens": 60,
+    }
+    whole = client.completions.create(**request, frequency_penalty=0.5)
     *chunks, last = client.completions.create(
-        **ask, frequency_penalty=0.5, stream=True, stream_options={"include_usage": True}
+        **request, frequency_penalty=0.5, stream=True, stream_options={"include_usage": True}
     )
     assert (last.choices, last.usage) == ([], whole.usage)
     for choice in whole.choices:
@@ -63,16 +71,16 @@ def test_a_streamed_completion_adds_up_to_the_plain_one(client):
 
 
 def test_the_client_puts_a_streamed_chat_together(client):
-    ask = {
+    request = {
         "model": "",
-        "messages": TURNS[:1],
+        "messages": MESSAGES[:1],
         "seed": 3,
         "max_tokens": 60,
         "logprobs": True,
         "top_logprobs": 2,
     }
-    (whole,) = client.chat.completions.create(**ask).choices
-    with client.chat.completions.stream(**ask) as stream:
+    (whole,) = client.chat.completions.create(**request).choices
+    with client.chat.completions.stream(**request) as stream:
         (joined,) = stream.until_done().current_completion_snapshot.choices
     assert (joined.message.role, joined.message.content) == ("assistant", whole.message.content)
     assert joined.finish_reason == whole.finish_reason
@@ -82,20 +90,20 @@ def test_the_client_puts_a_streamed_chat_together(client):
 
 
 def test_a_reload_brings_its_chat_template_and_sampling_defaults(engine, client, tiny, tmp_path):
-    def said(**sampling):
+    def chat_reply(**sampling):
         reply = client.chat.completions.create(
-            model="", messages=TURNS[:1], max_completion_tokens=16, **sampling
+            model="", messages=MESSAGES[:1], max_completion_tokens=16, **sampling
         )
         return reply.choices[0].message.content
 
-    assert said(temperature=0) == native(engine, "user: Hi <b> é\n")["text"]
+    assert chat_reply(temperature=0) == native(engine, "user: Hi <b> é\n")["text"]
     ((folder := copy_of(tiny("qwen2"), tmp_path / "other")) / "chat_template.jinja").write_text(
         "{{ messages[0].content }}!"
     )
     with editing_json(folder / "generation_config.json") as config:
         config["top_k"] = 1
     engine.client.reload(folder)
-    assert said() == native(engine, "Hi <b> é!")["text"]
+    assert chat_reply() == native(engine, "Hi <b> é!")["text"]
     engine.client.reload(tiny("qwen2"))
 
 
@@ -113,28 +121,28 @@ def test_a_reload_brings_its_chat_template_and_sampling_defaults(engine, client,
 )
 def test_what_we_lack_is_refused_by_name(client, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
-        client.chat.completions.create(**{"model": "", "messages": TURNS} | options)
+        client.chat.completions.create(**{"model": "", "messages": MESSAGES} | options)
 
 
 @pytest.mark.parametrize("continue_last", [False, True])
 def test_templates_render_as_in_transformers(smollm, continue_last):
-    own = """{{ bos_token }}
+    custom_template = """{{ bos_token }}
     {% for turn in messages %}
       {% if not turn.content %}{% continue %}{% endif %}
       {% generation %}{{ turn.role | tojson }}{{ turn.content | trim }}{% endgeneration %}{{ eos_token }}
     {% endfor %}{{ "<think>" if enable_thinking and add_generation_prompt }}"""
     chat = read_chat(smollm)
     apply = transformers.AutoTokenizer.from_pretrained(smollm).apply_chat_template
-    how = {
+    template_options = {
         "continue_final_message": continue_last,
         "add_generation_prompt": not continue_last,
         "tokenize": False,
     }
-    for template in (chat.template, own):
-        found = render_chat(
-            ChatConfig(template, chat.special_tokens), TURNS, {"enable_thinking": True}, continue_last
+    for template in (chat.template, custom_template):
+        rendered = render_chat(
+            ChatConfig(template, chat.special_tokens), MESSAGES, {"enable_thinking": True}, continue_last
         )
-        assert found == apply(TURNS, chat_template=template, enable_thinking=True, **how)
+        assert rendered == apply(MESSAGES, chat_template=template, enable_thinking=True, **template_options)
 
 
 @pytest.mark.parametrize(
@@ -142,4 +150,4 @@ def test_templates_render_as_in_transformers(smollm, continue_last):
 )
 def test_a_template_that_cannot_render_is_a_refusal(template):
     with pytest.raises(UsageError, match="chat template"):
-        render_chat(ChatConfig(template), TURNS, {}, False)
+        render_chat(ChatConfig(template), MESSAGES, {}, False)

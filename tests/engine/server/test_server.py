@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
-from nibbleflow.engine.server.text import Detokenizer
+from nibbleflow.engine.server.detokenizer import Detokenizer
 from nibbleflow.errors import NibbleflowError
 from tests.support.engine import GREEDY, ONE_SERVER, generate
 from tests.support.models import (
@@ -65,29 +65,35 @@ def test_several_samples_are_a_flat_list_and_follow_the_seed(http):
     assert first == second and len(set(first)) == 6
 
 
-def test_a_stop_string_cuts_the_text_and_keeps_the_tokens(http):
+def test_a_stop_string_trims_the_text_and_keeps_the_tokens(http):
     sampling = {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 300}
-    free = generate(http, sampling, text="go")
+    unstopped = generate(http, sampling, text="go")
     at = next(
         i
         for i in range(10, 280)
-        if free["text"][i : i + 3].isascii() and free["text"].find(free["text"][i : i + 3]) == i
+        if unstopped["text"][i : i + 3].isascii()
+        and unstopped["text"].find(unstopped["text"][i : i + 3]) == i
     )
-    stop = free["text"][at : at + 3]
-    cut = generate(http, sampling | {"stop": ["never said", stop]}, text="go", return_logprob=True)
-    assert cut["text"] == free["text"][:at]
-    assert cut["meta_info"]["finish_reason"] == {"type": "stop", "matched": stop}
-    assert [token for _, token, _ in cut["meta_info"]["output_token_logprobs"]] == cut["output_ids"]
-    kept = generate(http, sampling | {"stop": stop, "no_stop_trim": True}, text="go")
-    assert (kept["text"], kept["output_ids"]) == (free["text"][: at + 3], cut["output_ids"])
+    stop = unstopped["text"][at : at + 3]
+    trimmed = generate(http, sampling | {"stop": ["never said", stop]}, text="go", return_logprob=True)
+    assert trimmed["text"] == unstopped["text"][:at]
+    assert trimmed["meta_info"]["finish_reason"] == {"type": "stop", "matched": stop}
+    assert [token for _, token, _ in trimmed["meta_info"]["output_token_logprobs"]] == trimmed["output_ids"]
+    untrimmed = generate(http, sampling | {"stop": stop, "no_stop_trim": True}, text="go")
+    assert (untrimmed["text"], untrimmed["output_ids"]) == (
+        unstopped["text"][: at + 3],
+        trimmed["output_ids"],
+    )
 
 
 @given(st.text("ab é你\n", min_size=1, max_size=30), st.text("ab é你\n", min_size=1, max_size=3))
 def test_a_stop_is_found_at_the_token_that_completes_it(tiny, text, stop):
     tokenizer = load_tokenizer(tiny())
-    tokens, finder = tokenizer.encode(text).ids, Detokenizer(tokenizer).stop_finder((stop,))
-    found = next((n for n in range(1, len(tokens) + 1) if finder.completed_by_last([0], tokens[:n])), None)
-    assert found == (len(text[: text.find(stop) + len(stop)].encode()) if stop in text else None)
+    tokens, checker = tokenizer.encode(text).ids, Detokenizer(tokenizer).stop_checker((stop,))
+    stop_length = next(
+        (n for n in range(1, len(tokens) + 1) if checker.find_completed_stop([0], tokens[:n])), None
+    )
+    assert stop_length == (len(text[: text.find(stop) + len(stop)].encode()) if stop in text else None)
 
 
 def test_a_leading_space_survives_sentencepiece_decoding():
@@ -106,7 +112,7 @@ def test_text_and_stops_survive_byte_fallback(before):
     assert detokenizer.continuation(ids("a"), ids(before + "猫")[:-1], True).rstrip("\ufffd") == before
     for stop in ("\n", "鸟", "\n\n"):
         assert (
-            detokenizer.stop_finder((stop,)).completed_by_last(
+            detokenizer.stop_checker((stop,)).find_completed_stop(
                 ids("a"), ids("😀😀" + before.replace("鸟", "") + stop)
             )
             == stop
@@ -159,9 +165,9 @@ def test_log_probabilities_before_temperature(http, tiny):
 
 def test_logit_bias_and_min_new_tokens(http):
     sampling = {"logit_bias": {str(END): 100}, "ignore_eos": False, "repetition_penalty": 1.1}
-    for least in (0, 5):
-        tokens = generate(http, sampling | {"min_new_tokens": least}, text="a")["output_ids"]
-        assert tokens.index(END) == least == len(tokens) - 1
+    for min_new_tokens in (0, 5):
+        tokens = generate(http, sampling | {"min_new_tokens": min_new_tokens}, text="a")["output_ids"]
+        assert tokens.index(END) == min_new_tokens == len(tokens) - 1
     banned = generate(
         http, sampling | {"min_new_tokens": 1}, text="a", return_logprob=True, token_ids_logprob=[END]
     )
@@ -244,12 +250,14 @@ def test_a_client_that_leaves_frees_the_engine(http, engine):
 def test_an_engine_cannot_outlive_its_parent(tiny, wait):
     script = f"""
 import pathlib, sys, time
-from nibbleflow.engine.launch import EngineProcess
+from nibbleflow.client.launch import EngineProcess
 engine = EngineProcess(pathlib.Path(sys.argv[1]), "cpu"); engine{wait}
 print(flush=True); time.sleep(600)"""
     with subprocess.Popen([sys.executable, "-c", script, tiny()], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
-        children = eventually(lambda: len(found := psutil.Process(parent.pid).children(True)) >= 2 and found)
+        children = eventually(
+            lambda: len(processes := psutil.Process(parent.pid).children(True)) >= 2 and processes
+        )
         parent.kill()
     eventually(lambda: gone(children), 10)
 

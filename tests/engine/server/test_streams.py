@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.server.text import Detokenizer, GrowingText
+from nibbleflow.engine.server.detokenizer import Detokenizer, IncrementalDetokenizer
 from tests.support.engine import GREEDY, ONE_SERVER, events, generate, metrics, stream
 from tests.support.services import eventually
 
@@ -38,26 +38,28 @@ def test_a_batch_is_told_apart_by_index(http):
 
 
 def test_no_part_of_a_stop_is_ever_sent(http):
-    free = generate(http, SAMPLED, text="go")
+    unstopped = generate(http, SAMPLED, text="go")
     stop_token = next(
-        t for i, t in enumerate(free["output_ids"]) if i > 20 and t < 90 and free["output_ids"].index(t) == i
+        t
+        for i, t in enumerate(unstopped["output_ids"])
+        if i > 20 and t < 90 and unstopped["output_ids"].index(t) == i
     )
-    for stop in ({"stop": free["text"][40:70]}, {"stop_token_ids": [stop_token], "ignore_eos": False}):
+    for stop in ({"stop": unstopped["text"][40:70]}, {"stop_token_ids": [stop_token], "ignore_eos": False}):
         whole = generate(http, SAMPLED | stop, text="go")
-        found = stream(http, SAMPLED | stop, text="go")
-        assert whole["meta_info"]["finish_reason"]["type"] == "stop" and found[-1]["text"] == whole["text"]
-        assert all(whole["text"].startswith(event["text"]) for event in found)
+        chunks = stream(http, SAMPLED | stop, text="go")
+        assert whole["meta_info"]["finish_reason"]["type"] == "stop" and chunks[-1]["text"] == whole["text"]
+        assert all(whole["text"].startswith(event["text"]) for event in chunks)
 
 
 @given(st.text("ab é你😀\n", max_size=30), st.text("ab 你", min_size=1, max_size=4), st.integers(1, 3))
 def test_text_grows_by_whole_characters_and_holds_back_only_a_stops_beginning(tiny, text, stop, step):
     detokenizer = Detokenizer(load_tokenizer(tiny()))
     tokens = detokenizer.tokenizer.encode(text).ids
-    growing = GrowingText(detokenizer, [0], True)
-    assert all(text.startswith(growing.extend(tokens[:n], False)) for n in range(0, len(tokens), step))
-    assert growing.extend(tokens, True) == text
+    incremental = IncrementalDetokenizer(detokenizer, [0], True)
+    assert all(text.startswith(incremental.update(tokens[:n], False)) for n in range(0, len(tokens), step))
+    assert incremental.update(tokens, True) == text
     safe = next(text[:end] for end in range(len(text) + 1) if stop.startswith(text[end:]))
-    assert detokenizer.stop_finder((stop,)).without_beginning_of_stop(text) == safe
+    assert detokenizer.stop_checker((stop,)).trim_partial_stop(text) == safe
 
 
 def test_a_space_survives_byte_tokens_and_a_skipped_special_one():
@@ -66,9 +68,9 @@ def test_a_space_survives_byte_tokens_and_a_skipped_special_one():
     tokenizer.add_special_tokens(["<s>"])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
-    growing = GrowingText(Detokenizer(tokenizer), [256], True)
+    incremental = IncrementalDetokenizer(Detokenizer(tokenizer), [256], True)
     tokens = [257, *"😀".encode(), 257, 256]
-    assert [growing.extend(tokens[:count], False) for count in (6, 7)] == ["😀", "😀 a"]
+    assert [incremental.update(tokens[:count], False) for count in (6, 7)] == ["😀", "😀 a"]
 
 
 @pytest.mark.parametrize("sampling", [{"max_new_tokens": 5000}, {"top_p": 7}])

@@ -18,6 +18,7 @@ from nibbleflow.errors import UsageError
 def render_chat(
     chat: ChatConfig, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], continue_last: bool
 ) -> str:
+    """Render messages as a prompt. With `continue_last`, it ends inside the last message."""
     if chat.template is None:
         raise UsageError(f"{chat.problem} Use /v1/completions or /generate.")
     context = {"tools": None, "documents": None, "add_generation_prompt": not continue_last}
@@ -30,14 +31,16 @@ def render_chat(
     if not continue_last:
         return text
     content = messages[-1]["content"]
-    if (start := text.rfind(content.strip())) < 0 or not content.strip():
+    start = text.rfind(content.strip())
+    if start < 0 or not content.strip():
         raise UsageError("continue_final_message needs a last message whose text the chat template keeps.")
-    kept = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-    return text[:start] + kept
+    # Trailing whitespace stays only if the template left it in.
+    ending = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
+    return text[:start] + ending
 
 
-class _Generation(Extension):
-    """`{% generation %}` marks text for trainers, and changes nothing in a prompt."""
+class _GenerationTag(Extension):
+    """The tag `{% generation %}`, which marks text for trainers and changes nothing in a prompt."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -46,17 +49,22 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    """Serialize a value as JSON. Jinja's own tojson escapes for HTML."""
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
 
 
 @lru_cache(maxsize=2)
 def _compile(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
-    # Jinja's own tojson escapes for HTML.
-    environment.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda spelling: datetime.now().strftime(spelling)
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda date_format: datetime.now().strftime(date_format)
     return environment.from_string(source)

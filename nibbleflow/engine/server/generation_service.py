@@ -1,0 +1,129 @@
+"""Runs an HTTP request's generations, and aborts them if its client disconnects."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from fastapi import HTTPException, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from nibbleflow.engine.server.generation import NON_FINITE_LOGITS, Generation
+from nibbleflow.engine.server.input_processor import InputProcessor
+from nibbleflow.engine.server.replies import DONE_EVENT, EVENT_STREAM_TYPE, encode_event, error_body
+from nibbleflow.engine.server.schema import GenerateBody
+from nibbleflow.engine.server.worker_client import EngineDownError, WorkerClient
+
+MakeEvents = Callable[[int, Generation], Iterable[Any]]  # takes a generation with new output, and its index
+MakeFinalEvents = Callable[[], Iterable[Any]]  # is called once every generation has ended
+
+
+class GenerationService:
+    """What /generate and the OpenAI routes share: admitting a request, then awaiting or streaming it."""
+
+    def __init__(self, worker: WorkerClient, input_processor: InputProcessor) -> None:
+        self.worker = worker
+        self.input_processor = input_processor
+
+    async def admit(
+        self, body: GenerateBody, add_special_tokens: bool = True
+    ) -> tuple[list[Generation], bool]:
+        """Start a request's generations. Return them, and whether /generate answers with a list."""
+        worker = self.worker
+        worker.require_capacity(1)  # a full server should not tokenize
+        info = worker.require_serving()
+        return await worker.admit(self.input_processor.process(body, info, worker.ids, add_special_tokens))
+
+    async def wait_until_done(self, generations: list[Generation], request: Request) -> None:
+        """Wait for the generations to end, and raise an HTTP 500 if any of them failed."""
+        with _abort_on_disconnect(self.worker, generations, request.receive):
+            await asyncio.gather(*(generation.done for generation in generations))
+        if any(generation.failed for generation in generations):
+            raise HTTPException(500, NON_FINITE_LOGITS)
+
+    def stream(
+        self,
+        generations: list[Generation],
+        make_events: MakeEvents,
+        make_final_events: MakeFinalEvents = lambda: (),
+    ) -> Response:
+        """Return a response that streams the generations as server-sent events."""
+        content = _stream_events(generations, make_events, make_final_events)
+        return _EventStream(self.worker, generations, content)
+
+
+@contextmanager
+def _abort_on_disconnect(
+    worker: WorkerClient, generations: list[Generation], receive: Receive
+) -> Iterator[None]:
+    """Abort the generations that still run when the client disconnects, or when the block ends."""
+
+    async def watch_client() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        worker.abort(generations)
+
+    watcher = asyncio.create_task(watch_client())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        worker.abort(generations)
+
+
+class _EventStream(StreamingResponse):
+    """A streaming response that, unlike Starlette's, notices a client that leaves while it is queued."""
+
+    def __init__(
+        self, worker: WorkerClient, generations: list[Generation], content: AsyncIterator[bytes]
+    ) -> None:
+        super().__init__(content, headers={"Cache-Control": "no-cache"}, media_type=EVENT_STREAM_TYPE)
+        self._worker = worker
+        self._generations = generations
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with _abort_on_disconnect(self._worker, self._generations, receive):
+            await self.stream_response(send)
+
+
+async def _stream_events(
+    generations: list[Generation], make_events: MakeEvents, make_final_events: MakeFinalEvents
+) -> AsyncIterator[bytes]:
+    """Yield encoded events until every generation has ended.
+
+    Tokens that come while a client is still reading join one event, so nothing piles up for a slow client.
+    """
+    updated = set(range(len(generations)))
+    wakeup = asyncio.Event()
+    num_unfinished = len(generations)
+
+    def mark_updated(index: int) -> None:
+        updated.add(index)
+        wakeup.set()
+
+    for index, generation in enumerate(generations):
+        generation.on_update = partial(mark_updated, index)
+    try:
+        while num_unfinished:
+            if not updated:
+                wakeup.clear()
+                await wakeup.wait()
+            ready = [index for index in sorted(updated) if generations[index].has_chunk]
+            updated.clear()
+            num_unfinished -= sum(generations[index].done.done() for index in ready)
+            if ready:
+                yield b"".join(
+                    [
+                        encode_event(event)
+                        for index in ready
+                        for event in make_events(index, generations[index])
+                    ]
+                )
+        final_events = list(make_final_events())
+    except EngineDownError as error:
+        final_events = [error_body(503, str(error))]
+    except HTTPException as error:
+        final_events = [error_body(error.status_code, error.detail)]
+    yield b"".join(map(encode_event, final_events)) + DONE_EVENT

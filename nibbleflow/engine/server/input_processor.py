@@ -1,0 +1,177 @@
+"""Checks a /generate body against the running model and turns it into generations."""
+
+import asyncio
+import random
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from nibbleflow.engine.messages import GenerateRequest
+from nibbleflow.engine.server.detokenizer import Detokenizer
+from nibbleflow.engine.server.generation import Generation, OutputOptions
+from nibbleflow.engine.server.options import ServerOptions
+from nibbleflow.engine.server.schema import GREEDY_BELOW, MAX_GENERATIONS, GenerateBody, SamplingParams
+from nibbleflow.errors import UsageError
+
+T = TypeVar("T")
+MAX_CHARACTERS_PER_TOKEN = 64  # beyond this a text cannot fit, and is refused without tokenizing it
+MAX_PROMPT_TOKENS = 16_000_000
+DETERMINISTIC_SEED = 42  # for a request that has none, as in SGLang
+SEED_STRIDE = 0xD1B54A32D192ED03  # between the seeds of one prompt's n samples
+
+
+class InputProcessor:
+    """The step that tokenizes, validates and seeds requests before they go to the worker."""
+
+    def __init__(self, detokenizer: Detokenizer, options: ServerOptions) -> None:
+        self.detokenizer = detokenizer
+        self._seed_rng = random.Random(options.random_seed)
+        self._return_original_logprob = options.return_original_logprob
+
+    async def process(
+        self, body: GenerateBody, info: Mapping[str, Any], ids: Iterator[int], add_special_tokens: bool
+    ) -> tuple[list[Generation], bool]:
+        """Return a request's generations, and whether its reply is a list.
+
+        None of them has been submitted, so a UsageError leaves nothing running.
+        """
+        prompts, is_batch = await _tokenize(
+            body, info["context_length"], self.detokenizer, add_special_tokens
+        )
+        before_temperature = body.return_original_logprob
+        if before_temperature is None:
+            before_temperature = self._return_original_logprob
+        generations = []
+        for prompt, sampling, rid, logprobs, logprob_start, num_top, picked_ids in _per_prompt(body, prompts):
+            _check_token_ids(prompt, sampling, picked_ids, info["vocab_size"])
+            if logprob_start > len(prompt):
+                raise UsageError(
+                    f"logprob_start_len is {logprob_start}, but the prompt has {len(prompt)} tokens."
+                )
+            seed = self._choose_seed(sampling, info)
+            for sample in range(sampling.n):
+                request = GenerateRequest(
+                    id=next(ids),
+                    prompt=prompt,
+                    max_new_tokens=_max_new_tokens(prompt, sampling, info["context_length"]),
+                    min_new_tokens=sampling.min_new_tokens,
+                    temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
+                    top_k=sampling.top_k,
+                    top_p=sampling.top_p,
+                    min_p=sampling.min_p,
+                    penalties=(
+                        sampling.frequency_penalty,
+                        sampling.presence_penalty,
+                        sampling.repetition_penalty,
+                    ),
+                    biased_token_ids=list(sampling.logit_bias),
+                    biases=list(sampling.logit_bias.values()),
+                    seed=(seed + sample * SEED_STRIDE) % 2**64,
+                    stop_token_ids=sampling.stop_token_ids,
+                    ignore_eos=sampling.ignore_eos,
+                    logprobs=logprobs,
+                    logprob_start=logprob_start,
+                    top_logprobs=min(num_top, info["vocab_size"]),
+                    picked_token_ids=picked_ids or [],
+                    before_temperature=before_temperature,
+                )
+                options = OutputOptions(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
+                generations.append(Generation(request, options, self.detokenizer))
+        return generations, is_batch or len(generations) > 1
+
+    def _choose_seed(self, sampling: SamplingParams, info: Mapping[str, Any]) -> int:
+        if sampling.sampling_seed is not None:
+            return sampling.sampling_seed
+        if info["enable_deterministic_inference"]:
+            return DETERMINISTIC_SEED
+        return self._seed_rng.getrandbits(64)
+
+
+def _per_prompt(body: GenerateBody, prompts: list[list[int]]) -> Iterator[Any]:
+    """Pair each prompt with its own value of every field that may be one value or a list."""
+
+    def broadcast(name: str, value: T | list[T]) -> list[T]:
+        if not isinstance(value, list):
+            return [value] * len(prompts)
+        if len(value) != len(prompts):
+            raise UsageError(f"{name} has {len(value)} entries for {len(prompts)} prompts.")
+        return value
+
+    picked_ids: Any = body.token_ids_logprob or []
+    if all(isinstance(entry, int) for entry in picked_ids):  # one list of ids for all prompts
+        picked_ids = [picked_ids] * len(prompts)
+    samplings: list[SamplingParams] = broadcast("sampling_params", body.sampling_params)
+    if sum(sampling.n for sampling in samplings) > MAX_GENERATIONS:
+        raise UsageError(f"One request may ask for at most {MAX_GENERATIONS} generations.")
+    num_tokens = sum(len(prompt) * sampling.n for prompt, sampling in zip(prompts, samplings, strict=True))
+    if num_tokens > MAX_PROMPT_TOKENS:
+        raise UsageError(f"One request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens.")
+    return zip(
+        prompts,
+        samplings,
+        broadcast("rid", body.rid or ""),
+        broadcast("return_logprob", body.return_logprob),
+        broadcast("logprob_start_len", body.logprob_start_len),
+        broadcast("top_logprobs_num", body.top_logprobs_num),
+        broadcast("token_ids_logprob", picked_ids),
+        strict=True,
+    )
+
+
+def _check_token_ids(
+    prompt: list[int], sampling: SamplingParams, picked_ids: list[int] | None, vocab_size: int
+) -> None:
+    """Raise UsageError if any field holds a token id outside the vocabulary."""
+    fields = {
+        "input_ids": prompt,
+        "stop_token_ids": sampling.stop_token_ids,
+        "logit_bias": list(sampling.logit_bias),
+        "token_ids_logprob": picked_ids,
+    }
+    for name, tokens in fields.items():
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise UsageError(f"{name} has a token outside the vocabulary of {vocab_size}.")
+
+
+async def _tokenize(
+    body: GenerateBody, context_length: int, detokenizer: Detokenizer, add_special_tokens: bool
+) -> tuple[list[list[int]], bool]:
+    """Return each prompt's token ids, and whether the body held a batch of prompts."""
+    inputs: Any = body.input_ids if body.text is None else body.text
+    if (body.text is None) == (body.input_ids is None):
+        raise UsageError("Give either text or input_ids.")
+    if not inputs:
+        raise UsageError("The prompt is empty.")
+    is_batch = isinstance(inputs, list) and not isinstance(inputs[0], int)
+    prompts = inputs if is_batch else [inputs]
+    if body.text is None:
+        return prompts, is_batch
+    longest = max(map(len, prompts))
+    if longest > context_length * MAX_CHARACTERS_PER_TOKEN:
+        raise UsageError(
+            f"A prompt of {longest} characters is longer than the context of {context_length} tokens."
+        )
+    try:
+        encodings = await asyncio.to_thread(
+            detokenizer.tokenizer.encode_batch_fast, prompts, add_special_tokens=add_special_tokens
+        )
+    except (TypeError, UnicodeError):
+        raise UsageError("text is not valid Unicode.") from None
+    return [encoding.ids for encoding in encodings], is_batch
+
+
+def _max_new_tokens(prompt: list[int], sampling: SamplingParams, context_length: int) -> int:
+    """Return the limit on a prompt's output. Raise UsageError if the two do not fit in the context."""
+    if not prompt:
+        raise UsageError("A prompt is empty.")
+    limit = sampling.max_new_tokens
+    if limit is None:
+        limit = max(context_length - len(prompt), 0)
+    if len(prompt) + limit > context_length:
+        raise UsageError(
+            f"The prompt's {len(prompt)} tokens and max_new_tokens of {limit} "
+            f"exceed the context length of {context_length}."
+        )
+    if sampling.min_new_tokens > limit:
+        raise UsageError(f"min_new_tokens is {sampling.min_new_tokens}, but max_new_tokens is {limit}.")
+    return limit
