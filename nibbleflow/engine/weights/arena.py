@@ -11,14 +11,14 @@ import xxhash
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.weights.fingerprint import Fingerprint
-from nibbleflow.engine.weights.layout import STRIPE, Layout, WeightImage
+from nibbleflow.engine.weights.layout import STRIPE_BYTES, Layout, WeightImage
 from nibbleflow.engine.weights.pack import Packer
 from nibbleflow.engine.weights.pinning import pin
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.files.hashing import patched_version
 
-CHUNK_BYTES = 256 << 20
-CHECKSUM_BYTES = 16 << 20
+CHUNK_BYTES = 256 << 20  # swapped at a time, which is all the extra memory that a commit takes
+CHECKSUM_CHUNK_BYTES = 16 << 20
 
 
 class UndoFailedError(Exception):
@@ -26,16 +26,24 @@ class UndoFailedError(Exception):
 
 
 class StagedWeights(NamedTuple):
+    """The record of a checkpoint that lies packed in the staging buffer, ready to be committed."""
+
     checkpoint: Checkpoint
-    identity: str
-    sums: torch.Tensor
+    identity: str  # the weight version, which is a hash of the checkpoint's content
+    stripe_sums: torch.Tensor  # int64 [stripes]: what the live buffer must sum to after the swap
 
 
 class Arena:
+    """One flat buffer that holds all of a rank's weights, and a staging buffer for their successors.
+
+    A reload replaces the contents in place, so captured CUDA graphs stay valid.
+    """
+
     def __init__(self, layout: Layout, device: torch.device, stage_on_gpu: bool) -> None:
         # Held while launching kernels. Two threads that do so at once trade the GIL at every call.
         self.turn = threading.Lock() if device.type == "cuda" else nullcontext()
-        self._device, self._packer = device, Packer(layout, device, self.turn)
+        self._device = device
+        self._packer = Packer(layout, device, self.turn)
         self.live = WeightImage(layout, torch.zeros(layout.size, dtype=torch.uint8, device=device))
         self._staging = WeightImage(layout, torch.zeros_like(self.live.buffer)) if stage_on_gpu else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -43,73 +51,81 @@ class Arena:
             self._stream.wait_stream(torch.cuda.current_stream())
 
     def load(self, checkpoint: Checkpoint) -> str:
-        """The first load: there are no old weights to protect, so it packs straight into the arena."""
-        self.fingerprint = Fingerprint(checkpoint, self.live.layout.rounds_inputs)
-        with self._beside_serving():
-            self._identity = self._packer.pack(checkpoint, self.live)
-            self._sums = self._stripe_sums(self.live)
-        return self._identity
+        """Load the first checkpoint, and return its weight version.
+
+        There are no old weights to protect, so this packs straight into the live buffer.
+        """
+        self.fingerprint = Fingerprint(checkpoint, self.live.layout.emulate_w4a4)
+        with self._side_stream():
+            self._live_identity = self._packer.pack(checkpoint, self.live)
+            self._live_sums = self._stripe_sums(self.live)
+        return self._live_identity
 
     def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
-        """Safe to call from another thread while the live weights serve."""
+        """Pack a checkpoint into the staging buffer. Another thread may serve the live weights meanwhile."""
         self.fingerprint.require_match(checkpoint)
         if self._staging is None:
-            self._staging = WeightImage(self.live.layout, self._host_buffer())
-        with self._beside_serving():
+            self._staging = WeightImage(self.live.layout, self._allocate_host_staging())
+        with self._side_stream():
             if checkpoint.partial:
                 self._staging.buffer.copy_(self.live.buffer)
             identity = self._packer.pack(checkpoint, self._staging)
             if checkpoint.partial:
-                identity = patched_version(self._identity, identity)
+                identity = patched_version(self._live_identity, identity)
             return StagedWeights(checkpoint, identity, self._stripe_sums(self._staging))
 
     def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
-        """Between steps only. If anything raises, the old weights are live again, checked."""
+        """Swap the staged weights with the live ones, then run `canary` on them. Call only between steps.
+
+        If anything raises, the old weights are put back and verified.
+        """
         assert self._staging is not None
-        live, staging = (image.buffer.split(CHUNK_BYTES) for image in (self.live, self._staging))
-        spare = torch.empty_like(live[0])
-        old: list[torch.Tensor] = []  # where each overwritten chunk's old bytes are now
+        live_chunks = self.live.buffer.split(CHUNK_BYTES)
+        staging_chunks = self._staging.buffer.split(CHUNK_BYTES)
+        scratch = torch.empty_like(live_chunks[0])
+        backups: list[torch.Tensor] = []  # where each overwritten chunk's old bytes are now
         try:
-            for current, new in zip(live, staging, strict=True):
-                kept = spare[: len(current)]
-                self._copy(kept, current)
-                old.append(kept)
-                self._copy(current, new)
-                self._copy(new, kept)
-                old[-1] = new
-            if not torch.equal(self._stripe_sums(self.live), staged.sums):
+            for live_chunk, staging_chunk in zip(live_chunks, staging_chunks, strict=True):
+                scratch_chunk = scratch[: len(live_chunk)]
+                self._copy(scratch_chunk, live_chunk)
+                backups.append(scratch_chunk)
+                self._copy(live_chunk, staging_chunk)
+                self._copy(staging_chunk, scratch_chunk)
+                backups[-1] = staging_chunk
+            if not torch.equal(self._stripe_sums(self.live), staged.stripe_sums):
                 raise NibbleflowError("The live weights differ from the staged ones after the swap.")
             canary()
         except Exception:
-            self._undo(list(zip(live, old, strict=False)))
+            self._undo(list(zip(live_chunks, backups, strict=False)))
             raise
-        self._sums = staged.sums
-        self._identity = staged.identity
-        if not staged.checkpoint.partial:  # later partial updates are spelled as this checkpoint is
+        self._live_sums = staged.stripe_sums
+        self._live_identity = staged.identity
+        if not staged.checkpoint.partial:  # later partial updates use this checkpoint's tensor names
             self.fingerprint.description = staged.checkpoint.description
 
     def release_staging(self) -> None:
-        """On a CPU there is nothing to gain from keeping a second copy of the model."""
+        """Free the staging buffer on a CPU, where keeping a second copy of the model gains nothing."""
         if self._device.type == "cpu":
             self._staging = None
 
     def checksum(self) -> str:
-        """Of the live bytes as they are now. Safe to call from another thread, but not during a commit."""
+        """Hash the live bytes as they are now. Another thread may call this, but not during a commit."""
         digest = xxhash.xxh3_128()
-        host = torch.empty(CHECKSUM_BYTES, dtype=torch.uint8, pin_memory=self.live.buffer.is_cuda)
-        with self._beside_serving():
-            for chunk in self.live.buffer.split(CHECKSUM_BYTES):
+        host = torch.empty(CHECKSUM_CHUNK_BYTES, dtype=torch.uint8, pin_memory=self.live.buffer.is_cuda)
+        with self._side_stream():
+            for chunk in self.live.buffer.split(CHECKSUM_CHUNK_BYTES):
                 digest.update(host[: len(chunk)].copy_(chunk).numpy())  # type: ignore[arg-type]
         return digest.hexdigest()
 
     def _undo(self, chunks: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Restore each live chunk from its backup. Raise UndoFailedError unless the old weights result."""
         try:
-            for current, old in chunks:
-                self._copy(current, old)
-            restored = torch.equal(self._stripe_sums(self.live), self._sums)
+            for live_chunk, backup in chunks:
+                self._copy(live_chunk, backup)
+            is_restored = torch.equal(self._stripe_sums(self.live), self._live_sums)
         except Exception as error:
             raise UndoFailedError(f"A failed reload could not be undone: {error}") from error
-        if not restored:
+        if not is_restored:
             raise UndoFailedError(
                 "A failed reload could not be undone: the old weights did not come back whole."
             )
@@ -118,10 +134,11 @@ class Arena:
         target.copy_(source, non_blocking=True)
 
     def _stripe_sums(self, image: WeightImage) -> torch.Tensor:
+        """Sum each stripe as int64 words, on the device. The sums are a cheap check that a copy is whole."""
         chunks = (chunk.to(self._device, non_blocking=True) for chunk in image.buffer.split(CHUNK_BYTES))
-        return torch.cat([chunk.view(torch.int64).view(-1, STRIPE // 8).sum(dim=1) for chunk in chunks])
+        return torch.cat([chunk.view(torch.int64).view(-1, STRIPE_BYTES // 8).sum(dim=1) for chunk in chunks])
 
-    def _host_buffer(self) -> torch.Tensor:
+    def _allocate_host_staging(self) -> torch.Tensor:
         size = self.live.layout.size
         free = psutil.virtual_memory().available
         if size > free:  # the system would otherwise end this process, and the old weights with it
@@ -134,7 +151,8 @@ class Arena:
         return buffer
 
     @contextmanager
-    def _beside_serving(self) -> Iterator[None]:
+    def _side_stream(self) -> Iterator[None]:
+        """Run the block on the arena's own CUDA stream, beside serving, and wait for it at the end."""
         if self._stream is None:
             yield
             return

@@ -1,4 +1,4 @@
-"""Everything that is fixed when an engine starts, and that a reloaded checkpoint must therefore share."""
+"""Decides whether a checkpoint can be reloaded into a running engine."""
 
 from dataclasses import fields
 
@@ -10,26 +10,29 @@ from nibbleflow.formats.quantization import Awq
 
 
 class Fingerprint:
+    """Everything that is fixed when an engine starts, and that a reloaded checkpoint must match."""
+
     def __init__(self, checkpoint: Checkpoint, needs_input_scales: bool) -> None:
         self.description = checkpoint.description
         self._needs_input_scales = needs_input_scales
         self.tokenizer = tokenizer_identity(checkpoint.folder)
 
     def require_match(self, checkpoint: Checkpoint) -> None:
-        ours = self.description
-        theirs = checkpoint.description
-        differences = [
-            f"{field.name} is {new!r}, not {old!r}"
-            for field in fields(ours.architecture)
-            if (old := getattr(ours.architecture, field.name))
-            != (new := getattr(theirs.architecture, field.name))
-        ]
-        lacks_scales = self._needs_input_scales and ours.format != theirs.format
-        if lacks_scales or type(ours.quantization) is not type(theirs.quantization):
-            differences.append(f"its format is {theirs.format}, not {ours.format}")
-        elif _group(ours) != _group(theirs):
-            differences.append(f"its group_size is {_group(theirs)}, not {_group(ours)}")
-        elif not differences and (modules := ours.packed_modules ^ theirs.packed_modules):
+        """Raise RestartNeededError, naming the differences, if the checkpoint does not match."""
+        old = self.description
+        new = checkpoint.description
+        differences = []
+        for field in fields(old.architecture):
+            old_value = getattr(old.architecture, field.name)
+            new_value = getattr(new.architecture, field.name)
+            if old_value != new_value:
+                differences.append(f"{field.name} is {new_value!r}, not {old_value!r}")
+        lacks_scales = self._needs_input_scales and old.format != new.format
+        if lacks_scales or type(old.quantization) is not type(new.quantization):
+            differences.append(f"its format is {new.format}, not {old.format}")
+        elif _awq_group_size(old) != _awq_group_size(new):
+            differences.append(f"its group_size is {_awq_group_size(new)}, not {_awq_group_size(old)}")
+        elif not differences and (modules := old.packed_modules ^ new.packed_modules):
             differences.append(f"other modules are quantized, such as {min(modules)}")
         keeps_tokenizer = checkpoint.partial and not (checkpoint.folder / TOKENIZER).exists()
         if not keeps_tokenizer and tokenizer_identity(checkpoint.folder) != self.tokenizer:
@@ -41,5 +44,5 @@ class Fingerprint:
             )
 
 
-def _group(description: Description) -> int | None:
+def _awq_group_size(description: Description) -> int | None:
     return description.quantization.group if isinstance(description.quantization, Awq) else None

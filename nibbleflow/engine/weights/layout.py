@@ -1,4 +1,4 @@
-"""Where each runtime tensor lies in the arena. This depends on the configuration alone, never on values."""
+"""Decides where each runtime tensor lies in the arena, from the configuration alone and never from values."""
 
 import math
 from collections.abc import Iterator
@@ -7,21 +7,23 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.description import Description
-from nibbleflow.engine.weights.sharding import WIDTH_STEP, ModelShard
+from nibbleflow.engine.weights.sharding import MLP_WIDTH_MULTIPLE, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.models.parameters import Parameter, parameters
 
-ALIGNMENT = 256
-STRIPE = 1 << 16  # the arena is checked in stripes of this many bytes
+ALIGNMENT_BYTES = 256
+STRIPE_BYTES = 1 << 16  # the arena is checked in stripes of this size
 
 
 class Slot(NamedTuple):
+    """One tensor's position in the arena."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
-    offset: int
+    offset: int  # in bytes
 
     @property
     def end(self) -> int:
@@ -29,88 +31,112 @@ class Slot(NamedTuple):
 
 
 class Layout:
+    """The slots of all of one rank's tensors, and the format in which each matrix is held.
+
+    With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so. The others are in `dtype`.
+    """
+
     def __init__(
         self,
         description: Description,
         shard: ModelShard,
         dtype: torch.dtype,
         keep_packed: bool,
-        rounds_inputs: bool,
+        emulate_w4a4: bool,
     ) -> None:
-        """With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so."""
         self.dtype = dtype
-        self.rounds_inputs = rounds_inputs
+        self.emulate_w4a4 = emulate_w4a4
         self.shard = shard
         self.parameters = parameters(shard.model)
         self.slots: dict[str, Slot] = {}
-        self.packed: dict[str, Nvfp4Shape] = {}
-        self.awq_groups: dict[str, int] = {}
-        self.widened: list[str] = []  # stored at least partly in 4 bits, but held unpacked
+        self.packed: dict[str, Nvfp4Shape] = {}  # the matrices that are held in NVFP4
+        self.awq_groups: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
+        self.widened: list[str] = []  # stored at least partly in 4 bits, but held dequantized
         self._end = 0
-        stored_packed = description.packed_modules
-        if rounds_inputs:
+        quantized_modules = description.packed_modules
+        if emulate_w4a4:
             self.parameters = list(_with_input_scales(description, self.parameters))
         for parameter in self.parameters:
-            flags = {parameter.quantizable and module in stored_packed for module, _ in parameter.modules()}
-            if keep_packed and flags == {True} and self._add_if_packable(parameter, description.quantization):
+            is_quantized = {
+                parameter.quantizable and module in quantized_modules for module, _ in parameter.modules()
+            }
+            is_fully_quantized = is_quantized == {True}
+            if (
+                keep_packed
+                and is_fully_quantized
+                and self._try_add_quantized(parameter, description.quantization)
+            ):
                 continue
-            if True in flags:
+            if any(is_quantized):
                 self.widened.append(parameter.name)
-            shape = (parameter.experts, parameter.rows, parameter.columns)
-            kind = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
-            self._add(parameter.name, kind, tuple(size for size in shape if size))
-        self.size = -(-self._end // STRIPE) * STRIPE
+            shape = tuple(size for size in (parameter.experts, parameter.rows, parameter.columns) if size)
+            slot_dtype = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
+            self._add_slot(parameter.name, slot_dtype, shape)
+        self.size = _round_up(self._end, STRIPE_BYTES)
 
-    def _add_if_packable(self, parameter: Parameter, quantization: Quantization | None) -> bool:
+    def _try_add_quantized(self, parameter: Parameter, quantization: Quantization | None) -> bool:
+        """Add a 4-bit matrix's slots if a kernel can read it in 4 bits, and return whether one can."""
         if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA
-            # A rank's columns may begin within a group, so it holds each scale once for every smaller step.
-            self._add_awq(parameter, math.gcd(quantization.group, WIDTH_STEP * self.shard.is_sharded))
+            group_size = quantization.group
+            if self.shard.is_sharded:
+                # A rank's columns may begin within a group, so it holds smaller groups with repeated scales.
+                group_size = math.gcd(group_size, MLP_WIDTH_MULTIPLE)
+            self._add_awq(parameter, group_size)
             return True
+        # The experts' kernel writes 8 outputs at once.
         if isinstance(quantization, Nvfp4) and not (parameter.experts and parameter.rows % 8):
-            self._add_packed(parameter)  # the experts' kernel writes 8 outputs at once
+            self._add_nvfp4(parameter)
             return True
         return False
 
-    def _add_awq(self, parameter: Parameter, group: int) -> None:
+    def _add_awq(self, parameter: Parameter, group_size: int) -> None:
         assert parameter.columns is not None
-        count = parameter.experts or 1
-        words = parameter.rows // AWQ_WORD
-        groups = parameter.columns // group
-        self.awq_groups[parameter.name] = group
-        self._add(f"{parameter.name}.codes", torch.int32, (count, parameter.columns, words))
-        self._add(f"{parameter.name}.zeros", torch.int32, (count, groups, words))
-        self._add(f"{parameter.name}.scales", torch.float32, (count, groups, parameter.rows))
+        num_matrices = parameter.experts or 1
+        num_words = parameter.rows // AWQ_WORD
+        num_groups = parameter.columns // group_size
+        self.awq_groups[parameter.name] = group_size
+        self._add_slot(f"{parameter.name}.codes", torch.int32, (num_matrices, parameter.columns, num_words))
+        self._add_slot(f"{parameter.name}.zeros", torch.int32, (num_matrices, num_groups, num_words))
+        self._add_slot(f"{parameter.name}.scales", torch.float32, (num_matrices, num_groups, parameter.rows))
 
-    def _add_packed(self, parameter: Parameter) -> None:
+    def _add_nvfp4(self, parameter: Parameter) -> None:
         assert parameter.columns is not None
-        shape = self.packed[parameter.name] = Nvfp4Shape(parameter.experts, parameter.rows, parameter.columns)
-        self._add(f"{parameter.name}.codes", torch.int32, shape.codes)
-        self._add(f"{parameter.name}.scales", torch.float8_e4m3fn, shape.scales)
-        self._add(f"{parameter.name}.global_scale", torch.float32, shape.codes[:1])
-        for field in (
-            "relative_scales",
-            "part_scales",
-        ):  # a partial update derives the relative_scales from the latter again
-            self._add(f"{parameter.name}.{field}", torch.float32, (shape.codes[0], len(parameter.parts)))
+        shape = Nvfp4Shape(parameter.experts, parameter.rows, parameter.columns)
+        num_matrices = shape.codes[0]
+        num_parts = len(parameter.parts)
+        self.packed[parameter.name] = shape
+        self._add_slot(f"{parameter.name}.codes", torch.int32, shape.codes)
+        self._add_slot(f"{parameter.name}.scales", torch.float8_e4m3fn, shape.scales)
+        self._add_slot(f"{parameter.name}.global_scale", torch.float32, (num_matrices,))
+        self._add_slot(f"{parameter.name}.relative_scales", torch.float32, (num_matrices, num_parts))
+        # Each part's own global scale, from which a partial update derives the two slots above again.
+        self._add_slot(f"{parameter.name}.part_scales", torch.float32, (num_matrices, num_parts))
 
-    def _add(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-        self.slots[name] = slot = Slot(dtype, shape, -(-self._end // ALIGNMENT) * ALIGNMENT)
+    def _add_slot(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        slot = Slot(dtype, shape, _round_up(self._end, ALIGNMENT_BYTES))
+        self.slots[name] = slot
         self._end = slot.end
 
 
-def _with_input_scales(description: Description, every: list[Parameter]) -> Iterator[Parameter]:
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _with_input_scales(description: Description, weights: list[Parameter]) -> Iterator[Parameter]:
+    """Yield each parameter, and after each quantized matrix one for its activation scales."""
     if not (description.quantization and description.quantization.has_input_scales):
         raise UnsupportedError(
             f"--emulate-w4a4 needs NVFP4 with activation scales, and this checkpoint is {description.format}."
         )
-    for parameter in every:
+    for parameter in weights:
         yield parameter
-        packed = {module: module in description.packed_modules for module, _ in parameter.modules()}
-        if not (parameter.quantizable and any(packed.values())):
+        modules = [module for module, _ in parameter.modules()]
+        excluded = [module for module in modules if module not in description.packed_modules]
+        if not parameter.quantizable or excluded == modules:
             continue
-        if not all(packed.values()):
+        if excluded:
             raise UnsupportedError(
-                f"--emulate-w4a4 needs whole matrices in 4 bits, and {min(packed, key=packed.__getitem__)} "
+                f"--emulate-w4a4 needs whole matrices in 4 bits, and {excluded[0]} "
                 "is excluded from a group that is multiplied as one."
             )
         parts = tuple((part, 1) for part, _ in parameter.parts)
@@ -129,7 +155,9 @@ class WeightImage:
         }
 
     def nvfp4(self, name: str) -> Nvfp4Tensors:
+        """Return the views that make up a matrix held in NVFP4."""
         return Nvfp4Tensors(*(self.tensors[f"{name}.{field}"] for field in Nvfp4Tensors._fields))
 
     def awq(self, name: str) -> AwqTensors:
+        """Return the views that make up a matrix held in AWQ."""
         return AwqTensors(*(self.tensors[f"{name}.{field}"] for field in AwqTensors._fields))

@@ -8,8 +8,8 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.manifest import hash_mismatch, manifest_faults, read_manifest
 from nibbleflow.checkpoint.stored import UNTIED_HEAD
 from nibbleflow.engine.weights.layout import Layout, WeightImage
-from nibbleflow.engine.weights.plan import Stack, StoredPart, Unit, plan_units
-from nibbleflow.engine.weights.reader import OpenShards, Reader
+from nibbleflow.engine.weights.plan import LoadUnit, StoredPart, TensorStack, plan_units
+from nibbleflow.engine.weights.reader import BlockReader, CheckpointFiles
 from nibbleflow.engine.weights.sharding import take_slices
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
@@ -21,65 +21,86 @@ from nibbleflow.models.parameters import Parameter
 
 
 class Packer:
-    def __init__(self, layout: Layout, device: torch.device, turn: AbstractContextManager[object]) -> None:
-        self._turn = turn
+    """The weight loader: it reads, verifies, shards and converts a checkpoint in one pass over its bytes."""
+
+    def __init__(
+        self, layout: Layout, device: torch.device, launch_lock: AbstractContextManager[object]
+    ) -> None:
+        self._launch_lock = launch_lock
         self._layout = layout
         self._device = device
-        self._reader = Reader(device, layout.size)
-        self._plans: dict[bool, tuple[object, list[Unit]]] = {}  # the last whole one and the last partial one
+        self._reader = BlockReader(device, layout.size)
+        # The last plan for a whole checkpoint and the last for a partial one, each with what it was made for.
+        self._plans: dict[bool, tuple[object, list[LoadUnit]]] = {}
 
     def pack(self, checkpoint: Checkpoint, image: WeightImage) -> str:
-        """Returns the identity of the checkpoint's weights. After an exception, `image` is of no use."""
-        planned, units = self._plans.get(checkpoint.partial, (None, []))
-        if planned != (checkpoint.shards, checkpoint.description):
-            units = plan_units(checkpoint, self._layout, self._device)
-            self._plans[checkpoint.partial] = ((checkpoint.shards, checkpoint.description), units)
+        """Write a checkpoint into `image`, and return its weight version.
+
+        After an exception, `image` is of no use.
+        """
+        units = self._plan(checkpoint)
         manifest = read_manifest(checkpoint.folder)
-        writer = _Writer(image, self._device, checkpoint)
-        with OpenShards(checkpoint) as shards:
-            with closing(self._reader.stream(shards, [unit.blocks for unit in units])) as stream:
+        writer = _ImageWriter(image, self._device, checkpoint)
+        with CheckpointFiles(checkpoint) as files:
+            with closing(self._reader.stream(files, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
-                    with self._turn:
+                    with self._launch_lock:
                         writer.write(unit, raw)
-            digests = shards.digests()
+            digests = files.digests()
         faults = writer.faults()
         if manifest:
-            files = manifest.files
-            faults += [
-                hash_mismatch(n) for n, digest in digests.items() if n not in files or files[n].xxh3 != digest
-            ]
-            faults += manifest_faults(checkpoint.folder, {n: files[n] for n in files.keys() - digests.keys()})
+            for name, digest in digests.items():
+                if name not in manifest.files or manifest.files[name].xxh3 != digest:
+                    faults.append(hash_mismatch(name))
+            unread_files = {name: manifest.files[name] for name in manifest.files.keys() - digests.keys()}
+            faults += manifest_faults(checkpoint.folder, unread_files)
         if faults:
             raise CheckpointError(checkpoint.folder, faults)
         return weight_version(digests)
 
+    def _plan(self, checkpoint: Checkpoint) -> list[LoadUnit]:
+        """Plan the load, or reuse the last plan if the headers and the description are the same."""
+        key = (checkpoint.shards, checkpoint.description)
+        cached_key, units = self._plans.get(checkpoint.partial, (None, []))
+        if cached_key != key:
+            units = plan_units(checkpoint, self._layout, self._device)
+            self._plans[checkpoint.partial] = (key, units)
+        return units
 
-class _Writer:
-    """Checks values as it writes them, but reads the verdicts only at the end: each read stalls a GPU."""
+
+class _ImageWriter:
+    """The conversion of raw bytes into an image's slots.
+
+    It checks values as it writes them, but reads the results only at the end: each read stalls a GPU.
+    """
 
     def __init__(self, image: WeightImage, device: torch.device, checkpoint: Checkpoint) -> None:
+        quantization = checkpoint.description.quantization
         self._image = image
         self._device = device
-        self._partial = checkpoint.partial
-        self._format = quantization = checkpoint.description.quantization
-        self._reciprocal = isinstance(quantization, Nvfp4) and quantization.tensor_names.reciprocal
+        self._is_partial = checkpoint.partial
+        self._quantization = quantization
+        self._has_reciprocal_scales = isinstance(quantization, Nvfp4) and quantization.tensor_names.reciprocal
+        # Each check is a list of tensor names, a flag for each on the device, and what a raised flag means.
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
 
-    def write(self, unit: Unit, raw: torch.Tensor) -> None:
-        for parameter, sources in unit.sources:
+    def write(self, unit: LoadUnit, raw: torch.Tensor) -> None:
+        """Write a unit's parameters. `raw` holds the unit's blocks end to end, as uint8."""
+        for parameter, parts in unit.parameters:
             if parameter.name in self._image.layout.packed:
-                self._write_packed(parameter, sources, raw)
+                self._write_nvfp4(parameter, parts, raw)
             elif parameter.name in self._image.layout.awq_groups:
-                self._write_awq(parameter, sources, raw)
+                self._write_awq(parameter, parts, raw)
             else:
-                self._write_dense(parameter, sources, raw)
+                self._write_dense(parameter, parts, raw)
         if unit.tied_head:
             embedding = self._image.tensors["embedding"].to(self._device)
-            head = take_slices(unit.tied_head.collect(raw), 1, self._image.layout.shard.vocabulary_slices)
+            head = take_slices(unit.tied_head.gather(raw), 1, self._image.layout.shard.vocabulary_slices)
             differs = (head.to(embedding.dtype) != embedding).any()
             self._checks.append((unit.tied_head.names, differs[None], UNTIED_HEAD))
 
     def faults(self) -> list[Fault]:
+        """List the tensors that failed a check. This waits for the device."""
         if not torch.cat([flags for _, flags, _ in self._checks]).any():
             return []
         return [
@@ -89,104 +110,122 @@ class _Writer:
             if flag
         ]
 
-    def _checked(self, stack: Stack, raw: torch.Tensor) -> torch.Tensor:
-        values = stack.collect(raw)
-        self._checks.append((stack.names, *find_unusable(stack.names[0].rpartition(".")[2], values)))
+    def _gather_and_check(self, stack: TensorStack, raw: torch.Tensor) -> torch.Tensor:
+        """Gather a stack's tensors, and queue a check for unusable values such as NaN."""
+        values = stack.gather(raw)
+        suffix = stack.names[0].rpartition(".")[2]
+        flags, problem = find_unusable(suffix, values)
+        self._checks.append((stack.names, flags, problem))
         return values
 
-    def _global_scales(self, stack: Stack, raw: torch.Tensor) -> torch.Tensor:
-        scales = self._checked(stack, raw).view(-1)
-        return scales.reciprocal() if self._reciprocal else scales
+    def _gather_global_scales(self, stack: TensorStack, raw: torch.Tensor) -> torch.Tensor:
+        scales = self._gather_and_check(stack, raw).view(-1)
+        return scales.reciprocal() if self._has_reciprocal_scales else scales
 
-    def _nvfp4(self, source: StoredPart, raw: torch.Tensor) -> Packed:
-        codes, block_scales, global_scale = source.stacks
+    def _gather_nvfp4(self, part: StoredPart, raw: torch.Tensor) -> Packed:
+        codes, block_scales, global_scale = part.stacks
         return Packed(
-            codes.collect(raw), self._checked(block_scales, raw), self._global_scales(global_scale, raw)
+            codes.gather(raw),
+            self._gather_and_check(block_scales, raw),
+            self._gather_global_scales(global_scale, raw),
         )
 
-    def _awq(self, source: StoredPart, raw: torch.Tensor) -> AwqTensors:
-        codes, zeros, scales = source.stacks
-        return AwqTensors(codes.collect(raw), zeros.collect(raw), self._checked(scales, raw))
+    def _gather_awq(self, part: StoredPart, raw: torch.Tensor) -> AwqTensors:
+        codes, zeros, scales = part.stacks
+        return AwqTensors(codes.gather(raw), zeros.gather(raw), self._gather_and_check(scales, raw))
 
-    def _unpacked(self, parameter: Parameter, source: StoredPart, raw: torch.Tensor) -> torch.Tensor:
-        if len(source.stacks) > 1 and isinstance(self._format, Awq):
-            return dequantize_awq(self._awq(source, raw))
-        if len(source.stacks) > 1:
-            return dequantize(self._nvfp4(source, raw))
+    def _gather_dense(self, parameter: Parameter, part: StoredPart, raw: torch.Tensor) -> torch.Tensor:
+        """Return a part, dequantized if need be, as [experts, rows, columns] or as [experts, rows]."""
+        is_quantized = len(part.stacks) > 1
+        if is_quantized and isinstance(self._quantization, Awq):
+            return dequantize_awq(self._gather_awq(part, raw))
+        if is_quantized:
+            return dequantize(self._gather_nvfp4(part, raw))
         if parameter.suffix == INPUT_SCALE:
-            return self._global_scales(source.stacks[0], raw)[:, None]
-        values = self._checked(source.stacks[0], raw)
+            return self._gather_global_scales(part.stacks[0], raw)[:, None]
+        values = self._gather_and_check(part.stacks[0], raw)
         return values.mT if parameter.transposed else values
 
-    def _write_awq(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
-        assert isinstance(self._format, Awq)
-        group = self._image.layout.awq_groups[parameter.name]
+    def _write_awq(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
+        """Write a matrix that stays in AWQ, whose tensors have columns along dim 1 and rows along dim 2."""
+        assert isinstance(self._quantization, Awq)
+        group_size = self._image.layout.awq_groups[parameter.name]
+        repeats = self._quantization.group // group_size  # the arena's groups may be smaller than stored ones
         slots = self._image.awq(parameter.name)
-        for source in sources:
-            codes, *grouped = self._awq(source, raw)
-            stored = [
-                codes,
-                *(values.repeat_interleave(self._format.group // group, 1) for values in grouped),
-            ]
-            steps = ((1, AWQ_WORD), (group, AWQ_WORD), (group, 1))
-            for slot, values, (columns_each, rows_each) in zip(slots, stored, steps, strict=True):
-                own = take_slices(
-                    take_slices(values, 1, source.column_slices, columns_each),
-                    2,
-                    source.row_slices,
-                    rows_each,
-                )
-                rows = slice(source.rows.start // rows_each, source.rows.stop // rows_each)
-                slot[source.experts, :, rows] = own.to(slot.dtype).to(slot.device)
+        for part in parts:
+            stored = self._gather_awq(part, raw)
+            # Each tensor, with the numbers of columns and of rows that one of its elements stands for.
+            tensors = (
+                (slots.codes, stored.codes, 1, AWQ_WORD),
+                (slots.zeros, stored.zeros.repeat_interleave(repeats, 1), group_size, AWQ_WORD),
+                (slots.scales, stored.scales.repeat_interleave(repeats, 1), group_size, 1),
+            )
+            for slot, values, columns_per_element, rows_per_element in tensors:
+                local = take_slices(values, 1, part.column_slices, columns_per_element)
+                local = take_slices(local, 2, part.row_slices, rows_per_element)
+                rows = slice(part.rows.start // rows_per_element, part.rows.stop // rows_per_element)
+                slot[part.experts, :, rows] = local.to(slot.dtype).to(slot.device)
 
-    def _write_dense(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
+    def _write_dense(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
         slot = self._image.tensors[parameter.name]
         target = slot if parameter.experts else slot[None]
-        for source in sources:
-            values = _own(self._unpacked(parameter, source, raw), source)
-            if isinstance(source.experts, slice):  # straight into pinned staging, without a second copy
-                target[source.experts, source.rows].copy_(values.to(slot.dtype))
+        for part in parts:
+            values = _local_shard(self._gather_dense(parameter, part, raw), part)
+            if isinstance(part.experts, slice):  # straight into pinned staging, without a second copy
+                target[part.experts, part.rows].copy_(values.to(slot.dtype))
             else:
-                target[source.experts, source.rows] = values.to(slot.dtype).to(slot.device)
+                target[part.experts, part.rows] = values.to(slot.dtype).to(slot.device)
 
-    def _write_packed(self, parameter: Parameter, sources: list[StoredPart], raw: torch.Tensor) -> None:
+    def _write_nvfp4(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
+        """Write a matrix that stays in NVFP4: fuse its parts, then repack them into the kernels' layout."""
         from nibbleflow.kernels.gemm.humming_gpu import repack
 
         shape = self._image.layout.packed[parameter.name]
-        slots = [*self._image.nvfp4(parameter.name), self._image.tensors[f"{parameter.name}.part_scales"]]
-        codes, scales = (
-            raw.new_empty(shape.experts or 1, shape.rows, shape.columns // n) for n in (2, BLOCK)
-        )
-        part_scales = slots[-1].to(self._device, non_blocking=True, copy=True)
-        for source in sources:
-            packed = self._nvfp4(source, raw)
+        slots = self._image.nvfp4(parameter.name)
+        part_scales_slot = self._image.tensors[f"{parameter.name}.part_scales"]
+        codes = raw.new_empty(shape.experts or 1, shape.rows, shape.columns // 2)
+        scales = raw.new_empty(shape.experts or 1, shape.rows, shape.columns // BLOCK)
+        part_scales = part_scales_slot.to(self._device, non_blocking=True, copy=True)
+        for part in parts:
+            stored = self._gather_nvfp4(part, raw)
             # Eight codes to a word: a GPU copies single bytes several times slower.
-            codes.view(torch.int32)[source.experts, source.rows] = _words(_own(packed.codes, source, 2))
-            scales[source.experts, source.rows] = _own(packed.block_scales.view(torch.uint8), source, BLOCK)
-            part_scales[source.experts, source.part] = packed.global_scale
-        arranged = list(repack(shape, codes, scales.view(torch.float8_e4m3fn)))
-        if self._partial:
+            codes.view(torch.int32)[part.experts, part.rows] = _as_int32(_local_shard(stored.codes, part, 2))
+            scales[part.experts, part.rows] = _local_shard(stored.block_scales.view(torch.uint8), part, BLOCK)
+            part_scales[part.experts, part.part_index] = stored.global_scale
+        new_codes, new_scales = repack(shape, codes, scales.view(torch.float8_e4m3fn))
+        if self._is_partial:
             # Repacking only moves bits, so a repacked mask says which of them the update brings.
             for mask in (codes.zero_(), scales.zero_()):
-                for source in sources:
-                    mask[source.experts, source.rows] = 0xFF
-            masks = repack(shape, codes, scales.view(torch.float8_e4m3fn))
-            arranged = list(map(_blend, masks, arranged, slots))
-        largest = part_scales.amax(dim=1)
-        values = (*arranged, largest, part_scales / largest[:, None], part_scales)
-        for slot, value in zip(slots, values, strict=True):
-            slot.copy_(value, non_blocking=True)
+                for part in parts:
+                    mask[part.experts, part.rows] = 0xFF
+            codes_mask, scales_mask = repack(shape, codes, scales.view(torch.float8_e4m3fn))
+            new_codes = _select_bits(codes_mask, new_codes, slots.codes)
+            new_scales = _select_bits(scales_mask, new_scales, slots.scales)
+        global_scale = part_scales.amax(dim=1)
+        relative_scales = part_scales / global_scale[:, None]
+        slots.codes.copy_(new_codes, non_blocking=True)
+        slots.scales.copy_(new_scales, non_blocking=True)
+        slots.global_scale.copy_(global_scale, non_blocking=True)
+        slots.relative_scales.copy_(relative_scales, non_blocking=True)
+        part_scales_slot.copy_(part_scales, non_blocking=True)
 
 
-def _own(values: torch.Tensor, source: StoredPart, columns_each: int = 1) -> torch.Tensor:
-    """This rank's part of [experts, rows, columns]."""
-    return take_slices(take_slices(values, 1, source.row_slices), 2, source.column_slices, columns_each)
+def _local_shard(values: torch.Tensor, part: StoredPart, columns_per_element: int = 1) -> torch.Tensor:
+    """Return this rank's shard of a tensor of shape [experts, rows, columns]."""
+    local_rows = take_slices(values, 1, part.row_slices)
+    return take_slices(local_rows, 2, part.column_slices, columns_per_element)
 
 
-def _blend(mask: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    bits, new_bits, old_bits = (tensor.to(new.device).view(torch.uint8) for tensor in (mask, new, old))
-    return (new_bits & bits | old_bits & ~bits).view(new.dtype)
+def _select_bits(mask: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Take each bit from `new` where it is set in `mask`, and from `old` elsewhere."""
+    mask_bits = mask.to(new.device).view(torch.uint8)
+    new_bits = new.view(torch.uint8)
+    old_bits = old.to(new.device).view(torch.uint8)
+    return ((new_bits & mask_bits) | (old_bits & ~mask_bits)).view(new.dtype)
 
 
-def _words(codes: torch.Tensor) -> torch.Tensor:
-    return (codes.clone() if codes.storage_offset() % 4 else codes).view(torch.int32)
+def _as_int32(codes: torch.Tensor) -> torch.Tensor:
+    """View bytes as int32, after a copy if they are not aligned for that."""
+    if codes.storage_offset() % 4:
+        codes = codes.clone()
+    return codes.view(torch.int32)

@@ -6,7 +6,7 @@ import torch
 
 
 def pin(buffer: torch.Tensor, owner: object) -> None:
-    """For as long as `owner` lives."""
+    """Page-lock a host buffer for as long as `owner` lives."""
     torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
     weakref.finalize(owner, _unpin, buffer).atexit = False
 

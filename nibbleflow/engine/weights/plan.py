@@ -1,4 +1,4 @@
-"""Which bytes of which files feed each parameter. Made once for all checkpoints with the same headers."""
+"""Plans which bytes of which files feed each parameter. Checkpoints with the same headers share a plan."""
 
 import math
 from collections import defaultdict
@@ -17,111 +17,148 @@ from nibbleflow.formats.values import DTYPES
 from nibbleflow.models.parameters import HEAD, Parameter
 
 UNIT_BYTES = 192 << 20  # read and packed at a time; blocks on a unit's edge are read twice
-WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
-Block = tuple[str, int]  # a shard, and which HASH_BLOCK of it
+WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by size in bytes
+FileBlock = tuple[str, int]  # a safetensors file's name, and which HASH_BLOCK of it
 
 
-class Stack:
-    """Stored tensors of one type and shape, which one device operation collects from a unit's raw bytes."""
+class TensorStack:
+    """Stored tensors of one dtype and shape, which one device operation gathers from a unit's raw bytes."""
 
     def __init__(self, names: list[str], stored: Mapping[str, StoredTensor]) -> None:
         self.names = names
         self.stored = [stored[name] for name in names]
 
-    def locate(self, position_of: Mapping[Block, int], device: torch.device) -> None:
-        starts = [position_of[t.shard, t.start // HASH_BLOCK] + t.start % HASH_BLOCK for t in self.stored]
-        self._first = starts[0]
-        self._bytes = self.stored[0].end - self.stored[0].start
-        self._word = math.gcd(8, self._bytes, *starts)
-        self._starts = torch.tensor([start // self._word for start in starts], device=device)
+    def locate(self, block_offsets: Mapping[FileBlock, int], device: torch.device) -> None:
+        """Work out where the tensors lie in a unit's raw bytes, from where its blocks do."""
+        offsets = [
+            block_offsets[tensor.shard, tensor.start // HASH_BLOCK] + tensor.start % HASH_BLOCK
+            for tensor in self.stored
+        ]
+        self._first_offset = offsets[0]
+        self._tensor_bytes = self.stored[0].end - self.stored[0].start
+        self._word_bytes = math.gcd(
+            8, self._tensor_bytes, *offsets
+        )  # the widest word that all are aligned to
+        self._word_offsets = torch.tensor([offset // self._word_bytes for offset in offsets], device=device)
 
-    def collect(self, raw: torch.Tensor) -> torch.Tensor:
+    def gather(self, raw: torch.Tensor) -> torch.Tensor:
+        """Return the tensors as [num_tensors, *shape]. A single aligned tensor is a view of `raw`."""
         dtype = DTYPES[self.stored[0].dtype]
         shape = self.stored[0].shape
-        if len(self.stored) == 1 and self._first % dtype.itemsize == 0:
-            found = raw[self._first : self._first + self._bytes]
+        if len(self.stored) == 1 and self._first_offset % dtype.itemsize == 0:
+            data = raw[self._first_offset : self._first_offset + self._tensor_bytes]
         else:
-            windows = raw.view(WORDS[self._word]).unfold(0, self._bytes // self._word, 1)
-            found = windows[self._starts].view(-1).view(torch.uint8)
-        return found.view(dtype).view(len(self.stored), *shape)
+            words = raw.view(WORD_DTYPES[self._word_bytes])
+            windows = words.unfold(0, self._tensor_bytes // self._word_bytes, 1)
+            data = windows[self._word_offsets].view(-1).view(torch.uint8)
+        return data.view(dtype).view(len(self.stored), *shape)
 
 
 class StoredPart(NamedTuple):
-    """One part of a parameter, for those of its experts that are stored alike."""
+    """One part of a parameter, such as the k_proj of a fused qkv, for the experts that are stored alike."""
 
-    part: int
-    rows: slice
+    part_index: int
+    rows: slice  # where it goes among the parameter's rows
     experts: slice | list[int]
-    stacks: list[Stack]  # one, or those that the format's `suffixes` name
-    row_slices: Slices
+    stacks: list[TensorStack]  # one, or those that the format's `suffixes` name
+    row_slices: Slices  # which of its stored rows this rank takes
     column_slices: Slices
 
 
-class Unit(NamedTuple):
-    blocks: list[Block]
-    sources: list[tuple[Parameter, list[StoredPart]]]
-    tied_head: Stack | None  # a stored copy of the embedding, to be compared with it
+StoredParameter = tuple[Parameter, list[StoredPart]]
 
 
-def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> list[Unit]:
-    """The last unit only reads the blocks that no tensor needs, so that every byte gets hashed."""
-    groups: list[list[tuple[Parameter, list[StoredPart]]]] = [[]]
-    size = 0
-    head = f"{HEAD}.weight"
+class LoadUnit(NamedTuple):
+    """Parameters that are read and packed together, and the blocks that hold them."""
+
+    blocks: list[FileBlock]
+    parameters: list[StoredParameter]
+    tied_head: TensorStack | None  # a stored copy of the embedding, to be compared with it
+
+
+def count_blocks(num_bytes: int) -> int:
+    """Return the number of blocks that hold so many bytes. The last one may be short."""
+    return -(-num_bytes // HASH_BLOCK)
+
+
+def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> list[LoadUnit]:
+    """Divide a load into units of about UNIT_BYTES.
+
+    The last units only read the blocks that no tensor needs, so that every byte gets hashed.
+    """
+    groups: list[list[StoredParameter]] = [[]]
+    group_bytes = 0
     for parameter in layout.parameters:
-        if not (sources := list(_sources(parameter, checkpoint, layout.shard))):
+        parts = list(_stored_parts(parameter, checkpoint, layout.shard))
+        if not parts:
             continue  # a partial update leaves it as it is
-        if size >= UNIT_BYTES:
+        if group_bytes >= UNIT_BYTES:
             groups.append([])
-            size = 0
-        groups[-1].append((parameter, sources))
-        size += sum(t.end - t.start for s in sources for stack in s.stacks for t in stack.stored)
-    has_copy = checkpoint.description.architecture.tied_head and head in checkpoint.tensors
-    units = [
-        _unit(group, Stack([head], checkpoint.tensors) if has_copy and group is groups[0] else None, device)
-        for group in groups
-    ]
-    every = {(shard.name, i) for shard in checkpoint.shards for i in range(-(-shard.size // HASH_BLOCK))}
-    rest = sorted(every.difference(*(unit.blocks for unit in units)))
-    step = -(-UNIT_BYTES // HASH_BLOCK)
-    return units + [Unit(rest[start : start + step], [], None) for start in range(0, len(rest), step)]
+            group_bytes = 0
+        groups[-1].append((parameter, parts))
+        group_bytes += sum(
+            tensor.end - tensor.start for part in parts for stack in part.stacks for tensor in stack.stored
+        )
+
+    head_name = f"{HEAD}.weight"
+    tied_head = None
+    if checkpoint.description.architecture.tied_head and head_name in checkpoint.tensors:
+        tied_head = TensorStack([head_name], checkpoint.tensors)
+    units = [_make_unit(groups[0], tied_head, device)]
+    units += [_make_unit(group, None, device) for group in groups[1:]]
+
+    all_blocks = {
+        (file.name, index) for file in checkpoint.shards for index in range(count_blocks(file.size))
+    }
+    unused_blocks = sorted(all_blocks.difference(*(unit.blocks for unit in units)))
+    blocks_per_unit = count_blocks(UNIT_BYTES)
+    for start in range(0, len(unused_blocks), blocks_per_unit):
+        units.append(LoadUnit(unused_blocks[start : start + blocks_per_unit], [], None))
+    return units
 
 
-def _sources(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
+def _stored_parts(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
+    """Yield those parts of a parameter that the checkpoint holds."""
     stored = checkpoint.tensors
     quantization = checkpoint.description.quantization
-    packed = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
-    is_scale = parameter.suffix == INPUT_SCALE
-    plain = (
-        quantization.tensor_names.input_scale
-        if is_scale and isinstance(quantization, Nvfp4)
-        else parameter.suffix
-    )
-    for number, (part, rows) in enumerate(parameter.part_rows()):
+    quantized_modules = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
+    dense_suffix = parameter.suffix
+    if parameter.suffix == INPUT_SCALE and isinstance(quantization, Nvfp4):
+        dense_suffix = quantization.tensor_names.input_scale
+    for part_index, (part, rows) in enumerate(parameter.part_rows()):
         modules = parameter.modules_of(part)
-        alike = defaultdict(list)
+        experts_by_format = defaultdict(list)
         for expert, module in enumerate(modules):
-            suffixes = quantization.suffixes if quantization and module in packed else (plain,)
+            suffixes = (
+                quantization.suffixes if quantization and module in quantized_modules else (dense_suffix,)
+            )
             if f"{module}.{suffixes[0]}" in stored:
-                alike[suffixes, stored[f"{module}.{suffixes[-1]}"].dtype].append(expert)
-        for (suffixes, _), experts in alike.items():
-            stacks = [Stack([f"{modules[e]}.{suffix}" for e in experts], stored) for suffix in suffixes]
-            which = slice(None) if len(experts) == len(modules) else experts
-            yield StoredPart(number, rows, which, stacks, *shard.slices(parameter, number))
+                dtype = stored[f"{module}.{suffixes[-1]}"].dtype
+                experts_by_format[suffixes, dtype].append(expert)
+        for (suffixes, _), experts in experts_by_format.items():
+            stacks = [
+                TensorStack([f"{modules[expert]}.{suffix}" for expert in experts], stored)
+                for suffix in suffixes
+            ]
+            expert_index = slice(None) if len(experts) == len(modules) else experts
+            row_slices, column_slices = shard.slices(parameter, part_index)
+            yield StoredPart(part_index, rows, expert_index, stacks, row_slices, column_slices)
 
 
-def _unit(group: list[tuple[Parameter, list[StoredPart]]], head: Stack | None, device: torch.device) -> Unit:
-    stacks = [stack for _, sources in group for source in sources for stack in source.stacks]
-    stacks += [head] if head else []
+def _make_unit(group: list[StoredParameter], tied_head: TensorStack | None, device: torch.device) -> LoadUnit:
+    """List the blocks that a group of parameters needs, and locate each stack among them."""
+    stacks = [stack for _, parts in group for part in parts for stack in part.stacks]
+    if tied_head:
+        stacks.append(tied_head)
     blocks = sorted(
         {
-            (tensor.shard, block)
+            (tensor.shard, index)
             for stack in stacks
             for tensor in stack.stored
-            for block in range(tensor.start // HASH_BLOCK, (tensor.end - 1) // HASH_BLOCK + 1)
+            for index in range(tensor.start // HASH_BLOCK, (tensor.end - 1) // HASH_BLOCK + 1)
         }
     )
-    position_of = {block: index * HASH_BLOCK for index, block in enumerate(blocks)}
+    block_offsets = {block: index * HASH_BLOCK for index, block in enumerate(blocks)}
     for stack in stacks:
-        stack.locate(position_of, device)
-    return Unit(blocks, group, head)
+        stack.locate(block_offsets, device)
+    return LoadUnit(blocks, group, tied_head)

@@ -23,116 +23,136 @@ from nibbleflow.engine.weights.read_process import JOB, RESULT, copy_and_hash
 from nibbleflow.errors import NibbleflowError
 
 POLL_SECONDS = 0.001
-CLOSE_ON_EXEC = 1
-SUPPORTED = sys.platform == "linux"
+MFD_CLOEXEC = 1
+POOL_SUPPORTED = sys.platform == "linux"
 
 
-class Stretch(NamedTuple):
-    file: int
-    offset: int
+class ReadRequest(NamedTuple):
+    """A range of an open file's bytes, and where in the pool's memory it goes."""
+
+    fd: int
+    file_offset: int
     length: int
-    place: int  # in `ReadPool.memory`
+    memory_offset: int
 
 
-class InlineReads:
-    """Stands in for the pool on systems that have no /proc, and so no GPU path either."""
+class InlineReadPool:
+    """A stand-in for ReadPool that reads in the caller's thread, on systems without /proc and so no GPU."""
 
     def __init__(self, size: int) -> None:
         self.memory = torch.empty(size, dtype=torch.uint8)
         self._tickets = count()
-        self._waiting: dict[int, Stretch] = {}
+        self._pending: dict[int, ReadRequest] = {}
 
-    def submit(self, stretches: Sequence[Stretch]) -> list[int]:
-        self._waiting |= (added := {next(self._tickets): stretch for stretch in stretches})
-        return list(added)
+    def submit(self, requests: Sequence[ReadRequest]) -> list[int]:
+        """Queue reads, and return a ticket for each."""
+        tickets = [next(self._tickets) for _ in requests]
+        self._pending.update(zip(tickets, requests, strict=True))
+        return tickets
 
     def collect(self, tickets: list[int]) -> list[tuple[int, bytes]]:
-        view = self.memory.numpy().data
+        """Do the reads now, and return each one's status and digest."""
+        memory = self.memory.numpy().data
         return [
-            copy_and_hash(f"/dev/fd/{file}", offset, view[place : place + length])
-            for file, offset, length, place in map(self._waiting.pop, tickets)
+            copy_and_hash(f"/dev/fd/{fd}", file_offset, memory[memory_offset : memory_offset + length])
+            for fd, file_offset, length, memory_offset in map(self._pending.pop, tickets)
         ]
 
-    def abandon(self) -> None:
-        self._waiting.clear()
+    def cancel_all(self) -> None:
+        """Forget every queued read."""
+        self._pending.clear()
 
-    revive = abandon
+    def restart_if_dead(self) -> None:
+        """Forget every queued read. There are no processes to restart."""
+        self._pending.clear()
 
 
 class ReadPool:
-    def __init__(self, size: int, processes: int, pinned: bool) -> None:
-        self._file = _memory_file()
-        self._count = processes
+    """Reader processes, and the shared memory that they fill."""
+
+    def __init__(self, size: int, num_processes: int, pinned: bool) -> None:
+        self._memory_fd = _create_memfd()
+        self._num_processes = num_processes
         self._tickets = count()
-        weakref.finalize(self, os.close, self._file)
-        os.ftruncate(self._file, size)
-        mapping = mmap.mmap(self._file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        weakref.finalize(self, os.close, self._memory_fd)
+        os.ftruncate(self._memory_fd, size)
+        mapping = mmap.mmap(self._memory_fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self.memory = torch.frombuffer(mapping, dtype=torch.uint8)
         if pinned:
             pin(self.memory, self)
         self._start()
 
-    def submit(self, stretches: Sequence[Stretch]) -> list[int]:
-        """Few enough for one atomic write to a pipe. Returns a ticket for each."""
-        tickets = [next(self._tickets) for _ in stretches]
+    def submit(self, requests: Sequence[ReadRequest]) -> list[int]:
+        """Start reads, and return a ticket for each. They must be few enough for one atomic pipe write."""
+        tickets = [next(self._tickets) for _ in requests]
+        jobs = b"".join(JOB.pack(ticket, *request) for ticket, request in zip(tickets, requests, strict=True))
         with suppress(BrokenPipeError):  # `collect` says why
-            os.write(self._jobs, b"".join(JOB.pack(t, *s) for t, s in zip(tickets, stretches, strict=True)))
+            os.write(self._jobs_pipe, jobs)
         return tickets
 
     def collect(self, tickets: list[int]) -> list[tuple[int, bytes]]:
-        """An errno or 0, and the digest, for each."""
-        while not self._have(tickets):
-            if not self._is_whole():
+        """Wait for the reads, and return each one's status and digest, as `copy_and_hash` gives them."""
+        while not self._poll_results(tickets):
+            if not self._all_alive():
                 raise NibbleflowError("A process that reads weights has died. Try again.")
             time.sleep(POLL_SECONDS)  # waking for each result would take the GIL as often as threads do
-        return [self._done.pop(ticket) for ticket in tickets]
+        return [self._results.pop(ticket) for ticket in tickets]
 
-    def abandon(self) -> None:
-        """Ends all work that was submitted. The pool is then ready for more."""
+    def cancel_all(self) -> None:
+        """End all submitted reads by restarting the processes. The pool is then ready for more."""
         self._stop()
         self._start()
 
-    def revive(self) -> None:
-        if not self._is_whole():
-            self.abandon()
+    def restart_if_dead(self) -> None:
+        """Restart the processes if any of them has died."""
+        if not self._all_alive():
+            self.cancel_all()
 
-    def _is_whole(self) -> bool:
-        return sum(process.poll() is None for process in self._processes) == self._count
+    def _all_alive(self) -> bool:
+        return sum(process.poll() is None for process in self._processes) == self._num_processes
 
-    def _have(self, tickets: list[int]) -> bool:
+    def _poll_results(self, tickets: list[int]) -> bool:
+        """Take in the results that have arrived, and return whether all of `tickets` have one."""
         with suppress(BlockingIOError):
-            for ticket, status, digest in RESULT.iter_unpack(os.read(self._results, 2048 * RESULT.size)):
-                self._done[ticket] = (status, digest)
-        return all(ticket in self._done for ticket in tickets)
+            for ticket, status, digest in RESULT.iter_unpack(os.read(self._results_pipe, 2048 * RESULT.size)):
+                self._results[ticket] = (status, digest)
+        return all(ticket in self._results for ticket in tickets)
 
     def _start(self) -> None:
-        """All take jobs from one pipe, and end when it closes."""
-        (jobs, self._jobs) = os.pipe()
-        (self._results, results) = os.pipe()
-        os.set_blocking(self._results, False)
-        self._done: dict[int, tuple[int, bytes]] = {}
+        """Start the processes. All take jobs from one pipe, and end when it closes."""
+        child_stdin, self._jobs_pipe = os.pipe()
+        self._results_pipe, child_stdout = os.pipe()
+        os.set_blocking(self._results_pipe, False)
+        self._results: dict[int, tuple[int, bytes]] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._stop = weakref.finalize(self, _stop, self._processes, self._jobs, self._results)
-        command = [sys.executable, "-P", read_process.__file__, str(os.getpid()), str(self._file)]
+        self._stop = weakref.finalize(
+            self, _stop_processes, self._processes, self._jobs_pipe, self._results_pipe
+        )
+        command = [sys.executable, "-P", read_process.__file__, str(os.getpid()), str(self._memory_fd)]
         try:
-            for _ in range(self._count):
+            for _ in range(self._num_processes):
                 self._processes.append(
-                    subprocess.Popen(command, stdin=jobs, stdout=results, pass_fds=[self._file])
+                    subprocess.Popen(
+                        command, stdin=child_stdin, stdout=child_stdout, pass_fds=[self._memory_fd]
+                    )
                 )
         finally:
-            os.close(jobs)
-            os.close(results)
+            os.close(child_stdin)
+            os.close(child_stdout)
 
 
-def _memory_file() -> int:
-    """From libc, because conda's Python has no os.memfd_create, and a container's /dev/shm is too small."""
-    file = ctypes.CDLL(None, use_errno=True).memfd_create(b"nibbleflow-reads", CLOSE_ON_EXEC)
-    if file < 0:
+def _create_memfd() -> int:
+    """Create an anonymous file in memory, since a container's /dev/shm is too small.
+
+    This calls libc, because conda's Python has no os.memfd_create.
+    """
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(b"nibbleflow-reads", MFD_CLOEXEC)
+    if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return file
+    return fd
 
 
-def _stop(processes: list[subprocess.Popen[bytes]], *pipes: int) -> None:
+def _stop_processes(processes: list[subprocess.Popen[bytes]], *pipes: int) -> None:
     for process in processes:
         process.kill()
     for process in processes:

@@ -10,18 +10,18 @@ import pytest
 from nibbleflow.engine import reload
 from nibbleflow.engine.runner import Runner
 from nibbleflow.engine.weights import arena, pack, reader
-from nibbleflow.engine.weights.layout import STRIPE
+from nibbleflow.engine.weights.layout import STRIPE_BYTES
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import copy_of, flip_byte
 from tests.support.services import answers, eventually, free_port, running
 
 # Each is broken at its first call in a reload, then at its second, and so on; with how often it is called.
-PLACES = {
+FAILURE_POINTS = {
     "fetch": (reload, "locate", 1),
     "inspect": (reload, "open_checkpoint", 1),
-    "read a block": (reader.OpenShards, "record", 5),
-    "pack a unit": (pack._Writer, "write", 5),
-    "verify the staged values": (pack._Writer, "faults", 1),
+    "read a block": (reader.CheckpointFiles, "record", 5),
+    "pack a unit": (pack._ImageWriter, "write", 5),
+    "verify the staged values": (pack._ImageWriter, "faults", 1),
     "sum the staged and the live bytes": (arena.Arena, "_stripe_sums", 2),
     "swap a chunk": (arena.Arena, "_copy", 9),
     "canary": (Runner, "canary", 1),
@@ -40,13 +40,13 @@ def pair(tiny, tmp_path, placement, in_small_pieces, monkeypatch):
     """An engine on A, whose arena is several chunks with a shorter last one, and the folder of B."""
     a, b = (copy_of(tiny("qwen3_moe", seed, nvfp4=True), tmp_path / str(seed)) for seed in (0, 1))
     driver = Driver(a, max_running_requests=2, **placement)
-    stripes = driver.engine.info["weight_bytes"] // STRIPE
-    monkeypatch.setattr(arena, "CHUNK_BYTES", (stripes // 4 + 1) * STRIPE)
+    stripes = driver.engine.info["weight_bytes"] // STRIPE_BYTES
+    monkeypatch.setattr(arena, "CHUNK_BYTES", (stripes // 4 + 1) * STRIPE_BYTES)
     return driver, b
 
 
 def on_call(patch, owner, name, number, damage):
-    """`damage` runs after that call has done its work. The result is a list that says whether it ran."""
+    """Run `damage` after that call has done its work. Return a list that says whether it ran."""
     original = getattr(owner, name)
     calls = count()
     fired = []
@@ -71,10 +71,10 @@ def tear(_, target, source):
     explode()
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_a_failure_at_each_phase_and_each_chunk(pair, place, monkeypatch):
-    (driver, b) = pair
-    (owner, name, least_calls) = PLACES[place]
+@pytest.mark.parametrize("failure_point", FAILURE_POINTS)
+def test_a_failure_at_each_phase_and_each_chunk(pair, failure_point, monkeypatch):
+    driver, b = pair
+    owner, name, min_calls = FAILURE_POINTS[failure_point]
     before = (driver.signature(), driver.checksum(), dict(driver.engine.info))
     for number in count():
         with monkeypatch.context() as patch:
@@ -84,7 +84,7 @@ def test_a_failure_at_each_phase_and_each_chunk(pair, place, monkeypatch):
             break
         assert not reply.success and "RuntimeError: injected" in reply.message
         assert (driver.signature(), driver.checksum(), driver.engine.info) == before
-    assert number >= least_calls and reply.success and driver.signature() != before[0]
+    assert number >= min_calls and reply.success and driver.signature() != before[0]
 
 
 def test_a_bit_that_flips_on_its_way_into_the_arena_is_caught(pair, monkeypatch):
@@ -100,22 +100,26 @@ def test_a_bit_that_flips_on_its_way_into_the_arena_is_caught(pair, monkeypatch)
 def test_a_file_that_is_rewritten_while_it_is_read(pair, monkeypatch):
     driver, b = pair
     before = driver.checksum()
-    on_call(monkeypatch, pack._Writer, "write", 1, lambda *_: flip_byte(b / "model.safetensors"))
+    on_call(monkeypatch, pack._ImageWriter, "write", 1, lambda *_: flip_byte(b / "model.safetensors"))
     assert "changed while it was being read" in driver.reload(b).message
     assert driver.checksum() == before
 
 
-def test_a_file_that_is_cut_short_while_it_is_read(pair, monkeypatch):
+def test_a_file_that_is_truncated_while_it_is_read(pair, monkeypatch):
     driver, b = pair
     on_call(
-        monkeypatch, reader.OpenShards, "__init__", 0, lambda *_: os.truncate(b / "model.safetensors", 99_999)
+        monkeypatch,
+        reader.CheckpointFiles,
+        "__init__",
+        0,
+        lambda *_: os.truncate(b / "model.safetensors", 99_999),
     )
     assert "changed while it was being read" in driver.reload(b).message
 
 
 def test_reading_without_helper_processes(tiny, monkeypatch):
     expected = Driver(tiny(seed=1))
-    monkeypatch.setattr(reader, "SUPPORTED", False)
+    monkeypatch.setattr(reader, "POOL_SUPPORTED", False)
     driver = Driver(tiny())
     assert driver.reload(tiny(seed=1)).details["weight_version"] == expected.engine.info["weight_version"]
     assert driver.checksum() == expected.checksum()
@@ -128,7 +132,7 @@ def test_reading_processes_that_die_are_replaced(pair, monkeypatch):
             process.wait()
 
     driver, b = pair
-    on_call(monkeypatch, reader.OpenShards, "stretch", 0, kill)
+    on_call(monkeypatch, reader.CheckpointFiles, "read_request", 0, kill)
     assert "has died" in driver.reload(b).message
     kill()
     with monkeypatch.context() as patch:

@@ -60,7 +60,7 @@ def test_one_part_of_a_fused_matrix_that_ends_inside_a_tile(tmp_path, placement)
         source = write_model(tmp_path / f"source{seed}", seed=seed, intermediate_size=208)
         round_coarsely(Snapshot("source", source), folder)
     with editing_tensors(b) as tensors:
-        tensors[f"{UP}.weight_scale_2"] *= 3  # so that the gate's gain must change too
+        tensors[f"{UP}.weight_scale_2"] *= 3  # so that the gate's relative scale must change too
     assert_updates_accumulate(a, b, tmp_path, placement, [[UP]])
 
 

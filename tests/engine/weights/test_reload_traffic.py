@@ -26,7 +26,7 @@ DOWN = "model.layers.1.self_attn.o_proj"
 
 
 class Judge:
-    """Knows two versions, A and B, and asks transformers whether an output is the named one's."""
+    """Two versions, A and B, with transformers as the reference for which of them gave an output."""
 
     def __init__(self, a, b):
         self.folders = {"A": a, "B": b}
@@ -51,7 +51,7 @@ class Judge:
             )  # the other version's tokens are off by 2 and more
 
     def _worst_error(self, version, prompt, tokens):
-        """How far any of the tokens falls short of being the likeliest."""
+        """Return how far any of the tokens falls short of being the likeliest."""
         logprobs = reference_logprobs(self._models[version], [*prompt, *tokens])[len(prompt) - 1 : -1]
         return float((logprobs.amax(dim=1) - logprobs[range(len(tokens)), list(tokens)]).max())
 
@@ -64,7 +64,7 @@ def judge(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def broken(tiny, tmp_path_factory):
-    """One that fails in each of the phases: inspection, staging and the commit."""
+    """Make a checkpoint that fails in each of the phases: inspection, staging and the commit."""
     edits = [
         lambda tensors: tensors.pop(f"{DOWN}.weight_scale"),
         lambda tensors: tensors[f"{DOWN}.weight_scale_2"].fill_(torch.nan),
@@ -154,14 +154,14 @@ def test_two_reloads_at_once_are_done_in_order(judge):
     assert list(details[0]["seconds"]) == ["queue", "fetch", "inspect", "stage", "drain", "commit", "total"]
 
 
-class Walk:
+class RandomWalk:
     """Random calls on one engine, and a model of what each may lead to."""
 
     def __init__(self, seed, judge, broken):
         self.rng = random.Random(seed)
         self.judge = judge
         self.broken = broken
-        # So little room that requests queue, prompts are cut into chunks, and some are preempted.
+        # So little room that requests queue, prefills are chunked, and some are preempted.
         options = {"max_running_requests": 4, "max_total_tokens": 192, "chunked_prefill_size": 48}
         self.driver = judge.start(overlap=True, **options)
         self.version = "A"
@@ -221,13 +221,13 @@ class Walk:
 
     def _check_replies(self):
         for command in [command for command in self.reloads if command in self.driver.replies]:
-            (wanted, aborts) = self.reloads.pop(command)
+            new_version, aborts = self.reloads.pop(command)
             reply = self.driver.replies[command]
-            assert reply.success == bool(wanted) or "paused in_place" in reply.message
-            self.version = wanted if reply.success else self.version
+            assert reply.success == bool(new_version) or "paused in_place" in reply.message
+            self.version = new_version if reply.success else self.version
             assert reply.details["weight_version"] == self.version
             self.abortable.update(self.requests if aborts else ())
-            self.seen.add("reloaded" if reply.success else "held" if wanted else "refused")
+            self.seen.add("reloaded" if reply.success else "held" if new_version else "refused")
 
 
 def test_any_interleaving(judge, broken):
@@ -235,7 +235,7 @@ def test_any_interleaving(judge, broken):
     odds = odds | {"flush": 1, "abort": 1}
     seen = set()
     for seed in range(25):
-        walk = Walk(seed, judge, broken)
+        walk = RandomWalk(seed, judge, broken)
         for action in walk.rng.choices(list(odds), list(odds.values()), k=80):
             getattr(walk, action)()
         walk.finish()

@@ -13,10 +13,10 @@ from tests.support.models import FAMILIES
 def test_a_rank_holds_less_of_exactly_the_parameters_that_are_sliced(tiny, family):
     model = describe(tiny(family)).architecture
     shard = ModelShard(model, 1, 2)
-    for whole, own in zip(parameters(model), parameters(shard.model), strict=True):
-        row_slices, column_slices = shard.slices(own, 0)
-        assert bool(row_slices) == (own.rows < whole.rows), own.name
-        assert bool(column_slices) == (own.columns != whole.columns), own.name
+    for whole, local in zip(parameters(model), parameters(shard.model), strict=True):
+        row_slices, column_slices = shard.slices(local, 0)
+        assert bool(row_slices) == (local.rows < whole.rows), local.name
+        assert bool(column_slices) == (local.columns != whole.columns), local.name
 
 
 def test_a_parameter_without_a_rule_is_refused(tiny):
