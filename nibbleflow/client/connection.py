@@ -7,18 +7,18 @@ import orjson
 
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
 
-LOOPBACK = ("127.0.0.1", "localhost", "::1")  # reached without any proxy
-TRANSIENT = (429, 502, 503, 504)
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")  # reached without any proxy
+TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
 class RefusedError(NibbleflowError):
     """The server answered with an error."""
 
-    status = 200  # if it is the content that is wrong
+    status = 200  # the HTTP status, which stays 200 if it is the content that is wrong
 
 
 def redacted_url(url: str) -> str:
-    """Without the password or query that it may hold."""
+    """Return the URL without any password or query that it holds."""
     try:
         return str(httpx.URL(url).copy_with(userinfo=b"", query=None)).rstrip("/")
     except httpx.InvalidURL as error:
@@ -26,7 +26,7 @@ def redacted_url(url: str) -> str:
 
 
 class Connection:
-    """Safe to share between threads."""
+    """A pool of HTTP connections to one server. It is safe to share between threads."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
         self.url = redacted_url(url)
@@ -37,19 +37,21 @@ class Connection:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(timeout, connect=30),
             limits=httpx.Limits(max_connections=None),
-            trust_env=httpx.URL(url).host not in LOOPBACK,
+            trust_env=httpx.URL(url).host not in LOOPBACK_HOSTS,
         )
 
     def close(self) -> None:
         self._http.close()
 
-    def answers(self, route: str, timeout: float) -> bool:
+    def responds_ok(self, route: str, timeout: float) -> bool:
+        """Return whether a GET of the route succeeds in time."""
         try:
             return self._http.get(route, timeout=timeout).status_code == 200
         except httpx.TransportError:
             return False
 
     def json(self, method: str, route: str, body: Any = None) -> Any:
+        """Send a request as `request` does, and parse the response as JSON."""
         response = self.request(method, route, body)
         try:
             return orjson.loads(response.content)
@@ -60,6 +62,11 @@ class Connection:
                 raise RefusedError(f"{self.url}{route} did not answer with JSON. Is it an engine?") from None
 
     def request(self, method: str, route: str, body: Any = None) -> httpx.Response:
+        """Send a request, and return the response if its status is 200.
+
+        Raise UnreachableError if a retry may work, RestartNeededError if the engine says that a checkpoint
+        needs a restart, and RefusedError otherwise.
+        """
         try:
             response = self._http.request(method, route, json=body)
         except httpx.RequestError as error:
@@ -75,7 +82,7 @@ class Connection:
         if content.get("restart_needed"):
             raise RestartNeededError(message)
         message = f"The engine at {self.url} refused {route} (HTTP {response.status_code}): {message}"
-        if response.status_code in TRANSIENT:
+        if response.status_code in TRANSIENT_STATUSES:
             raise UnreachableError(message)
         refusal = RefusedError(message)
         refusal.status = response.status_code

@@ -1,4 +1,4 @@
-"""The HTTP client through which trainers and flows reach an engine, ours or SGLang."""
+"""The HTTP client through which trainers and flows reach an engine, nibbleflow's or SGLang."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,13 +15,15 @@ PauseMode = Literal["abort", "retract", "in_place"]
 
 @dataclass(frozen=True)
 class Reloaded:
+    """The result of a successful reload."""
+
     weight_version: str
     seconds: float  # as the caller saw it
     phases: dict[str, float]  # as the engine timed them; empty from SGLang
 
 
 class EngineClient:
-    """Safe to share between threads."""
+    """A client of one engine's HTTP routes. It is safe to share between threads."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
         self.url = url
@@ -34,15 +36,17 @@ class EngineClient:
         self._http.close()
 
     def is_healthy(self, timeout: float = 5) -> bool:
-        return self._http.answers("/health", timeout)
+        """Return whether /health succeeds within `timeout` seconds."""
+        return self._http.responds_ok("/health", timeout)
 
     def model_info(self) -> dict[str, Any]:
+        """Return what the engine serves, including `model_path` and `weight_version`."""
         return self._http.json("GET", "/get_model_info")
 
     def generate(
         self, prompts: Sequence[str] | Sequence[Sequence[int]], sampling: Mapping[str, Any], **options: Any
     ) -> list[dict[str, Any]]:
-        """One reply for each text or list of token ids. `options` are further fields of /generate."""
+        """Return a reply for each text or list of token ids. `options` are further fields of /generate."""
         if isinstance(prompts, str) or not prompts:
             raise UsageError("prompts must be a non-empty list of texts or of token lists.")
         field = "text" if isinstance(prompts[0], str) else "input_ids"
@@ -50,6 +54,7 @@ class EngineClient:
         return self._http.json("POST", "/generate", body)
 
     def flush_cache(self) -> None:
+        """Empty the prefix cache. The engine refuses while requests are running."""
         self._http.request("POST", "/flush_cache")
 
     def reload(
@@ -61,7 +66,10 @@ class EngineClient:
         partial: bool = False,
         revision: str | None = None,
     ) -> Reloaded:
-        """Raises RestartNeededError if the checkpoint is sound but does not fit the running engine."""
+        """Replace the engine's weights in place with a checkpoint's.
+
+        Raise RestartNeededError if the checkpoint is sound but does not fit the running engine.
+        """
         body = {
             # The engine has a working folder of its own.
             "model_path": str(model_path.absolute()) if isinstance(model_path, Path) else model_path,
@@ -77,19 +85,21 @@ class EngineClient:
         return Reloaded(version, seconds, reply.get("seconds", {}))
 
     def rename(self, weight_version: str) -> None:
-        """Changes only the name that replies carry. Running requests go on."""
+        """Change only the weight version that replies carry. Running requests go on."""
         body = {"new_version": weight_version, "abort_all_requests": False}
         self._http.request("POST", "/update_weight_version", body)
 
     def pause(self, mode: PauseMode = "retract") -> None:
-        """New requests wait until `resume`. Running ones are aborted, queued again, or frozen in place."""
+        """Hold new requests until `resume`. Running ones are aborted, queued again, or frozen in place."""
         self._http.request("POST", "/pause_generation", {"mode": mode})
 
     def resume(self) -> None:
+        """Continue generating after `pause`."""
         self._http.request("POST", "/continue_generation", {})
 
     @contextmanager
     def paused(self, mode: PauseMode = "retract") -> Iterator[None]:
+        """Pause for the length of a `with` block."""
         self.pause(mode)
         try:
             yield
@@ -97,10 +107,11 @@ class EngineClient:
             self.resume()
 
     def abort(self, rid: str | None = None) -> None:
-        """The requests sent with this `rid`, or all of them."""
-        self._http.request("POST", "/abort_request", {"abort_all": True} if rid is None else {"rid": rid})
+        """Abort the requests that were sent with this `rid`, or all requests."""
+        body = {"abort_all": True} if rid is None else {"rid": rid}
+        self._http.request("POST", "/abort_request", body)
 
     def checksum(self) -> str:
-        """Of the weights in the engine's memory."""
+        """Return a checksum of the weights in the engine's memory."""
         reply = self._http.json("POST", "/weights_checker", {"action": "checksum"})
         return reply["per_engine_checksum"]

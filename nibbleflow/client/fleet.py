@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def check_urls(urls: list[str]) -> list[str]:
-    """Without repeats. Keys come from the environment, because a flow's parameters are recorded."""
+    """Validate engines' URLs, and return them without repeats.
+
+    A URL may not hold a key, because a flow's parameters are recorded. Keys come from the environment.
+    """
     if not urls or not all(url.lower().startswith(("http://", "https://")) for url in urls):
         raise UsageError("Give each engine's URL, beginning with http:// or https://.")
     if any("@" in url or "?" in url for url in urls):
@@ -25,54 +28,71 @@ class Replica:
     """A server, and what it served when it was surveyed."""
 
     client: EngineClient  # for the control routes
-    reader: EngineClient  # for the others, which may want another key
-    is_ours: bool
+    info_client: EngineClient  # for the other routes, which may need another key
+    is_ours: bool  # nibbleflow's engine, as opposed to SGLang
     model_path: str
-    way_back: str
+    rollback_path: str  # the model path that reloads the surveyed weights
     weight_version: str | None
-    checksum: str | None  # this and the next are known only of ours
+    checksum: str | None  # this and the next are known only of nibbleflow's engine
     emulate_w4a4: bool | None
 
     @classmethod
-    def survey(cls, client: EngineClient, reader: EngineClient) -> Self:
-        info = reader.model_info()
+    def survey(cls, client: EngineClient, info_client: EngineClient) -> Self:
+        """Ask a server what it serves now."""
+        info = info_client.model_info()
         is_ours = "execution" in info
         # NAME@ALIAS or a hub branch may name other weights by now; the folder that was loaded does not.
-        way_back = info["tokenizer_path"] if is_ours else info["model_path"]
+        rollback_path = info["tokenizer_path"] if is_ours else info["model_path"]
         checksum = client.checksum() if is_ours else None
-        served = info["model_path"], way_back, info.get("weight_version")
-        return cls(client, reader, is_ours, *served, checksum, info.get("emulate_w4a4"))
+        return cls(
+            client,
+            info_client,
+            is_ours,
+            model_path=info["model_path"],
+            rollback_path=rollback_path,
+            weight_version=info.get("weight_version"),
+            checksum=checksum,
+            emulate_w4a4=info.get("emulate_w4a4"),
+        )
 
     def move_to(self, path: str, weight_version: str) -> float:
-        """Ours names its weights by their content, which proves them; SGLang only repeats a label."""
+        """Reload the server from `path`, check that it reports the version, and return the seconds taken.
+
+        nibbleflow's engine names weights by their content, which proves them. SGLang only repeats a label.
+        """
+        label = None if self.is_ours else weight_version
         try:
-            seconds = self.client.reload(path, None if self.is_ours else weight_version).seconds
+            seconds = self.client.reload(path, label).seconds
         except RestartNeededError as error:
             raise RestartNeededError(f"{self.client.url}: {error}") from None
-        if (found := self._serving()) != (path, weight_version):
+        served_path, served_version = self._served_path_and_version()
+        if (served_path, served_version) != (path, weight_version):
             raise NibbleflowError(
-                f"{self.client.url} serves {found[1]} from {found[0]}, not {weight_version}."
+                f"{self.client.url} serves {served_version} from {served_path}, not {weight_version}."
             )
         return seconds
 
     def move_back(self) -> None:
-        """After a failed reload SGLang may hold a mixture under its old name, so it is always reloaded."""
-        if self.is_ours and self._serving() == (self.model_path, self.weight_version):
+        """Restore the weights that the server had when it was surveyed.
+
+        After a failed reload SGLang may hold a mixture under its old name, so it is always reloaded.
+        """
+        if self.is_ours and self._served_path_and_version() == (self.model_path, self.weight_version):
             return
-        log.info("Taking %s back to %s", self.client.url, self.way_back)
+        log.info("Taking %s back to %s", self.client.url, self.rollback_path)
         if not self.is_ours:
-            self.client.reload(self.way_back, self.weight_version)
+            self.client.reload(self.rollback_path, self.weight_version)
             return
         # The weights get their old name only once they have proved to be the old weights.
-        found = self.client.reload(self.way_back).weight_version
+        reloaded_version = self.client.reload(self.rollback_path).weight_version
         if self.client.checksum() != self.checksum:
             raise NibbleflowError(
-                f"it had partial updates, or {self.way_back} has changed. "
-                f"It now serves that folder as version {found}, not {self.weight_version}."
+                f"it had partial updates, or {self.rollback_path} has changed. "
+                f"It now serves that folder as version {reloaded_version}, not {self.weight_version}."
             )
-        if self.weight_version and self.weight_version != found:
+        if self.weight_version and self.weight_version != reloaded_version:
             self.client.rename(self.weight_version)
 
-    def _serving(self) -> tuple[str, str | None]:
-        info = self.reader.model_info()
+    def _served_path_and_version(self) -> tuple[str, str | None]:
+        info = self.info_client.model_info()
         return info["model_path"], info.get("weight_version")

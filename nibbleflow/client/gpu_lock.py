@@ -14,13 +14,16 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def gpu_lock() -> Iterator[int]:
-    """Yields the lock's descriptor. An engine that inherits it holds the lock for as long as it lives."""
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    path = (
-        Path(tempfile.gettempdir()) / f"nibbleflow-gpu-{hashlib.sha256(card.encode()).hexdigest()[:8]}.lock"
-    )
+    """Wait for the first visible GPU's lock, and yield the lock's file descriptor.
+
+    An engine that inherits the descriptor holds the lock for as long as it lives.
+    """
+    gpu_id = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    digest = hashlib.sha256(gpu_id.encode()).hexdigest()[:8]
+    path = Path(tempfile.gettempdir()) / f"nibbleflow-gpu-{digest}.lock"
     # In a shared folder, another user's file may be opened but not asked to be created.
-    lock = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    flags = os.O_RDONLY if path.exists() else os.O_RDONLY | os.O_CREAT
+    lock = os.open(path, flags, 0o644)
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
