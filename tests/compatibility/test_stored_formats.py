@@ -3,8 +3,10 @@
 import json
 import tarfile
 from pathlib import Path
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.verify import verify
@@ -13,21 +15,33 @@ from nibbleflow.evaluate.nights import Night
 from nibbleflow.evaluate.results import Result
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.lifecycle.as_released import options_as_released
-from nibbleflow.lifecycle.records import Source
+from nibbleflow.lifecycle.records import Job, Source
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
 from nibbleflow.registry.gc import Collector
-from nibbleflow.registry.promotion import promote
+from nibbleflow.registry.inputs import share_file
+from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
+
+
+class SourceMark(BaseModel):
+    """Says that a source was judged for an alias. nibbleflow reads only its name."""
+
+    format_version: Literal[1]
+    version: str
+    result: str
+
 
 KINDS = {
     "aliases": Move,
     "builds": Manifest,
     "evaluations": Evaluation,
+    "jobs": Job,
     "nights/answers": Evaluation,
     "nights": Night,
     "results": Result,
+    "sources/production": SourceMark,
     "sources": Source,
 }
 
@@ -40,11 +54,15 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_an_old_store_opens_whole(tmp_path, release):
+def unpack(release, folder):
     with tarfile.open(Path(__file__).with_name("fixtures") / f"store-{release}.tar.xz") as archive:
-        archive.extractall(tmp_path / "store", filter="data")
-    registry = Registry(str(tmp_path / "store"))
+        archive.extractall(folder, filter="data")
+    return Registry(str(folder))
+
+
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+def test_an_old_store_opens_whole(tmp_path, release):
+    registry = unpack(release, tmp_path / "store")
     root = tmp_path / "store/models/tiny"
     for path in set(root.rglob("*.json")) - set(root.glob("versions/*/*")):
         kind = next(kind for folder, kind in KINDS.items() if path.is_relative_to(root / folder))
@@ -65,3 +83,36 @@ def test_an_old_store_opens_whole(tmp_path, release):
     assert {
         found.version for found in Collector(registry, "tiny", 0, 0).run(False) if found.kept_because
     } == {production.version}
+
+
+def test_an_old_stores_jobs_and_marks_lead_to_what_they_name(tmp_path):
+    registry = unpack("0.3", tmp_path / "store")
+    jobs = registry.documents("tiny", "jobs")
+    quantized, evaluated = [jobs.require(name, Job) for name in jobs.names()]
+    assert quantized.result is None
+    assert quantized.candidates == evaluated.candidates
+    version, result_name = evaluated.result
+    assert registry.results("tiny", version).require(result_name, Result).rivals
+
+    # The job's source and calibration file were put into the store for the other worker.
+    source = registry.resolve("tiny.source", "latest")
+    assert evaluated.plan.model == f"tiny.source@{source.version}"
+    registry.pull("tiny.source", source, tmp_path / "source")
+    verify(tmp_path / "source")
+    calibration = tmp_path / "store" / Path(evaluated.plan.calibration).relative_to("/tmp/example/store")
+    assert share_file(registry, "tiny", calibration) == str(calibration)
+
+    marks = registry.documents("tiny", "sources/production")
+    assert marks.names() == [source.version]
+    mark = marks.require(source.version, SourceMark)
+    assert (
+        registry.results("tiny", mark.version).require(mark.result, Result).source_version == source.version
+    )
+
+
+def test_a_rollback_continues_an_old_history(tmp_path):
+    registry = unpack("0.3", tmp_path / "store")
+    first, second, forced, undone = registry.aliases("tiny").history()
+    assert forced.evidence is None
+    assert (undone.restores, undone.version) == (second.number, second.version)
+    assert rollback(registry, "tiny", "production", "a test").version == first.version
