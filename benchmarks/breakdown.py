@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import synthetic
 from benchmarks.report import print_table
-from nibbleflow.engine.core import Engine
+from nibbleflow.engine.core import EngineCore
 from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.options import EngineOptions
 
@@ -37,7 +37,7 @@ CATEGORIES = {
 
 def run(checkpoint: Path, deterministic: bool) -> None:
     """Print the GPU time of each category of kernel, for a batch and for one request."""
-    engine = Engine(checkpoint, EngineOptions(device="cuda", deterministic=deterministic), lambda _: None)
+    engine = EngineCore(checkpoint, EngineOptions(device="cuda", deterministic=deterministic), lambda _: None)
     one_request = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
     batch_seconds = _measure(engine, synthetic.questions(synthetic.REQUESTS))
     request_seconds = _measure(engine, one_request)
@@ -47,14 +47,14 @@ def run(checkpoint: Path, deterministic: bool) -> None:
     print_table("Where the time goes, in ms", ["Work", "The batch", "One request"], rows)
 
 
-def _measure(engine: Engine, requests: list[synthetic.Question]) -> Counter[str]:
+def _measure(engine: EngineCore, requests: list[synthetic.Question]) -> Counter[str]:
     """Serve `requests` under the profiler, and return the seconds spent in each category."""
 
     def serve() -> None:
-        engine.scheduler.pool.forget()
+        engine.scheduler.pool.reset_prefix_cache()
         for request_id, (prompt, new_tokens) in enumerate(requests):
-            engine.handle(GenerateRequest(request_id, prompt, new_tokens, ignore_eos=True))
-        while engine.advance():
+            engine.handle_message(GenerateRequest(request_id, prompt, new_tokens, ignore_eos=True))
+        while engine.step():
             pass
 
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:

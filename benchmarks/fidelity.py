@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 
 
 class Judge:
@@ -55,7 +55,7 @@ def _dequantized_weight(tensors: dict[str, torch.Tensor], module: str) -> torch.
     else:
         codes = tensors[f"{module}.weight"]
         global_scale = tensors[f"{module}.weight_scale_2"]
-    return dequantize(Packed(codes, tensors[f"{module}.weight_scale"], global_scale))
+    return dequantize(PackedNvfp4(codes, tensors[f"{module}.weight_scale"], global_scale))
 
 
 def _weight_of(model: torch.nn.Module, module: str) -> torch.Tensor:

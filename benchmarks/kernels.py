@@ -208,8 +208,8 @@ def _attention_rows() -> Iterator[Row]:
         out = normal(num_decodes, NUM_HEADS, HEAD_DIM)
         cascade = CascadeAttention(caches[0].keys, NUM_HEADS, HEAD_DIM**-0.5, num_decodes, 128)
         attend = cascade.prepare(plan, num_decodes)
-        prefix_pages = np.tile(plan.shared.pages, (num_decodes, 1))
-        page_table = np.hstack([prefix_pages, plan.own.pages.reshape(num_decodes, -1)])
+        prefix_pages = np.tile(plan.prefixes.pages, (num_decodes, 1))
+        page_table = np.hstack([prefix_pages, plan.suffixes.pages.reshape(num_decodes, -1)])
         length = PREFIX_PAGES * PAGE_SIZE + SUFFIX_TOKENS
         row_starts = np.arange(num_decodes + 1)
         bytes_per_token = NUM_KV_HEADS * HEAD_DIM * 4
@@ -220,8 +220,8 @@ def _attention_rows() -> Iterator[Row]:
             num_decodes,
             microseconds([partial(attend, queries, cache, out) for cache in caches]),
             time_flashinfer(plan, equal_spans(page_table, length), row_starts),
-            time_flashinfer(plan, plan.shared, plan.member_starts)
-            + time_flashinfer(plan, plan.own, row_starts),
+            time_flashinfer(plan, plan.prefixes, plan.member_starts)
+            + time_flashinfer(plan, plan.suffixes, row_starts),
             max(suffix_limit + prefix_limit, compute_limit),
         )
 

@@ -23,7 +23,7 @@ from nibbleflow.checkpoint.tensors import read_chunks
 from nibbleflow.kernels.fp4 import packing, packing_gpu
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
-from nibbleflow.quantize.recipes.solve import scale_for
+from nibbleflow.quantize.recipes.solve import global_scale_for
 from nibbleflow.quantize.run import quantize
 
 LAYERS = 8
@@ -45,7 +45,7 @@ def run() -> None:
 
 def _packing_rows() -> Iterator[tuple[object, ...]]:
     weights = [torch.randn(1, ROWS, COLUMNS, device="cuda").bfloat16() for _ in range(4)]
-    global_scale = scale_for(weights[0].float().abs().amax()[None])
+    global_scale = global_scale_for(weights[0].float().abs().amax()[None])
     memory_limit = limit(ROWS * COLUMNS * (2 + 9 / 16))
     for name, importance in (("max", None), ("searched", torch.rand(1, COLUMNS, device="cuda"))):
         kernel_calls = [partial(packing_gpu.pack, weight, global_scale, importance) for weight in weights]

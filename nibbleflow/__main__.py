@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m nibbleflow`."""
+
 from nibbleflow.cli.main import main
 
 main()

@@ -58,7 +58,7 @@ class CheckpointError(NibbleflowError):
         return "\n".join(lines)
 
 
-def summarize(error: "ValidationError") -> str:
+def summarize_validation_error(error: "ValidationError") -> str:
     """Put pydantic's findings on one line, without echoing the input back."""
     findings = [(".".join(map(str, item["loc"])), item["msg"]) for item in error.errors()[:4]]
     return "; ".join(f"{field}: {message}" if field else message for field, message in findings)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
+from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.declaration import read_quantization
 from nibbleflow.formats.quantization import Quantization
@@ -15,14 +15,14 @@ from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
 
-MAX_END_TOKENS = 32
+MAX_EOS_TOKENS = 32
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # Everything but weights and configuration that makes a model folder self-contained.
-COMPANIONS = (
+COMPANION_FILES = (
     GENERATION_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -42,7 +42,7 @@ Overrides = dict[str, Any] | None  # entries that replace config.json's
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelDescription:
     """What a model's configuration files say about it."""
 
     architecture: Architecture
@@ -60,7 +60,7 @@ class Description:
 
 
 @lru_cache(maxsize=4)
-def _packed_modules(description: Description) -> frozenset[str]:
+def _packed_modules(description: ModelDescription) -> frozenset[str]:
     quantization = description.quantization
     if not quantization:
         return frozenset()
@@ -83,7 +83,7 @@ def unsupported_reason(folder: Path) -> str | None:
     return None
 
 
-def describe(folder: Path, overrides: Overrides = None) -> Description:
+def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:
     """Read a folder's configuration files, with `overrides` replacing entries of config.json."""
     if not folder.is_dir():
         raise CheckpointError(folder, [Fault(str(folder), "no such folder")])
@@ -95,9 +95,9 @@ def describe(folder: Path, overrides: Overrides = None) -> Description:
         architecture = read_architecture(config)
         quantization = read_quantization(config, read_json(folder, QUANT_CONFIG))
     except ValueError as error:
-        problem = summarize(error) if isinstance(error, ValidationError) else str(error)
+        problem = summarize_validation_error(error) if isinstance(error, ValidationError) else str(error)
         raise CheckpointError(folder, [Fault(CONFIG, problem)]) from None
-    return Description(
+    return ModelDescription(
         architecture, quantization, _read_stop_token_ids(folder, config, architecture.vocab_size)
     )
 
@@ -110,6 +110,6 @@ def _read_stop_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) 
         if not isinstance(declared, list):
             declared = [declared]
         token_ids.update(entry for entry in declared if isinstance(entry, int) and 0 <= entry < vocab_size)
-    if len(token_ids) > MAX_END_TOKENS:
-        raise CheckpointError(folder, [Fault("eos_token_id", f"has more than {MAX_END_TOKENS} entries")])
+    if len(token_ids) > MAX_EOS_TOKENS:
+        raise CheckpointError(folder, [Fault("eos_token_id", f"has more than {MAX_EOS_TOKENS} entries")])
     return tuple(sorted(token_ids))

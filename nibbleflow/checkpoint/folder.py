@@ -10,7 +10,7 @@ from nibbleflow.checkpoint.description import (
     GENERATION_CONFIG,
     QUANT_CONFIG,
     TOKENIZER,
-    Description,
+    ModelDescription,
     Overrides,
     describe,
 )
@@ -46,7 +46,7 @@ class WeightFiles:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
-    def changed(self, shard: str) -> CheckpointError:
+    def changed_error(self, shard: str) -> CheckpointError:
         """Return the error to raise for a shard that changed while it was being read."""
         fault = Fault(shard, "changed while it was being read")
         return CheckpointError(self.folder, [fault], "Finish writing it before you use it.")
@@ -56,7 +56,7 @@ class WeightFiles:
 class Checkpoint(WeightFiles):
     """Weights that are known to be those of `description`."""
 
-    description: Description
+    description: ModelDescription
     partial: bool = False
 
 
@@ -75,7 +75,7 @@ def open_checkpoint(folder: Path, overrides: Overrides = None) -> Checkpoint:
     return _open(folder, describe(folder, overrides), partial=False)
 
 
-def open_partial(folder: Path, base: Description, overrides: Overrides = None) -> Checkpoint:
+def open_partial(folder: Path, base: ModelDescription, overrides: Overrides = None) -> Checkpoint:
     """Open some of the tensors of a model like `base`. The folder needs no configuration or tokenizer."""
     has_config = any((folder / name).exists() for name in (CONFIG, QUANT_CONFIG, GENERATION_CONFIG))
     description = describe(folder, overrides) if has_config else base
@@ -104,7 +104,7 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[F
     return tuple(shards), faults
 
 
-def _open(folder: Path, description: Description, partial: bool) -> Checkpoint:
+def _open(folder: Path, description: ModelDescription, partial: bool) -> Checkpoint:
     shards, faults = _read_shards(folder, partial)
     all_read = not faults
     index = read_index(folder)
@@ -137,7 +137,11 @@ def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], 
 
 @lru_cache(maxsize=3)
 def _check_tensors(
-    description: Description, shards: tuple[Shard, ...], index: bytes | None, all_read: bool, partial: bool
+    description: ModelDescription,
+    shards: tuple[Shard, ...],
+    index: bytes | None,
+    all_read: bool,
+    partial: bool,
 ) -> tuple[Quantization | None, dict[str, StoredTensor], list[Fault]]:
     """Return the quantization as it is stored, the tensors under their usual names, and their faults.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from nibbleflow.checkpoint.description import Description
+from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.errors import Fault
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import FLOATS, Awq, TensorSpec
@@ -15,7 +15,7 @@ SCALAR_SHAPES = {(), (1,)}  # either stands for the other
 PACKED_DTYPES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 
-def expected_tensors(description: Description) -> Iterator[tuple[str, TensorSpec]]:
+def expected_tensors(description: ModelDescription) -> Iterator[tuple[str, TensorSpec]]:
     """Yield the name and spec of every tensor that the configuration calls for, in forward order."""
     packed_modules = description.packed_modules
     quantization = description.quantization
@@ -29,7 +29,9 @@ def expected_tensors(description: Description) -> Iterator[tuple[str, TensorSpec
                 yield f"{module}.{parameter.suffix}", TensorSpec(FLOATS, stored_shape)
 
 
-def exclude_unpacked_modules(description: Description, stored: Mapping[str, StoredTensor]) -> Description:
+def exclude_unpacked_modules(
+    description: ModelDescription, stored: Mapping[str, StoredTensor]
+) -> ModelDescription:
     """Exclude the modules that an AWQ checkpoint stores in 16 bits. Its writers often do not list them."""
     quantization = description.quantization
     if not isinstance(quantization, Awq):
@@ -44,7 +46,7 @@ def exclude_unpacked_modules(description: Description, stored: Mapping[str, Stor
 
 
 def inventory_faults(
-    description: Description, stored: Mapping[str, StoredTensor], partial: bool = False
+    description: ModelDescription, stored: Mapping[str, StoredTensor], partial: bool = False
 ) -> list[Fault]:
     """List the tensors that are unexpected, of the wrong dtype or shape, or, unless `partial`, missing."""
     model = description.architecture
@@ -74,7 +76,7 @@ def inventory_faults(
     return faults + update_faults
 
 
-def _shape_errors(description: Description) -> Iterator[Fault]:
+def _shape_errors(description: ModelDescription) -> Iterator[Fault]:
     """Yield a fault for each quantized module whose shape the format cannot hold."""
     quantization = description.quantization
     if not quantization:
@@ -91,7 +93,7 @@ def _shape_errors(description: Description) -> Iterator[Fault]:
                     yield Fault(module, f"declared {description.format}, but {problem}")
 
 
-def _partial_update_faults(description: Description, used: list[str]) -> list[Fault]:
+def _partial_update_faults(description: ModelDescription, used: list[str]) -> list[Fault]:
     """Check that a partial update has a weight, and replaces each quantized module whole."""
     if not used:
         return [Fault("the partial update", "none of its tensors is one of the model's weights")]
@@ -108,7 +110,7 @@ def _partial_update_faults(description: Description, used: list[str]) -> list[Fa
 
 
 def _format_mismatch(
-    description: Description, expected: Mapping[str, TensorSpec], name: str, dtype: str
+    description: ModelDescription, expected: Mapping[str, TensorSpec], name: str, dtype: str
 ) -> str | None:
     """Explain a tensor that is stored packed but declared 16-bit, or the reverse."""
     module, _, suffix = name.rpartition(".")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from nibbleflow.checkpoint.folder import WeightFiles
-from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize
+from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.hashing import FileRecord, hash_files, weight_version
 from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
 
@@ -84,7 +84,7 @@ def parse_manifest(content: bytes, where: Path | str) -> Manifest:
     except CheckpointError as error:
         raise CheckpointError(where, error.faults) from None
     except ValidationError as error:
-        raise CheckpointError(where, [Fault(MANIFEST, summarize(error))]) from None
+        raise CheckpointError(where, [Fault(MANIFEST, summarize_validation_error(error))]) from None
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -4,7 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG, describe, unsupported_reason
+from nibbleflow.checkpoint.description import (
+    COMPANION_FILES,
+    CONFIG,
+    QUANT_CONFIG,
+    describe,
+    unsupported_reason,
+)
 from nibbleflow.checkpoint.folder import WeightFiles, open_checkpoint, open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.files.hub import HubRepository
@@ -37,12 +43,12 @@ def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = F
     top_level_files = [name for name in repository.files if "/" not in name]
     optional = [name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in top_level_files]
     repository.ensure([CONFIG, *optional])
-    repository.ensure(name for name in COMPANIONS if name in top_level_files)
+    repository.ensure(name for name in COMPANION_FILES if name in top_level_files)
     open_folder = validate_config(folder, any_architecture)
     manifest = read_manifest(folder)
     remaining = set(shard_names(folder, top_level_files))
     if manifest:
-        remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS}
+        remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES}
     repository.ensure(sorted(remaining))
     open_folder(folder)
     return Snapshot(repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

@@ -26,7 +26,7 @@ def read_into(
             for name, out in group:
                 file.seek(checkpoint.tensors[name].start + byte_offset)
                 if file.readinto(out.data) != out.nbytes:
-                    raise checkpoint.changed(shard)
+                    raise checkpoint.changed_error(shard)
 
 
 def read_bits(checkpoint: WeightFiles, names: Sequence[str], start: int, length: int) -> NDArray[Any]:

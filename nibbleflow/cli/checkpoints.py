@@ -72,13 +72,13 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Write a verified, self-contained NVFP4 checkpoint."""
-    from nibbleflow.files.atomic import require_vacant
+    from nibbleflow.files.atomic import require_empty_or_absent
     from nibbleflow.quantize.calibration import load_calibration
     from nibbleflow.quantize.report import REPORT, read_report
     from nibbleflow.registry.locate import locate
 
     recipe = options.recipe_named(options.recipe)
-    require_vacant(out)
+    require_empty_or_absent(out)
     use_token(token)
     hub = source.only(HubOptions)
     calibration = load_calibration(options.calibration, options.calibration_tokens, hub)

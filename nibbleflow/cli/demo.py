@@ -99,5 +99,5 @@ def _put_older_version_in_production(store: str) -> str | None:
     with settings.work_folder() as work:
         manifest = round_coarsely(source, work / "older")
         registry.push(work / "older", NAME, manifest)
-    promote(registry, NAME, manifest.version, settings.PRODUCTION, forced_because=SEED_REASON)
+    promote(registry, NAME, manifest.version, settings.PRODUCTION, force_reason=SEED_REASON)
     return source.commit

@@ -45,8 +45,8 @@ def evaluate(
     invalid = result.invalid / result.total
     truncated = result.truncated / result.total
     rows = [
-        ("Accuracy", result.score()),
-        ("Questions", result.questions()),
+        ("Accuracy", result.describe_score()),
+        ("Questions", result.describe_task()),
         ("Answers", f"{invalid:.1%} without a number, {truncated:.1%} cut off"),
         ("Speed", f"{result.speed:,.0f} output tokens/s, {result.seconds:.1f} s"),
         (
@@ -97,9 +97,9 @@ def compare(
     judgement = Judgement(verdict=verdict, source=before, candidate=after)
     paired = verdict.comparisons[REFERENCE]
     facts = [
-        ("Questions", before.questions()),
-        ("Reference", f"{before.model}, {before.score()}"),
-        ("Candidate", f"{after.model}, {after.score()}"),
+        ("Questions", before.describe_task()),
+        ("Reference", f"{before.model}, {before.describe_score()}"),
+        ("Candidate", f"{after.model}, {after.describe_score()}"),
         ("Paired", f"{paired.lost} lost, {paired.gained} gained; one-sided exact p = {paired.p_value:.2g}"),
     ]
     rows = judgement.verdict_rows() + facts

@@ -67,7 +67,7 @@ def promote(options: PromoteOptions, as_json: Json = False) -> None:
     from nibbleflow.registry import promotion
     from nibbleflow.registry.registry import Registry
 
-    reason = promotion.forced_because(options.force, options.reason)
+    reason = promotion.check_force_reason(options.force, options.reason)
     name, selector = split_reference(options.reference)
     move = promotion.promote(
         Registry(options.store), name, selector, options.alias, reason, options.only_from
@@ -141,7 +141,7 @@ def collect_garbage(
     as_json: Json = False,
 ) -> None:
     """Remove the versions that nothing needs. Their results and history stay."""
-    from nibbleflow.registry.gc import Collector
+    from nibbleflow.registry.gc import GarbageCollector
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(options.store)
@@ -149,7 +149,7 @@ def collect_garbage(
         registry.require_name(name)
     findings = []
     for model in [name] if name else registry.names():
-        findings += Collector(registry, model, keep, keep_days).run(dry_run)
+        findings += GarbageCollector(registry, model, keep, keep_days).run(dry_run)
     removed = [finding for finding in findings if not finding.kept_because]
     freed = sum(finding.size for finding in removed)
     removal = "would go" if dry_run else "removed"

@@ -29,7 +29,7 @@ class Replica:
 
     client: EngineClient  # for the control routes
     info_client: EngineClient  # for the other routes, which may need another key
-    is_ours: bool  # nibbleflow's engine, as opposed to SGLang
+    is_nibbleflow: bool  # nibbleflow's engine, as opposed to SGLang
     model_path: str
     rollback_path: str  # the model path that reloads the surveyed weights
     weight_version: str | None
@@ -40,14 +40,14 @@ class Replica:
     def survey(cls, client: EngineClient, info_client: EngineClient) -> Self:
         """Ask a server what it serves now."""
         info = info_client.model_info()
-        is_ours = "execution" in info
+        is_nibbleflow = "execution" in info
         # NAME@ALIAS or a hub branch may name other weights by now; the folder that was loaded does not.
-        rollback_path = info["tokenizer_path"] if is_ours else info["model_path"]
-        checksum = client.checksum() if is_ours else None
+        rollback_path = info["tokenizer_path"] if is_nibbleflow else info["model_path"]
+        checksum = client.checksum() if is_nibbleflow else None
         return cls(
             client,
             info_client,
-            is_ours,
+            is_nibbleflow,
             model_path=info["model_path"],
             rollback_path=rollback_path,
             weight_version=info.get("weight_version"),
@@ -55,12 +55,12 @@ class Replica:
             emulate_w4a4=info.get("emulate_w4a4"),
         )
 
-    def move_to(self, path: str, weight_version: str) -> float:
+    def reload_to(self, path: str, weight_version: str) -> float:
         """Reload the server from `path`, check that it reports the version, and return the seconds taken.
 
         nibbleflow's engine names weights by their content, which proves them. SGLang only repeats a label.
         """
-        label = None if self.is_ours else weight_version
+        label = None if self.is_nibbleflow else weight_version
         try:
             seconds = self.client.reload(path, label).seconds
         except RestartNeededError as error:
@@ -77,10 +77,10 @@ class Replica:
 
         After a failed reload SGLang may hold a mixture under its old name, so it is always reloaded.
         """
-        if self.is_ours and self._served_path_and_version() == (self.model_path, self.weight_version):
+        if self.is_nibbleflow and self._served_path_and_version() == (self.model_path, self.weight_version):
             return
         log.info("Taking %s back to %s", self.client.url, self.rollback_path)
-        if not self.is_ours:
+        if not self.is_nibbleflow:
             self.client.reload(self.rollback_path, self.weight_version)
             return
         # The weights get their old name only once they have proved to be the old weights.

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibbleflow.engine.requests import NO_PENALTIES, RequestTable
-from nibbleflow.kernels.upload import Ints, expand_counts
+from nibbleflow.kernels.upload import IntArray, expand_counts
 
 
 class LogitEntries(NamedTuple):
     """Single entries of the logits, each with the value to apply to it."""
 
-    rows: Ints  # in the sampling batch
-    token_ids: Ints
+    rows: IntArray  # in the sampling batch
+    token_ids: IntArray
     values: NDArray[np.float32]
 
 
@@ -28,7 +28,7 @@ class LogitAdjustments(NamedTuple):
     banned: LogitEntries  # stop tokens of requests that are short of `min_new_tokens`
 
 
-def build_adjustments(table: RequestTable, slots: Ints) -> LogitAdjustments | None:
+def build_adjustments(table: RequestTable, slots: IntArray) -> LogitAdjustments | None:
     """Return the adjustments for a sampling batch of these slots, or None if no request has any."""
     rows = np.flatnonzero(table.adjusts_logits[slots])
     if not len(rows):

@@ -6,7 +6,7 @@ from nibbleflow.engine.pages import SCRATCH_PAGE
 from nibbleflow.engine.requests import RequestTable
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of
+from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of
 
 MIN_SHARED_PAGES = 4  # a shorter prefix is cheaper to read again than to merge
 MIN_GROUP_SIZE = 2
@@ -14,7 +14,7 @@ NO_ROWS = np.zeros(0, np.int64)
 NO_SPANS = Spans(NO_ROWS, np.zeros(1, np.int64), NO_ROWS)
 
 
-def choose_shared_prefixes(table: RequestTable, slots: Ints, ref_counts: Ints) -> None:
+def choose_shared_prefixes(table: RequestTable, slots: IntArray, ref_counts: IntArray) -> None:
     """Set `table.num_shared_pages` to the prefix of each request that saves the most reading.
 
     The saving is the prefix's length times the number of other requests that hold it.
@@ -37,7 +37,7 @@ def choose_shared_prefixes(table: RequestTable, slots: Ints, ref_counts: Ints) -
     table.num_shared_pages[slots] = np.where(savings.any(axis=1), savings.argmax(axis=1) + 1, 0)
 
 
-def request_spans(table: RequestTable, slots: Ints, first_pages: Ints, seq_lens: Ints) -> Spans:
+def request_spans(table: RequestTable, slots: IntArray, first_pages: IntArray, seq_lens: IntArray) -> Spans:
     """Return a span for each request, from its page `first_pages` up to its token `seq_lens`."""
     if not len(slots):
         return NO_SPANS
@@ -47,7 +47,7 @@ def request_spans(table: RequestTable, slots: Ints, first_pages: Ints, seq_lens:
     return Spans(pages, offsets_of(num_pages), seq_lens - first_pages * PAGE_SIZE)
 
 
-def plan_decodes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, Ints, Ints]:
+def plan_decodes(table: RequestTable, slots: IntArray) -> tuple[Spans, Spans, IntArray, IntArray]:
     """Group decode rows by shared prefix, and return the first four fields of an `AttentionPlan`.
 
     These are each row's suffix, each group's prefix, the groups' rows, and where each group's rows start.
@@ -73,9 +73,9 @@ def plan_decodes(table: RequestTable, slots: Ints) -> tuple[Spans, Spans, Ints, 
     return suffixes, prefixes, members, offsets_of(group_sizes[is_shared])
 
 
-def decode_only_plan(plan: AttentionPlan, positions: Ints) -> AttentionPlan:
+def decode_only_plan(plan: AttentionPlan, positions: IntArray) -> AttentionPlan:
     """Return the plan with each prefill token as a decode row. `positions` covers the whole step."""
-    num_decodes = len(plan.own.lengths)
+    num_decodes = len(plan.suffixes.lengths)
     chunk_lens = np.diff(plan.prompt_starts)
     chunk_of_token = expand_counts(chunk_lens)[0]
     context_pages = (plan.prompts.lengths - chunk_lens) // PAGE_SIZE
@@ -90,8 +90,8 @@ def decode_only_plan(plan: AttentionPlan, positions: Ints) -> AttentionPlan:
     members = np.concatenate([plan.members, num_decodes + np.flatnonzero(is_group[chunk_of_token])])
     group_sizes = np.concatenate([np.diff(plan.member_starts), chunk_lens[group_chunks]])
     return AttentionPlan(
-        _concatenate_spans(plan.own, suffixes),
-        _concatenate_spans(plan.shared, prefixes),
+        _concatenate_spans(plan.suffixes, suffixes),
+        _concatenate_spans(plan.prefixes, prefixes),
         members,
         offsets_of(group_sizes),
         NO_SPANS,
@@ -99,7 +99,7 @@ def decode_only_plan(plan: AttentionPlan, positions: Ints) -> AttentionPlan:
     )
 
 
-def _slice_spans(spans: Spans, indices: Ints, first_pages: Ints, seq_lens: Ints) -> Spans:
+def _slice_spans(spans: Spans, indices: IntArray, first_pages: IntArray, seq_lens: IntArray) -> Spans:
     """Return the spans at `indices`, each cut from its page `first_pages` up to its token `seq_lens`."""
     num_pages = -(-seq_lens // PAGE_SIZE) - first_pages
     span_index, offsets = expand_counts(num_pages)

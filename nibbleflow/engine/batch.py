@@ -13,36 +13,36 @@ from nibbleflow.engine.requests import RequestTable
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.sampling import noise_keys
-from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of
+from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     """The inputs of a forward pass. Decode rows come first, one token each, and then prefill chunks."""
 
-    input_ids: Ints  # [num_tokens]
-    positions: Ints  # [num_tokens]
-    slot_mapping: Ints  # [num_tokens]: where each key and value goes, as page * PAGE_SIZE + offset
+    input_ids: IntArray  # [num_tokens]
+    positions: IntArray  # [num_tokens]
+    slot_mapping: IntArray  # [num_tokens]: where each key and value goes, as page * PAGE_SIZE + offset
     attention: AttentionPlan
 
     @property
     def num_decodes(self) -> int:
-        return len(self.attention.own.lengths)
+        return len(self.attention.suffixes.lengths)
 
 
 class SamplingBatch(NamedTuple):
     """The tokens that a step samples: one for each request whose tokens are then all computed."""
 
-    logits_indices: Ints  # the rows of the hidden states to sample from
-    slots: Ints
-    request_ids: Ints
-    positions: Ints
+    logits_indices: IntArray  # the rows of the hidden states to sample from
+    slots: IntArray
+    request_ids: IntArray
+    positions: IntArray
     temperatures: NDArray[np.float32]
-    noise_keys: Ints
-    truncated_rows: Ints  # the rows with top-k, top-p or min-p; the next three have an entry for each
-    top_k: Ints
+    noise_keys: IntArray
+    truncated_rows: IntArray  # the rows with top-k, top-p or min-p; the next three have an entry for each
+    top_k: IntArray
     top_p: NDArray[np.float32]
     min_p: NDArray[np.float32]
-    logprob_rows: Ints  # the rows that return log-probabilities
+    logprob_rows: IntArray  # the rows that return log-probabilities
     logprob_requests: list[GenerateRequest]
     adjustments: LogitAdjustments | None
 
@@ -52,18 +52,20 @@ class PromptLogprobsChunk(NamedTuple):
 
     params: GenerateRequest
     first_row: int  # the row of the hidden states that predicts the first target
-    target_ids: Ints
+    target_ids: IntArray
 
 
 class Batch(NamedTuple):
     """Everything that the runner needs for one step."""
 
-    inputs: Inputs
+    inputs: ModelInputs
     sampling: SamplingBatch
     prompt_logprobs: list[PromptLogprobsChunk]
 
 
-def build_batch(table: RequestTable, decode_slots: Ints, prefill_slots: Ints, chunk_lens: Ints) -> Batch:
+def build_batch(
+    table: RequestTable, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray
+) -> Batch:
     """Build a step of one token for each decode slot and `chunk_lens` tokens for each prefill slot."""
     num_decodes = len(decode_slots)
     slots = np.concatenate([decode_slots, prefill_slots])
@@ -82,19 +84,19 @@ def build_batch(table: RequestTable, decode_slots: Ints, prefill_slots: Ints, ch
 
     is_sampled = seq_lens == table.num_tokens[slots]
     return Batch(
-        Inputs(table.token_ids[token_slots, positions], positions, slot_mapping, plan),
+        ModelInputs(table.token_ids[token_slots, positions], positions, slot_mapping, plan),
         _build_sampling_batch(table, slots[is_sampled], query_starts[1:][is_sampled] - 1),
         _take_prompt_logprobs(table, prefill_slots, chunk_lens, query_starts[num_decodes:]),
     )
 
 
 def as_lists(arrays: tuple[Any, ...]) -> list[Any]:
-    """Convert nested tuples of arrays, such as `Inputs`, to lists that can be sent as JSON."""
+    """Convert nested tuples of arrays, such as `ModelInputs`, to lists that can be sent as JSON."""
     return [as_lists(entry) if isinstance(entry, tuple) else entry.tolist() for entry in arrays]
 
 
-def inputs_from_lists(inputs: list[Any]) -> Inputs:
-    """Rebuild the `Inputs` that `as_lists` converted."""
+def inputs_from_lists(inputs: list[Any]) -> ModelInputs:
+    """Rebuild the `ModelInputs` that `as_lists` converted."""
 
     def restore(entry: list[Any]) -> Any:
         if entry and isinstance(entry[0], list):
@@ -103,10 +105,10 @@ def inputs_from_lists(inputs: list[Any]) -> Inputs:
 
     input_ids, positions, slot_mapping, plan_fields = inputs
     plan = AttentionPlan._make(map(restore, plan_fields))
-    return Inputs(restore(input_ids), restore(positions), restore(slot_mapping), plan)
+    return ModelInputs(restore(input_ids), restore(positions), restore(slot_mapping), plan)
 
 
-def dummy_inputs(num_decodes: int, num_prefills: int = 0) -> Inputs:
+def dummy_inputs(num_decodes: int, num_prefills: int = 0) -> ModelInputs:
     """Build inputs that touch only the scratch page, for warm-up, graph capture and the canary."""
 
     def scratch_spans(count: int, length: int) -> Spans:
@@ -121,15 +123,15 @@ def dummy_inputs(num_decodes: int, num_prefills: int = 0) -> Inputs:
         scratch_spans(num_prefills, PAGE_SIZE),
         np.arange(num_prefills + 1) * PAGE_SIZE,
     )
-    return Inputs(np.zeros_like(positions), positions, SCRATCH_PAGE * PAGE_SIZE + positions, plan)
+    return ModelInputs(np.zeros_like(positions), positions, SCRATCH_PAGE * PAGE_SIZE + positions, plan)
 
 
-def all_decoding(inputs: Inputs) -> Inputs:
+def as_decode_only(inputs: ModelInputs) -> ModelInputs:
     """Return the same step with each prefill token as a decode row, so that a CUDA graph can run it."""
     return inputs._replace(attention=decode_only_plan(inputs.attention, inputs.positions))
 
 
-def _build_sampling_batch(table: RequestTable, slots: Ints, logits_indices: Ints) -> SamplingBatch:
+def _build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: IntArray) -> SamplingBatch:
     positions = table.num_tokens[slots]
     truncated_rows = np.flatnonzero(table.truncates[slots])
     truncated_slots = slots[truncated_rows]
@@ -152,7 +154,7 @@ def _build_sampling_batch(table: RequestTable, slots: Ints, logits_indices: Ints
 
 
 def _take_prompt_logprobs(
-    table: RequestTable, slots: Ints, chunk_lens: Ints, query_starts: Ints
+    table: RequestTable, slots: IntArray, chunk_lens: IntArray, query_starts: IntArray
 ) -> list[PromptLogprobsChunk]:
     """List the prompt log-probabilities that these chunks give, and move each request past them."""
     chunks = []

@@ -17,7 +17,7 @@ from nibbleflow.engine.messages import (
     CommandReply,
     GenerateRequest,
     LoadReport,
-    Serving,
+    ModelInfoUpdate,
     WorkerMessage,
 )
 from nibbleflow.engine.options import EngineOptions
@@ -38,10 +38,10 @@ PAUSED_IN_PLACE_ERROR = (
 )
 
 
-class Engine:
+class EngineCore:
     """Drives the scheduler and the runner, and sends all results to `report`.
 
-    Call `handle` and `advance` from one thread. `on_rank_lost` is called from another, since that one
+    Call `handle_message` and `step` from one thread. `on_rank_lost` is called from another, since that one
     may be waiting for the lost rank.
     """
 
@@ -94,7 +94,7 @@ class Engine:
         self._followers.close()
         self._tp_group.destroy()
 
-    def handle(self, message: GenerateRequest | Abort | Command) -> None:
+    def handle_message(self, message: GenerateRequest | Abort | Command) -> None:
         """Act on a message from the front process. Requests, reloads and checksums are only queued."""
         if isinstance(message, GenerateRequest):
             self.scheduler.add_request(message)
@@ -108,7 +108,7 @@ class Engine:
             success, text = self._run_command(message.name, message.arguments)
             self._report(CommandReply(message.id, success, text))
 
-    def advance(self) -> bool:
+    def step(self) -> bool:
         """Launch the next step and finish the one before it.
 
         Return False if there is nothing to do until a message arrives or a background job is ready.
@@ -123,7 +123,7 @@ class Engine:
             )
         next_step = None
         if batch:
-            with self.backend.arena.turn:
+            with self.backend.arena.launch_lock:
                 next_step = self.backend.runner.launch(batch)
         finished_previous = self._finish_step()
         self._running_step = next_step
@@ -166,7 +166,7 @@ class Engine:
             num_blocking = scheduler.num_running if self._paused else scheduler.num_unfinished
             if num_blocking:
                 return False, f"Cache not flushed: {num_blocking} requests are running or waiting."
-            scheduler.pool.forget()
+            scheduler.pool.reset_prefix_cache()
             return True, "Cache flushed."
         if name == "pause":
             self._paused = True
@@ -234,12 +234,12 @@ class Engine:
 
     def _serve_new_weights(self, staged: StagedWeights, request: ReloadRequest) -> None:
         """Discard all that the old weights computed, and announce the new version."""
-        self.scheduler.pool.forget()
+        self.scheduler.pool.reset_prefix_cache()
         self.scheduler.restart_retracted()
         version = request.weight_version or staged.identity
         if staged.checkpoint.partial:
             if staged.checkpoint.description.stop_token_ids:
-                self.scheduler.end_tokens = staged.checkpoint.description.stop_token_ids
+                self.scheduler.eos_token_ids = staged.checkpoint.description.stop_token_ids
             self._update_model_info(model_path=request.model_path, weight_version=version)
         else:
             self._set_model_info(staged.checkpoint, request.model_path, version)
@@ -249,13 +249,13 @@ class Engine:
         """Apply changes to `info`, and send it to the front process."""
         self.info: dict[str, Any] = self.info | changes
         self.scheduler.weight_version = self.info["weight_version"]
-        self._report(Serving(self.info, asdict(self._chat)))
+        self._report(ModelInfoUpdate(self.info, asdict(self._chat)))
 
     def _set_model_info(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         """Take the end tokens and `info`, which /get_model_info returns, from a whole checkpoint."""
         description = checkpoint.description
         limits = self.backend.limits
-        self.scheduler.end_tokens = description.stop_token_ids
+        self.scheduler.eos_token_ids = description.stop_token_ids
         self.info = {
             "model_path": model_path,
             "tokenizer_path": str(checkpoint.folder) if checkpoint.folder.exists() else model_path,

@@ -17,7 +17,7 @@ from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.engine.backends.start import start_backend
 from nibbleflow.engine.batch import inputs_from_lists
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Broken, Command, CommandReply
+from nibbleflow.engine.messages import Command, CommandReply, ProcessFailed
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.reload import describe_failure, open_update
@@ -126,7 +126,7 @@ def main() -> None:
         raise ValueError(f"{decision} came outside a commit")
     except Exception as error:
         with suppress(OSError):
-            channel.send(Broken(describe_failure(error)))
+            channel.send(ProcessFailed(describe_failure(error)))
     os._exit(1)
 
 

@@ -9,7 +9,7 @@ from nibbleflow.errors import UnsupportedError
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.architecture import Architecture
 
-CACHE_TYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+KV_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 def cache_shape(model: Architecture, num_pages: int) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ MAX_STOP_TOKENS = 32
 
 
 @dataclass(slots=True)
-class Start:
+class StartWorker:
     """The first message to the worker, which says what to load and how."""
 
     options: dict[str, Any]
@@ -71,7 +71,7 @@ class CommandReply:
 
 
 @dataclass(slots=True)
-class Serving:
+class ModelInfoUpdate:
     """Sent when the engine is ready, and again whenever what it serves changes."""
 
     info: dict[str, Any]
@@ -79,14 +79,14 @@ class Serving:
 
 
 @dataclass(slots=True)
-class Broken:
+class ProcessFailed:
     """Says why the sending process has failed and is about to exit."""
 
     message: str
 
 
 @dataclass(slots=True)
-class Started:
+class RequestStarted:
     """Sent when a request is first scheduled, with the number of its tokens found in the prefix cache."""
 
     id: int
@@ -95,7 +95,7 @@ class Started:
 
 
 @dataclass(slots=True)
-class Tokens:
+class TokenOutputs:
     """A step's output: one token for each of these request ids."""
 
     ids: Sequence[int]
@@ -103,7 +103,7 @@ class Tokens:
 
 
 @dataclass(slots=True)
-class Logprobs:
+class LogprobOutputs:
     """Log-probabilities, with one row for each token. All rows are as wide as the widest one requested."""
 
     ids: Sequence[int]
@@ -115,7 +115,7 @@ class Logprobs:
 
 
 @dataclass(slots=True)
-class Finished:
+class RequestFinished:
     """Sent when a request ends, for any reason."""
 
     id: int
@@ -125,7 +125,7 @@ class Finished:
 
 
 @dataclass(slots=True)
-class Restarted:
+class RequestRestarted:
     """Sent when a request begins again, because its output so far came from weights that are gone."""
 
     id: int
@@ -141,9 +141,17 @@ class LoadReport:
     paused: bool = False
 
 
-FrontMessage = Start | GenerateRequest | Abort | Command
+FrontMessage = StartWorker | GenerateRequest | Abort | Command
 WorkerMessage = (
-    CommandReply | Serving | Broken | Started | Tokens | Logprobs | Finished | Restarted | LoadReport
+    CommandReply
+    | ModelInfoUpdate
+    | ProcessFailed
+    | RequestStarted
+    | TokenOutputs
+    | LogprobOutputs
+    | RequestFinished
+    | RequestRestarted
+    | LoadReport
 )
 _TYPES_BY_NAME = {cls.__name__: cls for cls in get_args(FrontMessage | WorkerMessage)}
 

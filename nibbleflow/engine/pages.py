@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import IntArray
 
 SCRATCH_PAGE = 0  # written by padding rows, never read by a request
 NO_PREFIX = 0  # the id of the empty prefix
@@ -22,7 +22,7 @@ class PagePool:
     """
 
     def __init__(self, num_pages: int, enable_prefix_cache: bool) -> None:
-        self.users = np.zeros(num_pages, np.int32)  # each page's reference count
+        self.ref_counts = np.zeros(num_pages, np.int32)  # each page's reference count
         self._enable_prefix_cache = enable_prefix_cache
         self._prefix_ids = count(NO_PREFIX + 1)
         self._free = list(range(num_pages - 1, SCRATCH_PAGE, -1))
@@ -35,7 +35,7 @@ class PagePool:
         """The number of pages that are free or can be evicted."""
         return len(self._free) + len(self._evictable)
 
-    def match_prefix(self, token_ids: Ints) -> tuple[list[int], int]:
+    def match_prefix(self, token_ids: IntArray) -> tuple[list[int], int]:
         """Return the cached pages that hold the start of `token_ids`, and that prefix's id."""
         pages = []
         prefix_id = NO_PREFIX
@@ -49,14 +49,14 @@ class PagePool:
 
     def count_evictable(self, pages: list[int]) -> int:
         """Count how many of these cached pages no request uses."""
-        return int(np.count_nonzero(self.users[pages] == 0))
+        return int(np.count_nonzero(self.ref_counts[pages] == 0))
 
     def acquire(self, pages: list[int]) -> None:
         """Add a reference to each of these cached pages, which protects it from eviction."""
         indices = np.array(pages, np.intp)
-        for page in indices[self.users[indices] == 0].tolist():
+        for page in indices[self.ref_counts[indices] == 0].tolist():
             del self._evictable[page]
-        self.users[indices] += 1
+        self.ref_counts[indices] += 1
 
     def allocate(self, num_pages: int) -> list[int]:
         """Return new pages with one reference each, evicting the least recently used if too few are free."""
@@ -67,10 +67,10 @@ class PagePool:
         start = len(self._free) - num_pages
         pages = self._free[start:]
         del self._free[start:]
-        self.users[pages] = 1
+        self.ref_counts[pages] = 1
         return pages
 
-    def cache_pages(self, prefix_id: int, token_ids: Ints, pages: Ints) -> int:
+    def cache_pages(self, prefix_id: int, token_ids: IntArray, pages: IntArray) -> int:
         """Cache full pages that continue a prefix, and return the longer prefix's id."""
         if not self._enable_prefix_cache:
             return prefix_id
@@ -82,17 +82,17 @@ class PagePool:
             prefix_id = self._cache[key][1]
         return prefix_id
 
-    def release(self, pages: Ints) -> None:
+    def release(self, pages: IntArray) -> None:
         """Drop a reference to each page. An unused page becomes evictable if it is cached, and else free."""
-        self.users[pages] -= 1
-        unused = pages[self.users[pages] == 0]
+        self.ref_counts[pages] -= 1
+        unused = pages[self.ref_counts[pages] == 0]
         for page in unused[::-1].tolist():  # a prefix's end is evicted before its start
             if page in self._key_of_page:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empty the prefix cache."""
         self._free += self._evictable
         self._evictable.clear()
@@ -100,7 +100,7 @@ class PagePool:
         self._key_of_page.clear()
 
 
-def _page_contents(token_ids: Ints) -> list[bytes]:
+def _page_contents(token_ids: IntArray) -> list[bytes]:
     """Return the tokens of each full page as bytes."""
     length = len(token_ids) // PAGE_SIZE * PAGE_SIZE
     full_pages = np.ascontiguousarray(token_ids[:length], np.int32)

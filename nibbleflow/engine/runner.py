@@ -9,16 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, Inputs, SamplingBatch, all_decoding, as_lists, dummy_inputs
+from nibbleflow.engine.batch import Batch, ModelInputs, SamplingBatch, as_decode_only, as_lists, dummy_inputs
 from nibbleflow.engine.layers.decoder import Decoder
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
-from nibbleflow.engine.messages import Logprobs
+from nibbleflow.engine.messages import LogprobOutputs
 from nibbleflow.engine.sampler import PendingLogprobs, Sampler
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
-from nibbleflow.kernels.upload import Ints, Uploader, padded
+from nibbleflow.kernels.upload import IntArray, Uploader, padded
 
 MAX_GRAPH_PREFILL_TOKENS = 512  # with more, the prefill attention kernel gains more than a graph saves
 
@@ -60,14 +60,14 @@ class RunningStep(NamedTuple):
         """Whether the GPU has finished the step. It is always false on a CPU."""
         return self.done_event is not None and self.done_event.query()
 
-    def wait(self) -> tuple[Ints, list[Logprobs]]:
+    def wait(self) -> tuple[IntArray, list[LogprobOutputs]]:
         """Wait for the device, and return the sampled tokens and the log-probabilities."""
         if self.done_event:
             self.done_event.synchronize()
         return self.sampled_ids.numpy(), [pending.to_message() for pending in self.logprobs]
 
 
-class Runner:
+class ModelRunner:
     """The model runner: uploads a step's inputs, runs the forward pass and samples."""
 
     def __init__(
@@ -91,7 +91,7 @@ class Runner:
         done_event = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return RunningStep(batch.sampling, sampled_ids, logprobs, done_event)
 
-    def forward(self, inputs: Inputs) -> torch.Tensor:
+    def forward(self, inputs: ModelInputs) -> torch.Tensor:
         """Return the hidden states, [num_tokens, hidden_size]. A CUDA graph adds padding rows at the end."""
         if notify_followers := self.model.tp_group.notify_followers:
             notify_followers("step", inputs=as_lists(inputs))
@@ -101,7 +101,7 @@ class Runner:
         if num_prefill_tokens > MAX_GRAPH_PREFILL_TOKENS or graph_index == len(self.graph_sizes):
             return self._run_model(self._prepare_inputs(inputs, inputs.num_decodes))
         if num_prefill_tokens:
-            inputs = all_decoding(inputs)
+            inputs = as_decode_only(inputs)
         graph_size = self.graph_sizes[graph_index]
         self._prepare_inputs(inputs, graph_size)  # fills the buffers that the graph reads
         graph, hidden_states = self._graphs[graph_size]
@@ -140,7 +140,7 @@ class Runner:
         stream.synchronize()
         self.graph_sizes = sorted(sizes)
 
-    def _prepare_inputs(self, inputs: Inputs, num_decode_rows: int) -> ForwardBatch:
+    def _prepare_inputs(self, inputs: ModelInputs, num_decode_rows: int) -> ForwardBatch:
         """Upload the inputs and plan attention. `num_decode_rows` counts any padding rows too."""
         num_tokens = len(inputs.input_ids)
         num_rows = num_tokens + num_decode_rows - inputs.num_decodes

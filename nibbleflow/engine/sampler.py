@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from nibbleflow.engine.adjustments import LogitAdjustments
 from nibbleflow.engine.batch import Batch, SamplingBatch
-from nibbleflow.engine.messages import GenerateRequest, Logprobs
-from nibbleflow.kernels.sampling import penalize, truncate
+from nibbleflow.engine.messages import GenerateRequest, LogprobOutputs
+from nibbleflow.kernels.sampling import apply_penalties, apply_top_k_top_p_min_p
 from nibbleflow.kernels.suite import Kernels
 from nibbleflow.kernels.upload import Uploader
 
@@ -28,9 +28,9 @@ class PendingLogprobs(NamedTuple):
     top_token_ids: torch.Tensor  # [rows, k]
     picked_logprobs: torch.Tensor  # [rows, the most `picked_token_ids` of any request]
 
-    def to_message(self) -> Logprobs:
+    def to_message(self) -> LogprobOutputs:
         """Build the message for the front process. The step must have finished."""
-        return Logprobs(
+        return LogprobOutputs(
             self.request_ids,
             self.of_prompt,
             self.logprobs.tolist(),
@@ -105,7 +105,7 @@ class Sampler:
         """Apply penalties, biases and bans to the logits, in place."""
         if len(adjustments.penalized.rows):
             rows, token_ids, penalties = map(self._to_device, adjustments.penalized)
-            penalize(logits, rows, self.resolve_placeholders(token_ids), penalties)
+            apply_penalties(logits, rows, self.resolve_placeholders(token_ids), penalties)
         for entries in (adjustments.biased, adjustments.banned):
             if len(entries.rows):
                 rows, token_ids, values = map(self._to_device, entries)
@@ -123,7 +123,7 @@ class Sampler:
             top_k = self._to_device(sampling.top_k[chunk])
             top_p = self._to_device(sampling.top_p[chunk])
             min_p = self._to_device(sampling.min_p[chunk])
-            logits[rows] = truncate(logits[rows], temperatures[rows], top_k, top_p, min_p)
+            logits[rows] = apply_top_k_top_p_min_p(logits[rows], temperatures[rows], top_k, top_p, min_p)
         return logits
 
     def _gather_logprobs(

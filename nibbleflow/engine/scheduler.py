@@ -6,23 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nibbleflow.checkpoint.description import MAX_END_TOKENS
+from nibbleflow.checkpoint.description import MAX_EOS_TOKENS
 from nibbleflow.engine.attention_plan import choose_shared_prefixes
 from nibbleflow.engine.batch import Batch, SamplingBatch, build_batch
 from nibbleflow.engine.messages import (
     MAX_STOP_TOKENS,
-    Finished,
     GenerateRequest,
-    Restarted,
-    Started,
-    Tokens,
+    RequestFinished,
+    RequestRestarted,
+    RequestStarted,
+    TokenOutputs,
     WorkerMessage,
 )
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.requests import EMPTY, Request, RequestTable
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.sampling import FAILED
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import IntArray
 
 
 class SchedulerLimits(NamedTuple):
@@ -42,11 +42,11 @@ class Scheduler:
     ) -> None:
         self.pool = PagePool(limits.num_pages, enable_prefix_cache)
         self.table = RequestTable(
-            limits.max_running_requests, limits.context_length, MAX_STOP_TOKENS + MAX_END_TOKENS
+            limits.max_running_requests, limits.context_length, MAX_STOP_TOKENS + MAX_EOS_TOKENS
         )
         self.waiting: deque[Request] = deque()  # preempted requests come first
         self.weight_version = ""
-        self.end_tokens: tuple[int, ...] = ()  # the model's EOS token ids
+        self.eos_token_ids: tuple[int, ...] = ()  # the model's EOS token ids
         self.num_preemptions = 0
         self._limits = limits
         self._report = report
@@ -99,7 +99,7 @@ class Scheduler:
         table.num_computed_tokens[decode_slots] += 1
         table.num_computed_tokens[prefill_slots] += chunk_lens
         if len(prefill_slots):
-            choose_shared_prefixes(table, np.flatnonzero(table.request_id != EMPTY), self.pool.users)
+            choose_shared_prefixes(table, np.flatnonzero(table.request_id != EMPTY), self.pool.ref_counts)
 
         sampled_slots = batch.sampling.slots
         placeholders = -1 - np.arange(len(sampled_slots))
@@ -110,7 +110,7 @@ class Scheduler:
         )
         return batch
 
-    def update_from_output(self, sampling: SamplingBatch, sampled_ids: Ints) -> None:
+    def update_from_output(self, sampling: SamplingBatch, sampled_ids: IntArray) -> None:
         """Record and report a step's sampled tokens, and finish the requests that they end."""
         table = self.table
         is_running = table.request_id[sampling.slots] == sampling.request_ids  # others ended during the step
@@ -123,7 +123,9 @@ class Scheduler:
         failed = token_ids == FAILED
         is_output = ~failed & (positions < table.max_length[slots])  # `max_new_tokens` may be 0
         if is_output.any():
-            self._report(Tokens(table.request_id[slots[is_output]].tolist(), token_ids[is_output].tolist()))
+            self._report(
+                TokenOutputs(table.request_id[slots[is_output]].tolist(), token_ids[is_output].tolist())
+            )
         stopped = is_output & (table.stop_token_ids[slots] == token_ids[:, None]).any(axis=1)
         finished = failed | stopped | (positions + 1 >= table.max_length[slots])
         for row in np.flatnonzero(finished).tolist():
@@ -154,10 +156,10 @@ class Scheduler:
         """Restart retracted requests after a reload, because their output came from the old weights."""
         for request in self.waiting:
             if request.started:
-                self._report(Restarted(request.params.id))
+                self._report(RequestRestarted(request.params.id))
                 request.restart()
 
-    def _schedule_prefills(self, partial_slots: list[int], admit_new: bool) -> tuple[Ints, Ints]:
+    def _schedule_prefills(self, partial_slots: list[int], admit_new: bool) -> tuple[IntArray, IntArray]:
         """Spend the step's prefill budget on partly computed prompts, and then on waiting requests.
 
         Return the slots and the number of tokens that each computes.
@@ -200,9 +202,9 @@ class Scheduler:
         if not request.started:
             request.weight_version = self.weight_version
             request.cached_tokens = num_cached_tokens
-            self._report(Started(request.params.id, request.cached_tokens, self.weight_version))
+            self._report(RequestStarted(request.params.id, request.cached_tokens, self.weight_version))
         params = request.params
-        stop_token_ids = [] if params.ignore_eos else [*params.stop_token_ids, *self.end_tokens]
+        stop_token_ids = [] if params.ignore_eos else [*params.stop_token_ids, *self.eos_token_ids]
         pages = cached_pages + self.pool.allocate(num_new_pages)
         return self.table.allocate(request, pages, num_cached_tokens, stop_token_ids)
 
@@ -238,4 +240,4 @@ class Scheduler:
             self._free(request)
         del self._requests[request.params.id]
         version = request.weight_version or self.weight_version
-        self._report(Finished(request.params.id, reason, request.cached_tokens, version))
+        self._report(RequestFinished(request.params.id, reason, request.cached_tokens, version))

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Broken, LoadReport, Start, WorkerMessage
+from nibbleflow.engine.messages import LoadReport, ProcessFailed, StartWorker, WorkerMessage
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.settings import log_to_stderr
@@ -28,17 +28,17 @@ def _run_engine(channel: Channel) -> None:
     """Start the engine that the first message describes, and run its event loop forever."""
     import torch
 
-    from nibbleflow.engine.core import Engine
+    from nibbleflow.engine.core import EngineCore
 
     messages = channel.receive()
     while not messages:
         messages = channel.receive()
     (start,) = messages
-    assert isinstance(start, Start)
+    assert isinstance(start, StartWorker)
     torch.set_grad_enabled(False)
     options = EngineOptions(**start.options)
     outbox: list[WorkerMessage] = []
-    engine = Engine(
+    engine = EngineCore(
         Path(start.folder),
         options,
         report=outbox.append,
@@ -70,13 +70,13 @@ def _run_engine(channel: Channel) -> None:
         else:
             timeout = None
         for message in channel.receive(timeout):
-            engine.handle(message)
-        did_work = engine.advance()
+            engine.handle_message(message)
+        did_work = engine.step()
 
 
 def _report_and_exit(channel: Channel, cause: str) -> None:
     with suppress(OSError):
-        channel.send(Broken(cause))
+        channel.send(ProcessFailed(cause))
     _kill_process_group()
 
 

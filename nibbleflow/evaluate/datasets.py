@@ -110,14 +110,14 @@ def _parse_problem(row: TableRow, verbatim: bool) -> Problem:
     if not isinstance(question, str) or not question.strip() or solution in (None, ""):
         filled_columns = [name for name, value in row.fields.items() if value not in (None, "")]
         columns = ", ".join(filled_columns) or "nothing"
-        raise NibbleflowError(f"{row.place}: needs a `question` and an `answer`, but has {columns}.")
+        raise NibbleflowError(f"{row.location}: needs a `question` and an `answer`, but has {columns}.")
     solution = str(solution)
     if re.search("[\ud800-\udfff]", question + solution):
-        raise NibbleflowError(f"{row.place}: holds half of a surrogate pair, which is not valid Unicode.")
+        raise NibbleflowError(f"{row.location}: holds half of a surrogate pair, which is not valid Unicode.")
     answer = gold_answer(solution.strip())
     if answer is None:
         raise NibbleflowError(
-            f"{row.place}: the answer must be one number such as 1,234.5, or end in `#### NUMBER`; "
+            f"{row.location}: the answer must be one number such as 1,234.5, or end in `#### NUMBER`; "
             f"it is {solution[-60:]!r}."
         )
     if verbatim:

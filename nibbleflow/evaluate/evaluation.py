@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from nibbleflow.errors import NibbleflowError, summarize
+from nibbleflow.errors import NibbleflowError, summarize_validation_error
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
 from nibbleflow.evaluate.statistics import Estimate, proportion
@@ -81,7 +81,7 @@ class Evaluation(BaseModel):
         starts = range(0, self.total, trials)
         return [fmean(map(flag, self.answers[start : start + trials])) for start in starts]
 
-    def excerpt(self, task: EvalTask) -> "Evaluation | None":
+    def restrict_to_task(self, task: EvalTask) -> "Evaluation | None":
         """Cut this evaluation down to `task`, which has only its first questions and texts.
 
         Return None if `task` asks other questions, or asks them in another way.
@@ -107,13 +107,13 @@ class Evaluation(BaseModel):
         """Return the JSON form without the answers and logprobs."""
         return self.model_dump(mode="json", exclude=BULKY_FIELDS)
 
-    def score(self) -> str:
+    def describe_score(self) -> str:
         """Describe the accuracy and its interval in one line."""
         estimate = self.estimate
         interval = f"{estimate.low:.1%} to {estimate.high:.1%}"
         return f"{self.accuracy:.1%} ({self.correct} of {self.total}; {interval})"
 
-    def questions(self) -> str:
+    def describe_task(self) -> str:
         """Describe the data set, shots and protocol in one line."""
         return f"{self.dataset}, {self.num_shots} shots, {self.protocol}"
 
@@ -144,7 +144,9 @@ def read_evaluation(path: Path) -> Evaluation:
     try:
         evaluation = Evaluation.model_validate_json(read_text(path))
     except ValidationError as error:
-        raise NibbleflowError(f"{path} is not the output of `eval --json` ({summarize(error)}).") from None
+        raise NibbleflowError(
+            f"{path} is not the output of `eval --json` ({summarize_validation_error(error)})."
+        ) from None
     num_correct = sum(answer.correct for answer in evaluation.answers)
     if len(evaluation.answers) != evaluation.total or num_correct != evaluation.correct:
         raise NibbleflowError(f"{path} is damaged: its answers do not add up to its score.")

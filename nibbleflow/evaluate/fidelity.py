@@ -95,23 +95,23 @@ class Fidelity(BaseModel):
     """A candidate's divergence on each kind of text, or the reason why there is none."""
 
     kinds: dict[str, Divergence] = {}
-    unmeasured: str | None = None  # why nothing was measured
+    unmeasured_reason: str | None = None  # why nothing was measured
     tokenizers_differ: bool = False
 
 
-def measure(reference: Probe | None, candidate: Probe | None, confidence: float) -> Fidelity:
+def measure_fidelity(reference: Probe | None, candidate: Probe | None, confidence: float) -> Fidelity:
     """Compare two models' top logprobs on the same texts. `confidence` is that of each one-sided bound."""
     if reference is None or candidate is None:
-        return Fidelity(unmeasured="an evaluation was made without fidelity texts")
+        return Fidelity(unmeasured_reason="an evaluation was made without fidelity texts")
     if problem := reference.problem or candidate.problem:
-        return Fidelity(unmeasured=problem)
+        return Fidelity(unmeasured_reason=problem)
     if _hashes(reference, "text") != _hashes(candidate, "text"):
-        return Fidelity(unmeasured="the two read different fidelity texts")
+        return Fidelity(unmeasured_reason="the two read different fidelity texts")
     if _hashes(reference, "tokens") != _hashes(candidate, "tokens"):
         # Two kinds of server may share a tokenizer, and only write a token's text differently.
         same_api = reference.route == candidate.route
         return Fidelity(
-            unmeasured="the two split the same text into different tokens", tokenizers_differ=same_api
+            unmeasured_reason="the two split the same text into different tokens", tokenizers_differ=same_api
         )
     divergences = {
         kind: _divergence(texts, candidate.readings[kind], confidence)
@@ -119,7 +119,7 @@ def measure(reference: Probe | None, candidate: Probe | None, confidence: float)
         if len(texts) > 1
     }
     return Fidelity(
-        kinds=divergences, unmeasured=None if divergences else "there were too few fidelity texts"
+        kinds=divergences, unmeasured_reason=None if divergences else "there were too few fidelity texts"
     )
 
 

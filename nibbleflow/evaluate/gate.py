@@ -70,7 +70,7 @@ def judge(
         require_comparable(reference.conditions, candidate.conditions)
     source_name, source = next(iter(references.items()))
     comparisons = {name: _compare(reference, candidate, options) for name, reference in references.items()}
-    measured = fidelity.measure(source.probe, candidate.probe, options.confidence)
+    measured = fidelity.measure_fidelity(source.probe, candidate.probe, options.confidence)
 
     accuracy_checks = [_accuracy_check(name, comparison, options) for name, comparison in comparisons.items()]
     checks = list(accuracy_checks)
@@ -191,8 +191,10 @@ def _accuracy_check(reference_name: str, comparison: Comparison, options: GateOp
 
 def _fidelity_checks(source_name: str, measured: fidelity.Fidelity, options: GateOptions) -> Iterator[Check]:
     """Yield a check for each kind of text, or an inconclusive one if KL was not measured."""
-    if measured.unmeasured:
-        reason = f"KL was not measured, because {measured.unmeasured}; --fidelity-texts 0 judges without it"
+    if measured.unmeasured_reason:
+        reason = (
+            f"KL was not measured, because {measured.unmeasured_reason}; --fidelity-texts 0 judges without it"
+        )
         yield Check(name="KL", outcome="inconclusive", reason=reason)
     limit = f"the limit of {options.max_kl:g}"
     conclusions = {

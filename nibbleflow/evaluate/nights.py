@@ -11,7 +11,7 @@ from nibbleflow.evaluate.fidelity import Divergence
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.pages import Axis, render
-from nibbleflow.evaluate.results import Rows
+from nibbleflow.evaluate.results import LabelledRows
 from nibbleflow.evaluate.statistics import Estimate
 from nibbleflow.settings import PRODUCTION
 
@@ -40,7 +40,7 @@ class Night(BaseModel):
         """Whether the night needs nobody's attention."""
         return self.outcome in ("ok", "accepted")
 
-    def summary(self) -> Rows:
+    def summary(self) -> LabelledRows:
         """Return the labelled rows that the command line prints."""
         accuracy = self.accuracy
         rows = [("Night", f"{self.outcome.upper()}: {self.reason}")]

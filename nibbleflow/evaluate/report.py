@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nibbleflow.evaluate.evaluation import Answer, Evaluation
 from nibbleflow.evaluate.pages import Axis, render
-from nibbleflow.evaluate.results import Judgement, Rows
+from nibbleflow.evaluate.results import Judgement, LabelledRows
 
 MAX_FLIPS_SHOWN = 150  # of each direction, against each reference
 
@@ -17,7 +17,7 @@ class Flip(NamedTuple):
     candidate: Answer
 
 
-def report_page(judgement: Judgement, title: str, facts: Rows) -> str:
+def report_page(judgement: Judgement, title: str, facts: LabelledRows) -> str:
     """Render the report. `facts` are labelled rows that describe the models and the task."""
     verdict = judgement.verdict
     drop_bounds = []

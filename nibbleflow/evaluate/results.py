@@ -9,7 +9,7 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
 from nibbleflow.evaluate.gate import Outcome, Verdict
 
-Rows = list[tuple[str, str]]
+LabelledRows = list[tuple[str, str]]
 EVALUATION_FIELDS = ("source", "production", "candidate")
 
 
@@ -55,7 +55,7 @@ class Judgement(BaseModel):
         """Return the JSON form without the evaluations' answers and logprobs."""
         return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATION_FIELDS, BULKY_FIELDS))
 
-    def verdict_rows(self) -> Rows:
+    def verdict_rows(self) -> LabelledRows:
         """Return the verdict and its checks as labelled rows."""
         verdict = self.verdict
         rows = [("Verdict", verdict.outcome.upper())]
@@ -91,20 +91,23 @@ class Result(Judgement):
         """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
         return self.model_dump(mode="json", exclude={name: {"probe"} for name in EVALUATION_FIELDS})
 
-    def facts(self) -> Rows:
+    def fact_rows(self) -> LabelledRows:
         """Return labelled rows that describe the models, the task and the reload."""
         model = self.model
         if self.commit:
             model += f" at {self.commit[:12]}"
         rows = [
             ("Model", model),
-            ("Questions", self.source.questions()),
-            ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.score()}"),
+            ("Questions", self.source.describe_task()),
+            ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.describe_score()}"),
         ]
         if self.production:
-            rows.append(("Production", f"{self.reload.production}, {self.production.score()}"))
+            rows.append(("Production", f"{self.reload.production}, {self.production.describe_score()}"))
         rows += [
-            ("NVFP4", f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.score()}"),
+            (
+                "NVFP4",
+                f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.describe_score()}",
+            ),
             ("Engine", self.candidate.engine),
             ("Reload", self._describe_reload()),
         ]
@@ -131,10 +134,10 @@ class Release(BaseModel):
         """Return one flat JSON object, without answers and logprobs."""
         return self.result.brief() | self.model_dump(exclude={"result"})
 
-    def summary(self) -> Rows:
+    def summary(self) -> LabelledRows:
         """Return the labelled rows that the command line prints."""
         result = self.result
-        rows = result.verdict_rows() + result.facts()
+        rows = result.verdict_rows() + result.fact_rows()
         for other in result.rivals[1:]:
             figures = f"{other.accuracy:.1%}, KL {other.kl or 0:.3f}"
             rows.append(("Also tried", f"{other.recipe}, {figures}: {other.outcome}"))

@@ -14,13 +14,13 @@ from nibbleflow.errors import NibbleflowError, UsageError
 log = logging.getLogger(__name__)
 
 
-def require_vacant(target: Path) -> None:
+def require_empty_or_absent(target: Path) -> None:
     """Raise UsageError unless `target` is absent or an empty folder."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} already exists and is not an empty folder. Choose another, or remove it.")
 
 
-def require_room(target: Path, size: int) -> None:
+def require_disk_space(target: Path, size: int) -> None:
     """Raise NibbleflowError unless the disk of `target` has `size` bytes free."""
     free_bytes = shutil.disk_usage(target.parent).free
     if free_bytes < size:
@@ -32,10 +32,10 @@ def require_room(target: Path, size: int) -> None:
 @contextmanager
 def new_folder(target: Path, size: int) -> Iterator[Path]:
     """Yield a hidden sibling to fill with about `size` bytes, and rename it if nothing is raised."""
-    require_vacant(target)
+    require_empty_or_absent(target)
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    require_room(target, size)
+    require_disk_space(target, size)
     staging = target.with_name(f".{target.name}.partial-{uuid4().hex[:8]}")
     staging.mkdir()
     try:
@@ -54,11 +54,11 @@ def resumable_folder(
     Unlike `new_folder`'s, it outlasts a kill, and any error that `should_keep` accepts. If another process
     holds the lock, `wait` decides between waiting and raising.
     """
-    require_vacant(target)
+    require_empty_or_absent(target)
     staging = staging_path(target)
     with _locked(staging, target, wait):
         try:
-            require_vacant(target)
+            require_empty_or_absent(target)
             yield staging
         except BaseException as error:
             if should_keep(error):

@@ -18,7 +18,7 @@ DELIMITERS = ",;\t|"
 class TableRow(NamedTuple):
     """One row of a table."""
 
-    place: str  # for messages: the file, and the line or row
+    location: str  # for messages: the file, and the line or row
     fields: dict[str, Any]  # names are trimmed and in lower case
 
 

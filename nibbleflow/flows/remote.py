@@ -8,7 +8,7 @@ from prefect.exceptions import ObjectNotFound
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.lifecycle.options import StageOptions
 from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey
-from nibbleflow.registry.documents import fresh_key
+from nibbleflow.registry.documents import timestamped_key
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks import storage
 
@@ -34,7 +34,7 @@ def evaluate_remotely(deployment: str, job: Job, candidates: PendingCandidates) 
 
 
 def _run_stage(deployment: str, job: Job) -> Job:
-    stage = StageOptions(store=Registry(job.plan.store).url, name=job.plan.name, job=fresh_key())
+    stage = StageOptions(store=Registry(job.plan.store).url, name=job.plan.name, job=timestamped_key())
     storage.write_job(stage, job)
     try:
         run: Any = run_deployment(deployment, parameters=stage.to_values(), poll_interval=POLL_SECONDS)

@@ -11,7 +11,7 @@ from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import ReleaseOptions, StageOptions
 from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey, already_uploaded
 from nibbleflow.lifecycle.results import EvaluatedCandidate, References
-from nibbleflow.registry.documents import fresh_key
+from nibbleflow.registry.documents import timestamped_key
 from nibbleflow.tasks import engines, evaluation, inputs, quantization, storage
 
 NOT_SERVED = ReloadRecord(cold_start_reason="this very checkpoint was evaluated before")
@@ -64,7 +64,7 @@ def evaluate_stage(job: Job, task: EvalTask, candidates: PendingCandidates) -> R
 
     references = References(candidates.source, source, production)
     results = [evaluation.gate(job, references, candidate) for candidate in evaluated]
-    return storage.store_results(options, candidates.wait(), results, fresh_key())
+    return storage.store_results(options, candidates.wait(), results, timestamped_key())
 
 
 @flow("quantize", "quantize-{name}")

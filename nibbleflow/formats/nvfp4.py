@@ -11,7 +11,7 @@ _VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
 _BYTE_VALUES = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], dim=1)  # low nibble first
 
 
-class Packed(NamedTuple):
+class PackedNvfp4(NamedTuple):
     """The stored tensors of an NVFP4 weight."""
 
     codes: torch.Tensor  # uint8 [..., rows, columns / 2]
@@ -19,7 +19,7 @@ class Packed(NamedTuple):
     global_scale: torch.Tensor  # float32 [...]
 
 
-def dequantize(packed: Packed) -> torch.Tensor:
+def dequantize(packed: PackedNvfp4) -> torch.Tensor:
     """Return the weight [..., rows, columns] in float32."""
     values = torch.nn.functional.embedding(packed.codes.int(), _BYTE_VALUES.to(packed.codes.device))
     scales = packed.block_scales.float() * packed.global_scale[..., None, None]

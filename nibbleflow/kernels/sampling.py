@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import IntArray
 
 FAILED = -1  # in place of a token, when the logits are not finite
 HASH_MULTIPLIER_A = 0x7FEB352D  # these two make a 32-bit hash with low bias
@@ -14,7 +14,7 @@ LOW_32_BITS = 0xFFFFFFFF
 FIXED_POINT_ONE = 2.0**34
 
 
-def noise_keys(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.int32]:
+def noise_keys(seeds: NDArray[np.uint64], positions: IntArray) -> NDArray[np.int32]:
     """Derive two 32-bit keys for each row by SplitMix64, and return them as [2 * rows]."""
 
     def scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -68,7 +68,7 @@ def deterministic_log_softmax(logits: torch.Tensor) -> torch.Tensor:
     return shifted.sub_((total / FIXED_POINT_ONE).log().float())
 
 
-def truncate(
+def apply_top_k_top_p_min_p(
     logits: torch.Tensor,
     temperatures: torch.Tensor,
     top_k: torch.Tensor,
@@ -88,7 +88,9 @@ def truncate(
     return logits.masked_fill(mask, -torch.inf)
 
 
-def penalize(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, penalties: torch.Tensor) -> None:
+def apply_penalties(
+    logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, penalties: torch.Tensor
+) -> None:
     """Apply frequency, presence and repetition penalties to `logits` in place.
 
     `rows` and `tokens` list every occurrence of a token in a row, and `penalties` is [occurrences, 3].

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nibbleflow.kernels.integers import round_up
 
-Ints = NDArray[np.integer[Any]]
+IntArray = NDArray[np.integer[Any]]
 ALIGNMENT = 4  # in elements; Triton compiles a kernel again for a pointer that is not 16-byte aligned
 
 
@@ -43,21 +43,21 @@ class Uploader:
         return views
 
 
-def padded(array: Ints, length: int) -> Ints:
+def padded(array: IntArray, length: int) -> IntArray:
     """Return an int32 copy of `array`, padded with zeros to `length` rows."""
     result = np.zeros((length, *array.shape[1:]), np.int32)
     result[: len(array)] = array
     return result
 
 
-def offsets_of(counts: Ints) -> Ints:
+def offsets_of(counts: IntArray) -> IntArray:
     """Return where each run begins if runs of these lengths are laid end to end, and then the total."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
 
 
-def expand_counts(counts: Ints) -> tuple[Ints, Ints]:
+def expand_counts(counts: IntArray) -> tuple[IntArray, IntArray]:
     """Lay runs of these lengths end to end, and return each element's run and its index in that run."""
     run = np.repeat(np.arange(len(counts)), counts)
     return run, np.arange(len(run)) - offsets_of(counts)[run]

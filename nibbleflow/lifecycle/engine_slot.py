@@ -36,9 +36,9 @@ class ColdStart:
 
 def device_lock(device: Device) -> AbstractContextManager[int | None]:
     """Make runs that are side by side on one host take turns at its GPU."""
-    from nibbleflow.engine.backends.device import device_kind  # imports torch
+    from nibbleflow.engine.backends.device import device_name_for  # imports torch
 
-    return nullcontext() if device_kind(device) == "cpu" else gpu_lock()
+    return nullcontext() if device_name_for(device) == "cpu" else gpu_lock()
 
 
 class EngineSlot:

@@ -31,9 +31,9 @@ class ModelUnderTest:
 
     def evaluation_key(self, options: ReleaseOptions, task: EvalTask) -> str:
         """Hash all that decides its answers. Another kind or number of devices rounds differently."""
-        from nibbleflow.engine.backends.device import device_kind  # imports torch
+        from nibbleflow.engine.backends.device import device_name_for  # imports torch
 
         is_emulated = options.emulate_w4a4 and isinstance(self.origin, Manifest)
-        machine = (device_kind(options.device), options.tp_size)
+        machine = (device_name_for(options.device), options.tp_size)
         conditions = content_key(task.conditions, task.texts, is_emulated, machine, __version__)
         return f"{self.origin.version}/{conditions}"

@@ -51,7 +51,7 @@ def judge_night(
     accept: bool,
 ) -> Night:
     """Look for proved losses in tonight's evaluation. `accept` makes it the new normal whatever they are."""
-    measured = fidelity.measure(source.probe if source else None, tonight.probe, options.confidence)
+    measured = fidelity.measure_fidelity(source.probe if source else None, tonight.probe, options.confidence)
     losses = regressions(version, tonight, measured.kinds, baselines, options)
     outcome: NightOutcome = "regression" if losses else "ok"
     if losses:
@@ -62,7 +62,7 @@ def judge_night(
         reason = "the first of its kind"
     if changes := changed_answers(version, tonight, baselines):
         reason += f"; {changes}"
-    why_no_kl = measured.unmeasured if source else "it could not be evaluated"
+    why_no_kl = measured.unmeasured_reason if source else "it could not be evaluated"
     if why_no_kl and task.texts:
         reason += f" (no KL from the source: {why_no_kl})"
     return Night(
@@ -99,7 +99,7 @@ def _conditions(options: ReleaseOptions, task: EvalTask) -> str:
 def _recent(nights: Documents, alias: str) -> dict[str, Night]:
     keys = nights.names()[-NIGHTS_KEPT_IN_VIEW:]
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        records = pool.map(lambda key: nights.recall(key, Night), keys)
+        records = pool.map(lambda key: nights.read_if_intact(key, Night), keys)
         return {
             key: night for key, night in zip(keys, records, strict=True) if night and night.alias == alias
         }

@@ -21,12 +21,12 @@ class Target:
     """A version, and where each kind of server finds it."""
 
     weight_version: str
-    for_ours: str
+    for_nibbleflow: str
     for_sglang: str | None
 
     def path_for(self, replica: Replica) -> str:
         """Return the model path to send to this replica."""
-        return self.for_ours if replica.is_ours else self.for_sglang or ""
+        return self.for_nibbleflow if replica.is_nibbleflow else self.for_sglang or ""
 
     def is_served_by(self, replica: Replica) -> bool:
         """Say whether the replica was on this version when it was surveyed."""

@@ -110,7 +110,7 @@ def _text_of(row: TableRow) -> str:
             return "\n".join(f"{message.get('role', 'user')}: {message['content']}" for message in messages)
         case {"question": str(question), "answer": str() | int() | float() as answer}:
             return f"Question: {question}\nAnswer: {answer}"
-    raise NibbleflowError(f"{row.place}: expected `text`, `messages`, or `question` and `answer`.")
+    raise NibbleflowError(f"{row.location}: expected `text`, `messages`, or `question` and `answer`.")
 
 
 def _is_text_message(message: object) -> bool:

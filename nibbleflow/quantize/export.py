@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
+from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.verify import verify
@@ -74,7 +74,7 @@ def finish_export(
 
 def copy_companions(source: Path, folder: Path) -> None:
     """Copy the tokenizer, licence and other companion files, and give the shards the usual permissions."""
-    for name in COMPANIONS:
+    for name in COMPANION_FILES:
         if (source / name).is_file():
             shutil.copyfile(source / name, folder / name)
     for shard in folder.glob("*.safetensors"):

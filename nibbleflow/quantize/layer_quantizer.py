@@ -12,7 +12,7 @@ from nibbleflow.formats.quantization import TENSOR_NAMES
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.layer_forward import InputLoader
 from nibbleflow.quantize.options import Recipe
-from nibbleflow.quantize.recipes.solve import Solution, scale_for, solve
+from nibbleflow.quantize.recipes.solve import Solution, global_scale_for, solve
 from nibbleflow.quantize.report import QuantizationReport, TensorError
 from nibbleflow.quantize.statistics import collect_statistics
 
@@ -79,7 +79,7 @@ class LayerQuantizer:
         suffix = self._tensor_names.input_scale
         for name, parameter in self._targets.items():
             input_amax = torch.stack(self._input_amax[name]).amax()
-            scale = as_bytes(self._as_stored(scale_for(input_amax * headroom)).cpu())
+            scale = as_bytes(self._as_stored(global_scale_for(input_amax * headroom)).cpu())
             self._write_tensors({f"{module}.{suffix}": scale for module, _ in parameter.modules()})
 
     def _as_stored(self, scale: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
-from nibbleflow.files.atomic import new_folder, require_vacant
+from nibbleflow.files.atomic import new_folder, require_empty_or_absent
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.options.common import Device
@@ -31,7 +31,7 @@ def quantize(
     snapshot: Snapshot, out: Path, recipe: Recipe, calibration: Calibration, device: Device
 ) -> Manifest:
     """Quantize a snapshot into the folder `out`, which appears only if the result passes `verify`."""
-    require_vacant(out)
+    require_empty_or_absent(out)
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("PyTorch sees no CUDA device. Use --device cpu.")
     device_type = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"

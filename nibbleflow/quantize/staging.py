@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.files.atomic import require_room, resumable_folder, staging_path
+from nibbleflow.files.atomic import require_disk_space, resumable_folder, staging_path
 from nibbleflow.quantize.report import QuantizationReport
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ def open_staging_folder(target: Path, resume_key: str, size: int) -> Iterator[St
     with resumable_folder(target, is_resumable, wait=False) as folder:
         staging = StagingFolder(folder, resume_key)
         allocated_bytes = sum(path.stat().st_blocks * 512 for path in folder.iterdir())
-        require_room(target.resolve(), size - allocated_bytes)
+        require_disk_space(target.resolve(), size - allocated_bytes)
         yield staging
         for path in folder.glob(f"{PROGRESS}*"):
             path.unlink()

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from nibbleflow.errors import NibbleflowError, summarize
+from nibbleflow.errors import NibbleflowError, summarize_validation_error
 from nibbleflow.registry.names import VERSION, check_alias, check_name
 from nibbleflow.registry.storage.interface import Storage
 
@@ -27,7 +27,7 @@ class Move(BaseModel):
     restores: int | None = None  # for a rollback, the number of the promotion that stands again
 
 
-class Cause(NamedTuple):
+class MoveCause(NamedTuple):
     """Why an alias is moved. The fields are those of `Move`."""
 
     reason: str
@@ -108,7 +108,8 @@ class Aliases:
             return self._cache[key]
         except ValidationError as error:
             raise NibbleflowError(
-                f"{self._storage.url(key)} is damaged, or from a later nibbleflow ({summarize(error)})."
+                f"{self._storage.url(key)} is damaged, or from a later nibbleflow "
+                f"({summarize_validation_error(error)})."
             ) from None
 
 

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from pydantic import BaseModel, ValidationError
 
-from nibbleflow.errors import NibbleflowError, summarize
+from nibbleflow.errors import NibbleflowError, summarize_validation_error
 from nibbleflow.registry.storage.interface import Storage
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def content_key(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def fresh_key() -> str:
+def timestamped_key() -> str:
     """Return a new, unique name for a record. Such names sort by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S%fZ}-{uuid4().hex[:6]}"
 
@@ -55,7 +55,8 @@ class Documents:
             return record_type.model_validate_json(content)
         except ValidationError as error:
             raise DamagedRecordError(
-                f"{self.url(name)}.json is damaged, or from a later nibbleflow ({summarize(error)})."
+                f"{self.url(name)}.json is damaged, or from a later nibbleflow "
+                f"({summarize_validation_error(error)})."
             ) from None
 
     def require(self, name: str, record_type: type[Record]) -> Record:
@@ -65,7 +66,7 @@ class Documents:
             raise NibbleflowError(f"{self.url(name)}.json is missing from the store.")
         return record
 
-    def recall(self, name: str, record_type: type[Record]) -> Record | None:
+    def read_if_intact(self, name: str, record_type: type[Record]) -> Record | None:
         """Return a record that can be done without, or None if it is missing or damaged."""
         try:
             return self.read(name, record_type)

@@ -22,7 +22,7 @@ class Finding(NamedTuple):
     kept_because: str | None
 
 
-class Collector:
+class GarbageCollector:
     """The garbage collector of one model's versions."""
 
     def __init__(self, registry: Registry, name: str, keep: int, keep_days: float) -> None:

@@ -30,7 +30,7 @@ def local_file(location: str | Path) -> Iterator[Path]:
         yield scratch / name
 
 
-def share_file(registry: Registry, name: str, path: Path) -> str:
+def store_input_file(registry: Registry, name: str, path: Path) -> str:
     """Copy a local file into the store, unless it is there already, and return its address."""
     _require_small(path, path.stat().st_size)
     digest = hash_file(path).sha256[:32]

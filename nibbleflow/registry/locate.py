@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nibbleflow.checkpoint.description import COMPANIONS, CONFIG, QUANT_CONFIG
+from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
 from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, validate_config
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
@@ -64,7 +64,7 @@ def download_partial(url: str, folder: Path) -> Path:
     """Download a prefix that may hold only some of a model's tensors, and none of its other files."""
     storage = open_storage(url)
     sizes = _file_sizes(storage)
-    metadata_files = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANIONS)
+    metadata_files = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANION_FILES)
     names = sorted((sizes.keys() & metadata_files) | weight_files(sizes))
     if not names:
         raise NibbleflowError(f"{url} holds no safetensors file.")
@@ -84,7 +84,7 @@ def _from_bucket(url: str, scratch: Path | None, any_architecture: bool) -> Path
         download_files(storage, config_sizes, config_folder)
         try:
             open_checkpoint = validate_config(config_folder, any_architecture)
-            names = [*config_sizes, *COMPANIONS, *shard_names(config_folder, sizes)]
+            names = [*config_sizes, *COMPANION_FILES, *shard_names(config_folder, sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
 

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.registry.aliases import Cause, Move
+from nibbleflow.registry.aliases import Move, MoveCause
 from nibbleflow.registry.registry import Registry
 
 UNSET = "none"  # what --from calls an alias that was never set
@@ -28,7 +28,7 @@ class _Result(BaseModel):
     reload: _Reload
 
 
-def forced_because(force: bool, reason: str | None) -> str | None:
+def check_force_reason(force: bool, reason: str | None) -> str | None:
     """Return the reason for a forced promotion, or None. Raise unless both flags or neither were given."""
     if force != (reason is not None):
         raise UsageError("--force and --reason TEXT go together.")
@@ -40,15 +40,15 @@ def promote(
     name: str,
     selector: str,
     alias: str,
-    forced_because: str | None = None,
+    force_reason: str | None = None,
     only_from: str | None = None,
 ) -> Move:
     """Point an alias at a version, and return the move.
 
     The version must have passed the gate against the one that the alias names now, unless a reason is
-    given in `forced_because`. With `only_from`, the alias must be at that version.
+    given in `force_reason`. With `only_from`, the alias must be at that version.
     """
-    if forced_because is not None and not forced_because.strip():
+    if force_reason is not None and not force_reason.strip():
         raise UsageError("A forced promotion needs a reason.")
     version = registry.resolve(name, selector).version
     base = registry.aliases(name).current(alias)
@@ -57,10 +57,10 @@ def promote(
     current = base.version if base else UNSET
     if only_from not in (None, current):
         raise NibbleflowError(f"{name}@{alias} is at {current}, not {only_from}, so it was not moved.")
-    if forced_because is not None:
-        return move(registry, name, alias, version, base, Cause(forced_because))
+    if force_reason is not None:
+        return move(registry, name, alias, version, base, MoveCause(force_reason))
     evidence = _find_passing_result(registry, name, version, base)
-    return move(registry, name, alias, version, base, Cause("passed the gate", evidence))
+    return move(registry, name, alias, version, base, MoveCause("passed the gate", evidence))
 
 
 def rollback(registry: Registry, name: str, alias: str, reason: str | None = None) -> Move:
@@ -72,7 +72,7 @@ def rollback(registry: Registry, name: str, alias: str, reason: str | None = Non
     earlier = aliases.before(base)
     if not earlier:
         raise NibbleflowError(f"{name}@{alias} has no earlier version to go back to.")
-    cause = Cause(
+    cause = MoveCause(
         reason=reason or f"back from {base.version}",
         evidence=earlier.evidence,
         restores=earlier.restores or earlier.number,
@@ -80,7 +80,9 @@ def rollback(registry: Registry, name: str, alias: str, reason: str | None = Non
     return move(registry, name, alias, earlier.version, base, cause)
 
 
-def move(registry: Registry, name: str, alias: str, version: str, base: Move | None, cause: Cause) -> Move:
+def move(
+    registry: Registry, name: str, alias: str, version: str, base: Move | None, cause: MoveCause
+) -> Move:
     """Move an alias, but only from `base` and only to a complete version. It is safe to retry."""
     aliases = registry.aliases(name)
     with registry.marks(name, version).pinned():

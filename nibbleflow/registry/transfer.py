@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UnreachableError
-from nibbleflow.files.atomic import require_room, resumable_folder
+from nibbleflow.files.atomic import require_disk_space, resumable_folder
 from nibbleflow.files.hashing import HASH_BLOCK, FileHasher, FileRecord
 from nibbleflow.registry.storage.interface import PART_BYTES, Storage
 
@@ -74,7 +74,7 @@ def download_checkpoint(storage: Storage, prefix: str, manifest: Manifest, out: 
             raise CheckpointError(storage.url(prefix), faults, DAMAGED_REMEDY)
         journal = _Journal(draft, manifest)
         bytes_on_disk = sum(path.stat().st_blocks * 512 for path in draft.iterdir())
-        require_room(out.resolve(), manifest.size - bytes_on_disk)
+        require_disk_space(out.resolve(), manifest.size - bytes_on_disk)
         with transfer_pools("Pulling", manifest.size) as pools:
 
             def download_file(name: str) -> bool:

@@ -5,10 +5,10 @@ import re
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from nibbleflow.evaluate.gate import Verdict
-from nibbleflow.evaluate.results import Rows
+from nibbleflow.evaluate.results import LabelledRows
 
 
-def publish_summary(name: str, verdict: Verdict | None, rows: Rows) -> None:
+def publish_summary(name: str, verdict: Verdict | None, rows: LabelledRows) -> None:
     """Attach the rows to the run as a table, and the verdict as Markdown."""
     key = re.sub("[^a-z0-9]", "-", name.lower())
     create_table_artifact([{"item": label.strip(), "value": value} for label, value in rows], key=key)

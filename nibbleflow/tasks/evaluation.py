@@ -25,7 +25,7 @@ EVALUATIONS = "evaluations"
 def find_evaluation(options: ReleaseOptions, task: EvalTask, model: ModelUnderTest) -> Evaluation | None:
     """Return the stored evaluation of the same weights under the same conditions, if there is one."""
     evaluations = Registry(options.store).documents(options.name, EVALUATIONS)
-    evaluation = evaluations.recall(model.evaluation_key(options, task), Evaluation)
+    evaluation = evaluations.read_if_intact(model.evaluation_key(options, task), Evaluation)
     if evaluation:
         log.info("Reusing the evaluation of %s", evaluation.model)
     return evaluation

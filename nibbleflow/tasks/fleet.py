@@ -28,7 +28,7 @@ def survey(client: EngineClient, reader: EngineClient) -> Replica:
 @step("place checkpoint", retry=True)
 def place(options: RolloutOptions, name: str, manifest: Manifest, replicas: list[Replica]) -> Target:
     """Put the version where every one of the replicas can load it."""
-    has_sglang = not all(replica.is_ours for replica in replicas)
+    has_sglang = not all(replica.is_nibbleflow for replica in replicas)
     for_sglang = place_for_sglang(options, name, manifest) if has_sglang else None
     return Target(
         manifest.weight_version, Registry(options.store).location(name, manifest.version), for_sglang
@@ -43,8 +43,8 @@ def find_reference(
     evaluations = Registry(options.store).documents(options.name, f"{EVALUATIONS}/{manifest.version}")
     is_emulated = options.emulate_w4a4 if canary.emulate_w4a4 is None else canary.emulate_w4a4
     for key in evaluations.names():
-        evaluation = evaluations.recall(key, Evaluation)
-        excerpt = evaluation.excerpt(task) if evaluation else None
+        evaluation = evaluations.read_if_intact(key, Evaluation)
+        excerpt = evaluation.restrict_to_task(task) if evaluation else None
         if excerpt and excerpt.emulate_w4a4 == is_emulated:
             return excerpt
     return None
@@ -53,7 +53,7 @@ def find_reference(
 @step("reload", "{replica.client.url}", retry=True)
 def reload(replica: Replica, target: Target, after: object = None) -> ReloadedReplica:
     """Move one replica to the version. `after` is a result that allowed it, for Prefect's graph."""
-    seconds = replica.move_to(target.path_for(replica), target.weight_version)
+    seconds = replica.reload_to(target.path_for(replica), target.weight_version)
     return ReloadedReplica(replica.client, seconds)
 
 

@@ -12,7 +12,7 @@ from nibbleflow.lifecycle.options import INPUT_FILES, ReleaseOptions
 from nibbleflow.lifecycle.records import Source
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize import calibration
-from nibbleflow.registry.inputs import share_file
+from nibbleflow.registry.inputs import store_input_file
 from nibbleflow.registry.locate import locate
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
@@ -63,7 +63,7 @@ def share_inputs(options: ReleaseOptions) -> ReleaseOptions:
     for field in INPUT_FILES:
         where = getattr(options, field)
         if where and Path(where).is_absolute() and Path(where).is_file():
-            copies[field] = share_file(registry, options.name, Path(where))
+            copies[field] = store_input_file(registry, options.name, Path(where))
     folder = Path(options.model)
     if folder.is_dir():
         name = f"{options.name[:90]}.source"

@@ -20,7 +20,7 @@ BUILDS = "builds"
 def find_candidate(options: ReleaseOptions, build: Build) -> Manifest | None:
     """Return the candidate of an equal build, if the store holds it whole."""
     registry = Registry(options.store)
-    manifest = registry.documents(options.name, BUILDS).recall(build.key, Manifest)
+    manifest = registry.documents(options.name, BUILDS).read_if_intact(build.key, Manifest)
     if not manifest:
         return None
     try:
@@ -55,7 +55,9 @@ def upload(options: ReleaseOptions, build: Build, manifest: Manifest) -> Manifes
     """Put the candidate's files into the store, where they are not yet a version."""
     registry = Registry(options.store)
     builds = registry.documents(options.name, BUILDS)
-    is_repair = builds.recall(build.key, Manifest) is not None  # and S3 cannot tell which file is the bad one
+    is_repair = (
+        builds.read_if_intact(build.key, Manifest) is not None
+    )  # and S3 cannot tell which file is the bad one
     registry.upload_draft(build.folder, options.name, manifest, resend=is_repair)
     builds.write(build.key, manifest)
     registry.keep_as_copy(build.folder, manifest)

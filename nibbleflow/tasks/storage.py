@@ -8,7 +8,7 @@ from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOp
 from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
 from nibbleflow.lifecycle.results import rank
 from nibbleflow.registry import promotion
-from nibbleflow.registry.aliases import Cause, Move
+from nibbleflow.registry.aliases import Move, MoveCause
 from nibbleflow.registry.names import check_name, split_reference
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.artifacts import publish_summary
@@ -27,7 +27,7 @@ def store_results(
     ranked = rank(results)
     for result in ranked:
         documents = registry.results(options.name, result.version)
-        documents.write_page(key, report_page(result, f"{options.name}@{result.version}", result.facts()))
+        documents.write_page(key, report_page(result, f"{options.name}@{result.version}", result.fact_rows()))
         documents.write(key, result.stored())
         registry.publish(
             options.name, manifests[result.version].model_copy(update={"results": result.brief()})
@@ -42,7 +42,7 @@ def promote_candidate(job: Job, key: ResultKey, result: Result) -> Move:
     options = job.plan
     registry = Registry(options.store)
     evidence = f"{registry.results(options.name, key.version).root}/{key.name}.json"
-    cause = Cause(result.verdict.reason, evidence)
+    cause = MoveCause(result.verdict.reason, evidence)
     return promotion.move(registry, options.name, options.alias, key.version, job.last_move, cause)
 
 
@@ -70,7 +70,7 @@ def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move
 @step("promote", "{options.reference}", retry=True)
 def promote(options: PromoteOptions) -> Move:
     """Move an alias by hand."""
-    reason = promotion.forced_because(options.force, options.reason)
+    reason = promotion.check_force_reason(options.force, options.reason)
     name, selector = split_reference(options.reference)
     return promotion.promote(
         Registry(options.store), name, selector, options.alias, reason, options.only_from

@@ -15,7 +15,7 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.formats.bits import unusable_bits
-from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.formats.quantization import Nvfp4
 from nibbleflow.formats.values import DTYPES, find_unusable
 from nibbleflow.kernels.fp4.packing import encode
@@ -41,13 +41,13 @@ def test_every_code_and_scale_dequantizes_as_defined():
     codes = torch.arange(256, dtype=torch.uint8).repeat(127, 1)
     scales = torch.arange(127, dtype=torch.uint8)[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
     stored = (codes, scales, torch.tensor(0.25))
-    assert torch.equal(dequantize(Packed(*stored)), decode_nvfp4(*stored))
+    assert torch.equal(dequantize(PackedNvfp4(*stored)), decode_nvfp4(*stored))
 
 
 def test_ties_go_to_the_even_code():
     values = torch.tensor([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 9, -0.1, -0.26, -2.6, -5.1, 0, 1, 2.4, 4.9]])
     scales = torch.ones(1, 1).to(torch.float8_e4m3fn)
-    packed = Packed(encode(values[None], scales[None], torch.ones(1))[0], scales, torch.tensor(1.0))
+    packed = PackedNvfp4(encode(values[None], scales[None], torch.ones(1))[0], scales, torch.tensor(1.0))
     assert dequantize(packed)[0].tolist() == [0, 1, 1, 2, 2, 4, 4, 6, 0, -0.5, -3, -6, 0, 1, 2, 4]
     assert packed.codes[0, 4] & 15 == 8
 

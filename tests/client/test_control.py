@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
-from nibbleflow.engine.messages import Abort, Finished, GenerateRequest
+from nibbleflow.engine.messages import Abort, GenerateRequest, RequestFinished
 from nibbleflow.engine.server.detokenizer import Detokenizer
 from nibbleflow.engine.server.generation import Generation, OutputOptions
 from nibbleflow.engine.server.options import ServerOptions
@@ -117,7 +117,7 @@ def test_an_answer_that_met_its_stop_string_just_before_a_restart_keeps_its_vers
         assert [generation.add_token(token) for token in tokenizer.encode("a!").ids] == [False, True]
         generation.begin(0, "old")
         assert not generation.restart()
-        generation.end(Finished(0, "abort", 0, "new"))
+        generation.end(RequestFinished(0, "abort", 0, "new"))
         return generation.reply()
 
     reply = asyncio.run(race())

@@ -19,8 +19,8 @@ from nibbleflow.lifecycle.records import Job, Source
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
-from nibbleflow.registry.gc import Collector
-from nibbleflow.registry.inputs import share_file
+from nibbleflow.registry.gc import GarbageCollector
+from nibbleflow.registry.inputs import store_input_file
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
 
@@ -81,7 +81,7 @@ def test_an_old_store_opens_whole(tmp_path, release):
         == result.candidate.conditions
     )
     assert {
-        found.version for found in Collector(registry, "tiny", 0, 0).run(False) if found.kept_because
+        found.version for found in GarbageCollector(registry, "tiny", 0, 0).run(False) if found.kept_because
     } == {production.version}
 
 
@@ -100,7 +100,7 @@ def test_an_old_stores_jobs_and_marks_lead_to_what_they_name(tmp_path):
     registry.pull("tiny.source", source, tmp_path / "source")
     verify(tmp_path / "source")
     calibration = tmp_path / "store" / Path(evaluated.plan.calibration).relative_to("/tmp/example/store")
-    assert share_file(registry, "tiny", calibration) == str(calibration)
+    assert store_input_file(registry, "tiny", calibration) == str(calibration)
 
     marks = registry.documents("tiny", "sources/production")
     assert marks.names() == [source.version]

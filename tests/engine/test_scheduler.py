@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from nibbleflow.engine.messages import Abort
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.runner import ModelRunner
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import copy_of, editing_json, reference_logprobs, reference_model
 
@@ -29,7 +29,7 @@ def assert_greedy(reference, prompt, output, tolerance=1e-4):
 
 def assert_all_pages_are_released(driver):
     pool = driver.engine.scheduler.pool
-    assert not pool.users.any() and pool.num_available == driver.engine.backend.limits.num_pages - 1
+    assert not pool.ref_counts.any() and pool.num_available == driver.engine.backend.limits.num_pages - 1
 
 
 arrivals = st.lists(
@@ -72,9 +72,9 @@ def test_any_schedule_gives_each_request_its_own_tokens(
             (driver.submit(prompt, arrival["new_tokens"], logprobs=True, logprob_start=start), prompt, start)
         )
         for _ in range(arrival["steps_after"]):
-            driver.engine.advance()
+            driver.engine.step()
         if arrival["abort"]:
-            driver.engine.handle(Abort([requests[-1][0]]))
+            driver.engine.handle_message(Abort([requests[-1][0]]))
     for arrival, (request, prompt, start) in zip(arrivals, requests, strict=True):
         output = driver.result(request)
         assert_greedy(reference, prompt, output)
@@ -110,8 +110,8 @@ def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, 
     outputs = driver.generate(prompts, 3)
     assert [output.finished.cached_tokens for output in outputs] == [0, 16] + [160] * 6
     assert len(batches[0].input_ids) == 16 + 2 * 144 + 8 * 5
-    assert batches[1].attention.shared.lengths.tolist() == [160, 160]
-    assert batches[1].attention.own.lengths.tolist() == [6] * 8
+    assert batches[1].attention.prefixes.lengths.tolist() == [160, 160]
+    assert batches[1].attention.suffixes.lengths.tolist() == [6] * 8
 
 
 def test_flushing_empties_the_prefix_cache_but_not_under_running_requests(tiny):
@@ -207,7 +207,7 @@ def test_nan_fails_only_the_request_that_meets_it(tiny, reference, device):
 @pytest.mark.gpu
 def test_an_engine_that_became_garbage_does_not_spoil_the_next_ones_graphs(tiny, reference, monkeypatch):
     graphs = Driver(tiny("qwen3"), "cuda").engine.backend.runner._graphs
-    run_model = Runner._run_model
+    run_model = ModelRunner._run_model
 
     def run_model_beside_garbage(runner, forward_batch):
         if graphs:
@@ -217,7 +217,7 @@ def test_an_engine_that_became_garbage_does_not_spoil_the_next_ones_graphs(tiny,
             [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start a collection
         return run_model(runner, forward_batch)
 
-    monkeypatch.setattr(Runner, "_run_model", run_model_beside_garbage)
+    monkeypatch.setattr(ModelRunner, "_run_model", run_model_beside_garbage)
     assert graphs
     driver = Driver(tiny("qwen3"), "cuda")
     assert not graphs

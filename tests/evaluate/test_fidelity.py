@@ -12,7 +12,7 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs, TextLogprobs, measure, top_kl
+from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs, TextLogprobs, measure_fidelity, top_kl
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
@@ -82,7 +82,7 @@ def test_kl_over_http_is_close_to_the_full_one(smollm, real):
     source, folder, _, candidate = real
     models = (reference_model(smollm), reference_model(folder))
     encode = load_tokenizer(smollm).encode
-    for kind, divergence in measure(source.probe, candidate.probe, 0.95).kinds.items():
+    for kind, divergence in measure_fidelity(source.probe, candidate.probe, 0.95).kinds.items():
         texts = load_task(TASK_OPTIONS, HubOptions()).texts[kind]
         p, q = (torch.cat([reference_logprobs(m, encode(text).ids)[:-1] for text in texts]) for m in models)
         assert 0.65 < divergence.kl.value / (p.exp() * (p - q)).sum(1).mean() < 1
@@ -109,7 +109,7 @@ def test_an_openai_compatible_server_gives_the_same_answers_and_fidelity(real):
         a.output for a in native.answers
     ] and other.probe.route == "openai"
     kls = [
-        [divergence.kl.value for divergence in measure(source.probe, run.probe, 0.95).kinds.values()]
+        [divergence.kl.value for divergence in measure_fidelity(source.probe, run.probe, 0.95).kinds.values()]
         for run in (other, native)
     ]
     assert len(kls[0]) == 2 and np.allclose(*kls, rtol=0.02)

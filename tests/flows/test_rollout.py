@@ -102,14 +102,14 @@ def test_only_the_old_weights_get_the_old_name_back(tiny, tmp_path):
 
         def there_and_back():
             member = Replica.survey(client, client)
-            member.move_to(str(new), manifest_for(new).weight_version)
+            member.reload_to(str(new), manifest_for(new).weight_version)
             member.move_back()
             assert client.checksum() == member.checksum
 
         there_and_back()
         assert client.model_info()["weight_version"] == "step-6"
         with pytest.raises(RestartNeededError, match=client.url):
-            Replica.survey(client, client).move_to(str(tiny()), "any")
+            Replica.survey(client, client).reload_to(str(tiny()), "any")
 
         client.reload(tmp_path, "step-7", partial=True)
         with pytest.raises(NibbleflowError, match=r"partial updates.*not step-7"):

@@ -6,7 +6,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from nibbleflow.engine.batch import Inputs, all_decoding
+from nibbleflow.engine.batch import ModelInputs, as_decode_only
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.attention import cascade_plan
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
@@ -204,7 +204,7 @@ def naive_attention(queries, cache, plan, rows):
         return [(page, i) for page in spans.pages_of(index) for i in range(PAGE_SIZE)][: spans.lengths[index]]
 
     seen = [
-        (tokens(plan.shared, p) if p is not None else []) + tokens(plan.own, i)
+        (tokens(plan.prefixes, p) if p is not None else []) + tokens(plan.suffixes, i)
         for i, (p, _) in enumerate(rows)
     ]
     for chunk, new in enumerate(np.diff(plan.prompt_starts)):
@@ -244,9 +244,9 @@ def test_decode_attention(scenario, heads, kv_heads, dim):
     expected = naive_attention(live, to_reference(cache), plan, rows)
     reference = TorchAttention(kv_heads, 0.2).prepare(plan, len(rows))(live, to_reference(cache))
     torch.testing.assert_close(reference, expected, atol=1e-5, rtol=1e-4)
-    for row, length in enumerate(plan.own.lengths):  # what an earlier request may have left behind
+    for row, length in enumerate(plan.suffixes.lengths):  # what an earlier request may have left behind
         for part in cache:
-            part[plan.own.pages_of(row)[-1], :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
+            part[plan.suffixes.pages_of(row)[-1], :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
     CascadeAttention(cache.keys, heads, 0.2, size, 128).prepare(plan, size)(queries, cache, out)
     assert_close(out[: len(rows)], expected)
     assert not out[len(rows) :].any()
@@ -289,7 +289,7 @@ def test_deterministic_attention(heads, kv_heads, dim):
     assert_close(actual := attention.prepare(plan, 5)(queries, cache), expected)
     if ON_GPU:
         positions = np.concatenate([np.zeros(6, int), np.arange(33), np.arange(133, 140)])
-        as_rows = all_decoding(Inputs(positions, positions, positions, plan)).attention
+        as_rows = as_decode_only(ModelInputs(positions, positions, positions, plan)).attention
         assert torch.equal(attention.prepare(as_rows, 46)(queries, cache), actual)
 
 

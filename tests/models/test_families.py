@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.engine.batch import all_decoding
-from nibbleflow.engine.kv_cache import CACHE_TYPES
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.batch import as_decode_only
+from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES
+from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.errors import UsageError
 from nibbleflow.registry.locate import locate
 from tests.support.driver import Driver, random_tokens
@@ -58,8 +58,10 @@ def test_each_family(tiny, family, nvfp4, device):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
 def test_short_prompts_run_as_decoding_rows(tiny, family, device, monkeypatch):
     if device == "cpu":  # only CUDA graphs make the runner do this by itself
-        forward = Runner.forward
-        monkeypatch.setattr(Runner, "forward", lambda self, inputs: forward(self, all_decoding(inputs)))
+        forward = ModelRunner.forward
+        monkeypatch.setattr(
+            ModelRunner, "forward", lambda self, inputs: forward(self, as_decode_only(inputs))
+        )
     assert_matches_transformers(tiny(family, nvfp4=True), device, max_running_requests=80)
 
 
@@ -106,7 +108,9 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, 
 
     class Rounding(transformers.DynamicCache):
         def update(self, keys, values, *rest, **more):
-            return super().update(*(t.to(CACHE_TYPES[cache]).float() for t in (keys, values)), *rest, **more)
+            return super().update(
+                *(t.to(KV_CACHE_DTYPES[cache]).float() for t in (keys, values)), *rest, **more
+            )
 
     model = reference_model(tiny("qwen2"))
     prompt = random_tokens(600)

@@ -11,7 +11,7 @@ import pytest
 
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.registry import marks
-from nibbleflow.registry.gc import Collector
+from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from tests.support.faulty import killed_at, proxy_to, random_version, run_operation
@@ -193,7 +193,8 @@ def test_gc_beside_pushes_and_promotions(atomic_store, tmp_path):
         removed = 0
         while not done:
             removed += sum(
-                not finding.kept_because for finding in Collector(registry, "m", 0, 0).run(dry_run=False)
+                not finding.kept_because
+                for finding in GarbageCollector(registry, "m", 0, 0).run(dry_run=False)
             )
         return removed
 

@@ -10,8 +10,8 @@ from nibbleflow.checkpoint.manifest import Manifest, read_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UnsupportedError, UsageError
 from nibbleflow.files.hashing import FileRecord
-from nibbleflow.registry.documents import fresh_key
-from nibbleflow.registry.gc import Collector
+from nibbleflow.registry.documents import timestamped_key
+from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.locate import locate
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
@@ -66,7 +66,7 @@ def test_a_push_that_breaks_off_is_no_version(store, tiny, tmp_path):
 
 def add_result(registry, version, outcome, against):
     results = registry.results("m", version)
-    name = fresh_key()
+    name = timestamped_key()
     results.write(name, {"verdict": {"outcome": outcome}, "reload": {"production": against}})
     return f"{results.root}/{name}.json"
 
@@ -104,7 +104,7 @@ def test_rollbacks_go_back_step_by_step_and_gc_keeps_what_they_need(store, tmp_p
     def removed(keep, days, dry_run):
         return {
             finding.version
-            for finding in Collector(registry, "m", keep, days).run(dry_run)
+            for finding in GarbageCollector(registry, "m", keep, days).run(dry_run)
             if not finding.kept_because
         }
 

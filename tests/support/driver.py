@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from nibbleflow.engine import messages
-from nibbleflow.engine.core import Engine
+from nibbleflow.engine.core import EngineCore
 from nibbleflow.engine.options import EngineOptions
 
 
@@ -23,7 +23,7 @@ class Output:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
-    finished: messages.Finished | None = None
+    finished: messages.RequestFinished | None = None
 
 
 class Driver:
@@ -34,7 +34,7 @@ class Driver:
         self.replies = {}
         self._ids = count()
         options = {"max_running_requests": 16, "max_total_tokens": 8192} | options
-        self.engine = Engine(folder, EngineOptions(device=device, **options), self._receive)
+        self.engine = EngineCore(folder, EngineOptions(device=device, **options), self._receive)
         self.engine._overlap |= overlap  # a CPU gains nothing from overlap, but can test it
 
     def __enter__(self):
@@ -47,19 +47,19 @@ class Driver:
         message = messages.GenerateRequest(
             next(self._ids), list(prompt), new_tokens, **{"ignore_eos": True} | sampling
         )
-        self.engine.handle(message)
+        self.engine.handle_message(message)
         return message.id
 
     def command(self, name, **arguments):
         message = messages.Command(next(self._ids), name, arguments)
-        self.engine.handle(message)
+        self.engine.handle_message(message)
         return message.id
 
     def run_until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline, "the engine hangs"
-            if not self.engine.advance():
+            if not self.engine.step():
                 time.sleep(0.001)
 
     def result(self, request):
@@ -93,7 +93,7 @@ class Driver:
         """Wait until the first queued reload is staged, so that the next step finds it ready."""
         job = self.engine._jobs[0]
         while job.future is None:
-            self.engine.advance()
+            self.engine.step()
         job.future.exception()
 
     def signature(self, batch=1):
@@ -104,20 +104,20 @@ class Driver:
 
     def _receive(self, message):
         match message:
-            case messages.Tokens(ids, tokens):
+            case messages.TokenOutputs(ids, tokens):
                 for request, token in zip(ids, tokens, strict=True):
                     assert not self.outputs[request].finished
                     self.outputs[request].tokens.append(token)
-            case messages.Logprobs():
+            case messages.LogprobOutputs():
                 for request, logprob in zip(message.ids, message.logprobs, strict=True):
                     output = self.outputs[request]
                     if not output.finished:
                         logprobs = output.prompt_logprobs if message.of_prompt else output.logprobs
                         logprobs.append(logprob)
-            case messages.Finished():
+            case messages.RequestFinished():
                 assert not self.outputs[message.id].finished
                 self.outputs[message.id].finished = message
-            case messages.Restarted():
+            case messages.RequestRestarted():
                 self.outputs[message.id] = Output()
             case messages.CommandReply():
                 self.replies[message.id] = message

@@ -38,7 +38,7 @@ def run_operation(operation, store, folder, manifest):
     elif operation == "promote":
         promotion.promote(registry, "m", manifest.version, "production", "test")
     else:
-        gc.Collector(registry, "m", keep=0, keep_days=0).run(dry_run=False)
+        gc.GarbageCollector(registry, "m", keep=0, keep_days=0).run(dry_run=False)
 
 
 def _run_until_step(fatal_step, environment, steps_begun, *arguments):

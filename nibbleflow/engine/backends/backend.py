@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.errors import NibbleflowError
@@ -19,7 +19,7 @@ class Backend(NamedTuple):
     """One rank's model, loaded on its device and ready to run."""
 
     arena: Arena
-    runner: Runner
+    runner: ModelRunner
     limits: SchedulerLimits
     weights_identity: str  # of the checkpoint loaded at start-up; it is the default weight version
     execution: dict[str, Any]  # which device and kernels run the model, for the log and /get_model_info

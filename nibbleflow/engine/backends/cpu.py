@@ -9,12 +9,12 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
-from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
+from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.sharding import ModelShard
@@ -35,7 +35,7 @@ def start_on_cpu(
     """Load this rank's shard of the model, and build its KV cache and runner."""
     model = shard.model
     deterministic = options.deterministic
-    cache_dtype = CACHE_TYPES.get(options.kv_cache_dtype, torch.float32)
+    cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, shard, torch.float32, False, options.emulate_w4a4)
     capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype)
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
@@ -59,11 +59,11 @@ def start_on_cpu(
     kv_cache = torch.from_numpy(zeros).view(cache_dtype).view(shape)
     kv_caches = [LayerCache(keys, values) for keys, values in kv_cache]
     attention_class = TokenwiseAttention if deterministic else TorchAttention
-    runner = Runner(decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits)
+    runner = ModelRunner(decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits)
 
     execution: dict[str, Any] = {
         "device": "cpu",
-        "weights": f"{format_name(checkpoint)}, dequantized to fp32" if layout.widened else "fp32",
+        "weights": f"{format_name(checkpoint)}, dequantized to fp32" if layout.dequantized_names else "fp32",
         "products": "torch, in tiles of one shape" if deterministic else "torch",  # the GEMMs
         "attention": "torch, a token at a time" if deterministic else "torch",
         "cuda_graphs": [],

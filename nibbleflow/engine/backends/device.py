@@ -18,7 +18,7 @@ def choose_device(requested: Device, model: Architecture) -> Device:
     """Return "cpu" or "cuda". Raise UnsupportedError if "cuda" was requested and cannot run the model."""
     if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
         return "cpu"
-    obstacle = gpu_obstacle(model.head_dim)
+    obstacle = gpu_unsupported_reason(model.head_dim)
     if not obstacle:
         return "cuda"
     if requested == "cuda":
@@ -27,14 +27,14 @@ def choose_device(requested: Device, model: Architecture) -> Device:
     return "cpu"
 
 
-def device_kind(requested: Device) -> str:
+def device_name_for(requested: Device) -> str:
     """Return "cpu" or the GPU's name: what an engine started now would run on, if the model suits it."""
-    if requested == "cpu" or gpu_obstacle(GPU_HEAD_DIMS[0]):
+    if requested == "cpu" or gpu_unsupported_reason(GPU_HEAD_DIMS[0]):
         return "cpu"
     return torch.cuda.get_device_name()
 
 
-def gpu_obstacle(head_dim: int) -> str | None:
+def gpu_unsupported_reason(head_dim: int) -> str | None:
     """Return why the GPU cannot run a model with this head size, or None if it can."""
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device"

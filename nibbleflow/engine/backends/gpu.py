@@ -12,12 +12,12 @@ import torch
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import dummy_inputs
-from nibbleflow.engine.kv_cache import CACHE_TYPES, bytes_per_token, cache_shape
+from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, bytes_per_token, cache_shape
 from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.runner import Runner, capture_sizes
+from nibbleflow.engine.runner import ModelRunner, capture_sizes
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout, WeightImage
@@ -50,7 +50,7 @@ def start_on_gpu(
     """Load this rank's shard of the model, build its KV cache and runner, and capture CUDA graphs."""
     model = shard.model
     device = torch.device("cuda", torch.cuda.current_device())
-    cache_dtype = CACHE_TYPES.get(options.kv_cache_dtype, torch.bfloat16)
+    cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.bfloat16)
     deterministic = options.deterministic
     layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options.emulate_w4a4)
     stage_on_gpu, cache_bytes = _budget_memory(layout, options)
@@ -77,7 +77,7 @@ def start_on_gpu(
     )
     decoder = Decoder(resources)
     attention = _build_attention(model, limits, kv_cache[0, 0], job_results.get(FLASHINFER_JOB))
-    runner = Runner(decoder, attention, [LayerCache(keys, values) for keys, values in kv_cache], limits)
+    runner = ModelRunner(decoder, attention, [LayerCache(keys, values) for keys, values in kv_cache], limits)
 
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
@@ -94,11 +94,11 @@ def _describe_kernels(checkpoint: Checkpoint, layout: Layout, deterministic: boo
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
     gemms = "Triton" if deterministic else "cuBLAS and Triton"
-    if layout.packed or layout.awq_groups:
+    if layout.packed or layout.awq_group_sizes:
         weights = format_name(checkpoint)
         gemms = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
-    if layout.widened:
-        weights += f"; {len(layout.widened)} partly quantized or oddly sized matrices in bf16"
+    if layout.dequantized_names:
+        weights += f"; {len(layout.dequantized_names)} partly quantized or oddly sized matrices in bf16"
     if deterministic:
         attention = "own kernel, in a fixed order"
     else:
@@ -158,7 +158,7 @@ def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear
     """Build the linear layer that suits the form in which the arena holds this weight."""
     if shape := weights.layout.packed.get(name):
         return Nvfp4Linear(shape, weights.nvfp4(name), deterministic)
-    if name in weights.layout.awq_groups:
+    if name in weights.layout.awq_group_sizes:
         return TritonLinear(*weights.awq(name))
     if deterministic:
         return TritonLinear(weights.tensors[name])

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Broken, Command, CommandReply
+from nibbleflow.engine.messages import Command, CommandReply, ProcessFailed
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.errors import NibbleflowError, UsageError
@@ -91,7 +91,7 @@ class Followers:
         try:
             while True:
                 for message in channel.receive():
-                    if isinstance(message, Broken):
+                    if isinstance(message, ProcessFailed):
                         raise NibbleflowError(f"Rank {rank} failed: {message.message}")
                     reply_queue.put(message)
         except NibbleflowError as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nibbleflow.engine.messages import Finished, GenerateRequest, Logprobs
+from nibbleflow.engine.messages import GenerateRequest, LogprobOutputs, RequestFinished
 from nibbleflow.engine.server.detokenizer import CONTEXT_TOKENS, Detokenizer, IncrementalDetokenizer
 from nibbleflow.engine.server.schema import SamplingParams
 
@@ -32,7 +32,7 @@ class Generation:
     def __init__(self, request: GenerateRequest, options: OutputOptions, detokenizer: Detokenizer) -> None:
         self.request = request
         self.rid = options.rid
-        self.done: asyncio.Future[Finished] = asyncio.get_running_loop().create_future()
+        self.done: asyncio.Future[RequestFinished] = asyncio.get_running_loop().create_future()
         self.on_update: Callable[[], None] | None = None  # called at each new token, and at the end
         self.arrived_at = time.perf_counter()
         self.last_token_at = 0.0
@@ -86,7 +86,7 @@ class Generation:
             self.on_update()
         return self._matched_stop is not None
 
-    def add_logprobs(self, message: Logprobs, row: int) -> None:
+    def add_logprobs(self, message: LogprobOutputs, row: int) -> None:
         """Append one row of the worker's message, trimmed to what this request asked for."""
         top_logprobs = message.top_logprobs[row][: self.request.top_logprobs]
         top = list(map(self._token_logprob, top_logprobs, message.top_tokens[row]))
@@ -94,11 +94,11 @@ class Generation:
         rows = self._prompt_logprobs if message.of_prompt else self._output_logprobs
         rows.append((message.logprobs[row], top, picked))
 
-    def end(self, outcome: Finished | Exception) -> None:
+    def end(self, outcome: RequestFinished | Exception) -> None:
         """Resolve `done` with the worker's last message, or with an error."""
         if self.done.done():  # its client may have left
             return
-        if isinstance(outcome, Finished):
+        if isinstance(outcome, RequestFinished):
             self.begin(outcome.cached_tokens, outcome.weight_version)
             self.done.set_result(outcome)
         else:

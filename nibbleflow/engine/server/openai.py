@@ -16,7 +16,7 @@ from nibbleflow.engine.server.generation_service import GenerationService
 from nibbleflow.engine.server.openai_schema import ChatBody, CompletionBody, OpenAIBody
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
-from nibbleflow.errors import UsageError, summarize
+from nibbleflow.errors import UsageError, summarize_validation_error
 
 Json = dict[str, Any]
 # Builds a choice's content from a generation, its /generate reply, and whether that is its first reply.
@@ -187,7 +187,7 @@ def _with_defaults(sampling: SamplingParams, defaults: dict[str, Any]) -> Sampli
         return SamplingParams(**defaults | sampling.model_dump(exclude_unset=True))
     except ValidationError as error:
         raise UsageError(
-            f"Set this yourself; the model's generation_config.json has {summarize(error)}."
+            f"Set this yourself; the model's generation_config.json has {summarize_validation_error(error)}."
         ) from None
 
 

@@ -20,10 +20,10 @@ from typing import Any
 
 import uvicorn
 
-from nibbleflow.checkpoint.description import CONFIG, Description, Overrides, describe
+from nibbleflow.checkpoint.description import CONFIG, ModelDescription, Overrides, describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.execution import describe_execution
-from nibbleflow.engine.messages import Start, encode
+from nibbleflow.engine.messages import StartWorker, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
 from nibbleflow.engine.server.detokenizer import Detokenizer
@@ -56,7 +56,7 @@ def serve(
     with _bind(server) as listener:
         folder = locate(model_path, engine.store, engine.only(HubOptions)).path
         _check_flags(folder, engine.model_overrides, quantization)
-        start = Start(asdict(engine), model_path, str(folder), server.weight_version)
+        start = StartWorker(asdict(engine), model_path, str(folder), server.weight_version)
         process.connection.sendall(encode(start))
         all_options = asdict(engine) | asdict(server)
         launch_args = {name: value for name, value in all_options.items() if name not in PRIVATE_OPTIONS}
@@ -78,7 +78,7 @@ def _check_flags(folder: Path, overrides: Overrides, quantization: str | None) -
         _warn_of_unused_overrides(folder, overrides, description)
 
 
-def _warn_of_unused_overrides(folder: Path, overrides: dict[str, Any], description: Description) -> None:
+def _warn_of_unused_overrides(folder: Path, overrides: dict[str, Any], description: ModelDescription) -> None:
     """Warn of each override that differs from config.json and yet changes nothing."""
     config = read_json(folder, CONFIG) or {}
     changed_names = [name for name, value in overrides.items() if config.get(name) != value]

@@ -8,7 +8,14 @@ from typing import Any
 
 from nibbleflow.checkpoint.chat import ChatConfig
 from nibbleflow.engine import messages
-from nibbleflow.engine.messages import Abort, Command, CommandReply, Finished, FrontMessage, WorkerMessage
+from nibbleflow.engine.messages import (
+    Abort,
+    Command,
+    CommandReply,
+    FrontMessage,
+    RequestFinished,
+    WorkerMessage,
+)
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.metrics import Metrics
 from nibbleflow.engine.server.options import ServerOptions
@@ -153,7 +160,7 @@ class WorkerClient(asyncio.Protocol):
             return
         generations = self._generations
         match message:
-            case messages.Tokens(ids, tokens):
+            case messages.TokenOutputs(ids, tokens):
                 batch = [generations[request_id] for request_id in ids]
                 self.metrics.count_step(batch)
                 at_stop_string = []
@@ -161,30 +168,30 @@ class WorkerClient(asyncio.Protocol):
                     if generation.add_token(token):
                         at_stop_string.append(generation)
                 self.abort(at_stop_string)
-            case messages.Started():
+            case messages.RequestStarted():
                 generations[message.id].begin(message.cached_tokens, message.weight_version)
             case messages.LoadReport():
                 self.metrics.load = message
-            case messages.Logprobs():
+            case messages.LogprobOutputs():
                 for row, request_id in enumerate(message.ids):
                     if request_id in generations:  # a step runs ahead, and may score a request that has ended
                         generations[request_id].add_logprobs(message, row)
-            case Finished():
+            case RequestFinished():
                 generations[message.id].end(message)
                 self.metrics.count_end(generations.pop(message.id))
-            case messages.Restarted():
+            case messages.RequestRestarted():
                 if not generations[message.id].restart():
                     self.send([Abort([message.id])])
             case CommandReply():
                 future = self._pending_commands.pop(message.id)
                 if not future.done():  # its client may have left
                     future.set_result(message)
-            case messages.Serving():
+            case messages.ModelInfoUpdate():
                 name = self._options.served_model_name or message.info["model_path"]
                 self.info = message.info | {"served_model_name": name}
                 self.chat = ChatConfig(**message.chat)
                 if not self.metrics.model_name:  # a new label would start new series
                     self.metrics.model_name = name
                 self.ready.set()
-            case messages.Broken():
+            case messages.ProcessFailed():
                 self.fail(message.message)

@@ -41,9 +41,9 @@ class Arena:
 
     def __init__(self, layout: Layout, device: torch.device, stage_on_gpu: bool) -> None:
         # Held while launching kernels. Two threads that do so at once trade the GIL at every call.
-        self.turn = threading.Lock() if device.type == "cuda" else nullcontext()
+        self.launch_lock = threading.Lock() if device.type == "cuda" else nullcontext()
         self._device = device
-        self._packer = Packer(layout, device, self.turn)
+        self._packer = Packer(layout, device, self.launch_lock)
         self.live = WeightImage(layout, torch.zeros(layout.size, dtype=torch.uint8, device=device))
         self._staging = WeightImage(layout, torch.zeros_like(self.live.buffer)) if stage_on_gpu else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

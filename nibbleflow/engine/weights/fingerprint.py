@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from nibbleflow.checkpoint.description import TOKENIZER, Description
+from nibbleflow.checkpoint.description import TOKENIZER, ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError
@@ -44,5 +44,5 @@ class Fingerprint:
             )
 
 
-def _awq_group_size(description: Description) -> int | None:
+def _awq_group_size(description: ModelDescription) -> int | None:
     return description.quantization.group if isinstance(description.quantization, Awq) else None

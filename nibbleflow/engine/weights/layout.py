@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.checkpoint.description import Description
+from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.engine.weights.sharding import MLP_WIDTH_MULTIPLE, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
@@ -38,7 +38,7 @@ class Layout:
 
     def __init__(
         self,
-        description: Description,
+        description: ModelDescription,
         shard: ModelShard,
         dtype: torch.dtype,
         keep_packed: bool,
@@ -50,8 +50,8 @@ class Layout:
         self.parameters = parameters(shard.model)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}  # the matrices that are held in NVFP4
-        self.awq_groups: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
-        self.widened: list[str] = []  # stored at least partly in 4 bits, but held dequantized
+        self.awq_group_sizes: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
+        self.dequantized_names: list[str] = []  # stored at least partly in 4 bits, but held dequantized
         self._end = 0
         quantized_modules = description.packed_modules
         if emulate_w4a4:
@@ -68,7 +68,7 @@ class Layout:
             ):
                 continue
             if any(is_quantized):
-                self.widened.append(parameter.name)
+                self.dequantized_names.append(parameter.name)
             shape = tuple(size for size in (parameter.experts, parameter.rows, parameter.columns) if size)
             slot_dtype = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
             self._add_slot(parameter.name, slot_dtype, shape)
@@ -94,7 +94,7 @@ class Layout:
         num_matrices = parameter.experts or 1
         num_words = parameter.rows // AWQ_WORD
         num_groups = parameter.columns // group_size
-        self.awq_groups[parameter.name] = group_size
+        self.awq_group_sizes[parameter.name] = group_size
         self._add_slot(f"{parameter.name}.codes", torch.int32, (num_matrices, parameter.columns, num_words))
         self._add_slot(f"{parameter.name}.zeros", torch.int32, (num_matrices, num_groups, num_words))
         self._add_slot(f"{parameter.name}.scales", torch.float32, (num_matrices, num_groups, parameter.rows))
@@ -122,7 +122,7 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _with_input_scales(description: Description, weights: list[Parameter]) -> Iterator[Parameter]:
+def _with_input_scales(description: ModelDescription, weights: list[Parameter]) -> Iterator[Parameter]:
     """Yield each parameter, and after each quantized matrix one for its activation scales."""
     if not (description.quantization and description.quantization.has_input_scales):
         raise UnsupportedError(

@@ -14,7 +14,7 @@ from nibbleflow.engine.weights.sharding import take_slices
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
 from nibbleflow.formats.awq import AwqTensors, dequantize_awq
-from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4
 from nibbleflow.formats.values import find_unusable
 from nibbleflow.models.parameters import Parameter
@@ -89,7 +89,7 @@ class _ImageWriter:
         for parameter, parts in unit.parameters:
             if parameter.name in self._image.layout.packed:
                 self._write_nvfp4(parameter, parts, raw)
-            elif parameter.name in self._image.layout.awq_groups:
+            elif parameter.name in self._image.layout.awq_group_sizes:
                 self._write_awq(parameter, parts, raw)
             else:
                 self._write_dense(parameter, parts, raw)
@@ -122,9 +122,9 @@ class _ImageWriter:
         scales = self._gather_and_check(stack, raw).view(-1)
         return scales.reciprocal() if self._has_reciprocal_scales else scales
 
-    def _gather_nvfp4(self, part: StoredPart, raw: torch.Tensor) -> Packed:
+    def _gather_nvfp4(self, part: StoredPart, raw: torch.Tensor) -> PackedNvfp4:
         codes, block_scales, global_scale = part.stacks
-        return Packed(
+        return PackedNvfp4(
             codes.gather(raw),
             self._gather_and_check(block_scales, raw),
             self._gather_global_scales(global_scale, raw),
@@ -149,7 +149,7 @@ class _ImageWriter:
     def _write_awq(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
         """Write a matrix that stays in AWQ, whose tensors have columns along dim 1 and rows along dim 2."""
         assert isinstance(self._quantization, Awq)
-        group_size = self._image.layout.awq_groups[parameter.name]
+        group_size = self._image.layout.awq_group_sizes[parameter.name]
         repeats = self._quantization.group // group_size  # the arena's groups may be smaller than stored ones
         slots = self._image.awq(parameter.name)
         for part in parts:

@@ -40,7 +40,7 @@ class CheckpointFiles:
             for name, size, header in checkpoint.shards:
                 size_at_open, _ = self._stats_at_open[name]
                 if size_at_open != size or os.pread(self._fds[name], len(header), 8) != header:
-                    raise self._checkpoint.changed(name)
+                    raise self._checkpoint.changed_error(name)
             self._close = stack.pop_all().close
 
     def __enter__(self) -> Self:
@@ -61,13 +61,13 @@ class CheckpointFiles:
         if status not in (0, ENDED_EARLY):
             raise OSError(status, os.strerror(status), str(self._checkpoint.folder / name))
         if status == ENDED_EARLY or self._block_digests.setdefault(block, digest) != digest:
-            raise self._checkpoint.changed(name)
+            raise self._checkpoint.changed_error(name)
 
     def digests(self) -> dict[str, str]:
         """Return each file's digest, once all blocks have been read. Raise if a file changed meanwhile."""
         for name, stat in self._stats_at_open.items():
             if self._size_and_mtime(name) != stat:
-                raise self._checkpoint.changed(name)
+                raise self._checkpoint.changed_error(name)
         return {
             name: file_digest(self._block_digests[name, index] for index in range(count_blocks(size)))
             for name, size in self._sizes.items()

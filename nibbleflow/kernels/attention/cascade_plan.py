@@ -6,7 +6,7 @@ import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.upload import Ints, expand_counts, offsets_of, padded
+from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of, padded
 
 MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_ITEM_PAGES = 8
@@ -21,11 +21,13 @@ class CascadePlan(NamedTuple):
     A work item is one tile of rows against one run of pages. It gives each of its rows a partial result.
     """
 
-    num_items: Ints
-    items: Ints  # columns: first member, members, first page, pages, index among a row's partial results
-    members: Ints  # the decode rows that the items refer to
-    row_table: Ints  # columns: suffix's first page, suffix's tokens, first partial result, partial results
-    pages: Ints
+    num_items: IntArray
+    items: IntArray  # columns: first member, members, first page, pages, index among a row's partial results
+    members: IntArray  # the decode rows that the items refer to
+    row_table: (
+        IntArray  # columns: suffix's first page, suffix's tokens, first partial result, partial results
+    )
+    pages: IntArray
 
 
 def max_items(num_decodes: int, target_items: int) -> int:
@@ -43,8 +45,8 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
 
     Every array but `pages` has a length fixed by `num_decodes`.
     """
-    suffixes = plan.own
-    prefixes = plan.shared
+    suffixes = plan.suffixes
+    prefixes = plan.prefixes
     suffix_pages = np.diff(suffixes.starts)
     # One program reads each row's suffix, so a suffix that would outlast the others is split like a prefix.
     long_threshold = max(LONG_SUFFIX_PAGES, 2 * len(suffixes.pages) // target_items)

@@ -6,7 +6,7 @@ import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.upload import Ints, expand_counts, padded
+from nibbleflow.kernels.upload import IntArray, expand_counts, padded
 
 # A job's fields are: first member, members, first page, tokens that the last member attends to,
 # first borrowed page, borrowed pages, and mode. Borrowed pages are read before the job's own.
@@ -21,12 +21,12 @@ RESUME = 2  # continues from a saved state and writes the output
 class Jobs(NamedTuple):
     """The tables that the deterministic attention kernel reads."""
 
-    num_tiles: Ints
-    tiles: Ints  # the jobs for prefill chunks and shared prefixes
-    num_suffixes: Ints
-    suffixes: Ints  # one job for each decode row
-    members: Ints  # the query tokens that the jobs refer to
-    pages: Ints
+    num_tiles: IntArray
+    tiles: IntArray  # the jobs for prefill chunks and shared prefixes
+    num_suffixes: IntArray
+    suffixes: IntArray  # one job for each decode row
+    members: IntArray  # the query tokens that the jobs refer to
+    pages: IntArray
 
 
 def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages: int) -> Jobs:
@@ -34,8 +34,8 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
 
     Without prefill chunks, every array but `pages` has a length fixed by `num_decodes`.
     """
-    suffixes = plan.own
-    prefixes = plan.shared
+    suffixes = plan.suffixes
+    prefixes = plan.prefixes
     prompts = plan.prompts
     group_sizes = np.diff(plan.member_starts)
     chunk_lengths = np.diff(plan.prompt_starts)
@@ -84,12 +84,12 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
     )
 
 
-def _split_into_tiles(sizes: Ints, tile_rows: int) -> tuple[Ints, Ints, Ints]:
+def _split_into_tiles(sizes: IntArray, tile_rows: int) -> tuple[IntArray, IntArray, IntArray]:
     """Split runs of rows into tiles. Return each tile's run, its first row in that run, and its size."""
     run, tile = expand_counts(-(-sizes // tile_rows))
     first_row = tile * tile_rows
     return run, first_row, np.minimum(tile_rows, sizes[run] - first_row)
 
 
-def _stack_columns(*columns: Ints | int) -> Ints:
+def _stack_columns(*columns: IntArray | int) -> IntArray:
     return np.stack(np.broadcast_arrays(*columns), axis=1)

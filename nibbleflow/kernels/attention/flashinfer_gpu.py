@@ -6,7 +6,7 @@ import torch
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import IntArray
 
 WORKSPACE_BYTES = 384 << 20
 
@@ -39,7 +39,7 @@ class PrefillAttention:
     ) -> flashinfer.BatchPrefillWithPagedKVCacheWrapper:
         """Plan one step's prefill chunks, and return the wrapper that runs them."""
 
-        def pinned(array: Ints) -> torch.Tensor:
+        def pinned(array: IntArray) -> torch.Tensor:
             return torch.tensor(array, dtype=torch.int32).pin_memory()
 
         self._wrappers.reverse()

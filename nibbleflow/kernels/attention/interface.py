@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from nibbleflow.kernels.rope import LayerCache
-from nibbleflow.kernels.upload import Ints
+from nibbleflow.kernels.upload import IntArray
 
 # Maps one layer's queries [tokens, heads, head_dim] and KV cache to an output of the queries' shape.
 Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
@@ -15,23 +15,23 @@ Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
 class Spans(NamedTuple):
     """A page table in CSR form. Each span is a run of cached tokens that begins on a page boundary."""
 
-    pages: Ints  # of all spans, end to end
-    starts: Ints  # each span's first entry in `pages`, and then the total
-    lengths: Ints  # in tokens
+    pages: IntArray  # of all spans, end to end
+    starts: IntArray  # each span's first entry in `pages`, and then the total
+    lengths: IntArray  # in tokens
 
-    def pages_of(self, span: int) -> Ints:
+    def pages_of(self, span: int) -> IntArray:
         return self.pages[self.starts[span] : self.starts[span + 1]]
 
 
 class AttentionPlan(NamedTuple):
     """What each token of a step attends to. Decode rows come first, one token each, then prefill chunks."""
 
-    own: Spans  # for each decode row, its suffix: the tokens after its shared prefix
-    shared: Spans  # for each group of decode rows, the prefix that they share
-    members: Ints  # the rows of all groups, end to end
-    member_starts: Ints  # each group's first entry in `members`, and then the total
+    suffixes: Spans  # for each decode row, its suffix: the tokens after its shared prefix
+    prefixes: Spans  # for each group of decode rows, the prefix that they share
+    members: IntArray  # the rows of all groups, end to end
+    member_starts: IntArray  # each group's first entry in `members`, and then the total
     prompts: Spans  # for each prefill chunk, its request's tokens up to the chunk's end
-    prompt_starts: Ints  # each chunk's first token after the decode rows, and then the total
+    prompt_starts: IntArray  # each chunk's first token after the decode rows, and then the total
 
 
 class Attention(Protocol):

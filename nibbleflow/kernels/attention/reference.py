@@ -8,7 +8,7 @@ import torch
 
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan, Spans
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
-from nibbleflow.kernels.upload import Ints, expand_counts
+from nibbleflow.kernels.upload import IntArray, expand_counts
 
 
 class _SuffixBucket(NamedTuple):
@@ -31,8 +31,8 @@ class TorchAttention:
         prefix_groups = []
         for group, (start, end) in enumerate(pairwise(plan.member_starts)):
             rows = torch.from_numpy(plan.members[start:end])
-            prefix_groups.append((rows, self._page_index(plan.shared.pages_of(group))))
-        suffix_buckets = self._bucket_suffixes(plan.own)
+            prefix_groups.append((rows, self._page_index(plan.prefixes.pages_of(group))))
+        suffix_buckets = self._bucket_suffixes(plan.suffixes)
         chunks = []
         for chunk, length in enumerate(plan.prompts.lengths.tolist()):
             start, end = (num_decodes + plan.prompt_starts[chunk : chunk + 2]).tolist()
@@ -59,7 +59,7 @@ class TorchAttention:
 
         return attend
 
-    def _page_index(self, pages: Ints) -> torch.Tensor:
+    def _page_index(self, pages: IntArray) -> torch.Tensor:
         """Return indices [..., kv heads, pages] into a cache that is flattened over pages and heads."""
         kv_heads = np.arange(self._num_kv_heads)[:, None]
         return torch.from_numpy(pages[..., None, :] * self._num_kv_heads + kv_heads)
@@ -113,9 +113,11 @@ class TokenwiseAttention(TorchAttention):
         member_groups, _ = expand_counts(np.diff(plan.member_starts))
         group_of_row = dict(zip(plan.members.tolist(), member_groups.tolist(), strict=True))
         requests = []  # each one's page index, and how many tokens each of its queries attends to
-        for row, length in enumerate(plan.own.lengths.tolist()):
-            prefix = plan.shared.pages_of(group_of_row[row]) if row in group_of_row else plan.own.pages[:0]
-            pages = np.concatenate([prefix, plan.own.pages_of(row)])
+        for row, length in enumerate(plan.suffixes.lengths.tolist()):
+            prefix = (
+                plan.prefixes.pages_of(group_of_row[row]) if row in group_of_row else plan.suffixes.pages[:0]
+            )
+            pages = np.concatenate([prefix, plan.suffixes.pages_of(row)])
             requests.append((self._page_index(pages), [len(prefix) * PAGE_SIZE + length]))
         for chunk, num_tokens in enumerate(np.diff(plan.prompt_starts).tolist()):
             end = int(plan.prompts.lengths[chunk]) + 1

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from nibbleflow.kernels.fp4.packing import nearest_value
+from nibbleflow.kernels.fp4.packing import round_to_e2m1
 
 PANEL = 64  # columns between two large GEMMs; GPTQ calls this its block size
 
 
-class Columns(NamedTuple):
+class PanelColumns(NamedTuple):
     """Columns of weight matrices in the order of rounding. Each tensor is [matrices, columns, rows]."""
 
     weights: torch.Tensor  # before error propagation
@@ -18,7 +18,7 @@ class Columns(NamedTuple):
     errors: torch.Tensor  # output: weights - rounded
 
 
-def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
+def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: PanelColumns) -> None:
     """Round the panel's columns in order, filling in `panel.rounded` and `panel.errors`.
 
     `targets` are the weights with the errors of earlier panels already added. Column j takes
@@ -28,6 +28,6 @@ def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns
     for index, target in enumerate(targets.split(1, dim=1)):
         column = slice(index, index + 1)
         target = target.baddbmm(propagation[:, column, :index], errors[:, :index])
-        value = nearest_value(target.div_(scales[:, column])).mul_(scales[:, column])
+        value = round_to_e2m1(target.div_(scales[:, column])).mul_(scales[:, column])
         rounded[:, column] = value
         errors[:, column] = weights[:, column] - value

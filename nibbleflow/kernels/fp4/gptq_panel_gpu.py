@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from nibbleflow.kernels.fp4.gptq_panel import PANEL, Columns
+from nibbleflow.kernels.fp4.gptq_panel import PANEL, PanelColumns
 from nibbleflow.kernels.fp4.packing_gpu import round_to_float
 from nibbleflow.kernels.integers import ceil_div
 
@@ -46,7 +46,7 @@ def _round_panel(
         tile += coefficients[:, None] * error[None, :]
 
 
-def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: Columns) -> None:
+def round_panel(targets: torch.Tensor, propagation: torch.Tensor, panel: PanelColumns) -> None:
     """Round a panel as `gptq_panel.round_panel` does.
 
     `propagation` and the tensors of `panel` must be slices of contiguous tensors.

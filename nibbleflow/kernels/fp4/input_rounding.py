@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE, nearest_value
+from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE, round_to_e2m1
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 from nibbleflow.kernels.routing import Routing
@@ -16,9 +16,9 @@ def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tens
     Block scales follow each row's values. The global scale is fixed, so larger values are clipped.
     """
     blocks = inputs.float().unflatten(1, (-1, BLOCK))
-    block_scales = (blocks.abs().amax(dim=2, keepdim=True) / (MAX_CODE * global_scale)).clamp_(max=MAX_SCALE)
+    block_scales = (blocks.abs().amax(dim=2, keepdim=True) / (E2M1_MAX * global_scale)).clamp_(max=MAX_SCALE)
     scales = block_scales.to(torch.float8_e4m3fn).float() * global_scale
-    return nearest_value(blocks / scales.where(scales > 0, 1)).mul_(scales).flatten(1).to(inputs.dtype)
+    return round_to_e2m1(blocks / scales.where(scales > 0, 1)).mul_(scales).flatten(1).to(inputs.dtype)
 
 
 class W4A4Linear:

@@ -11,9 +11,9 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_tensor
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import SINGLE
-from nibbleflow.formats.nvfp4 import Packed
+from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, TENSOR_NAMES, W4A16
-from nibbleflow.kernels.fp4.packing import MAX_CODE, MIN_SCALE, encode
+from nibbleflow.kernels.fp4.packing import E2M1_MAX, MIN_SCALE, encode
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.selection import select_targets
 from nibbleflow.quantize.source import open_source
@@ -36,7 +36,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
                 weight = tensors[f"{module}.weight"]
                 if parameter.transposed:
                     weight = weight.T.contiguous()
-                global_scale = torch.tensor(amax / (MAX_CODE * MAX_BLOCK_SCALE))
+                global_scale = torch.tensor(amax / (E2M1_MAX * MAX_BLOCK_SCALE))
                 for suffix, tensor in zip(suffixes, _round(weight, global_scale), strict=True):
                     tensors[f"{module}.{suffix}"] = tensor
             packed_modules += fused_modules
@@ -51,8 +51,10 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
         return finish_export(staging, source, W4A16, packed_modules, provenance)
 
 
-def _round(weight: torch.Tensor, global_scale: torch.Tensor) -> Packed:
+def _round(weight: torch.Tensor, global_scale: torch.Tensor) -> PackedNvfp4:
     """Round a weight [rows, columns] to nearest, with each block scale rounded up to a power of two."""
-    exact_scales = weight.abs().unflatten(1, (-1, BLOCK)).amax(dim=2).float() / (MAX_CODE * global_scale)
+    exact_scales = weight.abs().unflatten(1, (-1, BLOCK)).amax(dim=2).float() / (E2M1_MAX * global_scale)
     block_scales = exact_scales.clamp(MIN_SCALE, MAX_BLOCK_SCALE).log2().ceil().exp2().to(torch.float8_e4m3fn)
-    return Packed(encode(weight[None], block_scales[None], global_scale[None])[0], block_scales, global_scale)
+    return PackedNvfp4(
+        encode(weight[None], block_scales[None], global_scale[None])[0], block_scales, global_scale
+    )

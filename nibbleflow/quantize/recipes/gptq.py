@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.kernels.fp4.gptq_panel import PANEL, Columns
+from nibbleflow.kernels.fp4.gptq_panel import PANEL, PanelColumns
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
 # Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
@@ -43,7 +43,9 @@ def round_with_error_propagation(
     for start in range(0, num_columns, PANEL):
         panel = slice(start, start + PANEL)
         targets = unrounded[:, panel].baddbmm(propagation[:, panel, :start], errors[:, :start])
-        columns = Columns(unrounded[:, panel], column_scales[:, panel], rounded[:, panel], errors[:, panel])
+        columns = PanelColumns(
+            unrounded[:, panel], column_scales[:, panel], rounded[:, panel], errors[:, panel]
+        )
         round_panel(targets, propagation[:, panel, panel], columns)
     return rounded[batch, act_order.argsort(dim=1)].mT
 

@@ -5,9 +5,9 @@ from typing import NamedTuple, cast
 
 import torch
 
-from nibbleflow.formats.nvfp4 import Packed, dequantize
+from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.kernels.fp4 import gptq_panel, packing
-from nibbleflow.kernels.fp4.packing import MAX_CODE, MAX_SCALE
+from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
 from nibbleflow.quantize.recipes import gptq
 from nibbleflow.quantize.statistics import CalibrationStatistics
 
@@ -18,15 +18,15 @@ MIN_AMAX = 2.0**-20  # in place of zero, from which no scale follows
 class Solution(NamedTuple):
     """A batch of quantized weights, and what quantizing cost."""
 
-    packed: Packed
+    packed: PackedNvfp4
     dequantized: torch.Tensor  # [matrices, rows, columns]
     squared_norms: torch.Tensor  # [4, matrices, rows]: weight error, weight, output error, output
 
 
-def scale_for(amax: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
+def global_scale_for(amax: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
     """Return the global scale under which the block that holds `amax` has the block scale `top_scale`."""
     # The divisor is a tensor, because CUDA divides by a number via its reciprocal, which rounds differently.
-    return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, MAX_CODE * top_scale)
+    return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, E2M1_MAX * top_scale)
 
 
 def solve(recipe: str, weight: torch.Tensor, statistics: Sequence[CalibrationStatistics]) -> Solution:
@@ -44,16 +44,16 @@ def solve(recipe: str, weight: torch.Tensor, statistics: Sequence[CalibrationSta
         target = gptq.refit(weight, hessian, error_correlation)
     amax = target.abs().amax(dim=(1, 2))
     if recipe == "max":
-        global_scale = scale_for(amax)
+        global_scale = global_scale_for(amax)
         codes, block_scales = pack(target, global_scale, None)
     else:
-        global_scale = scale_for(amax, SEARCH_TOP_SCALE)
+        global_scale = global_scale_for(amax, SEARCH_TOP_SCALE)
         codes, block_scales = pack(target, global_scale, importance)
     if hessian is not None:
         scales = block_scales.float() * global_scale[:, None, None]
         rounded = gptq.round_with_error_propagation(target, hessian, scales, round_panel)
         codes = packing.encode(rounded, block_scales, global_scale)
-    packed = Packed(codes, block_scales, global_scale)
+    packed = PackedNvfp4(codes, block_scales, global_scale)
     dequantized = dequantize(packed)
     squared_norms = [
         (dequantized - weight).square().sum(dim=2),

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.snapshot import Snapshot
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.weights.sharding import ModelShard, take_slices
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
@@ -128,7 +128,7 @@ def test_a_reload_commits_on_all_ranks_or_none(tiny, tmp_path, monkeypatch):
             assert "Rank 1: RuntimeError: injected" in driver.reload(b).message
         assert "differs from the embedding" in driver.reload(untied).message
         with monkeypatch.context() as patch:
-            patch.setattr(Runner, "canary", refuse)
+            patch.setattr(ModelRunner, "canary", refuse)
             assert "the canary died" in driver.reload(b).message
         assert (driver.signature(), driver.call("checksum").details) == before
         running_request = driver.begin(random_tokens(9), 50)

@@ -191,7 +191,7 @@ def test_running_requests_finish_on_their_weights_and_no_cached_token_survives(t
     (on_b,) = Driver(b, device).generate([prompt], 5)
     driver = Driver(a, device)
     running = driver.submit(prompt, 300)
-    driver.engine.advance()
+    driver.engine.step()
     reload = driver.command("reload", model_path=str(b), weight_version="second")
     driver.await_preparation()
     held = driver.submit(prompt, 5)

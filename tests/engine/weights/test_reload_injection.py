@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from nibbleflow.engine import reload
-from nibbleflow.engine.runner import Runner
+from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.weights import arena, pack, reader
 from nibbleflow.engine.weights.layout import STRIPE_BYTES
 from tests.support.driver import Driver, random_tokens
@@ -24,7 +24,7 @@ FAILURE_POINTS = {
     "verify the staged values": (pack._ImageWriter, "faults", 1),
     "sum the staged and the live bytes": (arena.Arena, "_stripe_sums", 2),
     "swap a chunk": (arena.Arena, "_copy", 9),
-    "canary": (Runner, "canary", 1),
+    "canary": (ModelRunner, "canary", 1),
 }
 
 
@@ -148,7 +148,7 @@ def test_a_retracted_request_carries_on_after_a_failed_commit(tiny, device, monk
     version = driver.engine.info["weight_version"]
     driver.call("pause", mode="retract")
     so_far = list(driver.outputs[request].tokens)
-    on_call(monkeypatch, Runner, "canary", 0, explode)
+    on_call(monkeypatch, ModelRunner, "canary", 0, explode)
     assert not driver.reload(tiny(seed=1)).success and driver.outputs[request].tokens == so_far
     driver.call("continue")
     output = driver.result(request)

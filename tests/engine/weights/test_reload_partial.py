@@ -116,9 +116,9 @@ def test_end_tokens_change_only_with_a_generation_config(tiny, tmp_path):
     driver = Driver(tiny())
     folder = copy_of(tiny(), tmp_path / "b")
     (folder / "generation_config.json").write_text('{"eos_token_id": [7, 4294967295]}')
-    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.end_tokens == (7, 256)
+    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.eos_token_ids == (7, 256)
     (folder / "generation_config.json").unlink()
-    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.end_tokens == (7, 256)
+    assert driver.reload(folder, partial=True).success and driver.engine.scheduler.eos_token_ids == (7, 256)
 
 
 def test_it_must_be_asked_for(tiny, tmp_path):

@@ -92,7 +92,7 @@ def test_pause_reload_continue(judge, mode, racing, device):
     assert driver.call("pause", mode=mode).success
     frozen = len(driver.outputs[long].tokens)
     later = driver.submit(PROMPTS[1], 4)
-    assert not any(driver.engine.advance() for _ in range(3))
+    assert not any(driver.engine.step() for _ in range(3))
     assert (len(driver.outputs[long].tokens), driver.outputs[later].tokens) == (frozen, [])
     assert driver.call("flush").success == (mode != "in_place")
 
@@ -132,7 +132,7 @@ def test_aborting_all_under_steady_arrivals(judge, device):
     reload = judge.reload(driver, "B", abort_all_requests=True)
     for _ in range(200):
         requests.append(driver.submit(PROMPTS[0], 12))
-        driver.engine.advance()
+        driver.engine.step()
         if reload not in driver.replies and len(requests) > 20:
             driver.await_preparation()
     outputs = [driver.result(request) for request in requests]
@@ -198,13 +198,13 @@ class RandomWalk:
     def abort(self):
         chosen = self.rng.choice([*self.requests, -1][-5:])
         self.abortable.add(chosen)
-        self.driver.engine.handle(Abort([chosen]))
+        self.driver.engine.handle_message(Abort([chosen]))
 
-    def advance(self):
+    def step(self):
         for _ in range(self.rng.randint(1, 6)):
             if self.driver.engine._jobs:
                 self.driver.await_preparation()  # the other thread's timing would make runs differ
-            self.driver.engine.advance()
+            self.driver.engine.step()
             self._check_replies()
 
     def finish(self):
@@ -217,7 +217,7 @@ class RandomWalk:
             self.judge.check(prompt, output)
             assert len(output.tokens) == tokens or request in self.abortable
             self.seen.add((output.finished.weight_version, output.finished.reason))
-        assert not self.driver.engine.scheduler.pool.users.any()
+        assert not self.driver.engine.scheduler.pool.ref_counts.any()
 
     def _check_replies(self):
         for command in [command for command in self.reloads if command in self.driver.replies]:

@@ -5,7 +5,7 @@ import torch
 
 from nibbleflow.kernels.fp4 import packing
 from nibbleflow.quantize.recipes import gptq
-from nibbleflow.quantize.recipes.solve import scale_for
+from nibbleflow.quantize.recipes.solve import global_scale_for
 from tests.support.formats import decode_nvfp4
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -21,7 +21,7 @@ def awkward_weights(columns):
     weight[2] = 0
     weight[1, 0, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5] * 2) * 448  # ties, at scale 448
     weight = weight.bfloat16()
-    return weight, scale_for(weight.float().abs().amax(dim=(1, 2))), torch.rand(3, columns) + 0.01
+    return weight, global_scale_for(weight.float().abs().amax(dim=(1, 2))), torch.rand(3, columns) + 0.01
 
 
 def block_errors(weight, codes, scales, global_scale, importance):
@@ -32,15 +32,15 @@ def block_errors(weight, codes, scales, global_scale, importance):
 def test_rounding_is_to_the_nearest_value_and_ties_are_even():
     values = torch.linspace(-8, 8, 4001) + 1e-4
     nearest = GRID[(values.abs()[:, None] - GRID).abs().argmin(dim=1)] * values.sign()
-    assert torch.equal(packing.nearest_value(values), nearest)
-    assert packing.nearest_value((GRID[1:] + GRID[:-1]) / 2).tolist() == [0, 1, 1, 2, 2, 4, 4]
+    assert torch.equal(packing.round_to_e2m1(values), nearest)
+    assert packing.round_to_e2m1((GRID[1:] + GRID[:-1]) / 2).tolist() == [0, 1, 1, 2, 2, 4, 4]
 
 
 def test_the_search_beats_max_scaling_in_every_block_and_nearly_matches_all_126_scales():
     torch.manual_seed(0)
     weight = torch.randn(1, 64, 64)
     importance = torch.rand(1, 64) + 0.5
-    global_scale = scale_for(weight.abs().amax(dim=(1, 2)), 256)
+    global_scale = global_scale_for(weight.abs().amax(dim=(1, 2)), 256)
     max_scaled, searched = (
         block_errors(weight, *packing.pack(weight, global_scale, column_importance), global_scale, importance)
         for column_importance in (None, importance)
@@ -96,7 +96,7 @@ def test_error_propagation_is_gptq_as_published(kernel, kernel_device):
     ):
         for column in matrix_hessian.diagonal().argsort(descending=True).tolist():
             scale = matrix_scales[:, column // 16]
-            error = matrix[:, column] - packing.nearest_value(matrix[:, column].float() / scale) * scale
+            error = matrix[:, column] - packing.round_to_e2m1(matrix[:, column].float() / scale) * scale
             matrix -= error[:, None] * inverse[column] / inverse[column, column]
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
     round_panel = pytest.importorskip(f"nibbleflow.kernels.fp4.{kernel}").round_panel
