@@ -231,7 +231,7 @@ class RandomWalk:
 
 
 def test_any_interleaving(judge, broken):
-    odds = {"generate": 5, "advance": 8, "reload": 2, "reload_badly": 1, "pause": 2, "resume": 3}
+    odds = {"generate": 5, "step": 8, "reload": 2, "reload_badly": 1, "pause": 2, "resume": 3}
     odds = odds | {"flush": 1, "abort": 1}
     seen = set()
     for seed in range(25):
