@@ -22,6 +22,10 @@ class UnsupportedError(NibbleflowError):
     """The input may be sound, but nibbleflow cannot run it."""
 
 
+class NotBuiltInError(UnsupportedError):
+    """The built-in engine lacks a model's family or format. transformers may still define it."""
+
+
 class UnreachableError(NibbleflowError):
     """A hub, store or server did not answer; a later try may work."""
 

@@ -1,5 +1,7 @@
 """Reads a model's configuration files, which say enough to refuse it before any weight is fetched."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -7,10 +9,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
+from nibbleflow.errors import (
+    CheckpointError,
+    Fault,
+    NibbleflowError,
+    NotBuiltInError,
+    summarize_validation_error,
+)
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.declaration import read_quantization
-from nibbleflow.formats.quantization import Quantization
+from nibbleflow.formats.quantization import FP8, MXFP4, Declaration, Quantization
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
@@ -33,6 +41,9 @@ COMPANION_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "LICENSE",
     "LICENSE.txt",
     "LICENSE.md",
@@ -42,8 +53,38 @@ Overrides = dict[str, Any] | None  # entries that replace config.json's
 
 
 @dataclass(frozen=True)
+class ModelSummary:
+    """What the configuration files of a model of any architecture say about it."""
+
+    name: str  # of transformers' class
+    model_type: str
+    quantization: Declaration | None
+    vocab_size: int
+    context_length: int
+    stop_token_ids: tuple[int, ...]
+    builtin_obstacle: str | None = None  # why the built-in engine cannot read it
+
+    @property
+    def format(self) -> str:
+        return self.quantization.algorithm if self.quantization else "16-bit"
+
+    @property
+    def has_input_scales(self) -> bool:
+        """Whether 4-bit activations can be emulated."""
+        return bool(self.quantization and self.quantization.has_input_scales)
+
+    def require_source(self, model: str) -> None:
+        """Refuse to quantize a model that a quantizer has put in 4 bits. gpt-oss is trained in MXFP4."""
+        if self.quantization and not self.quantization.kinds <= {FP8, MXFP4}:
+            raise NibbleflowError(
+                f"{model} is already quantized ({self.format}). Give its 16-bit source. "
+                "`release SOURCE --candidate MODEL` judges a checkpoint that another tool made."
+            )
+
+
+@dataclass(frozen=True)
 class ModelDescription:
-    """What a model's configuration files say about it."""
+    """All that the built-in engine needs to know from a model's configuration files."""
 
     architecture: Architecture
     quantization: Quantization | None
@@ -51,7 +92,19 @@ class ModelDescription:
 
     @property
     def format(self) -> str:
-        return self.quantization.algorithm if self.quantization else "16-bit"
+        return self.summary.format
+
+    @property
+    def summary(self) -> ModelSummary:
+        model = self.architecture
+        return ModelSummary(
+            model.name,
+            model.model_type,
+            self.quantization,
+            model.vocab_size,
+            model.usable_context,
+            self.stop_token_ids,
+        )
 
     @property
     def packed_modules(self) -> frozenset[str]:
@@ -69,44 +122,49 @@ def _packed_modules(description: ModelDescription) -> frozenset[str]:
     return frozenset(module for module in modules if not quantization.excludes_module(module))
 
 
-def unsupported_reason(folder: Path) -> str | None:
-    """Say why nibbleflow cannot run this 16-bit model, which ModelOpt may still be able to quantize.
-
-    Return None if it can. An unsupported model that is already quantized raises UnsupportedError.
-    """
-    try:
-        describe(folder)
-    except UnsupportedError as error:
-        if (read_json(folder, CONFIG) or {}).get("quantization_config") or (folder / QUANT_CONFIG).exists():
-            raise
-        return str(error)
-    return None
-
-
 def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:
-    """Read a folder's configuration files, with `overrides` replacing entries of config.json."""
+    """Read a model for the built-in engine. Raise NotBuiltInError if that lacks its family or format."""
+    config = read_config(folder, overrides)
+    with config_errors(folder):
+        architecture = read_architecture(config)
+        quantization = read_declaration(folder, config)
+    if quantization is not None and not isinstance(quantization, Quantization):
+        raise NotBuiltInError(f"{quantization.algorithm} weights are not supported by the built-in engine.")
+    return ModelDescription(
+        architecture, quantization, read_stop_token_ids(folder, config, architecture.vocab_size)
+    )
+
+
+def read_config(folder: Path, overrides: Overrides = None) -> dict[str, Any]:
+    """Read a folder's config.json, with `overrides` replacing its entries."""
     if not folder.is_dir():
         raise CheckpointError(folder, [Fault(str(folder), "no such folder")])
     config = read_json(folder, CONFIG)
     if config is None:
         raise CheckpointError(folder, [Fault(CONFIG, "missing")])
-    config |= overrides or {}
+    return config | (overrides or {})
+
+
+def read_declaration(folder: Path, config: dict[str, Any]) -> Declaration | None:
+    """Read how a folder declares its quantization. None means 16-bit."""
+    return read_quantization(config, read_json(folder, QUANT_CONFIG))
+
+
+@contextmanager
+def config_errors(folder: Path) -> Iterator[None]:
+    """Turn a ValueError into a fault of the folder's config.json."""
     try:
-        architecture = read_architecture(config)
-        quantization = read_quantization(config, read_json(folder, QUANT_CONFIG))
+        yield
     except ValueError as error:
         problem = summarize_validation_error(error) if isinstance(error, ValidationError) else str(error)
         raise CheckpointError(folder, [Fault(CONFIG, problem)]) from None
-    return ModelDescription(
-        architecture, quantization, _read_stop_token_ids(folder, config, architecture.vocab_size)
-    )
 
 
-def _read_stop_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
-    """Collect the `eos_token_id`s of both configuration files that lie within the vocabulary."""
+def read_stop_token_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    """Collect the `eos_token_id`s of the configuration files that lie within the vocabulary."""
     token_ids: set[int] = set()
-    for source in (config, read_json(folder, GENERATION_CONFIG) or {}):
-        declared = source.get("eos_token_id")
+    for source in (config, config.get("text_config"), read_json(folder, GENERATION_CONFIG)):
+        declared = source.get("eos_token_id") if isinstance(source, dict) else None
         if not isinstance(declared, list):
             declared = [declared]
         token_ids.update(entry for entry in declared if isinstance(entry, int) and 0 <= entry < vocab_size)

@@ -1,5 +1,6 @@
 """Opens a model folder, refusing it unless its structure is whole. No weight is read."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,12 +12,13 @@ from nibbleflow.checkpoint.description import (
     QUANT_CONFIG,
     TOKENIZER,
     ModelDescription,
+    ModelSummary,
     Overrides,
     describe,
 )
-from nibbleflow.checkpoint.inventory import exclude_unpacked_modules, inventory_faults
+from nibbleflow.checkpoint.inventory import exclude_unpacked_modules, expected_tensors, inventory_faults
 from nibbleflow.checkpoint.stacked import unstack
-from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.errors import CheckpointError, Fault, NotBuiltInError
 from nibbleflow.files.shards import (
     INDEX,
     Index,
@@ -32,6 +34,10 @@ from nibbleflow.files.shards import (
 from nibbleflow.files.small import why_unreadable
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
+
+WRAPPER_PREFIXES = re.compile(
+    r"^(module\.)+|\b_orig_mod\."
+)  # left by DistributedDataParallel and torch.compile
 
 
 @dataclass(frozen=True)
@@ -59,12 +65,29 @@ class Checkpoint(WeightFiles):
     description: ModelDescription
     partial: bool = False
 
+    @property
+    def summary(self) -> ModelSummary:
+        return self.description.summary
+
+    def numeric_tensors(self) -> list[str]:
+        """List the tensors that must be finite. Every 4-bit code is a number, so none of those is listed."""
+        names = [name for name, _ in expected_tensors(self.description)]
+        return [name for name in names if self.tensors[name].dtype not in ("U8", "I32")]
+
+    def tied_copies(self) -> list[tuple[str, str]]:
+        """Pair a head that is tied, but stored too, with the embedding that it must equal."""
+        model = self.description.architecture
+        head = f"{HEAD}.weight"
+        return [(head, f"{model.names.embedding}.weight")] if model.tied_head and head in self.tensors else []
+
 
 def open_weights(folder: Path) -> WeightFiles:
     """List a folder's tensors without reading its architecture."""
     shards, faults = _read_shards(folder, partial=False)
     tensors, header_faults = _merge_headers(shards)
     faults += header_faults
+    if not faults and (index := read_index(folder)):
+        faults = _index_faults(parse_index(index), tensors, partial=False)
     if faults:
         raise CheckpointError(folder, faults)
     return WeightFiles(folder, shards, tensors)
@@ -150,6 +173,7 @@ def _check_tensors(
     tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return description.quantization, tensors, faults
+    _refuse_if_not_built_in(description, tensors)
     if index:
         faults = _index_faults(parse_index(index), tensors, partial)
     if description.architecture.experts:
@@ -159,6 +183,22 @@ def _check_tensors(
     if not partial:
         description = exclude_unpacked_modules(description, tensors)
     return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults
+
+
+def _refuse_if_not_built_in(description: ModelDescription, tensors: dict[str, StoredTensor]) -> None:
+    """Raise NotBuiltInError for a sound checkpoint that only its tensors show to be beyond that engine."""
+    quantization = description.quantization
+    if (
+        quantization
+        and not quantization.excludes_module(HEAD)
+        and any(f"{HEAD}.{suffix}" in tensors for suffix in quantization.suffixes[1:])
+    ):
+        raise NotBuiltInError("A 4-bit head is not supported by the built-in engine.")
+    if any(WRAPPER_PREFIXES.search(name) for name in tensors):
+        raise NotBuiltInError(
+            "Tensors named with a trainer's `module.` or `_orig_mod.` are not supported by the "
+            "built-in engine."
+        )
 
 
 def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:

@@ -1,17 +1,14 @@
 """Fetches what a model needs from the hub, small files first, and proves it whole."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nibbleflow.checkpoint.any_model import open_model, summarize_model
 from nibbleflow.checkpoint.description import (
     COMPANION_FILES,
     CONFIG,
     QUANT_CONFIG,
-    describe,
-    unsupported_reason,
 )
-from nibbleflow.checkpoint.folder import WeightFiles, open_checkpoint, open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.shards import INDEX, shard_names
@@ -28,15 +25,7 @@ class Snapshot:
     fetched: tuple[str, ...] = ()  # the files that had to be downloaded
 
 
-def validate_config(folder: Path, any_architecture: bool) -> Callable[[Path], WeightFiles]:
-    """Refuse an unsupported model from its configuration, and return the function that opens its folder."""
-    if any_architecture and unsupported_reason(folder):
-        return open_weights
-    describe(folder)
-    return open_checkpoint
-
-
-def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = False) -> Snapshot:
+def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
     """Download the files that a model needs and the cache lacks, and check the folder's structure."""
     repository = HubRepository(repo_id, options)
     folder = repository.folder
@@ -44,11 +33,11 @@ def fetch_snapshot(repo_id: str, options: HubOptions, any_architecture: bool = F
     optional = [name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in top_level_files]
     repository.ensure([CONFIG, *optional])
     repository.ensure(name for name in COMPANION_FILES if name in top_level_files)
-    open_folder = validate_config(folder, any_architecture)
+    summarize_model(folder)  # refuses what it can before the weights are fetched
     manifest = read_manifest(folder)
     remaining = set(shard_names(folder, top_level_files))
     if manifest:
         remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES}
     repository.ensure(sorted(remaining))
-    open_folder(folder)
+    open_model(folder)
     return Snapshot(repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

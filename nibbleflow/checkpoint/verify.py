@@ -9,9 +9,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from nibbleflow.checkpoint.any_model import AnyCheckpoint, open_model
 from nibbleflow.checkpoint.description import TOKENIZER
-from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_checkpoint
-from nibbleflow.checkpoint.inventory import expected_tensors
+from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.checkpoint.manifest import (
     Manifest,
     Provenance,
@@ -25,7 +25,6 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import FileRecord, hash_files
 from nibbleflow.formats.bits import as_floats, unusable_bits
-from nibbleflow.models.parameters import HEAD
 
 
 def manifest_for(folder: Path) -> Manifest:
@@ -40,7 +39,7 @@ def manifest_for(folder: Path) -> Manifest:
 
 def verify(
     folder: Path, check_values: bool = True, hashed: Callable[[], dict[str, FileRecord]] = dict
-) -> Checkpoint:
+) -> AnyCheckpoint:
     """Open a checkpoint, raising CheckpointError with every fault that it has.
 
     `check_values` also reads every weight, to find NaN, infinity and bad scales. `hashed` returns the
@@ -57,7 +56,7 @@ def verify(
     except CheckpointError as error:
         faults += error.faults
     try:
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_model(folder)
         faults += [*_value_faults(checkpoint, check_values), *_tokenizer_faults(checkpoint)]
     except CheckpointError as error:
         faults += error.faults
@@ -95,23 +94,16 @@ def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
     return [Fault(name, problems[name]) for name in names if name in problems]
 
 
-def _value_faults(checkpoint: Checkpoint, check_values: bool) -> Iterator[Fault]:
+def _value_faults(checkpoint: AnyCheckpoint, check_values: bool) -> Iterator[Fault]:
     """Yield the faults in the tensors' values. A tied head is compared even without `check_values`."""
     if check_values:
-        names = [
-            name
-            for name, _ in expected_tensors(checkpoint.description)
-            if checkpoint.tensors[name].dtype not in ("U8", "I32")  # every 4-bit code is a number
-        ]
-        yield from unusable_values(checkpoint, names)
-    model = checkpoint.description.architecture
-    head = f"{HEAD}.weight"
-    embedding = f"{model.names.embedding}.weight"
-    if model.tied_head and head in checkpoint.tensors and not _are_equal(checkpoint, head, embedding):
-        yield Fault(head, UNTIED_HEAD)
+        yield from unusable_values(checkpoint, checkpoint.numeric_tensors())
+    for head, embedding in checkpoint.tied_copies():
+        if not _are_equal(checkpoint, head, embedding):
+            yield Fault(head, UNTIED_HEAD)
 
 
-def _are_equal(checkpoint: Checkpoint, name: str, other_name: str) -> bool:
+def _are_equal(checkpoint: WeightFiles, name: str, other_name: str) -> bool:
     """Compare the values of two tensors of one shape, whose dtypes may differ."""
 
     def read_floats(tensor_name: str, start: int) -> NDArray[Any]:
@@ -124,13 +116,13 @@ def _are_equal(checkpoint: Checkpoint, name: str, other_name: str) -> bool:
     return True
 
 
-def _tokenizer_faults(checkpoint: Checkpoint) -> Iterator[Fault]:
+def _tokenizer_faults(checkpoint: AnyCheckpoint) -> Iterator[Fault]:
     try:
         tokenizer = load_tokenizer(checkpoint.folder)
     except CheckpointError as error:
         yield from error.faults
         return
-    vocab_size = checkpoint.description.architecture.vocab_size
+    vocab_size = checkpoint.summary.vocab_size
     max_token_id = max(tokenizer.get_vocab().values(), default=0)
     if max_token_id >= vocab_size:
         yield Fault(TOKENIZER, f"has token id {max_token_id}, but the model has {vocab_size} embeddings")

@@ -16,12 +16,12 @@ WORST_TENSORS_SHOWN = 3
 
 def fetch(source: ModelOptions, token: Token = None, as_json: Json = False) -> None:
     """Download a model and verify it; only what is absent or damaged is fetched."""
-    from nibbleflow.checkpoint.folder import open_checkpoint
+    from nibbleflow.checkpoint.any_model import open_model
     from nibbleflow.registry.locate import locate
 
     use_token(token)
     snapshot = locate(source.model, source.store, source.only(HubOptions))
-    size = open_checkpoint(snapshot.path).size
+    size = open_model(snapshot.path).size
     document = {"model": snapshot.model, "commit": snapshot.commit, "path": str(snapshot.path)}
     rows = [(key.capitalize(), value) for key, value in document.items() if value]
     rows.append(("Weights", megabytes(size)))
@@ -43,20 +43,20 @@ def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_j
         lines.append([f"{len(faults)} fault(s) in {folder}"])
         show(as_json, {"path": path, "ok": False, "faults": [fault._asdict() for fault in faults]}, lines)
         raise typer.Exit(1) from None
-    description = checkpoint.description
+    summary = checkpoint.summary
     has_manifest = (folder / MANIFEST).exists()
     document = {
         "path": path,
         "ok": True,
         "faults": [],
-        "architecture": description.architecture.name,
-        "format": description.format,
+        "architecture": summary.name,
+        "format": summary.format,
         "tensors": len(checkpoint.tensors),
         "bytes": checkpoint.size,
         "hashes_checked": has_manifest,
     }
     rows = [
-        ("Sound", f"{description.architecture.name}, {description.format}"),
+        ("Sound", f"{summary.name}, {summary.format}"),
         ("Weights", f"{len(checkpoint.tensors):,} tensors, {megabytes(checkpoint.size)}"),
         ("Hashes", f"match {MANIFEST}" if has_manifest else f"not checked, for there is no {MANIFEST}"),
     ]
@@ -82,7 +82,7 @@ def quantize(
     use_token(token)
     hub = source.only(HubOptions)
     calibration = load_calibration(options.calibration, options.calibration_tokens, hub)
-    snapshot = locate(source.model, source.store, hub, any_architecture=bool(recipe.modelopt_config))
+    snapshot = locate(source.model, source.store, hub)
 
     from nibbleflow.quantize import run  # imports torch, so bad input is refused first
 

@@ -11,7 +11,7 @@ from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.options import GateOptions, RemoteOptions, TaskOptions
-from nibbleflow.options.common import MODEL_HELP, ExecutionOptions, HubOptions, StoreOptions
+from nibbleflow.options.common import MODEL_HELP, HubOptions, LaunchOptions, StoreOptions
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.evaluation import Evaluation
@@ -22,7 +22,7 @@ REFERENCE = "the reference"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions(RemoteOptions, HubOptions, StoreOptions, ExecutionOptions, TaskOptions):
+class EvalOptions(RemoteOptions, HubOptions, StoreOptions, LaunchOptions, TaskOptions):
     """What is asked, and how a model or a server is reached."""
 
 

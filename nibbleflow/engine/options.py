@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from nibbleflow.errors import UsageError
 from nibbleflow.options.base import CommandLineForm, option
-from nibbleflow.options.common import ExecutionOptions, HubOptions, StoreOptions
+from nibbleflow.options.common import ENGINE_HELP, ExecutionOptions, HubOptions, OwnEngine, StoreOptions
 
 Staging = Literal["auto", "device", "host"]
 CacheType = Literal["auto", "bf16", "fp8_e4m3", "fp8_e5m2"]
@@ -35,6 +35,7 @@ def _parse_chunk_size(size: int | None) -> int | None:
 class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
     """The worker's options. None leaves a choice to the engine, which makes it by device and free memory."""
 
+    engine: OwnEngine = option("auto", f"The engine that serves the model. {ENGINE_HELP}")
     deterministic: bool = option(
         False,
         "Make a request's output independent of all others.",

@@ -1,9 +1,8 @@
 """Reads a model folder's small files, and says why one cannot be read."""
 
+import json
 from pathlib import Path
 from typing import Any
-
-import orjson
 
 from nibbleflow.errors import CheckpointError, Fault
 
@@ -31,8 +30,8 @@ def read_small_file(folder: Path, name: str) -> bytes | None:
 def parse_json(folder: Path, name: str, content: bytes) -> dict[str, Any]:
     """Parse a JSON object that may start with a byte order mark. `folder` and `name` are for messages."""
     try:
-        value = orjson.loads(content.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
+        value = json.loads(content.decode("utf-8-sig"))  # which takes the Infinity that Python writes
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(folder, [Fault(name, f"not valid JSON ({error})")]) from None
     if not isinstance(value, dict):
         raise CheckpointError(folder, [Fault(name, "not a JSON object")])

@@ -4,24 +4,33 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.quantization import (
+    AWQ,
     BLOCK,
     COMPRESSED_TENSORS,
+    FP8,
+    MIXED_PRECISION,
     MODELOPT,
+    MXFP4,
+    NVFP4,
     W4A4,
     W4A16,
     Awq,
+    Declaration,
     Nvfp4,
-    Quantization,
+    PerModule,
 )
 
 SUPPORTED_FORMATS = (
-    "nibbleflow reads 16-bit, NVFP4 (ModelOpt's or compressed-tensors') and 4-bit AWQ checkpoints."
+    "nibbleflow reads 16-bit, NVFP4, FP8, MXFP4 and 4-bit AWQ checkpoints, and mixtures of NVFP4 and FP8."
 )
 PACKED_NVFP4 = "nvfp4-pack-quantized"
+PACKED_FP8 = ("float-quantized", "naive-quantized")
+MODELOPT_KINDS = {W4A4: NVFP4, W4A16: NVFP4, "FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "FP8_PB_WO": FP8}
+FP8_ARGUMENTS = {"num_bits": 8, "type": "float"}
 FP4_ARGUMENTS = {"num_bits": 4, "type": "float", "group_size": BLOCK}
 
 
@@ -54,9 +63,32 @@ class _Awq(BaseModel):
     modules_to_not_convert: list[str] | None = None
 
 
-def read_quantization(config: dict[str, Any], hf_quant_config: dict[str, Any] | None) -> Quantization | None:
+class _Fp8(BaseModel):
+    """The `quantization_config` of DeepSeek's and Qwen's FP8 checkpoints."""
+
+    weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+
+
+class _ModelOptLayer(BaseModel):
+    """One entry of ModelOpt's `quantized_layers`."""
+
+    quant_algo: str
+    group_size: int | None = None
+
+
+class _ModelOpt(_Fp8):
+    """The section that ModelOpt writes into either file."""
+
+    quant_algo: str | None = None
+    group_size: int | None = None
+    quantized_layers: dict[str, _ModelOptLayer] = {}
+
+
+def read_quantization(config: dict[str, Any], hf_quant_config: dict[str, Any] | None) -> Declaration | None:
     """Read the quantization that config.json, hf_quant_config.json or both declare. None means 16-bit."""
-    sections = [config.get("quantization_config")]
+    text_config = config.get("text_config")
+    within_text = text_config.get("quantization_config") if isinstance(text_config, dict) else None
+    sections = [config.get("quantization_config") or within_text]
     if hf_quant_config:
         sections.append(hf_quant_config.get("quantization", hf_quant_config))
     declared = [_read_section(section) for section in sections if section]
@@ -68,58 +100,107 @@ def read_quantization(config: dict[str, Any], hf_quant_config: dict[str, Any] | 
     excludes = sorted({exclude for entry in declared for exclude in entry.excludes})
     merged = replace(declared[0], excludes=tuple(excludes))
     try:
-        merged.excludes_module("")  # compiles the patterns
+        merged.kind_of("")  # compiles the patterns
     except re.error as error:
         raise ValueError(f"a module's pattern is not valid ({error.msg})") from None
     return merged
 
 
-def _read_section(section: Any) -> Quantization:
+def _read_section(section: Any) -> Declaration:
     if not isinstance(section, dict):
         raise ValueError("the quantization section is not an object")
     method = str(section.get("quant_method", MODELOPT)).lower()
-    if method.startswith(MODELOPT):
+    # An export of an FP8 source may keep that method's name, with ModelOpt's keys beside it.
+    if method.startswith(MODELOPT) or (method == "fp8" and "quant_algo" in section):
         return _read_modelopt(section)
     if method == COMPRESSED_TENSORS:
         return _read_compressed_tensors(_CompressedTensors.model_validate(section))
     if method == "awq":
         return _read_awq(_Awq.model_validate(section))
+    if method in ("fp8", "fbgemm_fp8"):
+        return PerModule(
+            FP8, (), ((FP8, None),), _Fp8.model_validate(section).weight_block_size, is_exact=False
+        )
+    if method == "mxfp4":
+        return PerModule(MXFP4, (), ((MXFP4, None),), is_exact=False)
     raise _unsupported(f"Quantization format {method}")
 
 
-def _read_modelopt(section: dict[str, Any]) -> Nvfp4:
-    algorithm = str(section.get("quant_algo")).upper()
-    if algorithm not in (W4A4, W4A16):
-        raise _unsupported(f"ModelOpt quantization {algorithm}")
-    group_size = section.get("group_size") or BLOCK
-    if group_size != BLOCK:
-        raise UnsupportedError(f"NVFP4 with group_size {group_size} is not supported; it must be {BLOCK}.")
+def _read_modelopt(section: dict[str, Any]) -> Declaration:
+    config = _ModelOpt.model_validate(section)
     excludes = section.get("exclude_modules") or section.get("ignore") or []
     if not isinstance(excludes, list) or not all(isinstance(entry, str) for entry in excludes):
         raise ValueError("the excluded modules are not a list of names")
+    algorithm = str(config.quant_algo).upper()
+    if algorithm == MIXED_PRECISION:
+        return _read_mixed_precision(config)
+    if _modelopt_kind(algorithm, config.group_size) == FP8:
+        return PerModule(FP8, tuple(excludes), ((FP8, None),))
     return Nvfp4(algorithm, tuple(excludes))
 
 
-def _read_compressed_tensors(config: _CompressedTensors) -> Nvfp4:
-    def is_nvfp4(arguments: dict[str, Any] | None) -> bool:
-        return arguments is not None and all(
-            arguments.get(key) == value for key, value in FP4_ARGUMENTS.items()
-        )
+def _read_mixed_precision(config: _ModelOpt) -> PerModule:
+    """Trust `quantized_layers` alone: a module that it leaves out is not quantized by ModelOpt."""
+    if not config.quantized_layers:
+        raise ValueError(f"{MIXED_PRECISION} is declared without quantized_layers")
+    modules: dict[str, list[str]] = {NVFP4: [], FP8: []}
+    for module, layer in config.quantized_layers.items():
+        modules[_modelopt_kind(layer.quant_algo.upper(), layer.group_size)].append(module)
+    return PerModule(
+        MIXED_PRECISION,
+        (),
+        tuple((kind, tuple(names)) for kind, names in modules.items()),
+        config.weight_block_size,
+        has_4_bit_activations=any(
+            layer.quant_algo.upper() == W4A4 for layer in config.quantized_layers.values()
+        ),
+    )
 
+
+def _modelopt_kind(algorithm: str, group_size: int | None) -> str:
+    if algorithm not in MODELOPT_KINDS:
+        raise _unsupported(f"ModelOpt quantization {algorithm}")
+    if MODELOPT_KINDS[algorithm] == NVFP4 and (group_size or BLOCK) != BLOCK:
+        raise UnsupportedError(f"NVFP4 with group_size {group_size} is not supported; it must be {BLOCK}.")
+    return MODELOPT_KINDS[algorithm]
+
+
+def _read_compressed_tensors(config: _CompressedTensors) -> Declaration:
     schemes = list(config.config_groups.values())
     formats = {scheme.format or config.format for scheme in schemes} if schemes else {None}
-    if other_formats := formats - {PACKED_NVFP4}:
+    if other_formats := formats - {PACKED_NVFP4, *PACKED_FP8}:
         raise _unsupported(f"compressed-tensors format {', '.join(sorted(map(str, other_formats)))}")
-    if not all(is_nvfp4(scheme.weights) for scheme in schemes):
-        raise _unsupported(f"compressed-tensors with weights other than 4-bit floats in groups of {BLOCK}")
+    kinds = [NVFP4 if (scheme.format or config.format) == PACKED_NVFP4 else FP8 for scheme in schemes]
+    for scheme, kind in zip(schemes, kinds, strict=True):
+        if not _has_arguments(scheme.weights, FP4_ARGUMENTS if kind == NVFP4 else FP8_ARGUMENTS):
+            raise _unsupported(
+                f"compressed-tensors with weights other than FP8, or 4-bit floats in groups of {BLOCK}"
+            )
     if config.transform_config:  # the weights would be read as if they had not been rotated
         raise _unsupported("compressed-tensors with a transform_config")
     if (config.sparsity_config or {}).get("format", "dense") != "dense":
         raise _unsupported("compressed-tensors with sparse storage")
-    targets = tuple(target for scheme in schemes for target in scheme.targets)
-    algorithm = W4A4 if all(is_nvfp4(scheme.input_activations) for scheme in schemes) else W4A16
-    only_targets = None if "Linear" in targets else targets
-    return Nvfp4(algorithm, tuple(config.ignore or ()), COMPRESSED_TENSORS, only_targets)
+    excludes = tuple(config.ignore or ())
+    is_w4a4 = [_has_arguments(scheme.input_activations, FP4_ARGUMENTS) for scheme in schemes]
+    if FP8 not in kinds:
+        targets = tuple(target for scheme in schemes for target in scheme.targets)
+        only_targets = None if "Linear" in targets else targets
+        return Nvfp4(W4A4 if all(is_w4a4) else W4A16, excludes, COMPRESSED_TENSORS, only_targets)
+    blocks = [(scheme.weights or {}).get("block_structure") for scheme in schemes]
+    return PerModule(
+        MIXED_PRECISION if NVFP4 in kinds else FP8,
+        excludes,
+        tuple(
+            (kind, None if "Linear" in scheme.targets else tuple(scheme.targets))
+            for scheme, kind in zip(schemes, kinds, strict=True)
+        ),
+        _Fp8(weight_block_size=next(filter(None, blocks), None)).weight_block_size,
+        has_4_bit_activations=any(is_w4a4),
+    )
+
+
+def _has_arguments(arguments: dict[str, Any] | None, expected: dict[str, Any]) -> bool:
+    return arguments is not None and all(arguments.get(key) == value for key, value in expected.items())
 
 
 def _read_awq(config: _Awq) -> Awq:
@@ -134,7 +215,7 @@ def _read_awq(config: _Awq) -> Awq:
     # An entry is any run of whole pieces of a name: `mlp.gate` is a router, and never `mlp.gate_proj`.
     unconverted = [re.escape(entry.strip(".")) for entry in config.modules_to_not_convert or ()]
     excludes = tuple(rf"re:(.*\.)?{entry}(\.|$)" for entry in unconverted)
-    return Awq("AWQ", excludes, config.group_size)
+    return Awq(AWQ, excludes, config.group_size)
 
 
 def _unsupported(feature: str) -> UnsupportedError:

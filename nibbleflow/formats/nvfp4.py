@@ -19,8 +19,13 @@ class PackedNvfp4(NamedTuple):
     global_scale: torch.Tensor  # float32 [...]
 
 
+def decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
+    """Turn bytes [..., n] into their two values each [..., 2 n], in float32."""
+    return torch.nn.functional.embedding(codes.int(), _BYTE_VALUES.to(codes.device)).flatten(-2)
+
+
 def dequantize(packed: PackedNvfp4) -> torch.Tensor:
     """Return the weight [..., rows, columns] in float32."""
-    values = torch.nn.functional.embedding(packed.codes.int(), _BYTE_VALUES.to(packed.codes.device))
+    values = decode_e2m1(packed.codes)
     scales = packed.block_scales.float() * packed.global_scale[..., None, None]
     return values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(-2)

@@ -1,4 +1,4 @@
-"""The 4-bit formats: which modules a checkpoint holds in them, and as which tensors."""
+"""The quantized formats: which modules a checkpoint holds in them, and as which tensors."""
 
 import fnmatch
 import re
@@ -10,6 +10,12 @@ from typing import NamedTuple
 BLOCK = 16  # weights that share one FP8 scale
 W4A4 = "NVFP4"
 W4A16 = "W4A16_NVFP4"
+MIXED_PRECISION = "MIXED_PRECISION"
+# The kinds of quantized weight.
+NVFP4 = "NVFP4"
+FP8 = "FP8"
+MXFP4 = "MXFP4"
+AWQ = "AWQ"
 MODELOPT = "modelopt"
 COMPRESSED_TENSORS = "compressed-tensors"
 FLOATS = ("BF16", "F16", "F32")
@@ -51,15 +57,96 @@ TENSOR_NAMES = {
 
 
 @dataclass(frozen=True)
-class Quantization(ABC):
-    """A checkpoint's quantization format, and the modules that it applies to."""
+class Declaration(ABC):
+    """What a configuration says about the format of each module."""
 
     algorithm: str
     excludes: tuple[str, ...]  # patterns of the modules that stay in 16 bits
 
     @property
     def has_input_scales(self) -> bool:
+        """Whether there are scales for 4-bit activations."""
         return self.algorithm == W4A4
+
+    @property
+    @abstractmethod
+    def kinds(self) -> frozenset[str]:
+        """The kinds of quantized weight that the checkpoint may hold."""
+
+    @property
+    def lists_modules(self) -> bool:
+        """Whether it names exactly the modules that are quantized. Some writers leave that to the tensors."""
+        return True
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        """The rows and columns of an FP8 weight that share a scale, if it is scaled by block."""
+        return None
+
+    def kind_of(self, module: str) -> str | None:
+        """Return the kind of weight that a linear module is declared to have, or None for 16 bits."""
+        return None if self.excludes_module(module) else min(self.kinds)
+
+    def excludes_module(self, module: str) -> bool:
+        """Return whether the named module stays in 16 bits."""
+        return self._excluded.match(module) is not None
+
+    @cached_property
+    def _excluded(self) -> re.Pattern[str]:
+        return _compile_patterns(self.excludes)
+
+
+@dataclass(frozen=True)
+class PerModule(Declaration):
+    """FP8, MXFP4 or a mixture of formats. The built-in engine reads none of these."""
+
+    # A kind, and the patterns of the modules that have it. None stands for all that no other rule names.
+    rules: tuple[tuple[str, tuple[str, ...] | None], ...]
+    block: tuple[int, int] | None = None
+    is_exact: bool = True
+    has_4_bit_activations: bool = False
+
+    @property
+    def has_input_scales(self) -> bool:
+        return self.has_4_bit_activations
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset(kind for kind, _ in self.rules)
+
+    @property
+    def lists_modules(self) -> bool:
+        return self.is_exact
+
+    @property
+    def fp8_block(self) -> tuple[int, int] | None:
+        return self.block
+
+    def kind_of(self, module: str) -> str | None:
+        if self.excludes_module(module):
+            return None
+        # A list may name each of 50,000 experts, which is too many for one regular expression.
+        pieces = module.split(".")
+        enclosing = {".".join(pieces[:length]) for length in range(1, len(pieces) + 1)}
+        for kind, names, pattern in self._matchers:
+            if not names.isdisjoint(enclosing) or pattern.match(module):
+                return kind
+        return next((kind for kind, patterns in self.rules if patterns is None), None)
+
+    @cached_property
+    def _matchers(self) -> list[tuple[str, frozenset[str], re.Pattern[str]]]:
+        matchers = []
+        for kind, patterns in self.rules:
+            wildcards = tuple(
+                pattern for pattern in patterns or () if pattern.startswith("re:") or "*" in pattern
+            )
+            matchers.append((kind, frozenset(patterns or ()), _compile_patterns(wildcards)))
+        return matchers
+
+
+@dataclass(frozen=True)
+class Quantization(Declaration):
+    """One 4-bit format for every module that is not excluded, which the built-in engine can hold."""
 
     @property
     @abstractmethod
@@ -74,14 +161,6 @@ class Quantization(ABC):
     def shape_error(self, rows: int, columns: int) -> str | None:
         """Say why the format cannot hold a weight of this shape, or return None if it can."""
 
-    def excludes_module(self, module: str) -> bool:
-        """Return whether the named module stays in 16 bits."""
-        return self._excluded.match(module) is not None
-
-    @cached_property
-    def _excluded(self) -> re.Pattern[str]:
-        return _compile_patterns(self.excludes)
-
 
 @dataclass(frozen=True)
 class Nvfp4(Quantization):
@@ -89,6 +168,10 @@ class Nvfp4(Quantization):
 
     dialect: str = MODELOPT  # whose tensor names and configuration it uses
     targets: tuple[str, ...] | None = None  # patterns of the only modules that are quantized; None is all
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset([NVFP4])
 
     @property
     def tensor_names(self) -> TensorNames:
@@ -126,6 +209,14 @@ class Awq(Quantization):
     """AWQ's 4-bit integers, in its GEMM layout."""
 
     group: int  # inputs that share a scale and a zero point
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset([AWQ])
+
+    @property
+    def lists_modules(self) -> bool:
+        return False
 
     @property
     def suffixes(self) -> tuple[str, ...]:

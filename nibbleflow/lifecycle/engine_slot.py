@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from nibbleflow.checkpoint.description import describe
+from nibbleflow.checkpoint.any_model import summarize_model
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.gpu_lock import gpu_lock
 from nibbleflow.client.launch import EngineProcess, execution_flags
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.evaluate.results import ReloadRecord
-from nibbleflow.formats.quantization import W4A4
-from nibbleflow.options.common import Device, ExecutionOptions
+from nibbleflow.options.common import Device, LaunchOptions
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def device_lock(device: Device) -> AbstractContextManager[int | None]:
 class EngineSlot:
     """Owns the engine's process for a flow. A task cannot: a cancelled task's clean-up may never run."""
 
-    def __init__(self, options: ExecutionOptions, deterministic: bool = False) -> None:
+    def __init__(self, options: LaunchOptions, deterministic: bool = False) -> None:
         self.deterministic = deterministic
         self.served: Served | None = None
         self._options = options
@@ -92,5 +91,5 @@ class EngineSlot:
 
     def _flags(self, folder: Path) -> list[str]:
         """Emulate 4-bit activations, if that was asked for, only in checkpoints that have scales for them."""
-        emulate_w4a4 = self._options.emulate_w4a4 and describe(folder).format == W4A4
+        emulate_w4a4 = self._options.emulate_w4a4 and summarize_model(folder).has_input_scales
         return execution_flags(self._options.tp_size, emulate_w4a4, self.deterministic)

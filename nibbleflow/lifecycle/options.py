@@ -11,7 +11,7 @@ from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, option, 
 from nibbleflow.options.common import (
     AliasOptions,
     DeviceOptions,
-    ExecutionOptions,
+    LaunchOptions,
     ModelOptions,
     ReferenceOptions,
     StoreOptions,
@@ -32,7 +32,7 @@ def _join_recipes(names: list[str] | None) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReleaseOptions(ExecutionOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, ModelOptions):
+class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, ModelOptions):
     """The release flow's parameters. A result stores them, so that later flows ask the same questions."""
 
     name: str = option(REQUIRED, NAME_HELP)
@@ -117,7 +117,14 @@ class NightlyOptions(DeviceOptions, NoticeOptions):
     release_upstream: bool = option(True, "Release the source if it has changed.")
     accept: bool = option(False, "Take tonight as the new normal, even if it is a regression.")
     overrides: dict[str, Any] = overrides(
-        ReleaseOptions, *OVERRIDABLE, "num_questions", "tp_size", default_text=AS_RELEASED
+        ReleaseOptions,
+        *OVERRIDABLE,
+        "num_questions",
+        "tp_size",
+        "engine",
+        "engine_python",
+        "engine_arg",
+        default_text=AS_RELEASED,
     )
 
 

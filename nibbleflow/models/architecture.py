@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
-from nibbleflow.errors import UnsupportedError
+from nibbleflow.errors import NotBuiltInError
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
 
@@ -57,7 +57,7 @@ class ModuleNames(NamedTuple):
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # within `mlp` or an expert; one alone takes GELU
     down: str = "down_proj"
     optional_prefix: str = ""  # missing from the names if the model was saved without its head
-    ignored: str = r".*\.rotary_emb\.inv_freq"  # buffers that some writers store
+    ignored: str = r".*\.rotary_emb\.inv_freq|mtp\..*"  # buffers that some writers store
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,8 @@ class Family(NamedTuple):
 
 
 def refuse_if_used(features: Mapping[str, object]) -> None:
-    """Raise UnsupportedError that names each feature whose value is true."""
+    """Raise NotBuiltInError that names each feature whose value is true."""
     if used := [feature for feature, is_used in features.items() if is_used]:
-        raise UnsupportedError(f"config.json uses {' and '.join(used)}, which nibbleflow does not support.")
+        raise NotBuiltInError(
+            f"config.json uses {' and '.join(used)}, which the built-in engine does not support."
+        )

@@ -7,6 +7,9 @@ from nibbleflow.options.base import REQUIRED, Options, option
 from nibbleflow.settings import PRODUCTION
 
 Device = Literal["auto", "cpu", "cuda"]
+OwnEngine = Literal["auto", "builtin", "reference"]
+EngineName = Literal[OwnEngine, "sglang", "vllm"]
+ENGINE_HELP = "auto takes the built-in engine where it runs the model, and else transformers' reference."
 MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
 
 
@@ -74,3 +77,16 @@ class ExecutionOptions(DeviceOptions):
         le=64,
     )
     emulate_w4a4: bool = option(False, "Round activations to 4 bits too, as Blackwell serves them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(ExecutionOptions):
+    """Which engine is launched to evaluate a model."""
+
+    engine: EngineName = option("auto", f"The engine that serves the model. {ENGINE_HELP}")
+    engine_python: str | None = option(
+        None, "The Python in which SGLang or vLLM is installed.", default_text="this one"
+    )
+    engine_arg: list[str] | None = option(
+        None, "Further arguments for SGLang or vLLM, each as --engine-arg=ARG."
+    )

@@ -77,9 +77,9 @@ class BackgroundWriter(BoundedExecutor):
         finally:
             self._hash_pool.shutdown(wait=False, cancel_futures=error_type is not None)
 
-    def write(self, tensors: Mapping[str, NDArray[Any]]) -> None:
-        """Write whole tensors on another thread."""
-        self.submit(lambda: self.write_blocking(tensors))
+    def write(self, tensors: Mapping[str, NDArray[Any]], byte_offset: int = 0) -> None:
+        """Write each tensor's bytes from `byte_offset` on, on another thread."""
+        self.submit(lambda: self.write_blocking(tensors, byte_offset))
 
     def write_blocking(self, tensors: Mapping[str, NDArray[Any]], byte_offset: int = 0) -> None:
         """Write each tensor's bytes from `byte_offset` on, on this thread."""

@@ -2,14 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
-from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
+from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
@@ -17,20 +17,9 @@ from nibbleflow.files.hashing import FileRecord
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.declaration import declare
 from nibbleflow.formats.quantization import MODELOPT, Nvfp4
-from nibbleflow.models.architecture import Architecture
-from nibbleflow.models.parameters import HEAD, parameters
+from nibbleflow.formats.weight_formats import find_weights
+from nibbleflow.quantize.exclusions import list_exclusions
 from nibbleflow.version import __version__
-
-
-def output_quantization(
-    model: Architecture, algorithm: str, packed_modules: Collection[str], dialect: str
-) -> Nvfp4:
-    """Describe an output in which only `packed_modules` are quantized."""
-    matrices = {
-        module for parameter in parameters(model) if parameter.columns for module, _ in parameter.modules()
-    }
-    excludes = (matrices | {HEAD}).difference(packed_modules)
-    return Nvfp4(algorithm, tuple(sorted(excludes)), dialect)
 
 
 def library_versions(*names: str) -> dict[str, str]:
@@ -40,34 +29,35 @@ def library_versions(*names: str) -> dict[str, str]:
 
 def finish_export(
     folder: Path,
-    source: Checkpoint,
+    source: Path,
     algorithm: str,
-    packed_modules: Collection[str],
     provenance: Provenance,
     known_hashes: Callable[[], dict[str, FileRecord]] = dict,
     dialect: str = MODELOPT,
 ) -> Manifest:
     """Add the configuration, the companion files and the manifest to the shards in `folder`, and verify it.
 
-    `packed_modules` are those that the shards hold in 4 bits. `known_hashes` returns the hashes of the files
-    that need not be read again.
+    `known_hashes` returns the hashes of the files that need not be read again.
     """
-    if not packed_modules:
+    files = open_weights(folder)
+    weights = find_weights(files.tensors, None)
+    if not any(weight.format.kind for weight in weights.values()):
         raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
-    quantization = output_quantization(source.description.architecture, algorithm, packed_modules, dialect)
+    quantization = Nvfp4(algorithm, list_exclusions(weights, dialect), dialect)
     modelopt_version = provenance.libraries.get("nvidia-modelopt")
     quantization_config, hf_quant_config = declare(
         quantization, {"name": "modelopt", "version": modelopt_version or "0"}
     )
     # The source's config.json is kept as it is, because older engines do not know transformers' newest keys.
-    config = read_json(source.folder, CONFIG) or {}
+    config = read_json(source, CONFIG) or {}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"].pop("quantization_config", None)  # the source's
     _write_json(folder / CONFIG, config | {"quantization_config": quantization_config})
     if hf_quant_config:
         _write_json(folder / QUANT_CONFIG, hf_quant_config)
-    copy_companions(source.folder, folder)
-    checkpoint = open_checkpoint(folder)
+    copy_companions(source, folder)
     with ThreadPoolExecutor(1) as pool:
-        manifest_job = pool.submit(lambda: build_manifest(checkpoint, provenance, known_hashes()))
+        manifest_job = pool.submit(lambda: build_manifest(files, provenance, known_hashes()))
         verify(folder)
     return write_manifest(folder, manifest_job.result())
 

@@ -1,6 +1,7 @@
-"""Quantizes one decoder layer's weights as the forward pass reaches them, and writes them out."""
+"""Quantizes one decoder layer's weights as calibration reaches them, and writes them out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,104 +9,111 @@ from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import TENSOR_NAMES
-from nibbleflow.models.parameters import Parameter
-from nibbleflow.quantize.layer_forward import InputLoader
+from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
+from nibbleflow.quantize.background import BackgroundWriter
+from nibbleflow.quantize.calibrate.statistics import InputStatistics
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.recipes.solve import Solution, global_scale_for, solve
 from nibbleflow.quantize.report import QuantizationReport, TensorError
-from nibbleflow.quantize.statistics import collect_statistics
+from nibbleflow.quantize.selection import Target
 
-WriteTensors = Callable[[Mapping[str, NDArray[Any]]], None]
 # Larger activations than calibration saw are clipped, and a chat template's tokens bring some. Block scales
 # are floating-point, so room above costs the small ones next to nothing.
 INPUT_HEADROOM = 4
 
 
 class LayerQuantizer:
-    """Applies a recipe to one decoder layer, and adds each module's errors to the report.
+    """Applies a recipe to one decoder layer's targets, and adds each module's errors to the report."""
 
-    `targets` are the layer's parameters to quantize, by their names within it.
-    """
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        targets: dict[str, Parameter],
-        write_tensors: WriteTensors,
-        report: QuantizationReport,
-    ) -> None:
-        self._recipe = recipe
-        self._targets = targets
-        self._write_tensors = write_tensors
+    def __init__(self, recipe: Recipe, writer: BackgroundWriter, report: QuantizationReport) -> None:
+        self.recipe = recipe
+        self.is_sequential = recipe.is_sequential
+        self._writer = writer
         self._report = report
         self._tensor_names = TENSOR_NAMES[recipe.format]
-        self._input_amax: dict[str, list[torch.Tensor]] = {name: [] for name in targets}
+        self._input_amax: dict[Target, list[torch.Tensor]] = defaultdict(list)
+        self._reached: set[Target] = set()
 
-    def quantize_weights(
+    def quantize(
         self,
-        name: str,
-        first_expert: int,
+        target: Target,
         weights: torch.Tensor,
-        input_loaders: Sequence[InputLoader],
+        statistics: Sequence[InputStatistics],
         token_counts: Sequence[int],
+        first_expert: int = 0,
+        shared_amax: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Quantize and write `weights` [experts, rows, columns], and return them dequantized.
+        """Quantize and write `weights` [experts or 1, rows, columns], and return them dequantized.
 
-        A parameter that is not a target is returned unchanged.
+        With `shared_amax`, all experts get the global scale that follows from it.
         """
-        if name not in self._targets:
-            return weights
-        parameter = self._targets[name]
-        with_hessian = self._recipe.name == "gptq"
-        statistics = [
-            collect_statistics(load_inputs(), weight, with_hessian)
-            for load_inputs, weight in zip(input_loaders, weights, strict=True)
-        ]
         if not torch.stack([entry.hessian_diagonal for entry in statistics]).isfinite().all():
-            module = parameter.parts[0][0].format("*")
-            raise NibbleflowError(f"On the calibration text, the inputs of {module} are not finite.")
-        self._input_amax[name] += [entry.input_amax for entry in statistics]
-        solution = solve(self._recipe.name, weights, statistics)
-        self._write_weights(parameter, first_expert, solution)
-        self._record_errors(parameter, first_expert, solution, token_counts)
+            raise NibbleflowError(f"On the calibration text, the inputs of {target.label} are not finite.")
+        self._input_amax[target] += [entry.input_amax for entry in statistics]
+        if any(token_counts):
+            self._reached.add(target)
+        solution = solve(self.recipe.name, weights, statistics, shared_amax)
+        if target.stack_name:
+            self._write_stack(target.stack_name, first_expert, solution.packed)
+        else:
+            self._write_modules(target, first_expert, solution.packed)
+        self._record_errors(target, first_expert, solution, token_counts)
         return solution.dequantized
 
     def write_input_scales(self) -> None:
         """Write the activation scales. Engines take one for a fused weight and all of a layer's experts."""
-        if self._recipe.weight_only:
+        if self.recipe.weight_only:
             return
-        headroom = 1 if self._recipe.name == "max" else INPUT_HEADROOM  # max is ModelOpt's recipe
+        headroom = 1 if self.recipe.name == "max" else INPUT_HEADROOM  # max is ModelOpt's recipe
         suffix = self._tensor_names.input_scale
-        for name, parameter in self._targets.items():
-            input_amax = torch.stack(self._input_amax[name]).amax()
-            scale = as_bytes(self._as_stored(global_scale_for(input_amax * headroom)).cpu())
-            self._write_tensors({f"{module}.{suffix}": scale for module, _ in parameter.modules()})
+        for target, amaxes in self._input_amax.items():
+            input_amax = torch.stack(amaxes).amax() * headroom
+            if target not in self._reached:  # a scale of 1 takes any ordinary activation
+                input_amax = torch.full_like(input_amax, E2M1_MAX * MAX_SCALE)
+            scale = as_bytes(self._as_stored(global_scale_for(input_amax)).cpu())
+            names = [f"{module}.{suffix}" for module in target.modules]
+            if target.stack_name:
+                names = [f"{target.stack_name}_{suffix}"]
+            self._writer.write(dict.fromkeys(names, scale))
 
     def _as_stored(self, scale: torch.Tensor) -> torch.Tensor:
         """Convert a per-tensor scale to what the format stores, which may be its reciprocal."""
         return scale.reciprocal() if self._tensor_names.reciprocal else scale
 
-    def _write_weights(self, parameter: Parameter, first_expert: int, solution: Solution) -> None:
+    def _write_modules(self, target: Target, first_expert: int, packed: PackedNvfp4) -> None:
         """Split the packed weights into the checkpoint's modules, and write them."""
         names = self._tensor_names
-        codes = _host_bytes(solution.packed.codes)
-        block_scales = _host_bytes(solution.packed.block_scales)
-        global_scales = _host_bytes(self._as_stored(solution.packed.global_scale)[:, None])
+        codes = _host_bytes(packed.codes)
+        block_scales = _host_bytes(packed.block_scales)
+        global_scales = _host_bytes(self._as_stored(packed.global_scale)[:, None])
         tensors = {}
-        for part, rows in parameter.part_rows():
+        for part, rows in target.layout.part_rows():
             for index in range(len(codes)):
                 module = part.format(first_expert + index)
                 tensors[f"{module}.{names.codes}"] = codes[index, rows]
                 tensors[f"{module}.{names.block_scales}"] = block_scales[index, rows]
                 tensors[f"{module}.{names.global_scale}"] = global_scales[index]
-        self._write_tensors(tensors)
+        self._writer.write(tensors)
+
+    def _write_stack(self, name: str, first_expert: int, packed: PackedNvfp4) -> None:
+        """Write some experts into their stack, which is [experts, inputs, outputs]."""
+        names = self._tensor_names
+        for tensor_name, values in (
+            (name, packed.codes),
+            (f"{name}_{names.block_scales}", packed.block_scales),
+        ):
+            transposed = _host_bytes(values.mT)
+            self._writer.write({tensor_name: transposed}, first_expert * transposed[0].nbytes)
+        if first_expert == 0:
+            self._writer.write({f"{name}_{names.global_scale}": _host_bytes(packed.global_scale[:1])})
 
     def _record_errors(
-        self, parameter: Parameter, first_expert: int, solution: Solution, token_counts: Sequence[int]
+        self, target: Target, first_expert: int, solution: Solution, token_counts: Sequence[int]
     ) -> None:
         """Add each module's relative weight error and output error to the report."""
-        for part, rows in parameter.part_rows():
+        for part, rows in target.layout.part_rows():
             sums = solution.squared_norms[:, :, rows].sum(dim=2)
             squared_errors = sums[0::2].clamp(min=0)
             squared_references = sums[1::2].clamp(min=1e-30)

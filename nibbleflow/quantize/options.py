@@ -71,5 +71,10 @@ class Recipe:
                 ) from None
 
     @property
+    def is_sequential(self) -> bool:
+        """Whether each matrix is fitted, by its Hessian, to inputs that the quantized ones before it gave."""
+        return self.name == "gptq"
+
+    @property
     def modelopt_config(self) -> str | None:
         return match[1] if (match := MODELOPT.fullmatch(self.name)) else None

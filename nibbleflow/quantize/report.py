@@ -1,5 +1,6 @@
 """The schema of quantization_report.json, which says what quantizing cost each tensor."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -8,6 +9,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 REPORT = "quantization_report.json"
+# Attention, or what takes its place, such as a state-space mixer.
+ATTENTION = re.compile(r"attn|attention|mamba|\.conv\.|mixer\.([qkvo]|in|out)_proj")
 
 
 class TensorError(BaseModel):
@@ -34,8 +37,9 @@ class QuantizationReport(BaseModel):
         """Return each layer's attention and MLP output errors, with experts weighted by their tokens."""
         groups: dict[tuple[str, int], list[TensorError]] = defaultdict(list)
         for entry in self.tensors:
-            block = "attention" if ".self_attn." in entry.module else "MLP"
-            groups[block, int(entry.module.split(".")[2])].append(entry)
+            block = "attention" if ATTENTION.search(entry.module) else "MLP"
+            layer = next(int(piece) for piece in entry.module.split(".") if piece.isdecimal())
+            groups[block, layer].append(entry)
         num_layers = max((layer + 1 for _, layer in groups), default=0)
         errors = {f"{block} outputs": [0.0] * num_layers for block, _ in groups}
         for (block, layer), entries in groups.items():
@@ -49,6 +53,12 @@ class QuantizationReport(BaseModel):
         """List the experts to which no calibration token was routed."""
         modules = [entry.module for entry in self.tensors if not entry.tokens and ".experts." in entry.module]
         return list(dict.fromkeys(module.rpartition(".")[0] for module in modules))
+
+    def unreached_modules(self) -> list[str]:
+        """List the modules other than experts that no calibration token reached."""
+        return [
+            entry.module for entry in self.tensors if not entry.tokens and ".experts." not in entry.module
+        ]
 
 
 def read_report(folder: Path) -> QuantizationReport | None:

@@ -5,24 +5,22 @@ from pathlib import Path
 
 import torch
 
-from nibbleflow.checkpoint.description import unsupported_reason
-from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles, open_weights
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.files.atomic import new_folder, require_empty_or_absent
 from nibbleflow.formats.quantization import W4A4, W4A16
-from nibbleflow.models.parameters import Parameter
 from nibbleflow.options.common import Device
-from nibbleflow.quantize.calibration import MAX_SEQUENCE_LENGTH, Calibration
+from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
+from nibbleflow.quantize.misloads import known_misloads
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.recipes.modelopt import run_modelopt
 from nibbleflow.quantize.selection import select_targets
 from nibbleflow.quantize.source import open_source
 from nibbleflow.quantize.stream import StreamingRun
-from nibbleflow.quantize.unsupported import finish_unsupported_export, open_unsupported, scaled_modules
+from nibbleflow.quantize.unsupported import finish_unsupported_export
 
 log = logging.getLogger(__name__)
 
@@ -35,63 +33,53 @@ def quantize(
     if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("PyTorch sees no CUDA device. Use --device cpu.")
     device_type = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
-    why_unsupported = unsupported_reason(snapshot.path)
-    if why_unsupported and not recipe.modelopt_config:
+    # The quick recipes check values as they read them, because a pass of its own would double their time.
+    source = open_source(snapshot, check_values=recipe.name not in ("max", "search"))
+    if recipe.modelopt_config and source.summary.quantization:
         raise UnsupportedError(
-            f"{why_unsupported} --recipe modelopt:NVFP4_DEFAULT_CFG takes what transformers loads."
+            f"ModelOpt's recipes need a 16-bit source, and this is {source.summary.format}. "
+            "Use gptq, search or max."
         )
-    targets = list[Parameter]()
-    notes = list[str]()
-    if why_unsupported:
-        source = open_unsupported(snapshot.path)
-        context_length = MAX_SEQUENCE_LENGTH
-    else:
-        # The quick recipes check values as they read them, because a pass of its own would double their time.
-        source = open_source(snapshot, check_values=recipe.name not in ("max", "search"))
-        model = source.description.architecture
-        targets, notes = select_targets(model, recipe.exclude)
-        context_length = model.context_length
+    selection = select_targets(source, recipe)
+    context_length = source.summary.context_length
     needs_calibration = not (recipe.name == "max" and recipe.weight_only)
     sequences = (
         calibration.tokenize(load_tokenizer(source.folder), context_length) if needs_calibration else []
     )
-    libraries = ["transformers", "nvidia-modelopt"] if recipe.modelopt_config else []
+    libraries = ["transformers", "nvidia-modelopt"] if recipe.modelopt_config else ["transformers"]
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
         recipe=recipe.name,
         calibration=calibration.provenance(sequences) if needs_calibration else None,
         libraries=library_versions(*libraries),
-        notes=notes,
+        notes=[*selection.notes, *known_misloads(source.summary.model_type, recipe, selection)],
     )
     num_tokens = sum(map(len, sequences))
     log.info("Quantizing with %s on the %s, %d calibration tokens", recipe.name, device_type, num_tokens)
     if recipe.modelopt_config:
         with new_folder(out, source.size // 2) as staging:
             algorithm = run_modelopt(source, recipe.modelopt_config, sequences, device_type, staging)
-            return _finish_modelopt(staging, source, algorithm, provenance)
-    assert isinstance(source, Checkpoint)
+            return _finish_modelopt(staging, source.folder, algorithm, provenance)
     try:
-        return StreamingRun(source, recipe, targets, sequences, device_type).write(out, provenance)
+        return StreamingRun(source, recipe, selection, sequences, device_type).write(out, provenance)
     except torch.OutOfMemoryError:
         raise NibbleflowError("One layer did not fit in the GPU's free memory. Use --device cpu.") from None
     finally:
         torch.cuda.empty_cache()  # an engine needs the GPU next
 
 
-def _finish_modelopt(staging: Path, source: WeightFiles, algorithm: str, provenance: Provenance) -> Manifest:
+def _finish_modelopt(staging: Path, source: Path, algorithm: str, provenance: Provenance) -> Manifest:
     """Make ModelOpt's output self-contained, and verify as much of it as nibbleflow understands."""
     try:
-        if isinstance(source, Checkpoint) and algorithm in (W4A4, W4A16):
-            # From the shards, because ModelOpt's own list of excluded modules leaves out experts.
-            return finish_export(
-                staging, source, algorithm, scaled_modules(open_weights(staging)), provenance
-            )
-        unsupported = f"the format {algorithm}" if isinstance(source, Checkpoint) else "this architecture"
+        if algorithm in (W4A4, W4A16):
+            # It declares the format again, because ModelOpt's own list of excluded modules leaves out
+            # experts.
+            return finish_export(staging, source, algorithm, provenance)
         provenance.notes.append(
-            f"nibbleflow cannot serve {unsupported}; only shards, values and scales were checked"
+            f"nibbleflow cannot serve the format {algorithm}; only shards, values and scales were checked"
         )
-        return finish_unsupported_export(staging, source.folder, algorithm, provenance)
+        return finish_unsupported_export(staging, source, algorithm, provenance)
     except CheckpointError as error:
         raise CheckpointError(
             f"The output of {provenance.recipe}", error.faults, "Nothing was written."

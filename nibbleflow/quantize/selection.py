@@ -1,56 +1,288 @@
-"""Decides which parameters are quantized, and says why the others are not."""
+"""Decides which matrices are quantized, under which names, and says why others stay in 16 bits."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from nibbleflow.checkpoint.folder import WRAPPER_PREFIXES
+from nibbleflow.checkpoint.pretrained.binding import EXPERT_NUMBER
+from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint, tied_parameters
+from nibbleflow.checkpoint.pretrained.skeleton import (
+    decoder_layers,
+    is_linear,
+    is_stacked_experts,
+    is_transposed,
+)
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import BLOCK, W4A16, Nvfp4
-from nibbleflow.models.architecture import Architecture
-from nibbleflow.models.parameters import HEAD, Parameter, parameters
+from nibbleflow.formats.quantization import BLOCK, MODELOPT, W4A16, Nvfp4
+from nibbleflow.models.parameters import HEAD, Parameter
+from nibbleflow.quantize.options import Recipe
+
+# Sibling modules that vLLM and SGLang run as one GEMM, under one global scale.
+FUSED_MODULES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("q_a_proj", "kv_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+)
+# Linear modules that engines expect in 16 bits, or that text never reaches, by their paths within a layer.
+ALWAYS_16_BITS = re.compile(
+    "|".join(
+        [
+            r"router|(^|\.)(gate|shared_expert_gate)(\.|$)",
+            r"(^|\.)(x_proj|dt_proj|in_proj_(a|b|ba)|[abf]_proj|f_[ab]_proj|\w*gate_preact)$",  # state-space
+            r"kv_b_proj$",  # engines fold it into MLA's queries and outputs
+            r"index|compressor",  # sparse attention's choice of tokens
+            r"altup|laurel|per_layer|_weight(_|$)",  # mixing of residual streams
+            r"cross_?att|encoder_att|vision|visual|audio",
+        ]
+    )
+)
+STACKING_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}
 
 
-def unaligned_parameters(model: Architecture) -> list[Parameter]:
-    """List the projections whose input width is not a whole number of blocks. They stay in 16 bits."""
-    return [
-        parameter
-        for parameter in parameters(model)
-        if parameter.quantizable and parameter.columns and parameter.columns % BLOCK
-    ]
+@dataclass(frozen=True)
+class Target:
+    """One GEMM to quantize: fused dense modules, or one projection of all of a layer's experts."""
+
+    layout: Parameter  # its modules as the output names them, and their shapes
+    parameters: tuple[str, ...]  # transformers' names of what it replaces
+    stack_name: str | None = (
+        None  # set where engines want the experts in one tensor, [experts, inputs, outputs]
+    )
+
+    @property
+    def modules(self) -> list[str]:
+        """The names by which a configuration or --exclude knows it."""
+        if self.stack_name:
+            return [self.stack_name.rpartition(".")[0]]
+        return [module for module, _ in self.layout.modules()]
+
+    @property
+    def label(self) -> str:
+        """Its parts, for a message."""
+        return ", ".join(part.format("*") for part, _ in self.layout.parts)
 
 
-def select_targets(model: Architecture, exclude: tuple[str, ...]) -> tuple[list[Parameter], list[str]]:
-    """Return the parameters to quantize, and notes for the user on those that stay in 16 bits unasked."""
-    _validate_patterns(model, exclude)
-    unaligned = unaligned_parameters(model)
-    notes = [
-        f"{part.format('*')} stays in 16 bits: its width {parameter.columns} is not a multiple of {BLOCK}"
-        for parameter in unaligned
-        for part, _ in parameter.parts
-    ]
-    # Engines run a fused weight, and all of a layer's experts, in one format.
-    groups: dict[str, list[Parameter]] = {}
-    for parameter in parameters(model):
-        if parameter.quantizable and parameter not in unaligned:
-            layer = parameter.name.partition(".")[0]
-            groups.setdefault(layer if parameter.experts else parameter.name, []).append(parameter)
-    targets = []
-    is_excluded = Nvfp4(W4A16, exclude).excludes_module
-    for group in groups.values():
-        modules = [module for parameter in group for module, _ in parameter.modules()]
-        excluded = [module for module in modules if is_excluded(module)]
-        if not excluded:
-            targets += group
-        elif len(excluded) < len(modules):
-            fused = ", ".join(part.format("*") for parameter in group for part, _ in parameter.parts)
-            notes.append(f"{fused} all stay in 16 bits: engines fuse them, and {excluded[0]} is excluded")
-    if not targets:
+@dataclass
+class Selection:
+    """The targets of each decoder layer, by the layer's path, and notes for the user."""
+
+    targets: dict[str, list[Target]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class OutputNames:
+    """Names each weight as the source does, less a trainer's wrappers, and with any prefix that it lacks."""
+
+    def __init__(self, source: PretrainedCheckpoint) -> None:
+        prefix = f"{source.skeleton.base_model_prefix}."
+        stored = {
+            parameter: WRAPPER_PREFIXES.sub("", binding.weight_names[0])
+            for parameter, binding in source.bindings.by_parameter.items()
+            if parameter.startswith(prefix)
+        }
+        is_bare = bool(stored) and all(parameter == prefix + name for parameter, name in stored.items())
+        self._prefix = prefix
+        self._bare = set(stored.values()) if is_bare else set()
+
+    def __call__(self, weight: str) -> str:
+        name = WRAPPER_PREFIXES.sub("", weight)
+        return self._prefix + name if name in self._bare else name
+
+
+def select_targets(source: PretrainedCheckpoint, recipe: Recipe) -> Selection:
+    """Choose what a recipe quantizes: the GEMMs of the text decoder's layers that engines run in 4 bits."""
+    selector = _Selector(source)
+    groups = {
+        path: list(selector.groups_in(path, layer)) for path, layer in decoder_layers(source.skeleton).items()
+    }
+    every_target = [target for layer in groups.values() for group in layer for target in group]
+    _validate_patterns(recipe.exclude, source, every_target)
+
+    selection = Selection(notes=selector.notes)
+    is_excluded = Nvfp4(W4A16, recipe.exclude).excludes_module
+    for path, layer_groups in groups.items():
+        selection.targets[path] = []
+        for group in layer_groups:  # engines run each of these in one format
+            modules = [module for target in group for module in target.modules]
+            excluded = [module for module in modules if is_excluded(module)]
+            if not excluded:
+                selection.targets[path] += group
+            elif len(excluded) < len(modules):
+                fused = ", ".join(target.label for target in group)
+                selection.notes.append(
+                    f"{fused} all stay in 16 bits: engines fuse them, and {excluded[0]} is excluded"
+                )
+
+    selected = [target for targets in selection.targets.values() for target in targets]
+    if not selected:
         raise UsageError("Nothing is left to quantize.")
-    return targets, notes
+    if recipe.format != MODELOPT and any(target.stack_name for target in selected):
+        raise UsageError(
+            f"--format {recipe.format} has no layout for {source.summary.name}'s experts. Use {MODELOPT}."
+        )
+    return selection
 
 
-def _validate_patterns(model: Architecture, exclude: tuple[str, ...]) -> None:
-    """Raise UsageError if a pattern matches no module."""
-    modules = {module for parameter in parameters(model) for module, _ in parameter.modules()}
-    modules.add(HEAD)
-    for pattern in exclude:
-        matches = Nvfp4(W4A16, (pattern,)).excludes_module
-        if not any(matches(module) for module in modules):
-            example = f"{model.names.layer.format(0)}.{model.names.output}"
+def expert_projections(experts: torch.nn.Module) -> tuple[str, str]:
+    """Name the two stacked parameters of a layer's experts."""
+    return "gate_up_proj" if hasattr(experts, "gate_up_proj") else "up_proj", "down_proj"
+
+
+def can_calibrate(experts: torch.nn.Module, source: PretrainedCheckpoint) -> bool:
+    """Say whether a stack of experts is called in a way that `calibrate.experts` knows."""
+    if type(experts).__name__ == "Llama4TextExperts":
+        return bool(source.skeleton.config.get_text_config().num_experts_per_tok == 1)
+    return hasattr(experts, "has_gate")  # transformers sets it on those that share its experts interface
+
+
+class _Selector:
+    """Finds the GEMMs that could be quantized, and notes those that cannot."""
+
+    def __init__(self, source: PretrainedCheckpoint) -> None:
+        self.notes: list[str] = []
+        self._source = source
+        self._output_name = OutputNames(source)
+        ties = tied_parameters(source.skeleton)
+        self._tied = {*ties, *ties.values()}
+
+    def groups_in(self, path: str, layer: torch.nn.Module) -> Iterator[list[Target]]:
+        """Yield the layer's targets, in groups that must all be in one format."""
+        for parent_name, parent in layer.named_modules():
+            parent_path = f"{path}.{parent_name}".rstrip(".")
+            if is_stacked_experts(parent):
+                group = self._expert_targets(parent_path, parent)
+                if group and self._is_aligned(group):
+                    yield group
+                continue
+            self._note_unknown_stacks(parent_path, parent)
+            linears = {
+                name: module
+                for name, module in parent.named_children()
+                if is_linear(module) and not ALWAYS_16_BITS.search(f"{parent_name}.{name}".lstrip("."))
+            }
+            for names in _fuse(linears):
+                target = self._dense_target({f"{parent_path}.{name}.weight": linears[name] for name in names})
+                if target and self._is_aligned([target]):
+                    yield [target]
+
+    def _dense_target(self, modules: dict[str, torch.nn.Module]) -> Target | None:
+        parts = []
+        for parameter, module in modules.items():
+            binding = self._source.bindings.by_parameter.get(parameter)
+            if parameter in self._tied or binding is None or binding.converter or hasattr(module, "n_groups"):
+                self.notes.append(
+                    f"{parameter.removesuffix('.weight')} stays in 16 bits: it is no plain matrix of its own"
+                )
+                return None
+            rows, columns = _shape(module)
+            parts.append((self._output_name(binding.weight_names[0]).removesuffix(".weight"), rows))
+        first = next(iter(modules))
+        layout = Parameter(first, tuple(parts), columns, transposed=is_transposed(modules[first]))
+        return Target(layout, tuple(modules))
+
+    def _expert_targets(self, path: str, experts: torch.nn.Module) -> list[Target]:
+        targets = [
+            self._expert_target(path, experts, projection) for projection in expert_projections(experts)
+        ]
+        if None in targets or not can_calibrate(experts, self._source):
+            self.notes.append(
+                f"{path} stays in 16 bits: nibbleflow does not know the layout of these experts"
+            )
+            return []
+        return [target for target in targets if target]
+
+    def _expert_target(self, path: str, experts: torch.nn.Module, projection: str) -> Target | None:
+        parameter = f"{path}.{projection}"
+        binding = self._source.bindings.by_parameter.get(parameter)
+        if binding is None or parameter in self._tied:
+            return None
+        num_experts, rows, columns = getattr(experts, projection).shape
+        if is_transposed(experts):
+            rows, columns = columns, rows
+        stored = self._output_name(binding.weight_names[0])
+        stack_name = None
+        if binding.converter and EXPERT_NUMBER.fullmatch(stored):
+            if {type(operation).__name__ for operation in binding.converter.operations} - STACKING_OPERATIONS:
+                return None
+            firsts = [
+                binding.sources[pattern][0]
+                for pattern in binding.converter.source_patterns
+                if pattern in binding.sources
+            ]
+            names = [
+                EXPERT_NUMBER.sub(r"\1{}\3", self._output_name(name)).removesuffix(".weight")
+                for name in firsts
+            ]
+        elif getattr(experts, "has_bias", False) or type(experts).__name__ == "Llama4TextExperts":
+            stack_name = stored  # as ModelOpt exports gpt-oss and Llama 4
+            names = [f"{stored.rpartition('.')[0]}.{{}}.{projection}"]
+        elif len(binding.weight_names) == 1 and getattr(experts, "is_concatenated", True):
+            # Engines want them one by one, beside where the stack was: X.experts.Y, or Granite's X.Y.weight.
+            root = stored.rsplit(".", 2)[0]
+            parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+            names = [f"{root}.experts.{{}}.{part}" for part in parts]
+        else:
+            return None
+        layout = Parameter(
+            parameter, tuple((name, rows // len(names)) for name in names), columns, num_experts
+        )
+        return Target(layout, (parameter,), stack_name)
+
+    def _is_aligned(self, group: list[Target]) -> bool:
+        for target in group:
+            columns = target.layout.columns or 0
+            if columns % BLOCK:
+                others = " with the experts' other projection" if len(group) > 1 else ""
+                self.notes.append(
+                    f"{target.label} stays in 16 bits{others}: "
+                    f"its width {columns} is not a multiple of {BLOCK}"
+                )
+                return False
+        return True
+
+    def _note_unknown_stacks(self, path: str, module: torch.nn.Module) -> None:
+        if "expert" in type(module).__name__.lower() and list(module.parameters(recurse=False)):
+            self.notes.append(
+                f"{path} stays in 16 bits: nibbleflow does not know the layout of these experts"
+            )
+
+
+def _shape(linear: torch.nn.Module) -> tuple[int, int]:
+    """Return a linear module's outputs and inputs."""
+    first, second = linear.get_parameter("weight").shape
+    return (second, first) if is_transposed(linear) else (first, second)
+
+
+def _fuse(linears: dict[str, torch.nn.Module]) -> Iterator[list[str]]:
+    """Group sibling modules as engines fuse them."""
+    remaining = dict(linears)
+    for fused in FUSED_MODULES:
+        names = [name for name in fused if name in remaining]
+        if len(names) > 1 and len({_shape(remaining[name])[1] for name in names}) == 1:
+            yield names
+            for name in names:
+                del remaining[name]
+    for name in remaining:
+        yield [name]
+
+
+def _validate_patterns(
+    patterns: tuple[str, ...], source: PretrainedCheckpoint, targets: list[Target]
+) -> None:
+    """Raise UsageError if a pattern of --exclude matches no module."""
+    if not patterns:
+        return
+    output_name = OutputNames(source)
+    modules = {HEAD, *(output_name(name).rpartition(".")[0] for name in source.weights)}
+    modules.update(module for target in targets for module in target.modules)
+    for pattern in patterns:
+        if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, modules)):
+            example = targets[0].modules[0] if targets else min(modules)
             raise UsageError(f"--exclude {pattern!r} matches no module. They have names like {example}.")

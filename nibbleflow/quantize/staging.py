@@ -1,15 +1,17 @@
 """The staging folder of a streaming run, with the progress from which an interrupted run resumes."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch.utils._pytree import tree_map_only
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.files.atomic import require_disk_space, resumable_folder, staging_path
@@ -17,15 +19,19 @@ from nibbleflow.quantize.report import QuantizationReport
 
 log = logging.getLogger(__name__)
 PROGRESS = ".progress"
-RESIDUALS_TENSOR = "streams"  # their name in the progress file
 
 
 class Progress(NamedTuple):
     """The state of a streaming run between two layers."""
 
     layers_done: int
-    residuals: torch.Tensor  # [paths, tokens, hidden]: the next layer's input
+    outputs: list[Any]  # of the last layer, for each batch and path: a tensor, or a tuple of tensors and None
+    fingerprint: list[float]  # of the next layer's arguments
     report: QuantizationReport
+
+    def outputs_on(self, device: torch.device) -> list[Any]:
+        """Move the outputs to a device."""
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), self.outputs)
 
 
 class StagingFolder:
@@ -44,13 +50,25 @@ class StagingFolder:
 
     def save_progress(self, progress: Progress) -> None:
         """Replace the progress file atomically."""
+        tensors: dict[str, torch.Tensor] = {}
+
+        def by_name(tensor: torch.Tensor) -> str:
+            name = str(len(tensors))
+            tensors[name] = tensor.cpu().clone(memory_format=torch.contiguous_format)
+            return name
+
         metadata = {
             "key": self._resume_key,
             "layers_done": str(progress.layers_done),
+            # Whatever else a layer returns is left out, and the fingerprint tells whether it was needed.
+            "outputs": json.dumps(
+                tree_map_only(torch.Tensor, by_name, progress.outputs), default=lambda _: None
+            ),
+            "fingerprint": json.dumps(progress.fingerprint),
             "report": progress.report.model_dump_json(),
         }
         temporary = self.path / f"{PROGRESS}.new"
-        save_file({RESIDUALS_TENSOR: progress.residuals}, temporary, metadata)
+        save_file(tensors, temporary, metadata)
         with temporary.open("r+b") as file:
             os.fsync(file)
         temporary.replace(self.path / PROGRESS)
@@ -62,8 +80,14 @@ class StagingFolder:
                 metadata = file.metadata()
                 if metadata["key"] == self._resume_key:
                     report = QuantizationReport.model_validate_json(metadata["report"])
-                    residuals = file.get_tensor(RESIDUALS_TENSOR).clone()
-                    return Progress(int(metadata["layers_done"]), residuals, report)
+                    named = [
+                        tuple(output) if isinstance(output, list) else output
+                        for output in json.loads(metadata["outputs"])
+                    ]
+                    outputs = tree_map_only(str, lambda name: file.get_tensor(name).clone(), named)
+                    return Progress(
+                        int(metadata["layers_done"]), outputs, json.loads(metadata["fingerprint"]), report
+                    )
         except (FileNotFoundError, SafetensorError):
             return None
         log.info("Starting again: the interrupted run had other inputs")

@@ -1,4 +1,4 @@
-"""Checks ModelOpt's input and output where nibbleflow does not support the architecture or the format."""
+"""Checks ModelOpt's output where nibbleflow does not support its format."""
 
 from pathlib import Path
 
@@ -11,11 +11,8 @@ from nibbleflow.quantize.export import copy_companions, write_manifest
 CHECKED_DTYPES = ("BF16", "F16", "F32")
 
 
-def open_unsupported(folder: Path) -> WeightFiles:
-    """Open a folder, checking only that its shards are whole and its values finite.
-
-    Whether they are the right tensors is for transformers to say.
-    """
+def _open_unsupported(folder: Path) -> WeightFiles:
+    """Open a folder, checking only that its shards are whole and its values finite."""
     weights = open_weights(folder)
     names = [
         name
@@ -27,7 +24,7 @@ def open_unsupported(folder: Path) -> WeightFiles:
     return weights
 
 
-def scaled_modules(weights: WeightFiles) -> list[str]:
+def _scaled_modules(weights: WeightFiles) -> list[str]:
     """List the modules that have a `weight_scale`, which are the quantized ones."""
     return [name.removesuffix(".weight_scale") for name in weights.tensors if name.endswith(".weight_scale")]
 
@@ -37,8 +34,8 @@ def finish_unsupported_export(folder: Path, source: Path, algorithm: str, proven
 
     ModelOpt's own configuration files stay, because nibbleflow could not write them.
     """
-    weights = open_unsupported(folder)
-    modules = scaled_modules(weights)
+    weights = _open_unsupported(folder)
+    modules = _scaled_modules(weights)
     if not modules:
         raise CheckpointError(folder, [Fault("weight_scale", "no tensor has one")])
     if algorithm.startswith("NVFP4"):

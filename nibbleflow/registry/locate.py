@@ -4,9 +4,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from nibbleflow.checkpoint.any_model import open_model, summarize_model
 from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest, parse_manifest
-from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot, validate_config
+from nibbleflow.checkpoint.snapshot import Snapshot, fetch_snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import INDEX, shard_names, weight_files
@@ -25,8 +26,6 @@ def locate(
     store: str | None = None,
     hub: HubOptions | None = None,
     scratch: Path | None = None,
-    *,
-    any_architecture: bool = False,
 ) -> Snapshot:
     """Return a local snapshot of a model, downloading it if need be.
 
@@ -36,7 +35,7 @@ def locate(
     if not model or "\0" in model:
         raise UsageError("The model must be a folder, a hub id, an s3:// prefix or NAME@ALIAS.")
     if is_bucket(model):
-        snapshot = Snapshot(model, _from_bucket(model, scratch, any_architecture))
+        snapshot = Snapshot(model, _from_bucket(model, scratch))
     elif (path := Path(model).expanduser()).is_dir():
         snapshot = Snapshot(str(path.absolute()), path.absolute())
     elif path.exists():
@@ -49,7 +48,7 @@ def locate(
         manifest = registry.resolve(name, selector)
         snapshot = Snapshot(f"{name}@{manifest.version}", registry.checkout(name, manifest))
     else:
-        return fetch_snapshot(model, hub, any_architecture)
+        return fetch_snapshot(model, hub)
     if hub.revision:
         raise UsageError(f"--revision is for hub models, and {model} is not one.")
     return snapshot
@@ -72,7 +71,7 @@ def download_partial(url: str, folder: Path) -> Path:
     return folder
 
 
-def _from_bucket(url: str, scratch: Path | None, any_architecture: bool) -> Path:
+def _from_bucket(url: str, scratch: Path | None) -> Path:
     """Download the model under a prefix. Its configuration is validated before any weights are fetched."""
     storage = open_storage(url)
     sizes = _file_sizes(storage)
@@ -83,7 +82,7 @@ def _from_bucket(url: str, scratch: Path | None, any_architecture: bool) -> Path
         config_folder = Path(temporary)
         download_files(storage, config_sizes, config_folder)
         try:
-            open_checkpoint = validate_config(config_folder, any_architecture)
+            summarize_model(config_folder)
             names = [*config_sizes, *COMPANION_FILES, *shard_names(config_folder, sizes)]
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
@@ -100,7 +99,7 @@ def _from_bucket(url: str, scratch: Path | None, any_architecture: bool) -> Path
         with new_folder(folder, sum(model_sizes.values())) as draft:
             download_files(storage, model_sizes, draft)
         try:
-            checkpoint = open_checkpoint(folder)
+            checkpoint = open_model(folder)
         except CheckpointError as error:
             raise CheckpointError(url, error.faults) from None
         return folder if scratch else _keep_as_local_copy(folder, build_manifest(checkpoint, Provenance()))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.checkpoint.any_model import open_model
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.evaluate.task import EvalTask, load_task
@@ -37,7 +37,7 @@ def load_calibration(options: ReleaseOptions) -> calibration.Calibration:
 def snapshot(options: ReleaseOptions) -> Source:
     """Fetch and check the source, and name it by its content."""
     located = locate(options.model, options.store, options.only(HubOptions))
-    checkpoint = open_checkpoint(located.path)
+    checkpoint = open_model(located.path)
     manifest = build_manifest(checkpoint, Provenance())
     return Source(
         model=located.model,

@@ -105,7 +105,7 @@ def test_sources_and_outputs_of_any_type_and_sharding(tmp_path, dtype, shard_siz
     quantize(source, tmp_path / "whole", "search")
     monkeypatch.setattr("nibbleflow.files.writer.SHARD_BYTES", 100_000)
     monkeypatch.setattr("nibbleflow.checkpoint.tensors.CHUNK_ELEMENTS", 250)
-    monkeypatch.setattr("nibbleflow.quantize.layer_forward.EXPERT_BATCH_BYTES", 1)
+    monkeypatch.setattr("nibbleflow.quantize.calibrate.experts.EXPERT_BATCH_BYTES", 1)
     quantize(source, tmp_path / "split", "search")
     whole = all_tensors(tmp_path / "whole")
     split = all_tensors(tmp_path / "split")

@@ -74,6 +74,12 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
         if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
             tensor.data += 0.3 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
+    """One token for each byte, an end token and a chat template."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -82,7 +88,6 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from nibbleflow.errors import UnsupportedError
+from nibbleflow.errors import NotBuiltInError
 from nibbleflow.models.architecture import Architecture, Family
 
 
@@ -20,7 +20,7 @@ def known_families() -> dict[str, Family]:
 def read_architecture(config: dict[str, Any]) -> Architecture:
     """Read the architecture from config.json.
 
-    Raise ValueError for a malformed configuration, and UnsupportedError for an unknown architecture.
+    Raise ValueError for a malformed configuration, and NotBuiltInError for an unknown architecture.
     """
     model_type = config.get("model_type")
     class_names = config.get("architectures") or []
@@ -29,9 +29,9 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     family = known_families().get(model_type)
     if family is None or (class_names and family.name not in class_names):
         described = ", ".join(map(str, class_names)) or model_type
-        raise UnsupportedError(
-            f"Architecture {described} (model_type {model_type!r}) is not supported. "
-            f"nibbleflow runs {', '.join(known.name for known in known_families().values())}."
+        raise NotBuiltInError(
+            f"Architecture {described} (model_type {model_type!r}) is not supported by the built-in engine, "
+            f"which runs {', '.join(known.name for known in known_families().values())}."
         )
     model = replace(family.read(config), name=family.name, model_type=model_type)
     if model.heads % model.kv_heads:

@@ -5,29 +5,34 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_tensor
+from nibbleflow.checkpoint.verify import verify
 from nibbleflow.files.atomic import new_folder
 from nibbleflow.files.shards import SINGLE
 from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, TENSOR_NAMES, W4A16
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MIN_SCALE, encode
+from nibbleflow.models.parameters import parameters
 from nibbleflow.quantize.export import finish_export, library_versions
-from nibbleflow.quantize.selection import select_targets
-from nibbleflow.quantize.source import open_source
 
 MAX_BLOCK_SCALE = 256.0  # the largest power of two that E4M3 holds
 
 
 def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     """Quantize with block scales that are powers of two: valid NVFP4, but less exact than ModelOpt's."""
-    source = open_source(snapshot)
+    source = verify(snapshot.path)
+    assert isinstance(source, Checkpoint), "the demo's model is of a built-in family"
     tensors = {name: read_tensor(source, name) for name, _ in expected_tensors(source.description)}
-    targets, _ = select_targets(source.description.architecture, ())
+    targets = [
+        entry
+        for entry in parameters(source.description.architecture)
+        if entry.quantizable and not (entry.columns or 0) % BLOCK
+    ]
     suffixes = TENSOR_NAMES[MODELOPT].weight_suffixes
-    packed_modules: list[str] = []
     for parameter in targets:
         modules_by_part = [parameter.modules_of(part) for part, _ in parameter.parts]
         for fused_modules in zip(*modules_by_part, strict=True):
@@ -39,7 +44,6 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
                 global_scale = torch.tensor(amax / (E2M1_MAX * MAX_BLOCK_SCALE))
                 for suffix, tensor in zip(suffixes, _round(weight, global_scale), strict=True):
                     tensors[f"{module}.{suffix}"] = tensor
-            packed_modules += fused_modules
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
@@ -48,7 +52,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     )
     with new_folder(out, source.size // 2) as staging:
         save_file(tensors, staging / SINGLE, metadata={"format": "pt"})
-        return finish_export(staging, source, W4A16, packed_modules, provenance)
+        return finish_export(staging, source.folder, W4A16, provenance)
 
 
 def _round(weight: torch.Tensor, global_scale: torch.Tensor) -> PackedNvfp4:

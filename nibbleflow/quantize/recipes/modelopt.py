@@ -16,22 +16,21 @@ import torch
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
-from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles
+from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
+from nibbleflow.checkpoint.pretrained.skeleton import is_stacked_experts
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnsupportedError, UsageError
 from nibbleflow.files.shards import INDEX
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import BLOCK
 from nibbleflow.formats.values import DTYPES
-from nibbleflow.models.parameters import Parameter
 from nibbleflow.quantize.recipes.solve import MIN_AMAX
-from nibbleflow.quantize.selection import unaligned_parameters
 
 log = logging.getLogger(__name__)
 RECIPE_FOLDER = "general/ptq"
 
 
 def run_modelopt(
-    source: WeightFiles, config_name: str, sequences: list[list[int]], device: str, out: Path
+    source: PretrainedCheckpoint, config_name: str, sequences: list[list[int]], device: str, out: Path
 ) -> str:
     """Write ModelOpt's shards and configuration into `out`, and return the algorithm that it declares."""
     with _capture_output():
@@ -85,32 +84,26 @@ def _method_of(algorithm: Any) -> Any:
     return algorithm["method"] if isinstance(algorithm, dict) else algorithm
 
 
-def _unaligned_patterns(source: WeightFiles, model: torch.nn.Module) -> Iterator[str]:
+def _unaligned_patterns(model: Any) -> Iterator[str]:
     """Yield the patterns of the quantizers whose width is not a whole number of blocks.
 
     ModelOpt would notice these only at export.
     """
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and module.in_features % BLOCK:
+        widths = [module.in_features] if isinstance(module, torch.nn.Linear) else []
+        if is_stacked_experts(module):
+            widths = module.down_proj.shape[1:]
+        if any(width % BLOCK for width in widths):
             yield f"{name}.*"
-    for parameter in _unaligned_parameters(source):
-        if parameter.experts:
-            # transformers holds a layer's experts as two stacked tensors, gate_up_proj and down_proj.
-            first_part, _ = parameter.parts[0]
-            yield first_part.replace(".{}.", ".").replace("gate_proj", "gate_up_proj") + "_*"
 
 
-def _unaligned_parameters(source: WeightFiles) -> list[Parameter]:
-    return unaligned_parameters(source.description.architecture) if isinstance(source, Checkpoint) else []
-
-
-def _stored_dtype(source: WeightFiles) -> torch.dtype:
+def _stored_dtype(source: PretrainedCheckpoint) -> torch.dtype:
     """Return the dtype of the checkpoint's largest tensor."""
     largest = max(source.tensors.values(), key=lambda tensor: tensor.end - tensor.start)
     return DTYPES[largest.dtype]
 
 
-def _require_memory(source: WeightFiles, device: str) -> None:
+def _require_memory(source: PretrainedCheckpoint, device: str) -> None:
     """Raise NibbleflowError if the whole model does not fit in the device's free memory."""
     if device == "cpu":
         needed_bytes = source.size * 4 // _stored_dtype(source).itemsize  # it is loaded in float32
@@ -125,20 +118,20 @@ def _require_memory(source: WeightFiles, device: str) -> None:
         )
 
 
-def _load_model(source: WeightFiles, device: str) -> Any:
+def _load_model(source: PretrainedCheckpoint, device: str) -> Any:
     """Load the model with transformers, refusing missing or misshapen tensors."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     try:
-        model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading_info = type(source.skeleton).from_pretrained(
             source.folder,
             dtype=torch.float32 if device == "cpu" else _stored_dtype(source),  # most CPUs are slow in bf16
             device_map=device,
             use_safetensors=True,
             trust_remote_code=False,
             # The grouped GEMM needs aligned rows.
-            experts_implementation="eager" if _unaligned_parameters(source) else None,
+            experts_implementation="eager" if any(_unaligned_patterns(source.skeleton)) else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -156,16 +149,14 @@ def _load_model(source: WeightFiles, device: str) -> Any:
 
 
 def _calibrate_and_export(
-    source: WeightFiles, config: dict[str, Any], sequences: list[list[int]], device: str, out: Path
+    source: PretrainedCheckpoint, config: dict[str, Any], sequences: list[list[int]], device: str, out: Path
 ) -> None:
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
     model = _load_model(source, device)
     stored_dtype = _stored_dtype(source)
-    config["quant_cfg"] += [
-        {"quantizer_name": name, "enable": False} for name in _unaligned_patterns(source, model)
-    ]
+    config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in _unaligned_patterns(model)]
 
     def forward_loop(model: Any) -> None:
         for token_ids in tqdm(sequences, "Calibrating", disable=None, leave=False):

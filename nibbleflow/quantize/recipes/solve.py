@@ -1,15 +1,15 @@
 """Applies a recipe to a batch of weights [matrices, rows, columns], and measures each row's error."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
 from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.kernels.fp4 import gptq_panel, packing
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
+from nibbleflow.quantize.calibrate.statistics import InputStatistics
 from nibbleflow.quantize.recipes import gptq
-from nibbleflow.quantize.statistics import CalibrationStatistics
 
 SEARCH_TOP_SCALE = 256.0  # the largest block's scale before the search, which leaves room above it
 MIN_AMAX = 2.0**-20  # in place of zero, from which no scale follows
@@ -29,20 +29,26 @@ def global_scale_for(amax: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.
     return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, E2M1_MAX * top_scale)
 
 
-def solve(recipe: str, weight: torch.Tensor, statistics: Sequence[CalibrationStatistics]) -> Solution:
+def solve(
+    recipe: str,
+    weight: torch.Tensor,
+    statistics: Sequence[InputStatistics],
+    shared_amax: torch.Tensor | None = None,
+) -> Solution:
     """Quantize each matrix of `weight` with the recipe max, search or gptq.
 
-    A matrix holds all fused parts, so they share its global scale, as other engines need.
+    A matrix holds all fused parts, so they share its global scale, as other engines need. With
+    `shared_amax`, all matrices share one.
     """
     pack, round_panel = _kernels_for(weight.device)
     target = weight
     hessian = None
     importance = _column_importance(statistics)
     if recipe == "gptq":
-        hessian = _stack([entry.hessian for entry in statistics])
-        error_correlation = _stack([entry.error_correlation for entry in statistics])
+        hessian = torch.stack([entry.hessian for entry in statistics])
+        error_correlation = torch.stack([entry.error_correlation() for entry in statistics])
         target = gptq.refit(weight, hessian, error_correlation)
-    amax = target.abs().amax(dim=(1, 2))
+    amax = target.abs().amax(dim=(1, 2)) if shared_amax is None else shared_amax.expand(len(target))
     if recipe == "max":
         global_scale = global_scale_for(amax)
         codes, block_scales = pack(target, global_scale, None)
@@ -64,17 +70,12 @@ def solve(recipe: str, weight: torch.Tensor, statistics: Sequence[CalibrationSta
     return Solution(packed, dequantized, torch.stack(squared_norms))
 
 
-def _column_importance(statistics: Sequence[CalibrationStatistics]) -> torch.Tensor:
+def _column_importance(statistics: Sequence[InputStatistics]) -> torch.Tensor:
     """Return the Hessians' diagonals [matrices, columns], each relative to its mean."""
     diagonal = torch.stack([entry.hessian_diagonal for entry in statistics])
     mean = diagonal.mean(dim=1, keepdim=True)
     # The floor keeps inputs that calibration never saw from being rounded carelessly.
     return (diagonal / mean).where(mean > 0, 1) + 1e-3
-
-
-def _stack(tensors: list[torch.Tensor | None]) -> torch.Tensor:
-    """Stack a statistic that only GPTQ collects."""
-    return torch.stack(cast(list[torch.Tensor], tensors))
 
 
 def _squared_output_norm(

@@ -1,0 +1,187 @@
+"""Calibrates a layer's stacked experts, each on its own tokens, and computes their output."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from nibbleflow.checkpoint.pretrained.skeleton import is_transposed
+from nibbleflow.quantize.calibrate.statistics import InputChunk, InputStatistics
+from nibbleflow.quantize.layer_quantizer import LayerQuantizer
+from nibbleflow.quantize.selection import Target, expert_projections
+
+CHUNK_TOKENS = 2048
+EXPERT_BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Hessians
+MIN_EXPERT_TOKENS = {"max": 0, "search": 256, "gptq": 1024}  # by recipe; unrouted tokens fill the gap
+UNROUTED_IMPORTANCE = 0.25  # of a token that calibrates an expert though it was not routed there
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
+
+class RoutedTokens(NamedTuple):
+    """What a layer hands its experts."""
+
+    hidden_states: torch.Tensor  # [tokens, hidden], or [paths, tokens, hidden] once batches are joined
+    topk_ids: torch.Tensor  # [tokens, k]
+    topk_weights: torch.Tensor
+
+
+class ExpertTokens(NamedTuple):
+    """The tokens that calibrate one expert."""
+
+    indices: torch.Tensor  # [tokens], the routed ones first
+    num_routed: int
+    topk_weights: torch.Tensor  # [num_routed]
+    importance: torch.Tensor  # [tokens]
+
+
+class StackedExperts:
+    """One layer's experts. Their matrices stay in 16 bits, and a few experts at a time are widened."""
+
+    def __init__(
+        self, module: Any, stacks: list[torch.Tensor], targets: list[Target], router: torch.Tensor | None
+    ) -> None:
+        """`stacks` are its two projections, `targets` both or neither, and `router` is [experts, hidden]."""
+        self._module = module
+        self._up, self._down = [stack.mT if is_transposed(module) else stack for stack in stacks]
+        self._up_target = targets[0] if targets else None
+        self._down_target = targets[1] if targets else None
+        self._router = router
+        # Llama 4 hands every expert every token, already multiplied by its weight or by zero.
+        self._takes_all_tokens = not hasattr(module, "has_gate")
+
+    def read_call(self, *args: Any, **kwargs: Any) -> RoutedTokens:
+        """Read the arguments of the module's forward."""
+        arguments = inspect.signature(type(self._module).forward).bind(self._module, *args, **kwargs)
+        _, hidden_states, *routing = arguments.arguments.values()
+        if not self._takes_all_tokens:
+            return RoutedTokens(hidden_states, *routing[:2])
+        by_expert = hidden_states.view(len(self._up), -1, hidden_states.shape[-1])
+        topk_ids = by_expert.abs().amax(dim=2).argmax(dim=0)[:, None]
+        return RoutedTokens(
+            by_expert.sum(dim=0), topk_ids, torch.ones_like(topk_ids, dtype=hidden_states.dtype)
+        )
+
+    def as_returned(self, output: torch.Tensor) -> torch.Tensor:
+        """Shape an output [tokens, hidden] as the module's forward returns it."""
+        if not self._takes_all_tokens:
+            return output
+        return torch.cat([output, output.new_zeros((len(self._up) - 1) * len(output), output.shape[1])])
+
+    def no_tokens(self, num_paths: int) -> RoutedTokens:
+        """Return the call of a layer that no calibration token reached."""
+        hidden_states = torch.zeros(num_paths, 0, self._up.shape[2], device=self._up.device)
+        topk_weights = hidden_states.new_zeros(0, 1)
+        return RoutedTokens(hidden_states, topk_weights.long(), topk_weights)
+
+    def calibrate(
+        self, tokens: RoutedTokens, importance: torch.Tensor, quantizer: LayerQuantizer
+    ) -> torch.Tensor:
+        """Quantize the experts, and return their output [paths, tokens, hidden], by path 0's routing."""
+        experts = self._tokens_by_expert(tokens, importance, MIN_EXPERT_TOKENS[quantizer.recipe.name])
+        output = tokens.hidden_states.new_zeros(*tokens.hidden_states.shape[:2], self._down.shape[1])
+        _, rows, columns = self._up.shape
+        batch_size = max(1, _expert_batch_bytes(output.device) // (4 * columns * (rows + columns)))
+        for first in range(0, len(experts), batch_size):
+            self._calibrate_batch(
+                first, experts[first : first + batch_size], tokens.hidden_states, quantizer, output
+            )
+        return output
+
+    def _calibrate_batch(
+        self,
+        first: int,
+        experts: list[ExpertTokens],
+        hidden_states: torch.Tensor,
+        quantizer: LayerQuantizer,
+        output: torch.Tensor,
+    ) -> None:
+        """Quantize consecutive experts, and add their outputs to `output`."""
+
+        def quantize(target: Target | None, stack: torch.Tensor, transforms: list[Transform]) -> torch.Tensor:
+            """Return the weights [experts, paths, rows, columns] that each path goes on with."""
+            weights = stack[first : first + len(experts)].float().contiguous()
+            dequantized = weights
+            if target:
+                statistics = [InputStatistics(weight, quantizer.is_sequential) for weight in weights]
+                for entry, expert, transform in zip(statistics, experts, transforms, strict=True):
+                    for indices, importance in _chunks(expert.indices, expert.importance):
+                        entry.add(InputChunk(transform(hidden_states[:, indices]), importance))
+                token_counts = [expert.num_routed for expert in experts]
+                shared_amax = stack.abs().amax().float() if target.stack_name else None
+                dequantized = quantizer.quantize(
+                    target, weights, statistics, token_counts, first, shared_amax
+                )
+            return torch.stack([weights, dequantized], dim=1) if len(hidden_states) == 2 else weights[:, None]
+
+        up_weights = quantize(self._up_target, self._up, [lambda inputs: inputs] * len(experts))
+        # The activations are computed again for each use, because they are too wide to keep.
+        activations: list[Transform] = [
+            partial(self._activate, first + index, weight) for index, weight in enumerate(up_weights)
+        ]
+        down_weights = quantize(self._down_target, self._down, activations)
+        for index, (expert, activate, weight) in enumerate(
+            zip(experts, activations, down_weights, strict=True)
+        ):
+            for indices, topk_weights in _chunks(expert.indices[: expert.num_routed], expert.topk_weights):
+                expert_output = self._project_down(first + index, weight, activate(hidden_states[:, indices]))
+                output[:, indices] += expert_output * topk_weights[:, None]
+
+    def _activate(self, expert: int, weight: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Apply an expert's first GEMM and the module's activation, giving [paths, tokens, width]."""
+        module = self._module
+        projected = hidden_states @ weight.mT
+        if getattr(module, "has_bias", False):
+            projected += getattr(module, f"{expert_projections(module)[0]}_bias")[expert]
+        if self._takes_all_tokens:
+            gate, up = projected.chunk(2, dim=-1)
+            return module.act_fn(gate) * up
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        return activate(projected.flatten(0, 1)).unflatten(0, projected.shape[:2])
+
+    def _project_down(self, expert: int, weight: torch.Tensor, activations: torch.Tensor) -> torch.Tensor:
+        module = self._module
+        output = activations @ weight.mT
+        if getattr(module, "has_bias", False):
+            output += module.down_proj_bias[expert]
+        if getattr(module, "has_post_expert_norm", False):
+            rows = output.flatten(0, 1)
+            expert_ids = torch.full((len(rows),), expert, device=rows.device)
+            output = module._apply_post_expert_norm(rows, expert_ids).view_as(output)
+        return output
+
+    def _tokens_by_expert(
+        self, tokens: RoutedTokens, importance: torch.Tensor, min_tokens: int
+    ) -> list[ExpertTokens]:
+        """List each expert's tokens. One that is routed few is also calibrated on its nearest misses."""
+        hidden_states = tokens.hidden_states[0]
+        topk_weights = tokens.topk_weights.float()
+        zeros = hidden_states.new_zeros(len(hidden_states), len(self._up))
+        routing_weights = zeros.scatter_add(1, tokens.topk_ids, topk_weights)
+        is_routed = zeros.scatter(1, tokens.topk_ids, 1)
+        closeness = zeros if self._router is None else (hidden_states @ self._router.T).softmax(dim=1)
+        ranked_indices = (closeness + 2 * is_routed).T.argsort(dim=1, descending=True, stable=True)
+        unrouted_gain = UNROUTED_IMPORTANCE * topk_weights.amin(dim=1, keepdim=True).square()
+        expert_importance = routing_weights.square().where(is_routed > 0, unrouted_gain) * importance[:, None]
+        experts = []
+        for expert, num_routed in enumerate(is_routed.sum(dim=0).int().tolist()):
+            indices = ranked_indices[expert, : max(num_routed, min_tokens)]
+            routed_weights = routing_weights[indices[:num_routed], expert]
+            experts.append(
+                ExpertTokens(indices, num_routed, routed_weights, expert_importance[indices, expert])
+            )
+        return experts
+
+
+def _expert_batch_bytes(device: torch.device) -> int:
+    """Size a batch by the GPU's total memory and not its free memory, so a rerun gives the same bytes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 64
+    return EXPERT_BATCH_BYTES
+
+
+def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """Yield the same chunk of tokens from each tensor."""
+    for start in range(0, len(tensors[0]), CHUNK_TOKENS):
+        yield [tensor[start : start + CHUNK_TOKENS] for tensor in tensors]

@@ -1,0 +1,46 @@
+"""Warns of exports that a release of SGLang or vLLM is known to refuse or misread.
+
+docs/engines.md has the table.
+"""
+
+from collections.abc import Iterator
+
+from nibbleflow.formats.quantization import COMPRESSED_TENSORS
+from nibbleflow.quantize.options import Recipe
+from nibbleflow.quantize.selection import Selection
+
+MARLIN_TILE = (
+    64  # SGLang's W4A16 kernel needs both of a matrix's sizes to be multiples of this, and one of twice this
+)
+
+
+def known_misloads(model_type: str, recipe: Recipe, selection: Selection) -> Iterator[str]:
+    """Yield a note for each known way in which another engine goes wrong on this export."""
+    targets = [target for layer in selection.targets.values() for target in layer]
+    if any(target.layout.transposed for target in targets):
+        yield (
+            "Neither SGLang nor vLLM loads this export: they transpose every weight of GPT-2's kind, "
+            "packed or not"
+        )
+    if model_type.startswith("granitemoe") and any(target.layout.experts for target in targets):
+        yield (
+            "SGLang 0.5.17 starts on Granite's quantized experts but drops them, and so answers wrongly; "
+            "vLLM 0.26 refuses them. Later releases know their names"
+        )
+    if recipe.weight_only or "W4A16" in recipe.name:
+        yield "SGLang 0.5.17 refuses a weight-only export; vLLM 0.26 loads it"
+    if recipe.format == COMPRESSED_TENSORS:
+        yield "SGLang 0.5.17 refuses compressed-tensors' NVFP4 on Hopper; vLLM 0.26 loads it"
+    for target in targets:
+        rows = target.layout.rows
+        columns = target.layout.columns or 0
+        if (
+            rows % MARLIN_TILE
+            or columns % MARLIN_TILE
+            or (rows % (2 * MARLIN_TILE) and columns % (2 * MARLIN_TILE))
+        ):
+            yield (
+                f"On Hopper, SGLang 0.5.17 refuses matrices such as {target.label}, "
+                f"which is {rows} x {columns}"
+            )
+            break
