@@ -13,11 +13,11 @@ from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import TENSOR_NAMES
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
 from nibbleflow.quantize.background import BackgroundWriter
-from nibbleflow.quantize.calibrate.statistics import InputStatistics
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.recipes.solve import Solution, global_scale_for, solve
 from nibbleflow.quantize.report import QuantizationReport, TensorError
 from nibbleflow.quantize.selection import Target
+from nibbleflow.quantize.statistics import InputStatistics
 
 # Larger activations than calibration saw are clipped, and a chat template's tokens bring some. Block scales
 # are floating-point, so room above costs the small ones next to nothing.

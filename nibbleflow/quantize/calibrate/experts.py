@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from nibbleflow.checkpoint.pretrained.skeleton import is_transposed
-from nibbleflow.quantize.calibrate.statistics import InputChunk, InputStatistics
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.selection import Target, expert_projections
+from nibbleflow.quantize.statistics import InputChunk, InputStatistics
 
 CHUNK_TOKENS = 2048
 EXPERT_BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Hessians

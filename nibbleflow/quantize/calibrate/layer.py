@@ -14,9 +14,9 @@ from nibbleflow.quantize.calibrate.batches import Batch
 from nibbleflow.quantize.calibrate.experts import RoutedTokens, StackedExperts
 from nibbleflow.quantize.calibrate.paused_forward import LayerCall
 from nibbleflow.quantize.calibrate.residual_probe import ResidualProbe, StopLayer
-from nibbleflow.quantize.calibrate.statistics import InputChunk, InputStatistics
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.selection import Target
+from nibbleflow.quantize.statistics import InputChunk, InputStatistics
 
 EPSILON = 1e-6
 

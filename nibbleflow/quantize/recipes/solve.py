@@ -8,8 +8,8 @@ import torch
 from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.kernels.fp4 import gptq_panel, packing
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
-from nibbleflow.quantize.calibrate.statistics import InputStatistics
 from nibbleflow.quantize.recipes import gptq
+from nibbleflow.quantize.statistics import InputStatistics
 
 SEARCH_TOP_SCALE = 256.0  # the largest block's scale before the search, which leaves room above it
 MIN_AMAX = 2.0**-20  # in place of zero, from which no scale follows
