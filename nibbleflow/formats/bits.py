@@ -25,9 +25,10 @@ def as_floats(bits: NDArray[Any], dtype: str) -> NDArray[Any]:
 def unusable_bits(suffix: str, dtype: str, bits: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
     """Flag each row of `bits` that holds an unusable value, and say what a flag means.
 
-    For the built-in engine's formats, the rules are those of `values.find_unusable`.
+    The rules are those of `values.find_unusable`.
     """
-    if dtype == "F8_E4M3" and not suffix.endswith("weight_scale"):  # FP8 weights, which may be negative
+    is_scale = suffix.endswith(tuple(SCALE_SUFFIXES))
+    if dtype == "F8_E4M3" and not is_scale:  # FP8 weights, which may be negative
         return (bits & 0x7F).max(axis=1) == 0x7F, NOT_FINITE
     if dtype == "F8_E8M0" or (dtype == "U8" and suffix.endswith("_scales")):  # powers of two
         return bits.max(axis=1) == 0xFF, BAD_SCALE
@@ -37,7 +38,7 @@ def unusable_bits(suffix: str, dtype: str, bits: NDArray[Any]) -> tuple[NDArray[
         return np.zeros(len(bits), bool), NOT_FINITE
     infinity = INFINITY_BITS[dtype]
     sign_bit = 1 << (8 * bits.itemsize - 1)
-    if suffix.endswith(tuple(SCALE_SUFFIXES)):
+    if is_scale:
         return (bits.min(axis=1) == 0) | (bits.max(axis=1) >= infinity), BAD_SCALE
     signed_max = bits.view(f"<i{bits.itemsize}").max(axis=1)
     unsigned_max = bits.max(axis=1)

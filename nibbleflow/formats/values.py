@@ -30,6 +30,8 @@ def find_unusable(suffix: str, stacked: torch.Tensor) -> tuple[torch.Tensor, str
     This never waits for a GPU.
     """
     rows = stacked.reshape(len(stacked), -1)
+    if stacked.dtype == torch.float8_e4m3fn and suffix not in SCALE_SUFFIXES:
+        return (rows.view(torch.uint8) & 0x7F).amax(dim=1) == 0x7F, NOT_FINITE
     if stacked.dtype == torch.float8_e4m3fn:
         return rows.view(torch.uint8).amax(dim=1) >= 0x7F, BAD_BLOCK_SCALE
     minimum, maximum = rows.aminmax(dim=1)

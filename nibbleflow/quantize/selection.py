@@ -239,11 +239,8 @@ class _Selector:
         for target in group:
             columns = target.layout.columns or 0
             if columns % BLOCK:
-                others = " with the experts' other projection" if len(group) > 1 else ""
-                self.notes.append(
-                    f"{target.label} stays in 16 bits{others}: "
-                    f"its width {columns} is not a multiple of {BLOCK}"
-                )
+                note = f"{target.label} stays in 16 bits: its width {columns} is not a multiple of {BLOCK}"
+                self.notes.append(f"{note}. So do the experts' other matrices" if len(group) > 1 else note)
                 return False
         return True
 

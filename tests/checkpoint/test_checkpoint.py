@@ -215,9 +215,9 @@ def test_published_configurations(shared, name, expected):
         "configs/nvidia--DeepSeek-V4-Flash-NVFP4": "DeepseekV4",
     }.items(),
 )
-def test_published_checkpoints_that_cannot_be_served(shared, name, named):
+def test_published_checkpoints_that_the_built_in_engine_lacks(shared, name, named):
     with pytest.raises(UnsupportedError, match=named):
-        verify(shared / name)
+        describe(shared / name)
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16", "F32", "F8_E4M3"])

@@ -152,7 +152,8 @@ def test_a_tensor_that_the_hub_itself_lacks_is_named(hub, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"model_type": "novel", "architectures": ["NovelForCausalLM"]}, "NovelForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal language model"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
     ],
 )

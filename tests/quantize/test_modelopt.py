@@ -7,7 +7,7 @@ import torch
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.verify import verify
-from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError, UsageError
+from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.quantize import run
 from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.options import Recipe
@@ -80,18 +80,15 @@ def test_an_architecture_that_only_transformers_knows(hub, tmp_path, monkeypatch
     source = write_model(tmp_path / "source", "olmo2", intermediate_size=100)
     out = tmp_path / "out"
     hub.publish("owner/olmo", source)
-    assert "Olmo2ForCausalLM" in cli("quantize", "owner/olmo", out, status=1) and len(hub.downloads) < 6
     result = cli("quantize", "owner/olmo", out, "--recipe", MODELOPT, "--device", "cpu", "--json")
-    assert "cannot serve this architecture" in result["notes"][0] and (out / "tokenizer.json").exists()
+    assert "its width 100" in result["notes"][0] and verify(out).summary.name == "Olmo2ForCausalLM"
     stored = all_tensors(out)
     original = all_tensors(source)
     name = "model.layers.1.mlp.up_proj.weight"
     dequantized = decode_nvfp4(stored[name], stored[f"{name}_scale"], stored[f"{name}_scale_2"])
     assert (dequantized - original[name]).norm() < 0.11 * original[name].float().norm()
     assert stored[name.replace("up", "down")].dtype == torch.bfloat16
-    with pytest.raises(UnsupportedError, match="modelopt:NVFP4_DEFAULT_CFG takes"):
-        quantize(source, tmp_path / "streamed", "gptq")
-    with pytest.raises(UnsupportedError, match="Olmo2"):
+    with pytest.raises(NibbleflowError, match="already quantized"):
         quantize(out, tmp_path / "twice")
     with editing_tensors(source) as tensors:
         del tensors[name]
