@@ -83,26 +83,10 @@ class StreamedModel:
         self, index: int, parameters: Parameters, targets: list[Target], quantizer: LayerQuantizer
     ) -> None:
         """Quantize a layer's targets, and take the batches through it. This uses up `parameters`."""
-        path = self.layer_paths[index]
-        is_called = self._is_waiting_at(index)
-        calls = (
-            [[forward.call for forward in paths if forward.call] for paths in self._forwards]
-            if is_called
-            else []
-        )
-        with self._loaded(path, parameters, targets) as experts:
-            gemms = [
-                DenseGemm(target, list(map(self._owner, target.parameters)))
-                for target in targets
-                if not target.layout.experts
-            ]
-            calibration = LayerCalibration(self._layers[path], gemms, experts, quantizer)
-            outputs = calibration.run(self._batches if is_called else [], calls)
-        for forward, output in zip(
-            self._every_forward(), (output for paths in outputs for output in paths), strict=False
-        ):
-            forward.resume(output)
-        self._is_waiting_at(index + 1)
+        # A looped model comes back to layers that were calibrated at their first turn.
+        while (earlier := self._next_layer()) < index:
+            self._run_layer(earlier, self.read_layer(earlier), [], quantizer)
+        self._run_layer(index, parameters, targets, quantizer)
 
     def last_outputs(self) -> list[Any]:
         """Return what the last layer that ran gave each batch and path."""
@@ -138,23 +122,43 @@ class StreamedModel:
             errors.append((quantized - reference).norm(dim=1) / reference.norm(dim=1).clamp(min=1e-30))
         return float(torch.cat(errors).mean()) if errors else None
 
+    def _run_layer(
+        self, index: int, parameters: Parameters, targets: list[Target], quantizer: LayerQuantizer
+    ) -> None:
+        path = self.layer_paths[index]
+        is_called = self._next_layer() == index  # text passes over some layers, such as cross-attention
+        calls = (
+            [[forward.call for forward in paths if forward.call] for paths in self._forwards]
+            if is_called
+            else []
+        )
+        with self._loaded(path, parameters, targets) as experts:
+            gemms = [
+                DenseGemm(target, list(map(self._owner, target.parameters)))
+                for target in targets
+                if not target.layout.experts
+            ]
+            calibration = LayerCalibration(self._layers[path], gemms, experts, quantizer)
+            outputs = calibration.run(self._batches if is_called else [], calls)
+        for forward, output in zip(
+            self._every_forward(), (output for paths in outputs for output in paths), strict=False
+        ):
+            forward.resume(output)
+
     def _every_forward(self) -> Iterator[PausedForward]:
         for paths in self._forwards:
             yield from paths
 
-    def _is_waiting_at(self, index: int) -> bool:
-        """Say whether the batches wait at this layer. Text passes over some, such as cross-attention."""
-        waiting_at = {
-            forward.call.layer_index if forward.call else len(self._layers)
-            for forward in self._every_forward()
-        }
-        if len(waiting_at) > 1 or any(layer < index for layer in waiting_at):
+    def _next_layer(self) -> int:
+        """Return the index of the layer at which the batches wait, or the number of layers at the end."""
+        done = len(self._layers)
+        indices = {forward.call.layer_index if forward.call else done for forward in self._every_forward()}
+        if len(indices) > 1:
             raise UnsupportedError(
-                f"{self._source.summary.name} does not run its layers once each and in order, "
-                "so they cannot be "
+                f"{self._source.summary.name} takes each batch through other layers, so they cannot be "
                 "calibrated one at a time. Use --recipe max --weight-only, or a recipe of ModelOpt's."
             )
-        return waiting_at == {index}
+        return min(indices, default=done)
 
     @contextmanager
     def _loaded(
