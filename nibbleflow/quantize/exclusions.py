@@ -36,7 +36,7 @@ def list_exclusions(weights: Mapping[str, StoredWeight], dialect: str) -> tuple[
 def _names_for(name: str, weight: StoredWeight, dialect: str) -> set[str]:
     if tower := TOWER.match(name):
         return {_everything_in(tower[1], dialect)}
-    names = {weight.module} if name.endswith(".weight") else set()
+    names = {weight.module} if name.endswith(".weight") or len(weight.shape) == 3 else set()
     experts = EXPERTS.fullmatch(name)
     if experts and len(weight.shape) == 3:
         names |= {f"{experts[1]}.experts", _everything_in(f"{experts[1]}.experts", dialect)}
