@@ -236,9 +236,12 @@ class Awq(Quantization):
 
 
 # The formats by the names that vLLM and SGLang take for --quantization.
-QUANTIZATIONS: dict[str, type[Quantization]] = {
-    **dict.fromkeys((MODELOPT, "modelopt_fp4", COMPRESSED_TENSORS), Nvfp4),
-    **dict.fromkeys(("awq", "awq_marlin", "moe_wna16"), Awq),
+QUANTIZATIONS: dict[str, tuple[str, ...]] = {  # with the kinds of weight that each may stand for
+    **dict.fromkeys((MODELOPT, "modelopt_mixed", COMPRESSED_TENSORS), (NVFP4, FP8)),
+    "modelopt_fp4": (NVFP4,),
+    **dict.fromkeys(("awq", "awq_marlin", "moe_wna16"), (AWQ,)),
+    **dict.fromkeys(("fp8", "modelopt_fp8"), (FP8,)),
+    "mxfp4": (MXFP4,),
 }
 
 
