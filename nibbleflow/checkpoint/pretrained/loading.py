@@ -20,7 +20,11 @@ ALIGNMENT = 256
 
 def load_model(checkpoint: PretrainedCheckpoint, device: torch.device, dtype: torch.dtype) -> Model:
     """Build the whole model in `dtype`, but for the parameters that its family keeps in float32."""
-    model = build_skeleton(checkpoint.config, dtype)
+    return fill_model(build_skeleton(checkpoint.config, dtype), checkpoint, device)
+
+
+def fill_model(model: Model, checkpoint: PretrainedCheckpoint, device: torch.device) -> Model:
+    """Give a skeleton the checkpoint's weights, and return it."""
     compute_buffers(model, device)
     in_float32 = [re.compile(rule.replace("*", ".*")) for rule in model._keep_in_fp32_modules_strict or ()]
     loaded: dict[str, torch.Tensor] = {}
