@@ -85,8 +85,8 @@ def build_batch(
     is_sampled = seq_lens == table.num_tokens[slots]
     return Batch(
         ModelInputs(table.token_ids[token_slots, positions], positions, slot_mapping, plan),
-        _build_sampling_batch(table, slots[is_sampled], query_starts[1:][is_sampled] - 1),
-        _take_prompt_logprobs(table, prefill_slots, chunk_lens, query_starts[num_decodes:]),
+        build_sampling_batch(table, slots[is_sampled], query_starts[1:][is_sampled] - 1),
+        take_prompt_logprobs(table, prefill_slots, chunk_lens, query_starts[num_decodes:]),
     )
 
 
@@ -131,7 +131,8 @@ def as_decode_only(inputs: ModelInputs) -> ModelInputs:
     return inputs._replace(attention=decode_only_plan(inputs.attention, inputs.positions))
 
 
-def _build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: IntArray) -> SamplingBatch:
+def build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: IntArray) -> SamplingBatch:
+    """Collect the sampling parameters of these slots, whose tokens are all computed."""
     positions = table.num_tokens[slots]
     truncated_rows = np.flatnonzero(table.truncates[slots])
     truncated_slots = slots[truncated_rows]
@@ -153,7 +154,7 @@ def _build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: 
     )
 
 
-def _take_prompt_logprobs(
+def take_prompt_logprobs(
     table: RequestTable, slots: IntArray, chunk_lens: IntArray, query_starts: IntArray
 ) -> list[PromptLogprobsChunk]:
     """List the prompt log-probabilities that these chunks give, and move each request past them."""

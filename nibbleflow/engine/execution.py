@@ -13,7 +13,11 @@ def describe_execution(info: Mapping[str, Any]) -> str:
     if execution["cuda_graphs"]:
         device += f", {len(execution['cuda_graphs'])} CUDA graphs"
     parts = [device]
+    if info.get("engine") == "reference":
+        parts.insert(0, "reference engine")
     parts += [f"{key}: {execution[key]}" for key in ("weights", "products", "attention")]
+    if "batching" in execution:
+        parts.append(f"batching: {execution['batching']}")
     if info.get("emulate_w4a4"):
         parts.append("activations: rounded to NVFP4")
     if info.get("kv_cache_dtype", "auto") != "auto":

@@ -119,7 +119,7 @@ class RequestFinished:
     """Sent when a request ends, for any reason."""
 
     id: int
-    reason: str  # stop, length, abort or error
+    reason: str  # stop, length, abort, error or out_of_memory
     cached_tokens: int
     weight_version: str
 

@@ -2,22 +2,23 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 
+from nibbleflow.checkpoint.any_model import AnyCheckpoint
 from nibbleflow.checkpoint.chat import ChatConfig, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
 from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.parallel.transaction import DistributedArena
-from nibbleflow.engine.weights.arena import Arena, StagedWeights
-from nibbleflow.errors import NibbleflowError, RestartNeededError
+from nibbleflow.engine.weights.arena import Arena
+from nibbleflow.errors import NibbleflowError, NotBuiltInError, RestartNeededError
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import download_partial, is_bucket, locate
 from nibbleflow.settings import work_folder
@@ -36,12 +37,30 @@ class ReloadRequest:
     revision: str | None = None
 
 
+class ReloadableWeights(Protocol):
+    """An engine's live weights, and a place to stage their successors while it serves."""
+
+    def prepare(self, checkpoint: Any) -> Any:
+        """Stage a checkpoint, and return a record that has its `identity`."""
+
+    def release_staging(self) -> None:
+        """Free what a reload has left behind, whether or not it was committed."""
+
+    def checksums(self) -> list[str]:
+        """Return the checksum of each rank's live weights."""
+
+
 def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOptions) -> Checkpoint:
     """Open the whole or partial checkpoint of a reload, and check that it suits the KV cache."""
-    if partial:
-        checkpoint = open_partial(folder, arena.fingerprint.description, options.model_overrides)
-    else:
-        checkpoint = open_checkpoint(folder, options.model_overrides)
+    try:
+        if partial:
+            checkpoint = open_partial(folder, arena.fingerprint.description, options.model_overrides)
+        else:
+            checkpoint = open_checkpoint(folder, options.model_overrides)
+    except NotBuiltInError as error:
+        raise RestartNeededError(
+            f"{folder} does not fit the running engine, restart needed: {error}"
+        ) from None
     check_kv_scales(checkpoint, options.kv_cache_dtype)
     return checkpoint
 
@@ -49,17 +68,24 @@ def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOption
 class ReloadJob:
     """Fetches and stages new weights in the background, and times each phase. The engine commits them."""
 
-    def __init__(self, command_id: int, request: ReloadRequest, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        command_id: int,
+        request: ReloadRequest,
+        options: EngineOptions,
+        open_folder: Callable[[Path, bool], AnyCheckpoint],
+    ) -> None:
         self._command_id = command_id
         self.request = request
         self._options = options
-        self.future: Future[StagedWeights] | None = None
+        self._open_folder = open_folder
+        self.future: Future[Any] | None = None
         self.chat: ChatConfig | None = None  # a partial update keeps the old one
         self._phase_seconds: dict[str, float] = {}
         self._received_at = time.perf_counter()
         self._phase_started_at = self._received_at
 
-    def start(self, executor: Executor, weights: DistributedArena) -> None:
+    def start(self, executor: Executor, weights: ReloadableWeights) -> None:
         self.future = executor.submit(self._prepare, weights)
 
     def end_phase(self, phase: str) -> None:
@@ -79,7 +105,7 @@ class ReloadJob:
         details["restart_needed"] = isinstance(error, RestartNeededError)
         return CommandReply(self._command_id, False, f"{cause}\nThe old weights are still serving.", details)
 
-    def _prepare(self, weights: DistributedArena) -> StagedWeights:
+    def _prepare(self, weights: ReloadableWeights) -> Any:
         """Fetch, inspect and stage the checkpoint. This runs on the background thread."""
         self.end_phase("queue")
         # Downloads are temporary: a trainer names a new prefix at every step, and they would fill the disk.
@@ -87,7 +113,7 @@ class ReloadJob:
         with download_context as download_folder:
             folder = self._fetch(download_folder)
             self.end_phase("fetch")
-            checkpoint = open_update(folder, self.request.partial, weights.arena, self._options)
+            checkpoint = self._open_folder(folder, self.request.partial)
             self.chat = None if self.request.partial else read_chat(folder)
             self.end_phase("inspect")
             staged = weights.prepare(checkpoint)
@@ -111,7 +137,7 @@ class ChecksumJob:
         self._command_id = command_id
         self.future: Future[list[str]] | None = None
 
-    def start(self, executor: Executor, weights: DistributedArena) -> None:
+    def start(self, executor: Executor, weights: ReloadableWeights) -> None:
         self.future = executor.submit(weights.checksums)
 
     def reply(self) -> CommandReply:

@@ -87,7 +87,10 @@ class ModelRunner:
 
     def launch(self, batch: Batch) -> RunningStep:
         """Start a step, without waiting for the device."""
-        sampled_ids, logprobs = self._sampler.forward(batch, self.forward(batch.inputs))
+        decode_only = batch.inputs.num_decodes == len(batch.inputs.input_ids)
+        sampled_ids, logprobs = self._sampler.forward(
+            batch.sampling, batch.prompt_logprobs, self.forward(batch.inputs), decode_only
+        )
         done_event = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return RunningStep(batch.sampling, sampled_ids, logprobs, done_event)
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from nibbleflow.engine.adjustments import LogitAdjustments
-from nibbleflow.engine.batch import Batch, SamplingBatch
+from nibbleflow.engine.batch import PromptLogprobsChunk, SamplingBatch
 from nibbleflow.engine.messages import GenerateRequest, LogprobOutputs
 from nibbleflow.kernels.sampling import apply_penalties, apply_top_k_top_p_min_p
 from nibbleflow.kernels.suite import Kernels
@@ -63,24 +63,30 @@ class Sampler:
         return token_ids.where(is_known, sampled_ids)
 
     def forward(
-        self, batch: Batch, hidden_states: torch.Tensor
+        self,
+        sampling: SamplingBatch,
+        prompt_logprobs: Sequence[PromptLogprobsChunk],
+        hidden_states: torch.Tensor,
+        decode_only: bool,
     ) -> tuple[torch.Tensor, list[PendingLogprobs]]:
-        """Return the sampled tokens and the log-probabilities, which are valid once the device catches up."""
+        """Return the sampled tokens and the log-probabilities, which are valid once the device catches up.
+
+        With `decode_only`, the rows to sample from are the first ones, in order.
+        """
         logprobs = []
-        for params, first_row, target_ids in batch.prompt_logprobs:
+        for params, first_row, target_ids in prompt_logprobs:
             for start in range(0, len(target_ids), CHUNK_ROWS):
                 targets = self._to_device(target_ids[start : start + CHUNK_ROWS])
                 logits = self._compute_logits(hidden_states[first_row + start :][: len(targets)])
                 requests = [params] * len(targets)
                 logprobs.append(self._gather_logprobs(logits, targets, requests, of_prompt=True))
 
-        sampling = batch.sampling
         sampled_ids = self._sampled_ids[: len(sampling.logits_indices)]
         if len(sampled_ids):
             logits_indices, temperatures, noise_keys = self._uploader.send(
                 [sampling.logits_indices, sampling.temperatures, sampling.noise_keys]
             )
-            if batch.inputs.num_decodes == len(batch.inputs.input_ids):
+            if decode_only:
                 logits = self._compute_logits(hidden_states[: len(sampled_ids)])
             else:
                 logits = self._compute_logits(hidden_states[logits_indices])

@@ -1,27 +1,19 @@
 """Decides what each step computes, by continuous batching with chunked prefill. It has no tensor code."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from nibbleflow.checkpoint.description import MAX_EOS_TOKENS
 from nibbleflow.engine.attention_plan import choose_shared_prefixes
-from nibbleflow.engine.batch import Batch, SamplingBatch, build_batch
+from nibbleflow.engine.batch import Batch, build_batch
 from nibbleflow.engine.messages import (
-    MAX_STOP_TOKENS,
-    GenerateRequest,
-    RequestFinished,
-    RequestRestarted,
-    RequestStarted,
-    TokenOutputs,
     WorkerMessage,
 )
 from nibbleflow.engine.pages import PagePool
-from nibbleflow.engine.requests import EMPTY, Request, RequestTable
+from nibbleflow.engine.request_queue import RequestQueue
+from nibbleflow.engine.requests import EMPTY, Request
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.sampling import FAILED
 from nibbleflow.kernels.upload import IntArray
 
 
@@ -34,41 +26,23 @@ class SchedulerLimits(NamedTuple):
     num_pages: int  # counting the scratch page
 
 
-class Scheduler:
-    """Admits, batches, preempts and finishes requests. Their output goes to `report` as messages."""
+class Scheduler(RequestQueue):
+    """Admits and batches requests on a paged KV cache, and preempts them when it is full."""
 
     def __init__(
         self, limits: SchedulerLimits, enable_prefix_cache: bool, report: Callable[[WorkerMessage], None]
     ) -> None:
+        super().__init__(limits.max_running_requests, limits.context_length, report)
         self.pool = PagePool(limits.num_pages, enable_prefix_cache)
-        self.table = RequestTable(
-            limits.max_running_requests, limits.context_length, MAX_STOP_TOKENS + MAX_EOS_TOKENS
-        )
-        self.waiting: deque[Request] = deque()  # preempted requests come first
-        self.weight_version = ""
-        self.eos_token_ids: tuple[int, ...] = ()  # the model's EOS token ids
-        self.num_preemptions = 0
         self._limits = limits
-        self._report = report
-        self._requests: dict[int, Request] = {}  # waiting and running, by id
 
     @property
-    def num_unfinished(self) -> int:
-        return len(self._requests)
+    def cache_usage(self) -> float:
+        usable_pages = self._limits.num_pages - 1  # without the scratch page
+        return 1 - self.pool.num_available / usable_pages
 
-    @property
-    def num_running(self) -> int:
-        return len(self.table.requests)
-
-    @property
-    def has_started_requests(self) -> bool:
-        """Whether any request is running or has been preempted."""
-        return bool(self.num_running or (self.waiting and self.waiting[0].started))
-
-    def add_request(self, params: GenerateRequest) -> None:
-        request = Request(params)
-        self._requests[params.id] = request
-        self.waiting.append(request)
+    def reset_prefix_cache(self) -> None:
+        self.pool.reset_prefix_cache()
 
     def schedule(self, admit_new: bool, step_running: bool) -> Batch | None:
         """Return the next step's batch, or None if nothing can run now.
@@ -110,55 +84,6 @@ class Scheduler:
         )
         return batch
 
-    def update_from_output(self, sampling: SamplingBatch, sampled_ids: IntArray) -> None:
-        """Record and report a step's sampled tokens, and finish the requests that they end."""
-        table = self.table
-        is_running = table.request_id[sampling.slots] == sampling.request_ids  # others ended during the step
-        slots = sampling.slots[is_running]
-        positions = sampling.positions[is_running]
-        token_ids = sampled_ids[is_running]
-        table.token_ids[slots, positions] = token_ids
-        table.num_known_tokens[slots] = positions + 1
-
-        failed = token_ids == FAILED
-        is_output = ~failed & (positions < table.max_length[slots])  # `max_new_tokens` may be 0
-        if is_output.any():
-            self._report(
-                TokenOutputs(table.request_id[slots[is_output]].tolist(), token_ids[is_output].tolist())
-            )
-        stopped = is_output & (table.stop_token_ids[slots] == token_ids[:, None]).any(axis=1)
-        finished = failed | stopped | (positions + 1 >= table.max_length[slots])
-        for row in np.flatnonzero(finished).tolist():
-            if failed[row]:
-                reason = "error"
-            elif stopped[row]:
-                reason = "stop"
-            else:
-                reason = "length"
-            self._finish(table.requests[int(slots[row])], reason)
-
-    def abort(self, request_ids: Iterable[int] | None) -> None:
-        """Abort these requests, or all of them for None. Unknown and repeated ids are ignored."""
-        unique_ids = dict.fromkeys(self._requests if request_ids is None else request_ids)
-        aborted = [self._requests[request_id] for request_id in unique_ids if request_id in self._requests]
-        queued = {request for request in aborted if request.slot == EMPTY}
-        if queued:
-            self.waiting = deque(request for request in self.waiting if request not in queued)
-        for request in aborted:
-            self._finish(request, "abort")
-
-    def retract_all(self) -> None:
-        """Put every running request back in the queue. No step may be running."""
-        for request in reversed(list(self.table.requests.values())):
-            self._preempt(request)
-
-    def restart_retracted(self) -> None:
-        """Restart retracted requests after a reload, because their output came from the old weights."""
-        for request in self.waiting:
-            if request.started:
-                self._report(RequestRestarted(request.params.id))
-                request.restart()
-
     def _schedule_prefills(self, partial_slots: list[int], admit_new: bool) -> tuple[IntArray, IntArray]:
         """Spend the step's prefill budget on partly computed prompts, and then on waiting requests.
 
@@ -198,15 +123,8 @@ class Scheduler:
         self.pool.acquire(cached_pages)
         request.prefix_id = prefix_id
         request.num_cached_pages = len(cached_pages)
-        num_cached_tokens = len(cached_pages) * PAGE_SIZE
-        if not request.started:
-            request.weight_version = self.weight_version
-            request.cached_tokens = num_cached_tokens
-            self._report(RequestStarted(request.params.id, request.cached_tokens, self.weight_version))
-        params = request.params
-        stop_token_ids = [] if params.ignore_eos else [*params.stop_token_ids, *self.eos_token_ids]
         pages = cached_pages + self.pool.allocate(num_new_pages)
-        return self.table.allocate(request, pages, num_cached_tokens, stop_token_ids)
+        return self._allocate(request, pages, len(cached_pages) * PAGE_SIZE)
 
     def _cache_full_pages(self, request: Request, num_tokens: int) -> None:
         """Add the pages that the request's first `num_tokens` tokens fill to the prefix cache."""
@@ -226,18 +144,3 @@ class Scheduler:
         self._cache_full_pages(request, num_tokens)
         self.pool.release(table.page_table[slot, : table.num_pages[slot]])
         table.deallocate(request)
-
-    def _preempt(self, request: Request) -> None:
-        """Put a running request at the front of the queue, with its output so far."""
-        num_tokens = self.table.num_known_tokens[request.slot]
-        request.token_ids = self.table.token_ids[request.slot, :num_tokens].copy()
-        self._free(request)
-        self.waiting.appendleft(request)
-        self.num_preemptions += 1
-
-    def _finish(self, request: Request, reason: str) -> None:
-        if request.slot != EMPTY:
-            self._free(request)
-        del self._requests[request.params.id]
-        version = request.weight_version or self.weight_version
-        self._report(RequestFinished(request.params.id, reason, request.cached_tokens, version))

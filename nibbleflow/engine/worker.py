@@ -28,7 +28,7 @@ def _run_engine(channel: Channel) -> None:
     """Start the engine that the first message describes, and run its event loop forever."""
     import torch
 
-    from nibbleflow.engine.core import EngineCore
+    from nibbleflow.engine.choice import start_engine
 
     messages = channel.receive()
     while not messages:
@@ -38,7 +38,7 @@ def _run_engine(channel: Channel) -> None:
     torch.set_grad_enabled(False)
     options = EngineOptions(**start.options)
     outbox: list[WorkerMessage] = []
-    engine = EngineCore(
+    engine = start_engine(
         Path(start.folder),
         options,
         report=outbox.append,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from nibbleflow.engine import messages
-from nibbleflow.engine.core import EngineCore
+from nibbleflow.engine.choice import start_engine
 from nibbleflow.engine.options import EngineOptions
 
 
@@ -34,8 +34,9 @@ class Driver:
         self.replies = {}
         self._ids = count()
         options = {"max_running_requests": 16, "max_total_tokens": 8192} | options
-        self.engine = EngineCore(folder, EngineOptions(device=device, **options), self._receive)
-        self.engine._overlap |= overlap  # a CPU gains nothing from overlap, but can test it
+        self.engine = start_engine(folder, EngineOptions(device=device, **options), self._receive)
+        if overlap:  # a CPU gains nothing from it, but can test it
+            self.engine._overlap = True
 
     def __enter__(self):
         return self

@@ -29,7 +29,7 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
     if options.tp_size > model.heads:
         raise UsageError(f"--tp is {options.tp_size}, but the model has only {model.heads} attention heads.")
     check_kv_scales(checkpoint, options.kv_cache_dtype)
-    return replace(options, device=choose_device(options.device, model))
+    return replace(options, device=choose_device(options.device))
 
 
 def start_backend(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:

@@ -10,7 +10,10 @@ from nibbleflow.engine.messages import GenerateRequest, LogprobOutputs, RequestF
 from nibbleflow.engine.server.detokenizer import CONTEXT_TOKENS, Detokenizer, IncrementalDetokenizer
 from nibbleflow.engine.server.schema import SamplingParams
 
-NON_FINITE_LOGITS = "The model produced logits that are NaN or infinite."
+FAILURES = {  # by the reason for which the worker ended a request
+    "error": "The model produced logits that are NaN or infinite.",
+    "out_of_memory": "The device has too little memory for this request.",
+}
 WEIGHTS_REPLACED = "The weights were replaced after part of this answer had been streamed."
 TokenLogprob = tuple[float | None, int, str | None]  # the log-probability, the token id, the token's text
 # One position's log-probabilities: of its token, of the top tokens, and of those in token_ids_logprob.
@@ -108,9 +111,9 @@ class Generation:
             self.on_update()
 
     @property
-    def failed(self) -> bool:
-        """Whether it ended because the model's logits were not finite."""
-        return self._finish_type == "error"
+    def failure(self) -> str | None:
+        """Why the worker could not finish it, if that is so."""
+        return FAILURES.get(self._finish_type or "")
 
     @property
     def has_chunk(self) -> bool:
@@ -208,10 +211,10 @@ class Generation:
                 return {"type": "stop", "matched": self._matched_stop or self.tokens[-1]}
             case "length":
                 return {"type": "length", "length": len(self.tokens)}
-            case "error":
+            case reason if reason in FAILURES:
                 return {
                     "type": "abort",
-                    "message": NON_FINITE_LOGITS,
+                    "message": self.failure,
                     "status_code": 500,
                     "err_type": "ServerError",
                 }

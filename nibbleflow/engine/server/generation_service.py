@@ -10,7 +10,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from nibbleflow.engine.server.generation import NON_FINITE_LOGITS, Generation
+from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.input_processor import InputProcessor
 from nibbleflow.engine.server.replies import DONE_EVENT, EVENT_STREAM_TYPE, encode_event, error_body
 from nibbleflow.engine.server.schema import GenerateBody
@@ -40,8 +40,9 @@ class GenerationService:
         """Wait for the generations to end, and raise an HTTP 500 if any of them failed."""
         with _abort_on_disconnect(self.worker, generations, request.receive):
             await asyncio.gather(*(generation.done for generation in generations))
-        if any(generation.failed for generation in generations):
-            raise HTTPException(500, NON_FINITE_LOGITS)
+        for generation in generations:
+            if generation.failure:
+                raise HTTPException(500, generation.failure)
 
     def stream(
         self,

@@ -7,7 +7,6 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from nibbleflow.engine.server.generation import NON_FINITE_LOGITS
 from nibbleflow.engine.server.generation_service import GenerationService
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
@@ -36,8 +35,8 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
             while not (probe.done.done() or worker.metrics.load.paused):
                 await asyncio.wait([probe.done], timeout=0.5)
                 worker.require_health()
-            if probe.failed:
-                raise HTTPException(503, NON_FINITE_LOGITS)
+            if probe.failure:
+                raise HTTPException(503, probe.failure)
         return Response()
 
     @router.get("/get_model_info")

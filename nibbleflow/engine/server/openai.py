@@ -11,7 +11,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import ValidationError
 
 from nibbleflow.engine.server.chat_template import render_chat
-from nibbleflow.engine.server.generation import NON_FINITE_LOGITS, Generation
+from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.generation_service import GenerationService
 from nibbleflow.engine.server.openai_schema import ChatBody, CompletionBody, OpenAIBody
 from nibbleflow.engine.server.replies import json_reply
@@ -153,8 +153,8 @@ def openai_routes(service: GenerationService) -> APIRouter:
             }
 
         def make_events(index: int, generation: Generation) -> list[Json]:
-            if generation.failed:
-                raise HTTPException(500, NON_FINITE_LOGITS)
+            if generation.failure:
+                raise HTTPException(500, generation.failure)
             choice = make_choice(index, generation.next_chunk(incremental=True))
             return [make_response([choice], [generation], body.stream_options.continuous_usage_stats)]
 

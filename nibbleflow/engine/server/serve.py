@@ -20,7 +20,14 @@ from typing import Any
 
 import uvicorn
 
-from nibbleflow.checkpoint.description import CONFIG, ModelDescription, Overrides, describe
+from nibbleflow.checkpoint.description import (
+    CONFIG,
+    ModelDescription,
+    config_errors,
+    describe,
+    read_config,
+    read_declaration,
+)
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.engine.messages import StartWorker, encode
@@ -32,9 +39,9 @@ from nibbleflow.engine.server.input_processor import InputProcessor
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.engine.server.worker_process import WorkerProcess
-from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.errors import NibbleflowError, NotBuiltInError, UsageError
 from nibbleflow.files.small import read_json
-from nibbleflow.formats.quantization import QUANTIZATIONS
+from nibbleflow.formats.quantization import QUANTIZATIONS, Declaration
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 
@@ -55,7 +62,7 @@ def serve(
     _allow_many_connections()
     with _bind(server) as listener:
         folder = locate(model_path, engine.store, engine.only(HubOptions)).path
-        _check_flags(folder, engine.model_overrides, quantization)
+        _check_flags(folder, engine, quantization)
         start = StartWorker(asdict(engine), model_path, str(folder), server.weight_version)
         process.connection.sendall(encode(start))
         all_options = asdict(engine) | asdict(server)
@@ -64,18 +71,35 @@ def serve(
         asyncio.run(_serve_http(listener, process, input_processor, server, launch_args))
 
 
-def _check_flags(folder: Path, overrides: Overrides, quantization: str | None) -> None:
-    """Raise UsageError if --quantization disagrees with the checkpoint, which declares its own format."""
-    description = describe(folder, overrides)
-    if quantization and not isinstance(description.quantization, QUANTIZATIONS[quantization]):
-        remedy = "Leave the flag out"
-        if not description.quantization:
-            remedy += ", or quantize it with `nibbleflow quantize`"
-        raise UsageError(
-            f"--quantization is {quantization}, but the checkpoint is {description.format}. {remedy}."
-        )
+def _check_flags(folder: Path, engine: EngineOptions, quantization: str | None) -> None:
+    """Check the flags against the configuration. Only the worker can judge a family that is not built in."""
+    overrides = engine.model_overrides
+    config = read_config(folder, overrides)
+    if quantization:
+        with config_errors(folder):
+            _check_quantization(quantization, read_declaration(folder, config))
+    if engine.engine == "reference":
+        return
+    try:
+        description = describe(folder, overrides)
+    except NotBuiltInError:
+        return
     if overrides:
         _warn_of_unused_overrides(folder, overrides, description)
+
+
+def _check_quantization(quantization: str, declaration: Declaration | None) -> None:
+    """Raise UsageError if --quantization disagrees with the checkpoint, which declares its own format."""
+    if declaration is None:
+        raise UsageError(
+            f"--quantization is {quantization}, but the checkpoint is 16-bit. "
+            "Leave the flag out, or quantize it with `nibbleflow quantize`."
+        )
+    if declaration.kinds.isdisjoint(QUANTIZATIONS[quantization]):
+        raise UsageError(
+            f"--quantization is {quantization}, but the checkpoint is {declaration.algorithm}. "
+            "Leave the flag out."
+        )
 
 
 def _warn_of_unused_overrides(folder: Path, overrides: dict[str, Any], description: ModelDescription) -> None:

@@ -1,0 +1,1 @@
+"""The reference engine: transformers' model on dequantized weights, behind the same server."""
