@@ -1,4 +1,4 @@
-"""Few-shot GSM8K on a real model: the engine beside transformers' batched generation."""
+"""Few-shot GSM8K on a real model: both engines beside transformers' batched generation."""
 
 import time
 from pathlib import Path
@@ -16,34 +16,42 @@ from nibbleflow.evaluate.task import EvalTask
 
 
 def run(model: Path, task: EvalTask, device: str, batch_size: int) -> None:
-    """Answer the task with both generators, and print their times and scores.
+    """Answer the task with each engine that runs the model and with transformers, and print times and scores.
 
-    Neither side's start-up is timed. Both use bf16 on a GPU and fp32 on a CPU.
+    No start-up is timed. All use bf16 on a GPU and fp32 on a CPU.
     """
-    with EngineProcess(model, device) as engine, ModelServer(engine.wait_until_ready().url) as server:
-        evaluation = evaluate(server, task)
+    evaluations = {}
+    for requested in ("auto", "reference"):
+        if requested in evaluations:  # auto took it
+            continue
+        with EngineProcess(model, device, [f"--engine={requested}"]) as engine:
+            name = engine.wait_until_ready().model_info()["engine"]
+            with ModelServer(engine.url) as server:
+                evaluations[name] = evaluate(server, task)
+        print(f"The {name} engine took {evaluations[name].seconds:.1f} s.", flush=True)
     max_new_tokens = task.max_new_tokens
     texts, seconds = _generate_with_transformers(model, task.prompts(), max_new_tokens, device, batch_size)
     baseline_correct = [
         extract_answer(text) == problem.answer for text, problem in zip(texts, task.problems, strict=True)
     ]
-    pairs = [
-        (answer.correct, correct)
-        for answer, correct in zip(evaluation.answers, baseline_correct, strict=True)
-    ]
-    gained = pairs.count((True, False))
-    lost = pairs.count((False, True))
-    num_identical = sum(answer.output == text for answer, text in zip(evaluation.answers, texts, strict=True))
-    rows = [
-        ("nibbleflow", evaluation.seconds, evaluation.correct),
-        (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(baseline_correct)),
-    ]
-    questions = f"{evaluation.total} questions of {task.name}"
-    title = f"{questions}, {len(task.shots)} shots, {max_new_tokens} tokens, {device}"
+    rows = [(f"nibbleflow, {name}", result.seconds, result.correct) for name, result in evaluations.items()]
+    rows.append(
+        (f"transformers {transformers.__version__}, batches of {batch_size}", seconds, sum(baseline_correct))
+    )
+    title = (
+        f"{len(texts)} questions of {task.name}, {len(task.shots)} shots, {max_new_tokens} tokens, {device}"
+    )
     print_table(title, ["Generator", "Seconds", "Correct"], rows)
-    p_value = binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
-    print(f"\n{seconds / evaluation.seconds:.1f} times faster; {num_identical} identical answers;", end=" ")
-    print(f"{gained} gained and {lost} lost (two-sided exact p = {p_value:.2f}).", flush=True)
+    for name, evaluation in evaluations.items():
+        answers = evaluation.answers
+        pairs = [(answer.correct, correct) for answer, correct in zip(answers, baseline_correct, strict=True)]
+        gained = pairs.count((True, False))
+        lost = pairs.count((False, True))
+        num_identical = sum(answer.output == text for answer, text in zip(answers, texts, strict=True))
+        p_value = binomtest(gained, gained + lost).pvalue if gained + lost else 1.0
+        print(f"\n{name}: {seconds / evaluation.seconds:.1f} times faster;", end=" ")
+        print(f"{num_identical} identical answers;", end=" ")
+        print(f"{gained} gained and {lost} lost (two-sided exact p = {p_value:.2f}).", flush=True)
 
 
 def _generate_with_transformers(
