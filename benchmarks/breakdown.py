@@ -11,7 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import synthetic
 from benchmarks.report import print_table
-from nibbleflow.engine.core import EngineCore
+from nibbleflow.checkpoint.folder import open_checkpoint
+from nibbleflow.engine.builtin import BuiltinEngine
 from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.options import EngineOptions
 
@@ -37,7 +38,9 @@ CATEGORIES = {
 
 def run(checkpoint: Path, deterministic: bool) -> None:
     """Print the GPU time of each category of kernel, for a batch and for one request."""
-    engine = EngineCore(checkpoint, EngineOptions(device="cuda", deterministic=deterministic), lambda _: None)
+    engine = BuiltinEngine(
+        open_checkpoint(checkpoint), EngineOptions(device="cuda", deterministic=deterministic), lambda _: None
+    )
     one_request = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
     batch_seconds = _measure(engine, synthetic.questions(synthetic.REQUESTS))
     request_seconds = _measure(engine, one_request)
@@ -47,7 +50,7 @@ def run(checkpoint: Path, deterministic: bool) -> None:
     print_table("Where the time goes, in ms", ["Work", "The batch", "One request"], rows)
 
 
-def _measure(engine: EngineCore, requests: list[synthetic.Question]) -> Counter[str]:
+def _measure(engine: BuiltinEngine, requests: list[synthetic.Question]) -> Counter[str]:
     """Serve `requests` under the profiler, and return the seconds spent in each category."""
 
     def serve() -> None:

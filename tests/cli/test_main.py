@@ -17,7 +17,7 @@ from tests.support.services import cli
         ),
         ("nibbleflow.engine.server.serve", {"torch", "prefect", "boto3", "transformers"}),
         ("nibbleflow.checkpoint.verify", {"torch"}),
-        ("nibbleflow.engine.core", {"prefect", "transformers", "modelopt", "flashinfer", "humming"}),
+        ("nibbleflow.engine.choice", {"prefect", "transformers", "modelopt", "flashinfer", "humming"}),
     ],
 )
 def test_heavy_libraries_load_only_where_they_are_used(module, unwanted):
