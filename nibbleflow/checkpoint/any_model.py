@@ -1,7 +1,4 @@
-"""Reads a model of any architecture.
-
-transformers, which is slow to import, is asked only where it must be.
-"""
+"""Reads a model of any architecture, and imports transformers, which is slow, only where it must."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias

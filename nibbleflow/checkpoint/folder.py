@@ -35,9 +35,8 @@ from nibbleflow.files.small import why_unreadable
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
 
-WRAPPER_PREFIXES = re.compile(
-    r"^(module\.)+|\b_orig_mod\."
-)  # left by DistributedDataParallel and torch.compile
+# Left by DistributedDataParallel and torch.compile.
+WRAPPER_PREFIXES = re.compile(r"^(module\.)+|\b_orig_mod\.")
 
 
 @dataclass(frozen=True)

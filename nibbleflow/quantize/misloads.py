@@ -9,9 +9,8 @@ from nibbleflow.formats.quantization import COMPRESSED_TENSORS
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.selection import Selection
 
-MARLIN_TILE = (
-    64  # SGLang's W4A16 kernel needs both of a matrix's sizes to be multiples of this, and one of twice this
-)
+# SGLang's W4A16 kernel needs both of a matrix's sizes to be multiples of this, and one of twice this.
+MARLIN_TILE = 64
 
 
 def known_misloads(model_type: str, recipe: Recipe, selection: Selection) -> Iterator[str]:

@@ -52,9 +52,7 @@ class Target:
 
     layout: Parameter  # its modules as the output names them, and their shapes
     parameters: tuple[str, ...]  # transformers' names of what it replaces
-    stack_name: str | None = (
-        None  # set where engines want the experts in one tensor, [experts, inputs, outputs]
-    )
+    stack_name: str | None = None  # where engines want the experts as one [experts, inputs, outputs]
 
     @property
     def modules(self) -> list[str]:

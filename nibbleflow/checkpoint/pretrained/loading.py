@@ -113,9 +113,8 @@ def _load_binding(
     read = partial(_dequantized, checkpoint, stored, dequantize_to)
     parameters = binding.convert(checkpoint.skeleton, read)
     path, _, attribute = binding.parameter.rpartition(".")
-    is_buffer = (
-        attribute in checkpoint.skeleton.get_submodule(path)._buffers
-    )  # a clipping bound may be infinite
+    # A clipping bound may be infinite.
+    is_buffer = attribute in checkpoint.skeleton.get_submodule(path)._buffers
     if not (is_buffer or all(map(_is_finite, parameters.values()))):
         faults = [Fault(name, NOT_FINITE) for name in names if not _is_finite(read(name))]
         raise CheckpointError(checkpoint.folder, faults)

@@ -36,9 +36,8 @@ class TensorStack:
         ]
         self._first_offset = offsets[0]
         self._tensor_bytes = self.stored[0].end - self.stored[0].start
-        self._word_bytes = math.gcd(
-            8, self._tensor_bytes, *offsets
-        )  # the widest word that all are aligned to
+        # The widest word that all are aligned to.
+        self._word_bytes = math.gcd(8, self._tensor_bytes, *offsets)
         self._word_offsets = torch.tensor([offset // self._word_bytes for offset in offsets], device=device)
 
     def gather(self, raw: torch.Tensor) -> torch.Tensor:

@@ -19,9 +19,8 @@ from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 def layer_config(shape: Nvfp4Shape) -> LayerConfig:
     """Describe an NVFP4 matrix with bf16 inputs to Humming."""
     schema = ModeloptNvfp4WeightSchema().to_humming_schema(torch.bfloat16)
-    padded_rows, padded_columns = (
-        shape.padded
-    )  # passed as the multiples to pad to, which gives these very sizes
+    # Passed as the multiples to pad to, which gives these very sizes.
+    padded_rows, padded_columns = shape.padded
     return prepare_layer_config(
         shape.rows,
         shape.columns,

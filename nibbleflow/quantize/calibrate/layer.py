@@ -27,9 +27,7 @@ class DenseGemm:
 
     target: Target
     modules: list[Any]
-    weights: list[list[torch.Tensor]] = field(
-        default_factory=list
-    )  # by path and module, once it is quantized
+    weights: list[list[torch.Tensor]] = field(default_factory=list)  # by path and module, once quantized
     statistics: InputStatistics | None = None
     num_tokens: int = 0
 
@@ -102,7 +100,7 @@ class LayerCalibration:
         routed: list[list[tuple[StackedExperts, RoutedTokens]]] = []
         for index, (batch, paths) in enumerate(zip(batches, calls, strict=True)):
             runs = [self._run_layer(LayerRun(batch, index, path), call) for path, call in enumerate(paths)]
-            self._add_statistics(runs, paths[0], importance[index])
+            self._add_statistics(runs, importance[index])
             outputs.append([run.output for run in runs])
             routed.append([run.routed for run in runs if run.routed])
         for gemm in [gemm for gemm in self._pending if gemm.statistics]:
@@ -149,7 +147,7 @@ class LayerCalibration:
             run.routed = experts, RoutedTokens(*map(run.batch.real_rows, experts.read_call(*args, **kwargs)))
         raise StopLayer
 
-    def _add_statistics(self, runs: list[LayerRun], call: LayerCall, importance: torch.Tensor) -> None:
+    def _add_statistics(self, runs: list[LayerRun], importance: torch.Tensor) -> None:
         reference = runs[0]
         quantized = runs[-1]
         for gemm, inputs in quantized.inputs.items():

@@ -46,9 +46,8 @@ class Judge:
     def check(self, prompt, output, device="cpu"):
         if output.tokens:
             error = self._error(output.finished.weight_version, tuple(prompt), tuple(output.tokens))
-            assert error < (
-                1e-4 if device == "cpu" else 0.5
-            )  # the other version's tokens are off by 2 and more
+            # The other version's tokens are off by 2 and more.
+            assert error < (1e-4 if device == "cpu" else 0.5)
 
     def _worst_error(self, version, prompt, tokens):
         """Return how far any of the tokens falls short of being the likeliest."""
