@@ -110,6 +110,14 @@ ARCHITECTURES = {
     },
     "llama": {"mlp_bias": True, "attention_bias": True},
 }
+# Drawn at random from transformers' list of causal language models.
+DRAWN = {
+    "flex_olmo": {"num_experts": 4, "num_experts_per_tok": 2},
+    "diffllama": {},
+    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 64},
+    "lfm3": HEADS | {"layer_types": ["conv", "full_attention"]},
+    "xglm": {"ffn_dim": 128},
+}
 
 
 def write_architecture(folder, model_type, seed=0, dtype=torch.bfloat16, **changes):
@@ -117,7 +125,7 @@ def write_architecture(folder, model_type, seed=0, dtype=torch.bfloat16, **chang
 
     torch.manual_seed(seed)
     transformers.logging.disable_progress_bar()
-    text = TEXT | ARCHITECTURES.get(model_type, {}) | changes
+    text = TEXT | (ARCHITECTURES | DRAWN).get(model_type, {}) | changes
     if vision := text.pop("vision_config", None):
         config = transformers.AutoConfig.for_model(
             model_type, text_config=text, vision_config=vision, mm_tokens_per_image=4
@@ -128,9 +136,8 @@ def write_architecture(folder, model_type, seed=0, dtype=torch.bfloat16, **chang
             transformers.AutoConfig.for_model(model_type, **text)
         )
     for name, tensor in model.named_parameters():
-        if tensor.ndim == 1 or name.endswith(
-            "bias"
-        ):  # these start as ones or zeros, which would hide their misuse
+        # These start as ones or zeros, which would hide their misuse.
+        if tensor.ndim == 1 or name.endswith("bias"):
             tensor.data += 0.2 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
