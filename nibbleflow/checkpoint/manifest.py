@@ -1,14 +1,19 @@
 """Builds, reads and checks nibbleflow.json: a checkpoint's files, their hashes, and where it came from."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import WeightFiles
+from nibbleflow.checkpoint.lineage import Export, Lineage
+from nibbleflow.checkpoint.trainer import is_from_trainer
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.hashing import FileRecord, hash_files, weight_version
+from nibbleflow.files.shards import INDEX, shard_names
 from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
 
 MANIFEST = "nibbleflow.json"
@@ -30,6 +35,8 @@ class Provenance(BaseModel):
     calibration: dict[str, Any] | None = None
     libraries: dict[str, str] = {}
     notes: list[str] = []
+    lineage: Lineage | None = None  # of the source
+    export: Export | None = None  # set if it was given to a release as its candidate
 
 
 class Manifest(BaseModel):
@@ -44,8 +51,7 @@ class Manifest(BaseModel):
     @property
     def version(self) -> str:
         """The identity of the whole folder, which is its version in a store."""
-        listing = "".join(f"{record.sha256}  {name}\n" for name, record in sorted(self.files.items()))
-        return hashlib.sha256(listing.encode()).hexdigest()[:12]
+        return content_version(self.files)
 
     @property
     def size(self) -> int:
@@ -55,22 +61,43 @@ class Manifest(BaseModel):
         return self.model_dump_json(indent=2).encode() + b"\n"
 
 
+def content_version(files: Mapping[str, FileRecord]) -> str:
+    """Name a set of files by their names and contents."""
+    listing = "".join(f"{record.sha256}  {name}\n" for name, record in sorted(files.items()))
+    return hashlib.sha256(listing.encode()).hexdigest()[:12]
+
+
 def build_manifest(
     checkpoint: WeightFiles, provenance: Provenance, hashed: dict[str, FileRecord] | None = None
 ) -> Manifest:
     """Hash a checkpoint's files into a manifest. Those in `hashed` are not read again."""
     hashed = hashed or {}
     unhashed = set(model_files(checkpoint.folder)).difference(hashed)
-    records = hash_files(checkpoint.folder, unhashed) | hashed
+    return manifest_of(checkpoint, hash_files(checkpoint.folder, unhashed) | hashed, provenance)
+
+
+def manifest_of(checkpoint: WeightFiles, records: dict[str, FileRecord], provenance: Provenance) -> Manifest:
+    """Build the manifest of exactly these files of a checkpoint."""
     files = dict(sorted(records.items()))
     identity = weight_version({shard.name: files[shard.name].xxh3 for shard in checkpoint.shards})
     return Manifest(weight_version=identity, files=files, provenance=provenance)
 
 
 def model_files(folder: Path) -> list[str]:
-    """List the files that a manifest covers: all at the top of the folder but itself and hidden ones."""
-    names = (path.name for path in folder.iterdir() if path.is_file())
+    """List the files that a manifest covers: all at the top of the folder but itself and hidden ones.
+
+    Of a trainer's folder it covers only the model, and not the optimizer's state or the logs.
+    """
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    if is_from_trainer(names):
+        return essential_files(folder)
     return [name for name in names if name != MANIFEST and not name.startswith(".")]
+
+
+def essential_files(folder: Path) -> list[str]:
+    """List a folder's weights, configuration, tokenizer and licence."""
+    present = {path.name for path in folder.iterdir() if path.is_file()}
+    return sorted(present & {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES, *shard_names(folder, present)})
 
 
 def parse_manifest(content: bytes, where: Path | str) -> Manifest:

@@ -9,6 +9,7 @@ from nibbleflow.checkpoint.description import (
     CONFIG,
     QUANT_CONFIG,
 )
+from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.shards import INDEX, shard_names
@@ -23,11 +24,16 @@ class Snapshot:
     path: Path
     commit: str | None = None
     fetched: tuple[str, ...] = ()  # the files that had to be downloaded
+    lineage: Lineage | None = None
 
 
 def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
     """Download the files that a model needs and the cache lacks, and check the folder's structure."""
-    repository = HubRepository(repo_id, options)
+    return complete_snapshot(HubRepository(repo_id, options))
+
+
+def complete_snapshot(repository: HubRepository) -> Snapshot:
+    """Do the same for a repository whose commit is already resolved."""
     folder = repository.folder
     top_level_files = [name for name in repository.files if "/" not in name]
     optional = [name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in top_level_files]
@@ -40,4 +46,4 @@ def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
         remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES}
     repository.ensure(sorted(remaining))
     open_model(folder)
-    return Snapshot(repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))
+    return Snapshot(repository.repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

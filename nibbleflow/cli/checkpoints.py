@@ -8,22 +8,30 @@ import typer
 from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import megabytes, show
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError
-from nibbleflow.options.common import DeviceOptions, HubOptions, ModelOptions
+from nibbleflow.lifecycle.options import SourceOptions
+from nibbleflow.options.common import DeviceOptions, HubOptions
 from nibbleflow.quantize.options import QuantizeOptions
 
 WORST_TENSORS_SHOWN = 3
 
 
-def fetch(source: ModelOptions, token: Token = None, as_json: Json = False) -> None:
+def fetch(source: SourceOptions, token: Token = None, as_json: Json = False) -> None:
     """Download a model and verify it; only what is absent or damaged is fetched."""
     from nibbleflow.checkpoint.any_model import open_model
     from nibbleflow.registry.locate import locate
 
     use_token(token)
-    snapshot = locate(source.model, source.store, source.only(HubOptions))
+    snapshot = locate(source.model, source.store, source.only(HubOptions), base_model=source.base_model)
     size = open_model(snapshot.path).size
-    document = {"model": snapshot.model, "commit": snapshot.commit, "path": str(snapshot.path)}
+    document: dict[str, Any] = {
+        "model": snapshot.model,
+        "commit": snapshot.commit,
+        "path": str(snapshot.path),
+    }
     rows = [(key.capitalize(), value) for key, value in document.items() if value]
+    if snapshot.lineage:
+        document["lineage"] = snapshot.lineage.model_dump()
+        rows += snapshot.lineage.rows()
     rows.append(("Weights", megabytes(size)))
     rows.append(("Downloaded", ", ".join(snapshot.fetched) or "nothing"))
     show(as_json, document | {"bytes": size, "downloaded": snapshot.fetched}, rows)
@@ -64,7 +72,7 @@ def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_j
 
 
 def quantize(
-    source: ModelOptions,
+    source: SourceOptions,
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
     options: QuantizeOptions,
     compute: DeviceOptions,
@@ -75,14 +83,14 @@ def quantize(
     from nibbleflow.files.atomic import require_empty_or_absent
     from nibbleflow.quantize.calibration import load_calibration
     from nibbleflow.quantize.report import REPORT, read_report
-    from nibbleflow.registry.locate import locate
+    from nibbleflow.registry.locate import locate_source
 
     recipe = options.recipe_named(options.recipe)
     require_empty_or_absent(out)
     use_token(token)
     hub = source.only(HubOptions)
     calibration = load_calibration(options.calibration, options.calibration_tokens, hub)
-    snapshot = locate(source.model, source.store, hub)
+    snapshot = locate_source(source.model, source.store, hub, source.base_model)
 
     from nibbleflow.quantize import run  # imports torch, so bad input is refused first
 
@@ -94,6 +102,8 @@ def quantize(
         "weight_version": manifest.weight_version,
     }
     rows = [("Checkpoint", str(path)), ("Size", megabytes(manifest.size)), ("Recipe", recipe.name)]
+    if snapshot.lineage:
+        rows += snapshot.lineage.rows()
     if report := read_report(out):
         document["report"] = str(path / REPORT)
         for entry in report.worst(WORST_TENSORS_SHOWN):

@@ -7,7 +7,7 @@ from typing import Any
 
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.options import NAMED_SETS, GateOptions, TaskOptions
-from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, option, overrides
+from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, declared_options, option, overrides
 from nibbleflow.options.common import (
     AliasOptions,
     DeviceOptions,
@@ -32,7 +32,16 @@ def _join_recipes(names: list[str] | None) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, ModelOptions):
+class SourceOptions(ModelOptions):
+    """A model, which may be a LoRA adapter or a trainer's output folder."""
+
+    base_model: str | None = option(
+        None, "The model into which a LoRA adapter is merged.", default_text="the one that the adapter names"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, SourceOptions):
     """The release flow's parameters. A result stores them, so that later flows ask the same questions."""
 
     name: str = option(REQUIRED, NAME_HELP)
@@ -48,11 +57,16 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
     evaluate_on: str | None = option(
         None, "A deployment that evaluates, such as evaluate/default.", default_text="this worker"
     )
+    candidate: str | None = option(
+        None, "A checkpoint that another tool quantized, which is judged instead of making one."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_name(self.name)
         check_alias(self.alias)
+        if self.candidate is not None:
+            self._refuse_quantization_options()
         if len(self.recipes) > 1 and self.fidelity_texts == 0:
             raise UsageError("The best of several recipes is chosen by KL, which needs fidelity texts.")
         if self.emulate_w4a4 and (self.weight_only or "W4A16" in self.recipe):
@@ -67,9 +81,16 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
         names = dict.fromkeys(name.strip() for name in self.recipe.split(","))
         return [self.recipe_named(name) for name in names]
 
+    def _refuse_quantization_options(self) -> None:
+        declared = declared_options(ReleaseOptions)
+        names = [*declared_options(QuantizeOptions), "quantize_on"]
+        if given := [name for name in names if getattr(self, name) not in (declared[name].default, [])]:
+            flags = ", ".join("--" + name.replace("_", "-") for name in given)
+            raise UsageError(f"With --candidate nothing is quantized, so leave out {flags}.")
+
     def _make_paths_absolute(self) -> None:
         """Anchor local paths, because a nightly run repeats them from another working folder."""
-        for name in ("model", "cache_dir", *INPUT_FILES):
+        for name in ("model", "base_model", "candidate", "cache_dir", *INPUT_FILES):
             where = getattr(self, name)
             if not where or (name == "dataset" and where in NAMED_SETS):
                 continue

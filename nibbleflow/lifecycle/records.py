@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
+from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.registry.aliases import Move
@@ -21,6 +22,7 @@ class Source(BaseModel):
     version: str  # of its content, as in a store
     weight_version: str
     size: int
+    lineage: Lineage | None = None
     folder: Path | None = Field(None, exclude=True)  # on the host that fetched it
 
 
@@ -66,6 +68,7 @@ class Job(BaseModel):
     format_version: Literal[1] = 1
     plan: ReleaseOptions
     upstream: str  # the model as it was named, which the plan may name by a copy in the store
+    upstream_options: dict[str, str | None] = {}  # how it was found, which does not apply to such a copy
     production: str | None  # the version that the alias named when the release began
     last_move: Move | None = Field(None, exclude=True)  # that put it there; known to the release flow only
     candidates: Candidates | None = None

@@ -13,7 +13,7 @@ from nibbleflow.lifecycle.records import Source
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize import calibration
 from nibbleflow.registry.inputs import store_input_file
-from nibbleflow.registry.locate import locate
+from nibbleflow.registry.locate import find_model, locate_source
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
@@ -36,7 +36,7 @@ def load_calibration(options: ReleaseOptions) -> calibration.Calibration:
 @step("snapshot", "source", retry=True)
 def snapshot(options: ReleaseOptions) -> Source:
     """Fetch and check the source, and name it by its content."""
-    located = locate(options.model, options.store, options.only(HubOptions))
+    located = locate_source(options.model, options.store, options.only(HubOptions), options.base_model)
     checkpoint = open_model(located.path)
     manifest = build_manifest(checkpoint, Provenance())
     return Source(
@@ -45,6 +45,7 @@ def snapshot(options: ReleaseOptions) -> Source:
         version=manifest.version,
         weight_version=manifest.weight_version,
         size=checkpoint.size,
+        lineage=located.lineage,
         folder=located.path,
     )
 
@@ -59,16 +60,19 @@ def find_commit(options: ReleaseOptions) -> str:
 def share_inputs(options: ReleaseOptions) -> ReleaseOptions:
     """Put into the store what only this host can see, and return options that name those copies."""
     registry = Registry(options.store)
-    copies = {}
+    copies: dict[str, str | None] = {}
     for field in INPUT_FILES:
         where = getattr(options, field)
         if where and Path(where).is_absolute() and Path(where).is_file():
             copies[field] = store_input_file(registry, options.name, Path(where))
-    folder = Path(options.model)
-    if folder.is_dir():
+    found = find_model(options.model, options.store, options.only(HubOptions), options.base_model)
+    if found.is_local:
+        found.read_configuration().summary.require_source(options.model)
+        located = found.fetch()
         name = f"{options.name[:90]}.source"
-        manifest = manifest_for(folder)
-        registry.push(folder, name, manifest)
+        manifest = manifest_for(located.path)
+        manifest.provenance.lineage = located.lineage
+        registry.push(located.path, name, manifest)
         promote(registry, name, manifest.version, "latest", f"the source of {options.name}")  # so gc keeps it
-        copies["model"] = f"{name}@{manifest.version}"
+        copies |= {"model": f"{name}@{manifest.version}", "revision": None, "base_model": None}
     return replace(options, **copies)  # type: ignore[arg-type]

@@ -45,7 +45,7 @@ def quantize(options: ReleaseOptions, build: Build) -> Manifest:
     shutil.rmtree(build.folder, ignore_errors=True)
     source = build.source
     assert source.folder is not None
-    snapshot = Snapshot(source.model, source.folder, source.commit)
+    snapshot = Snapshot(source.model, source.folder, source.commit, lineage=source.lineage)
     with device_lock(options.device):
         return run.quantize(snapshot, build.folder, build.recipe, build.calibration, options.device)
 

@@ -1,0 +1,1 @@
+"""PEFT's LoRA adapters, and how one is merged into its base model."""
