@@ -50,6 +50,7 @@ def quantize(
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
+        lineage=snapshot.lineage,
         recipe=recipe.name,
         calibration=calibration.provenance(sequences) if needs_calibration else None,
         libraries=library_versions(*libraries),
