@@ -1,6 +1,5 @@
 """The steps that get a model served."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from nibbleflow.checkpoint.manifest import Manifest
@@ -8,7 +7,7 @@ from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.common import HubOptions
-from nibbleflow.registry.locate import locate
+from nibbleflow.registry.locate import locate_again
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
 
@@ -21,8 +20,8 @@ def pull(options: ReleaseOptions, model: ModelUnderTest) -> Path:
         return Registry(options.store).checkout(options.name, origin)
     if origin.folder:
         return origin.folder
-    hub = replace(options.only(HubOptions), revision=origin.commit)
-    return locate(origin.model, options.store, hub).path
+    hub = options.only(HubOptions)
+    return locate_again(origin.model, origin.commit, origin.lineage, options.store, hub).path
 
 
 @step("launch", "{role}")
