@@ -78,9 +78,12 @@ def _release_upstream(options: NightlyOptions, name: str) -> str | None:
         return "not checked: nibbleflow did not release this model"
     if not last.parameters:
         return "not checked: its release did not record its parameters. Release it once more"
+    if last.parameters.get("candidate"):
+        return "not checked: its candidate was made by another tool, so a new source needs a new --candidate"
     # What is changed for the night must not loosen that gate.
     again = options_as_released(last, _on_this_host(options, name))
-    revision = inputs.find_commit(again) if last.commit else inputs.snapshot(again).version
+    is_one_commit = last.commit and not last.lineage  # an adapter's commit says nothing of its base
+    revision = inputs.find_commit(again) if is_one_commit else inputs.snapshot(again).version
     # A revision that was rejected, or rolled back from, is not new.
     if revision in (last.commit, last.source_version, *lookups.list_judged_revisions(again)):
         return None
