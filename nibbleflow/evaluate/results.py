@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from nibbleflow.checkpoint.lineage import Export, Lineage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
 from nibbleflow.evaluate.gate import Outcome, Verdict
@@ -86,6 +87,8 @@ class Result(Judgement):
     reload: ReloadRecord
     source_version: str | None = None  # of the source's content
     parameters: dict[str, Any] = {}  # of the release flow
+    lineage: Lineage | None = None  # of the source
+    export: Export | None = None  # set if the candidate was given, not made
 
     def stored(self) -> dict[str, Any]:
         """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
@@ -96,8 +99,12 @@ class Result(Judgement):
         model = self.model
         if self.commit:
             model += f" at {self.commit[:12]}"
-        rows = [
-            ("Model", model),
+        rows = [("Model", model)]
+        if self.lineage:
+            rows += self.lineage.rows()
+        if self.export:
+            rows.append(("Candidate", str(self.export)))
+        rows += [
             ("Questions", self.source.describe_task()),
             ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.describe_score()}"),
         ]
@@ -105,7 +112,7 @@ class Result(Judgement):
             rows.append(("Production", f"{self.reload.production}, {self.production.describe_score()}"))
         rows += [
             (
-                "NVFP4",
+                self.export.format if self.export else "NVFP4",
                 f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.describe_score()}",
             ),
             ("Engine", self.candidate.engine),

@@ -3,10 +3,10 @@
 from nibbleflow.evaluate.results import RejectedError, Release
 from nibbleflow.flows.definition import flow
 from nibbleflow.flows.remote import evaluate_remotely, quantize_remotely
-from nibbleflow.flows.stages import evaluate_stage, quantize_stage
+from nibbleflow.flows.stages import evaluate_stage, import_stage, quantize_stage
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job
-from nibbleflow.tasks import inputs, lookups, storage
+from nibbleflow.tasks import exports, inputs, lookups, storage
 
 
 @flow("release", "release-{name}")
@@ -15,15 +15,20 @@ def release(options: ReleaseOptions) -> Release:
     # Whatever can be refused cheaply is refused before the download.
     last_move = lookups.find_production(options)
     task = inputs.load_questions(options)
+    if options.candidate is not None:
+        exports.check_candidate(options)
     job = Job(
         plan=inputs.share_inputs(options) if options.quantize_on or options.evaluate_on else options,
         upstream=options.model,
+        upstream_options={"revision": options.revision, "base_model": options.base_model},
         production=last_move.version if last_move else None,
         last_move=last_move,
     )
 
-    # Snapshot, quantize and upload.
-    if options.quantize_on:
+    # Snapshot, quantize unless a candidate is given, and upload.
+    if options.candidate is not None:
+        candidates = import_stage(job.plan)
+    elif options.quantize_on:
         candidates = quantize_remotely(options.quantize_on, job)
     else:
         candidates = quantize_stage(job.plan)

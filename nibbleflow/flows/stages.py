@@ -12,7 +12,7 @@ from nibbleflow.lifecycle.options import ReleaseOptions, StageOptions
 from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey, already_uploaded
 from nibbleflow.lifecycle.results import EvaluatedCandidate, References
 from nibbleflow.registry.documents import timestamped_key
-from nibbleflow.tasks import engines, evaluation, inputs, quantization, storage
+from nibbleflow.tasks import engines, evaluation, exports, inputs, quantization, storage
 
 NOT_SERVED = ReloadRecord(cold_start_reason="this very checkpoint was evaluated before")
 
@@ -30,6 +30,13 @@ def quantize_stage(options: ReleaseOptions) -> PendingCandidates:
             manifest = quantization.quantize(options, build)
             uploads.append(quantization.upload.submit(options, build, manifest))
     return PendingCandidates(source, uploads)
+
+
+def import_stage(options: ReleaseOptions) -> PendingCandidates:
+    """Snapshot the source and the candidate that was given. Its upload runs beside the steps that follow."""
+    source = inputs.snapshot(options)
+    candidate = exports.snapshot_candidate(options, source)
+    return PendingCandidates(source, [exports.upload_candidate.submit(options, candidate)])
 
 
 def evaluate_stage(job: Job, task: EvalTask, candidates: PendingCandidates) -> ResultKey:

@@ -103,7 +103,9 @@ def judge_candidate(
         layer_errors=report.by_layer(),
         worst_tensors={entry.module: entry.output_error for entry in report.worst(WORST_TENSORS)},
         source_version=source.version,
-        parameters=options.to_values() | {"model": job.upstream},
+        parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
+        lineage=source.lineage,
+        export=candidate.manifest.provenance.export,
     )
 
 

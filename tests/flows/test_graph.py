@@ -79,6 +79,14 @@ def recorded_runs(url, flow_run_name):
     return eventually(completed)
 
 
+def graph_of(runs):
+    names = {task_run["id"]: task_run["name"] for task_run in runs}
+    return {
+        task_run["name"]: {names[edge["id"]] for edges in task_run["task_inputs"].values() for edge in edges}
+        for task_run in runs
+    }
+
+
 def test_the_graph_of_a_release_with_two_recipes(prefect, tiny, tmp_path, monkeypatch):
     store = str(tmp_path / "store")
     registry = Registry(store)
@@ -114,12 +122,7 @@ def test_the_graph_of_a_release_with_two_recipes(prefect, tiny, tmp_path, monkey
     )
 
     runs = recorded_runs(prefect, "release-graph")
-    names = {task_run["id"]: task_run["name"] for task_run in runs}
-    graph = {
-        task_run["name"]: {names[edge["id"]] for edges in task_run["task_inputs"].values() for edge in edges}
-        for task_run in runs
-    }
-    assert graph == EXPECTED
+    assert graph_of(runs) == EXPECTED
     assert len(runs) == len(EXPECTED)
 
     # The outage came after a result had been written, and the retry did not write a second one.

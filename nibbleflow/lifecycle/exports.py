@@ -1,0 +1,123 @@
+"""A candidate that another tool made: whether it fits the source, and its manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibbleflow.checkpoint.description import QUANT_CONFIG, read_config
+from nibbleflow.checkpoint.lineage import Export, Origin
+from nibbleflow.checkpoint.manifest import (
+    Manifest,
+    Provenance,
+    content_version,
+    essential_files,
+    manifest_of,
+    read_manifest,
+)
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.checkpoint.verify import verify
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.files.hashing import hash_files
+from nibbleflow.files.small import read_json
+from nibbleflow.formats.quantization import COMPRESSED_TENSORS, MODELOPT
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.records import Source
+from nibbleflow.quantize.report import REPORT
+from nibbleflow.registry.locations import Configuration
+
+# No quantizer changes these, whereas it may respell or add many other settings.
+DIMENSIONS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
+    "n_embd",
+    "n_layer",
+    "n_head",
+)
+
+
+@dataclass(frozen=True)
+class GivenCandidate:
+    """A verified candidate, in a folder that is not the release's to change."""
+
+    folder: Path
+    manifest: Manifest
+
+
+def require_candidate(options: ReleaseOptions, source: Configuration, candidate: Configuration) -> None:
+    """Refuse a candidate whose configuration shows that it is no quantized form of the source."""
+    summary = candidate.summary
+    if not summary.quantization:
+        raise NibbleflowError(
+            f"The candidate {options.candidate} is not quantized. Leave out --candidate to quantize a model, "
+            "or use `compare` to judge one model against another."
+        )
+    expected = _architecture(source)
+    found = _architecture(candidate)
+    differences = [
+        f"{key} is {found[key]}, not {value}"
+        for key, value in expected.items()
+        if found.get(key, value) != value
+    ]
+    if differences:
+        raise NibbleflowError(
+            f"The candidate {options.candidate} has another architecture than {options.model}: "
+            f"its {'; '.join(differences)}."
+        )
+    if options.emulate_w4a4 and not summary.has_input_scales:
+        raise NibbleflowError(
+            f"The candidate {options.candidate} is {summary.format}, which has no scales for --emulate-w4a4."
+        )
+
+
+def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
+    """Verify a candidate, and build a manifest of its model files that says who made it."""
+    folder = snapshot.path
+    earlier = read_manifest(folder)
+    names = essential_files(folder)
+    if earlier and REPORT in earlier.files and (folder / REPORT).is_file():
+        names.append(REPORT)
+    files = hash_files(folder, names)
+    checkpoint = verify(folder, hashed=lambda: files)
+    if earlier and earlier.provenance.recipe and not earlier.provenance.export:
+        provenance = earlier.provenance
+        producer = f"nibbleflow {provenance.libraries.get('nibbleflow', '')}".strip()
+    else:
+        tool, producer = _read_producer(folder)
+        provenance = Provenance(
+            source=source.model, source_commit=source.commit, lineage=source.lineage, recipe=tool
+        )
+    origin = Origin(model=snapshot.model, commit=snapshot.commit, version=content_version(files))
+    export = Export(origin=origin, producer=producer, format=checkpoint.summary.format)
+    return GivenCandidate(
+        folder, manifest_of(checkpoint, files, provenance.model_copy(update={"export": export}))
+    )
+
+
+def _architecture(model: Configuration) -> dict[str, Any]:
+    text_config = model.config.get("text_config") or model.config
+    stated = {key: text_config[key] for key in DIMENSIONS if text_config.get(key) is not None}
+    return {"class": model.summary.name} | stated
+
+
+def _read_producer(folder: Path) -> tuple[str, str]:
+    """Return the name of the tool that a checkpoint's configuration credits, without and with its version."""
+    config = read_config(folder)
+    text_config = config.get("text_config") or {}
+    section = config.get("quantization_config") or text_config.get("quantization_config") or {}
+    for document in (read_json(folder, QUANT_CONFIG) or {}, section):
+        producer = document.get("producer")
+        if isinstance(producer, dict) and producer.get("name") == MODELOPT:
+            return MODELOPT, f"ModelOpt {producer.get('version') or ''}".strip()
+    if section.get("quant_method") == COMPRESSED_TENSORS:
+        # llm-compressor signs its exports only with the library that writes them.
+        return COMPRESSED_TENSORS, f"{COMPRESSED_TENSORS} {section.get('version') or ''}".strip()
+    return "imported", "a tool that it does not name"
