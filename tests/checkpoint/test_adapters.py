@@ -131,6 +131,28 @@ def test_an_fp8_base_becomes_16_bit(base, tmp_path):
         torch.testing.assert_close(tensor.float(), expected[name], atol=1e-6, rtol=2**-8)
 
 
+def test_an_mxfp4_base_becomes_16_bit(base, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    mxfp4 = copy_of(base("gpt_oss"), tmp_path / "mxfp4")
+    plain = copy_of(base("gpt_oss"), tmp_path / "plain")
+    torch.manual_seed(0)
+    with editing_tensors(mxfp4) as codes, editing_tensors(plain) as values:
+        for name in [name for name in codes if name.endswith("_proj")]:
+            num_experts, num_inputs, num_outputs = codes.pop(name).shape
+            shape = (num_experts, num_outputs, num_inputs // 32)
+            blocks = codes[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            scales = codes[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
+            values[name] = convert_moe_packed_tensors(blocks, scales).float().cpu().contiguous()
+    with editing_json(mxfp4 / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+    expected = write_adapter(tmp_path / "adapter", plain, **EXPERTS).merge_and_unload().state_dict()
+    merged = all_tensors(locate(str(tmp_path / "adapter"), base_model=str(mxfp4)).path)
+    assert merged.keys() == expected.keys()
+    for name, tensor in merged.items():
+        torch.testing.assert_close(tensor.float(), expected[name], atol=1e-6, rtol=2**-8)
+
+
 @pytest.mark.parametrize(("family", "saved"), [("qwen2", ENDS), ("tied", None), ("tied", ["lm_head"])])
 def test_new_tokens_and_the_adapters_template_win(family, saved, base, tmp_path):
     folder = tmp_path / "adapter"
