@@ -9,21 +9,23 @@ Cache = Any  # whatever a model returns as its cache
 SPARE_TOKENS = 64
 
 
-class GrowingLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     """A full-attention layer with room to append. transformers' own copies all its keys at every token."""
 
+    keys: torch.Tensor
+    values: torch.Tensor
     _buffers: list[torch.Tensor]  # of the keys and the values, which are views of their starts
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._buffers = []
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Append keys and values [rows, heads, tokens, width], and return all of them."""
-        keys, values = self.keys, self.values
-        assert keys is not None and values is not None
+        keys = self.keys
+        values = self.values
         start = keys.shape[-2]
         end = start + key_states.shape[-2]
         buffers = self._buffers

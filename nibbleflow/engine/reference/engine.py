@@ -46,8 +46,7 @@ class ReferenceEngine(EngineCore):
         self._weights = ReferenceWeights(checkpoint, self._device, self._dtype, options.emulate_w4a4)
         model = self._weights.live.model
         model.canary()
-        with model.without_rounding():  # it would magnify harmless differences
-            self._abilities = find_abilities(model, self._dtype, may_batch=not options.deterministic)
+        self._abilities = find_abilities(model, may_batch=not options.deterministic)
         limits = fit_limits(model, self._abilities, options, model_context, self._weights.size)
         self.scheduler = CohortScheduler(
             limits, self._abilities, not options.disable_radix_cache, options.deterministic, report
@@ -147,6 +146,7 @@ def _prepare_device(options: EngineOptions) -> torch.dtype:
         return torch.float32
     # cuDNN's attention builds a plan for every new length, which makes generation several times slower.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.allow_tf32 = False  # convolutions in float32 must be exact for the self-test
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     if options.kv_cache_dtype == "bf16":

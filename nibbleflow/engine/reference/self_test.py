@@ -2,11 +2,16 @@
 
 import copy
 import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from nibbleflow.checkpoint.pretrained.skeleton import Model, decoder_layers
 from nibbleflow.engine.reference.model import ReferenceModel
 from nibbleflow.kernels.upload import IntArray
 
@@ -16,8 +21,10 @@ PREFIX_END = 5
 PROMPT_END = 12
 DROP_AT = 14
 LENGTH = 16
-# The mean error of a token's logits, relative to their spread. bf16 rounds each shape of GEMM differently.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+SEEDS = (0, 1)  # the second is tried if the first fails, since a near tie between two experts can tip
+# Of the mean error of a token's logits, relative to their spread.
+FLOAT32_TOLERANCE = 1e-4
+BFLOAT16_TOLERANCE = 0.1
 
 
 class Abilities(NamedTuple):
@@ -43,24 +50,69 @@ BEST_FIRST = (
 UNCACHED = Abilities(caches=False, batches=False, chunks=False)
 
 
-def find_abilities(model: ReferenceModel, dtype: torch.dtype, may_batch: bool) -> Abilities:
+def find_abilities(model: ReferenceModel, may_batch: bool) -> Abilities:
     """Try each way of running the model, and return the first whose logits are right."""
-    token_ids = np.random.default_rng(0).integers(min(model.config.vocab_size, 1000), size=(NUM_ROWS, LENGTH))
-    token_ids[:, :PREFIX_END] = token_ids[0, :PREFIX_END]
-    expected = torch.cat([model.forward(row[None], LENGTH, use_cache=False)[0] for row in token_ids])
-    for abilities in BEST_FIRST:
-        if abilities.batches and not may_batch:
-            continue
+    candidates = [abilities for abilities in BEST_FIRST if may_batch or not abilities.batches]
+    with model.without_rounding():  # it would magnify harmless differences
         try:
-            error = _replay(model, abilities, token_ids, expected)
+            with _in_float32(model.module):
+                return _first_that_agrees(model, candidates, FLOAT32_TOLERANCE)
+        except (RuntimeError, AssertionError) as failure:  # too little memory, or a kernel that needs 16 bits
+            log.warning("The self-test cannot run in float32, so it sees only large errors (%s).", failure)
+        return _first_that_agrees(model, candidates, BFLOAT16_TOLERANCE)
+
+
+def _first_that_agrees(model: ReferenceModel, candidates: list[Abilities], tolerance: float) -> Abilities:
+    probes = [_plain_forward(model, seed) for seed in SEEDS]
+    for abilities in candidates:
+        try:
+            for token_ids, expected in probes:
+                error = _replay(model, abilities, token_ids, expected)
+                if error <= tolerance:
+                    return abilities
+            problem = f"its logits differ from a plain forward pass's by {error:.2%}"
         except Exception as failure:  # a family's cache can fail in any way
             problem = f"{type(failure).__name__}: {failure}"
-        else:
-            if error <= TOLERANCES[dtype]:
-                return abilities
-            problem = f"its logits differ from a plain forward pass's by {error:.1%}"
         log.warning("The self-test rules out running this model as %s (%s).", abilities, problem)
     return UNCACHED
+
+
+def _plain_forward(model: ReferenceModel, seed: int) -> tuple[IntArray, torch.Tensor]:
+    """Return rows of random tokens with a shared prefix, and their logits when each is run alone."""
+    num_ids = min(model.config.vocab_size, 1000)
+    token_ids = np.random.default_rng(seed).integers(num_ids, size=(NUM_ROWS, LENGTH))
+    token_ids[:, :PREFIX_END] = token_ids[0, :PREFIX_END]
+    return token_ids, torch.cat([model.forward(row[None], LENGTH, use_cache=False)[0] for row in token_ids])
+
+
+@contextmanager
+def _in_float32(module: Model) -> Iterator[None]:
+    """Compute in float32, widening one layer at a time. bf16's noise would hide a lost recurrent state."""
+
+    def narrow_tensors(owner: torch.nn.Module) -> list[torch.Tensor]:
+        return [
+            tensor for tensor in chain(owner.parameters(), owner.buffers()) if tensor.dtype == torch.bfloat16
+        ]
+
+    def widen(tensors: Iterable[torch.Tensor], *_: object) -> None:
+        for tensor in tensors:
+            tensor.data = originals[tensor].float()
+
+    def restore(tensors: Iterable[torch.Tensor], *_: object) -> None:
+        for tensor in tensors:
+            tensor.data = originals[tensor]
+
+    originals = {tensor: tensor.data for tensor in narrow_tensors(module)}
+    outside_layers = set(originals)
+    with ExitStack() as stack:
+        stack.callback(restore, originals)
+        for layer in decoder_layers(module).values():
+            tensors = narrow_tensors(layer)
+            outside_layers -= set(tensors)
+            stack.enter_context(layer.register_forward_pre_hook(partial(widen, tensors)))
+            stack.enter_context(layer.register_forward_hook(partial(restore, tensors)))
+        widen(outside_layers)
+        yield
 
 
 def _replay(

@@ -5,6 +5,7 @@ import torch
 
 from nibbleflow.engine.reference import scheduler
 from nibbleflow.engine.reference.model import ReferenceModel
+from nibbleflow.engine.reference.self_test import UNCACHED, find_abilities
 from tests.engine.test_w4a4 import calibrated, round_with_modelopt
 from tests.support.architectures import ARCHITECTURES, dequantized_model, load_plain, write_architecture
 from tests.support.driver import Driver, random_tokens
@@ -127,6 +128,22 @@ def test_the_self_test_steps_down_from_what_a_family_gets_wrong(
     driver = Driver(export)
     assert driver.engine.info["execution"]["batching"] == batching and "rules out" in caplog.text
     assert errors_of(dequantized_model(export, source), mixed_batch(driver)).max() < 1e-3
+
+
+def test_in_bf16_the_self_test_still_sees_a_small_error(exported, monkeypatch):
+    monkeypatch.setattr("nibbleflow.engine.reference.engine._prepare_device", lambda _: torch.bfloat16)
+    export, source = exported("nemotron_h")
+    driver = Driver(export)
+    assert driver.engine.info["execution"]["batching"] == "cohorts in lockstep"
+    assert errors_of(dequantized_model(export, source), mixed_batch(driver)).mean() < 0.05
+    model = driver.engine._weights.live.model
+
+    def hook(module, args, kwargs, output):
+        if "position_ids" in kwargs:
+            output.logits *= 1.002
+
+    model.module.register_forward_hook(hook, with_kwargs=True)
+    assert find_abilities(model, may_batch=True) == UNCACHED and model.module.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
