@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from nibbleflow.checkpoint.pretrained.skeleton import Model
 from nibbleflow.engine.reference.cache import Cache, make_growable
 from nibbleflow.engine.reference.w4a4 import InputRounding
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.gemm.linear import compute_logits
 from nibbleflow.kernels.upload import IntArray
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
@@ -29,6 +31,10 @@ class ReferenceModel:
         self._cache_argument = next((name for name in CACHE_ARGUMENTS if name in self._arguments), "cache")
         if getattr(self.config, "attn_logit_softcapping", None):  # SDPA would leave the cap out
             module.set_attn_implementation("eager")
+        head = module.get_output_embeddings()
+        # On a CPU, torch has no GEMM from bf16 to float32.
+        if type(head) is torch.nn.Linear and (device.type == "cuda" or head.weight.dtype == torch.float32):
+            head.forward = partial(_float32_head, head.weight, head.bias)  # type: ignore[method-assign]
 
     @property
     def rope_switch(self) -> int | None:
@@ -90,3 +96,9 @@ class ReferenceModel:
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
         if self.input_rounding:
             self.input_rounding.require_experts_seen()
+
+
+def _float32_head(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    """Apply the head without rounding its logits to bf16, which would put log-probabilities off by 0.06."""
+    logits = compute_logits(inputs.reshape(-1, inputs.shape[-1]), weight).view(*inputs.shape[:-1], -1)
+    return logits if bias is None else logits + bias
