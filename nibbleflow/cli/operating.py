@@ -11,7 +11,8 @@ from nibbleflow import settings
 from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.cli.releasing import start_prefect
-from nibbleflow.lifecycle.options import NightlyOptions, NoticeOptions, RolloutOptions
+from nibbleflow.lifecycle.options import NightlyOptions, NoticeOptions
+from nibbleflow.lifecycle.rollout_options import RolloutOptions
 
 
 def nightly(options: NightlyOptions, token: Token = None, as_json: Json = False) -> None:

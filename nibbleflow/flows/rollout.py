@@ -8,7 +8,7 @@ from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.fleet import Replica, check_urls
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.flows.definition import flow
-from nibbleflow.lifecycle.options import RolloutOptions
+from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, canary_options, move_back
 from nibbleflow.registry.names import split_reference
 from nibbleflow.tasks import artifacts, fleet, inputs, lookups

@@ -9,7 +9,8 @@ from nibbleflow.client.fleet import Replica
 from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
 from nibbleflow.evaluate.results import Result
 from nibbleflow.lifecycle.as_released import options_as_released
-from nibbleflow.lifecycle.options import ReleaseOptions, RolloutOptions
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.quantize.options import QuantizeOptions
 from nibbleflow.registry.registry import Registry, version_key
 

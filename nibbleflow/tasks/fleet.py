@@ -9,7 +9,8 @@ from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
-from nibbleflow.lifecycle.options import ReleaseOptions, RolloutOptions
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, Target, place_for_sglang
 from nibbleflow.registry.registry import Registry
 from nibbleflow.settings import api_key

@@ -9,7 +9,8 @@ from typer.main import get_command
 from nibbleflow.cli.main import app
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.options import GateOptions
-from nibbleflow.lifecycle.options import NightlyOptions, PromoteOptions, ReleaseOptions, RolloutOptions
+from nibbleflow.lifecycle.options import NightlyOptions, PromoteOptions, ReleaseOptions
+from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.options.base import REQUIRED, declared_options
 
 OPTIONS = {
