@@ -58,6 +58,19 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
             {**launch_args, **info, **limits, "internal_states": [state], "version": __version__}
         )
 
+    @router.get("/get_load")
+    async def get_load() -> Response:
+        """Report the load as SGLang does, for its router to balance by."""
+        capacity = worker.require_serving()["max_total_tokens"]
+        load = worker.metrics.load
+        report = {
+            "dp_rank": 0,
+            "num_reqs": load.running + load.waiting,
+            "num_waiting_reqs": load.waiting,
+            "num_tokens": round(load.cache_usage * capacity),
+        }
+        return json_reply([report])
+
     @router.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(worker.metrics), media_type=CONTENT_TYPE_LATEST)  # type: ignore[arg-type]
