@@ -1,6 +1,5 @@
 """The commands eval and compare."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,6 +38,7 @@ def evaluate(
 
     if options.emulate_w4a4 and _is_url(model_or_url):
         raise UsageError("--emulate-w4a4 is for a model. Give it to `serve` instead.")
+    _check_engine(options, will_launch=not _is_url(model_or_url))
     use_token(token)
     task = load_task(options, options.only(HubOptions))
     result = _evaluate(model_or_url, task, options)
@@ -84,6 +84,8 @@ def compare(
         raise UsageError(f"The report cannot be written: there is no folder {report.parent}.")
     if options.emulate_w4a4 and (_is_url(candidate) or _is_saved(candidate)):
         raise UsageError("--emulate-w4a4 is for B, which must then be a model.")
+    will_launch = any(not (_is_url(side) or _is_saved(side)) for side in (reference, candidate))
+    _check_engine(options, will_launch)
     use_token(token)
     before = read_evaluation(Path(reference)) if _is_saved(reference) else None
     after = read_evaluation(Path(candidate)) if _is_saved(candidate) else None
@@ -100,6 +102,7 @@ def compare(
         ("Questions", before.describe_task()),
         ("Reference", f"{before.model}, {before.describe_score()}"),
         ("Candidate", f"{after.model}, {after.describe_score()}"),
+        ("Engine", " against ".join(dict.fromkeys([after.engine, before.engine]))),
         ("Paired", f"{paired.lost} lost, {paired.gained} gained; one-sided exact p = {paired.p_value:.2g}"),
     ]
     rows = judgement.verdict_rows() + facts
@@ -121,21 +124,32 @@ def _is_saved(name: str) -> bool:
     return Path(name).is_file() or name.endswith(".json")
 
 
+def _check_engine(options: EvalOptions, will_launch: bool) -> None:
+    """Refuse, before any download, an engine that cannot be started or that nothing would use."""
+    from nibbleflow.client.launchers import launcher_for
+
+    if will_launch:
+        launcher_for(options).check()
+    elif options.engine != "auto":
+        raise UsageError(f"--engine {options.engine} launches a server for a model, and no model is given.")
+
+
 def _evaluate(model_or_url: str, task: "EvalTask", options: EvalOptions) -> "Evaluation":
     """Ask a running server, or an engine that is launched for the model."""
-    from nibbleflow.client.launch import EngineProcess, execution_flags
+    from nibbleflow.client.launchers import launcher_for
     from nibbleflow.evaluate import run
+    from nibbleflow.evaluate.launched import evaluate_launched
     from nibbleflow.evaluate.servers import ModelServer
     from nibbleflow.registry.locate import locate
 
-    with ExitStack() as stack:
-        if _is_url(model_or_url):
-            label = None
-            server = ModelServer(model_or_url, options.api_key, options.served_model)
-        else:
-            snapshot = locate(model_or_url, options.store, options.only(HubOptions))
-            label = snapshot.model
-            flags = execution_flags(options.tp_size, options.emulate_w4a4)
-            engine = stack.enter_context(EngineProcess(snapshot.path, options.device, flags))
-            server = ModelServer(engine.wait_until_ready().url)
-        return run.evaluate(stack.enter_context(server), task, label, options.parallel)
+    if _is_url(model_or_url):
+        with ModelServer(model_or_url, options.api_key, options.served_model) as server:
+            return run.evaluate(server, task, None, options.parallel)
+    snapshot = locate(model_or_url, options.store, options.only(HubOptions))
+    launcher = launcher_for(options)
+    flags = launcher.flags(snapshot.path)
+    if options.emulate_w4a4 and "--emulate-w4a4" not in flags:
+        raise UsageError(f"--emulate-w4a4 needs NVFP4 activation scales, which {snapshot.model} lacks.")
+    with launcher.start(snapshot.path, flags) as process:
+        process.wait_until_ready()
+        return evaluate_launched(process, task, snapshot.model, options.parallel)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from nibbleflow.client.connection import Connection
+from nibbleflow.client.identity import ServerIdentity, identify_server
 from nibbleflow.errors import UsageError
 
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -42,6 +43,10 @@ class EngineClient:
     def model_info(self) -> dict[str, Any]:
         """Return what the engine serves, including `model_path` and `weight_version`."""
         return self._http.json("GET", "/get_model_info")
+
+    def identify(self) -> ServerIdentity:
+        """Find out which kind of server this is, and which version."""
+        return identify_server(self._http)
 
     def generate(
         self, prompts: Sequence[str] | Sequence[Sequence[int]], sampling: Mapping[str, Any], **options: Any

@@ -47,6 +47,8 @@ class Evaluation(BaseModel):
     weight_version: str | None
     tokenizer: str | None = None
     engine: str
+    server_kind: str | None = None  # a ServerKind
+    deterministic: bool = False  # whether the same engine would give the same answers again
     emulate_w4a4: bool = False
     accuracy: float
     interval: tuple[float, float] | None = None

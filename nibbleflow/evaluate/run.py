@@ -85,6 +85,8 @@ def evaluate(
         weight_version=weights.version,
         tokenizer=server.info.get("tokenizer_identity"),
         engine=server.engine,
+        server_kind=server.identity.kind,
+        deterministic=bool(server.info.get("enable_deterministic_inference")),
         emulate_w4a4=bool(server.info.get("emulate_w4a4")),
         output_tokens=sum(completion.num_tokens for completion in completions),
         seconds=round(seconds, 3),
@@ -168,7 +170,7 @@ def _collect_logprobs(
     """Get the top logprobs of the task's fidelity texts. If the server refuses, the probe says why."""
     probe = Probe(route="generate" if server.info else "openai")
     # A token has a byte or more, so a text that is cut to this length fits in the context.
-    context_length = server.info.get("context_length", MAX_FIDELITY_TEXT_BYTES + 2)
+    context_length = server.identity.context_length or MAX_FIDELITY_TEXT_BYTES + 2
     max_bytes = min(MAX_FIDELITY_TEXT_BYTES, context_length - 2)
     log.info("Reading %d texts for fidelity", sum(map(len, task.texts.values())))
     try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from nibbleflow.client.connection import Connection, RefusedError
+from nibbleflow.client.identity import fetch_model_info, get_optional, identify_server
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs
@@ -13,7 +14,6 @@ from nibbleflow.evaluate.task import EvalTask
 
 GENERATE_BATCH_SIZE = 32  # prompts in one /generate request
 REPLY_SECONDS = 6 * 3600  # on a CPU, a whole data set may be answered only at its end
-NO_ROUTE_STATUSES = (200, 404, 405, 501)  # 200 is a web page that answers at every path
 
 
 class Query(NamedTuple):
@@ -53,7 +53,8 @@ class ModelServer:
         self._http = Connection(url.rstrip("/").removesuffix("/v1"), api_key, timeout)
         self.url = self._http.url
         try:
-            self.info = self.model_info()
+            self.identity = identify_server(self._http)
+            self.info = self.identity.model_info
             self._model = (
                 served_model
                 or self.info.get("served_model_name")
@@ -73,23 +74,24 @@ class ModelServer:
     @property
     def engine(self) -> str:
         """A description of what runs the model, for reports."""
-        return describe_execution(self.info) if self.info else f"an OpenAI-compatible server of {self._model}"
+        if "execution" in self.info:
+            return f"{self.identity.title}; {describe_execution(self.info)}"
+        if self.identity.kind != "unknown":
+            return self.identity.title
+        return "an external server" if self.info else f"an OpenAI-compatible server of {self._model}"
 
     def model_info(self) -> dict[str, Any]:
         """Fetch SGLang's model info, or return an empty dictionary if the server has none."""
-        for route in ("/get_model_info", "/model_info"):
-            info = self._get_optional(route)
-            if "model_path" in info:
-                return info
-        return {}
+        return fetch_model_info(self._http)
 
     def batch_size(self, task: EvalTask) -> int:
-        """Return how many prompts go in one request. Only SGLang's /generate takes several."""
-        return GENERATE_BATCH_SIZE if self.info and task.protocol.name != "chat" else 1
+        """Return how many prompts go in one request. /generate takes several, but not through a router."""
+        takes_lists = self._uses_generate(task) and self.identity.kind != "sglang-router"
+        return GENERATE_BATCH_SIZE if takes_lists else 1
 
     def complete(self, queries: Sequence[Query], task: EvalTask) -> list[Completion]:
         """Generate a completion for each query, with the task's sampling parameters."""
-        if self.batch_size(task) > 1:
+        if self._uses_generate(task):
             return self._complete_sglang(queries, task)
         return [self._complete_openai(query, task) for query in queries]
 
@@ -99,15 +101,21 @@ class ModelServer:
             return self._prompt_logprobs_sglang(text)
         return self._prompt_logprobs_openai(text)
 
+    def _uses_generate(self, task: EvalTask) -> bool:
+        return bool(self.info) and task.protocol.name != "chat"
+
     def _complete_sglang(self, queries: Sequence[Query], task: EvalTask) -> list[Completion]:
-        sampling_params = {"max_new_tokens": task.max_new_tokens, **self._sampling_params(task)}
-        body: dict[str, Any] = {"text": [query.prompt for query in queries]}
-        if task.protocol.temperature:
-            body["sampling_params"] = [sampling_params | {"sampling_seed": query.seed} for query in queries]
-        else:
-            body["sampling_params"] = sampling_params
+        prompts = [query.prompt for query in queries]
+        shared_params = {"max_new_tokens": task.max_new_tokens, **self._sampling_params(task)}
+        seeded_params = [shared_params | {"sampling_seed": query.seed} for query in queries]
         started = time.perf_counter()
-        replies = self._http.json("POST", "/generate", body)
+        if self.batch_size(task) > 1:
+            params = seeded_params if task.protocol.temperature else shared_params
+            replies = self._http.json("POST", "/generate", {"text": prompts, "sampling_params": params})
+        else:
+            (prompt,) = prompts
+            params = seeded_params[0] if task.protocol.temperature else shared_params
+            replies = [self._http.json("POST", "/generate", {"text": prompt, "sampling_params": params})]
         completions = []
         for reply, _ in zip(replies, queries, strict=True):  # raises unless each query has one reply
             meta = reply["meta_info"]
@@ -157,7 +165,8 @@ class ModelServer:
     def _sampling_params(self, task: EvalTask) -> dict[str, Any]:
         protocol = task.protocol
         params: dict[str, Any] = {"temperature": protocol.temperature, "top_p": protocol.top_p}
-        if self.info:  # or SGLang's chat route would take them from the model's generation_config.json
+        # These would take what is not sent from generation_config.json. Others may refuse unknown fields.
+        if self.info or self.identity.kind == "vllm":
             params |= {"top_k": protocol.top_k, "min_p": 0, "repetition_penalty": 1}
         elif protocol.top_k > 0:
             params["top_k"] = protocol.top_k
@@ -166,9 +175,11 @@ class ModelServer:
         return params
 
     def _prompt_logprobs_sglang(self, text: str) -> PromptLogprobs:
+        # With one new token, SGLang takes the path of every other request instead of a special one.
+        max_new_tokens = 0 if "execution" in self.info else 1
         body = {
             "text": text,
-            "sampling_params": {"max_new_tokens": 0, "temperature": 0},
+            "sampling_params": {"max_new_tokens": max_new_tokens, "temperature": 0},
             "return_logprob": True,
             "logprob_start_len": 0,
             "top_logprobs_num": TOP_TOKENS,
@@ -195,7 +206,10 @@ class ModelServer:
             "logprobs": TOP_TOKENS,
         }
         reply = self._http.json("POST", "/v1/completions", body)
-        logprobs = reply["choices"][0].get("logprobs") or {}
+        choice = reply["choices"][0]
+        if self.identity.kind == "vllm" and choice.get("prompt_logprobs"):
+            return PromptLogprobs(list(map(_vllm_position, choice["prompt_logprobs"][1:])), None)
+        logprobs = choice.get("logprobs") or {}
         usage = reply.get("usage") or {}
         all_tokens = logprobs.get("tokens") or []  # the prompt's, and the one that was generated
         all_top_logprobs = logprobs.get("top_logprobs") or []
@@ -209,7 +223,7 @@ class ModelServer:
 
     def _only_served_model(self) -> str:
         """Return the model that /v1/models lists, and raise unless there is exactly one."""
-        models = self._get_optional("/v1/models").get("data") or []
+        models = get_optional(self._http, "/v1/models").get("data") or []
         names = [model.get("id") for model in models]
         if not names:
             raise NibbleflowError(
@@ -222,16 +236,6 @@ class ModelServer:
             )
         return names[0]
 
-    def _get_optional(self, route: str) -> dict[str, Any]:
-        """Fetch a JSON object, or return an empty one if the server has no such route."""
-        try:
-            reply = self._http.json("GET", route)
-        except RefusedError as error:
-            if error.status not in NO_ROUTE_STATUSES:
-                raise
-            return {}
-        return reply if isinstance(reply, dict) else {}
-
 
 def _require_finished(finish_reason: str | None) -> None:
     """Raise UnreachableError if the server aborted the request, so that it is tried again."""
@@ -242,6 +246,20 @@ def _require_finished(finish_reason: str | None) -> None:
 def _token_name(token_id: int, text: str) -> str:
     """Name a token by its text, or by its id if it is part of a character and has no text of its own."""
     return text if text and "\ufffd" not in text else f"\ufffd{token_id}"
+
+
+def _vllm_position(entries: dict[str, dict[str, Any]]) -> PositionLogprobs:
+    """Read vLLM's own form, which lists the prompt's token and then the top ones, by their ids.
+
+    Its OpenAI form lists them by text, where the least likely of all tokens without a text hides the others.
+    """
+    named = [
+        (_token_name(int(token_id), entry["decoded_token"]), entry["logprob"])
+        for token_id, entry in entries.items()
+    ]
+    prompt_token = named[0][0]
+    # Likeliest last, so that of two tokens with the same text the likelier one stays.
+    return PositionLogprobs(prompt_token, dict(sorted(named, key=lambda pair: pair[1])))
 
 
 def _text_with_reasoning(message: dict[str, Any]) -> str:

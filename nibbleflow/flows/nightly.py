@@ -20,6 +20,7 @@ from nibbleflow.lifecycle.options import NightlyOptions, ReleaseOptions
 from nibbleflow.tasks import engines, evaluation, inputs, lookups, nights, notices
 
 log = logging.getLogger(__name__)
+ENGINE_OVERRIDES = ("tp_size", "engine", "engine_python", "engine_arg")
 
 
 @flow("nightly")
@@ -98,6 +99,8 @@ def _evaluate_production(options: NightlyOptions, name: str) -> tuple[Night, Eva
     manifest = lookups.read_manifest(options.store, name, options.alias)
     last = lookups.find_release_behind(options.store, name, options.alias)
     asked = options_as_released(last, options.overrides | _on_this_host(options, name))
+    if asked.launches_peer:
+        engines.check_engine(asked)
     task = inputs.load_questions(asked)
     source = _evaluate_source(asked, task, last)
 
@@ -132,7 +135,7 @@ def _on_this_host(options: NightlyOptions, name: str) -> dict[str, Any]:
         "alias": options.alias,
         "store": options.store,
         "device": options.device,
-        "tp_size": options.overrides.get("tp_size"),
+        **{key: options.overrides.get(key) for key in ENGINE_OVERRIDES},
     }
 
 

@@ -43,8 +43,11 @@ def evaluate_production(job: Job, engine: EngineSlot, task: EvalTask) -> Product
 
 
 def launch_production(options: ReleaseOptions, engine: EngineSlot, production: Production) -> Served | None:
-    """Start an engine on production if that is possible, or else note in `production` why it is not."""
-    if not production.model:
+    """Start an engine on production if that is possible, or else note in `production` why it is not.
+
+    It is started only to be reloaded, so an engine that never is stays off.
+    """
+    if not (production.model and engine.can_reload):
         return None
     try:
         folder = engines.pull(options, production.model)

@@ -7,6 +7,7 @@ from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.base import declared_options
 
 HOST_OPTIONS = ("store", "device", "cache_dir", "offline")  # were true only of the host that released
+PEER_OPTIONS = ("engine_python", "engine_arg")  # were true only of the engine that released
 
 
 def options_as_released(release: Result | None, changes: dict[str, Any]) -> ReleaseOptions:
@@ -14,6 +15,8 @@ def options_as_released(release: Result | None, changes: dict[str, Any]) -> Rele
     values = _stored_values(release) if release else {"model": ""}
     declared = declared_options(ReleaseOptions)
     values |= {name: declared[name].default for name in HOST_OPTIONS}
+    if changes.get("engine") not in (None, values.get("engine")):
+        values |= dict.fromkeys(PEER_OPTIONS)
     values |= {name: value for name, value in changes.items() if value is not None}
     return ReleaseOptions.from_values(values)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.client.launchers import launcher_for
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Source
@@ -30,10 +31,8 @@ class ModelUnderTest:
         return cls(role, f"{name}@{manifest.version}", manifest)
 
     def evaluation_key(self, options: ReleaseOptions, task: EvalTask) -> str:
-        """Hash all that decides its answers. Another kind or number of devices rounds differently."""
-        from nibbleflow.engine.backends.device import device_name_for  # imports torch
-
+        """Hash all that decides its answers. Another engine, or other devices, round differently."""
         is_emulated = options.emulate_w4a4 and isinstance(self.origin, Manifest)
-        machine = (device_name_for(options.device), options.tp_size)
-        conditions = content_key(task.conditions, task.texts, is_emulated, machine, __version__)
+        engine = launcher_for(options).identity()
+        conditions = content_key(task.conditions, task.texts, is_emulated, engine, __version__)
         return f"{self.origin.version}/{conditions}"

@@ -60,7 +60,7 @@ def judge_night(
         reason = f"no proved loss since {' or '.join(baseline.label for baseline in baselines)}"
     else:
         reason = "the first of its kind"
-    if changes := changed_answers(version, tonight, baselines):
+    if tonight.deterministic and (changes := changed_answers(version, tonight, baselines)):
         reason += f"; {changes}"
     why_no_kl = measured.unmeasured_reason if source else "it could not be evaluated"
     if why_no_kl and task.texts:
@@ -93,7 +93,11 @@ def store_night(registry: Registry, night: Night, answers: Evaluation | None) ->
 
 
 def _conditions(options: ReleaseOptions, task: EvalTask) -> str:
-    return content_key(task.conditions, task.texts, options.emulate_w4a4)
+    """Hash what nights share if they can be compared. An engine's upgrade is watched, so it is no part."""
+    conditions = [task.conditions, task.texts, options.emulate_w4a4]
+    if options.launches_peer:
+        conditions.append(options.engine)
+    return content_key(*conditions)
 
 
 def _recent(nights: Documents, alias: str) -> dict[str, Night]:

@@ -1,9 +1,12 @@
 """The options that most commands and flows have: where models are found, and where they run."""
 
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Literal, get_args
 
+from nibbleflow.errors import UsageError
 from nibbleflow.options.base import REQUIRED, Options, option
+from nibbleflow.options.engine_args import check_engine_args
 from nibbleflow.settings import PRODUCTION
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -90,3 +93,22 @@ class LaunchOptions(ExecutionOptions):
     engine_arg: list[str] | None = option(
         None, "Further arguments for SGLang or vLLM, each as --engine-arg=ARG."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.launches_peer and (self.engine_python or self.engine_arg):
+            flag = "--engine-python" if self.engine_python else "--engine-arg"
+            raise UsageError(f"{flag} is for --engine sglang or vllm, not for --engine {self.engine}.")
+        if self.launches_peer and self.emulate_w4a4:
+            raise UsageError(
+                f"--emulate-w4a4 is for nibbleflow's own engines, not for --engine {self.engine}, "
+                "which rounds activations only on a card that computes in 4 bits."
+            )
+        check_engine_args(self.engine_arg or [])
+        if self.engine_python and "/" in self.engine_python:  # a nightly run has another working folder
+            object.__setattr__(self, "engine_python", str(Path(self.engine_python).expanduser().absolute()))
+
+    @property
+    def launches_peer(self) -> bool:
+        """Whether the engine is SGLang or vLLM, and not one of nibbleflow's own."""
+        return self.engine not in get_args(OwnEngine)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.client.launchers import launcher_for
 from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import ReleaseOptions
@@ -10,6 +11,12 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate_again
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
+
+
+@step("check engine", "{options.engine}")
+def check_engine(options: ReleaseOptions) -> None:
+    """Refuse an engine that this host cannot start, whatever the model."""
+    launcher_for(options).check()
 
 
 @step("pull", "{model.role}", retry=True)

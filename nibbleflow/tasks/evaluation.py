@@ -3,10 +3,9 @@
 import logging
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.launched import evaluate_launched, served_weight_version
 from nibbleflow.evaluate.results import Result
-from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.lifecycle.engine_slot import Served
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
@@ -34,12 +33,11 @@ def find_evaluation(options: ReleaseOptions, task: EvalTask, model: ModelUnderTe
 @step("evaluate", "{model.role}")
 def evaluate(served: Served, task: EvalTask, model: ModelUnderTest) -> Evaluation:
     """Ask the questions, having checked that the engine serves this model's very weights."""
-    with ModelServer(served.client.url) as server:
-        found = server.info["weight_version"]
-        expected = model.origin.weight_version
-        if found != expected:
-            raise NibbleflowError(f"The engine serves the weights {found}, not {model.label}'s {expected}.")
-        return run.evaluate(server, task, model.label)
+    found = served_weight_version(served.process)
+    expected = model.origin.weight_version
+    if found != expected:
+        raise NibbleflowError(f"The engine serves the weights {found}, not {model.label}'s {expected}.")
+    return evaluate_launched(served.process, task, model.label)
 
 
 @step("store evaluation", "of {model.role}", retry=True)

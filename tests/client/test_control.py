@@ -71,6 +71,11 @@ def finish_reasons(replies):
     return {reply["meta_info"]["finish_reason"]["type"] for reply in replies}
 
 
+def test_the_load_is_reported_as_sglangs_router_reads_it(http):
+    (load,) = http.get("/get_load").json()
+    assert (load["num_reqs"], load["num_waiting_reqs"], load["num_tokens"]) == (0, 0, 0)
+
+
 def test_reloading(client, tiny):
     before = served(client)
     reloaded = client.reload(tiny(seed=1), "step-7")

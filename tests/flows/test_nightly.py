@@ -1,16 +1,18 @@
 """What counts as a regression, and when upstream is released."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.launchers import OwnLauncher
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.nights import BadNightError
-from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
-from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
+from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot
 from nibbleflow.registry.promotion import rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
@@ -26,18 +28,25 @@ def engine(monkeypatch):
     script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})
     state = {}
 
-    def launch(self, folder, cold_start_reason):
+    def start(self, folder, flags, lock):
         state["version"] = manifest_for(folder).weight_version
-        state["deterministic"] = self.deterministic
-        self.served = Served(SimpleNamespace(url=url), [], ReloadRecord(cold_start_reason=cold_start_reason))
-        return self.served
+        state["deterministic"] = "--enable-deterministic-inference" in flags
+        client = EngineClient(url)
+        process = SimpleNamespace(
+            url=url, client=client, wait_until_ready=lambda: client, explaining_failure=nullcontext
+        )
+        return nullcontext(process)
 
     def respond(path, body, headers):
-        info = {"model_path": "m", "weight_version": state["version"]}
+        info = {
+            "model_path": "m",
+            "weight_version": state["version"],
+            "enable_deterministic_inference": state["deterministic"],
+        }
         return (200, info) if path == "/get_model_info" else script(path, body, headers)
 
     with serving(respond) as url:
-        monkeypatch.setattr(EngineSlot, "launch", launch)
+        monkeypatch.setattr(OwnLauncher, "start", start)
         monkeypatch.setattr(EngineSlot, "reload", lambda self, served, folder: ColdStart("scripted"))
         yield state
 
@@ -74,6 +83,7 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     assert "below the release's" in night(250).reason
     assert night(300).outcome == (drifted := night(286)).outcome == "ok"
     assert "14 of 400 answers differ" in drifted.reason and engine["deterministic"]
+    assert "answers differ" not in night(286, engine="reference").reason and not engine["deterministic"]
     assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together
     assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
 
@@ -85,7 +95,7 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     assert (
         (down := night(300)).outcome == "error" and down.accuracy.value == 0.75 and "upstream" in down.reason
     )
-    assert (tmp_path / "store/models/m/nights/trend.html").read_text().count("<circle") == 2 * 9
+    assert (tmp_path / "store/models/m/nights/trend.html").read_text().count("<circle") == 2 * 10
     with pytest.raises(UsageError, match="no notification block"):
         nightly("m", store=store, notify="slack-webhook/misspelt")
 
