@@ -6,9 +6,15 @@ from typing import Self
 
 from nibbleflow.client.connection import redacted_url
 from nibbleflow.client.engine_client import EngineClient
-from nibbleflow.errors import NibbleflowError, RestartNeededError, UsageError
+from nibbleflow.client.identity import ServerIdentity
+from nibbleflow.errors import NibbleflowError, RestartNeededError, UnsupportedError, UsageError
 
 log = logging.getLogger(__name__)
+REMEDIES = {  # for the kinds of server that a rollout does not reload
+    "vllm": "Restart it on the folder that `nibbleflow pull` writes.",
+    "sglang-router": "Give the URLs of its workers.",
+    "unknown": "It reloads only nibbleflow's engines and SGLang.",
+}
 
 
 def check_urls(urls: list[str]) -> list[str]:
@@ -29,7 +35,7 @@ class Replica:
 
     client: EngineClient  # for the control routes
     info_client: EngineClient  # for the other routes, which may need another key
-    is_nibbleflow: bool  # nibbleflow's engine, as opposed to SGLang
+    server: ServerIdentity
     model_path: str
     rollback_path: str  # the model path that reloads the surveyed weights
     weight_version: str | None
@@ -38,22 +44,33 @@ class Replica:
 
     @classmethod
     def survey(cls, client: EngineClient, info_client: EngineClient) -> Self:
-        """Ask a server what it serves now."""
-        info = info_client.model_info()
-        is_nibbleflow = "execution" in info
+        """Ask a server what it serves now. Raise UnsupportedError if it is of a kind that is not reloaded."""
+        server = info_client.identify()
+        if remedy := REMEDIES.get(server.kind):
+            raise UnsupportedError(
+                f"{client.url} is {server.title}, which a rollout cannot reload. {remedy} "
+                "No server was touched."
+            )
+        info = server.model_info
+        is_nibbleflow = server.kind == "nibbleflow"
         # NAME@ALIAS or a hub branch may name other weights by now; the folder that was loaded does not.
         rollback_path = info["tokenizer_path"] if is_nibbleflow else info["model_path"]
         checksum = client.checksum() if is_nibbleflow else None
         return cls(
             client,
             info_client,
-            is_nibbleflow,
+            server,
             model_path=info["model_path"],
             rollback_path=rollback_path,
             weight_version=info.get("weight_version"),
             checksum=checksum,
             emulate_w4a4=info.get("emulate_w4a4"),
         )
+
+    @property
+    def is_nibbleflow(self) -> bool:
+        """Whether it is one of nibbleflow's engines, as opposed to SGLang."""
+        return self.server.kind == "nibbleflow"
 
     def reload_to(self, path: str, weight_version: str) -> float:
         """Reload the server from `path`, check that it reports the version, and return the seconds taken.

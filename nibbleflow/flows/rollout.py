@@ -23,7 +23,8 @@ def rollout(options: RolloutOptions) -> dict[str, str]:
     asked = canary_options(options, name, lookups.find_release_of(options.store, name, manifest))
     with ExitStack() as connections:
         replicas = [_survey(connections, url) for url in urls]
-        target = fleet.place(options, name, manifest, replicas)
+        target = fleet.check(options, name, manifest, replicas)
+        target = fleet.place(options, name, manifest, target)
         behind = [replica for replica in replicas if not target.is_served_by(replica)]
         canary = (behind or replicas)[0]  # with none behind, a killed run may have left one unchecked
 

@@ -22,4 +22,7 @@ class RolloutOptions(ReferenceOptions):
     )
     server_folder: str | None = option(None, "That folder's path on those hosts, if it differs.")
     num_questions: int = option(50, "Number of questions that the canary is asked.", ge=1)
+    allow_unsafe_reload: bool = option(
+        False, "Reload an SGLang even if that is not known to be safe. It may die, and need a restart."
+    )
     overrides: dict[str, Any] = overrides(ReleaseOptions, *OVERRIDABLE, default_text=AS_RELEASED)

@@ -63,25 +63,34 @@ def canary_options(options: RolloutOptions, name: str, release: Result | None) -
     return options_as_released(release, options.overrides | changes)
 
 
-def place_for_sglang(options: RolloutOptions, name: str, manifest: Manifest) -> str:
-    """Put the version where SGLang's hosts see it, and return their path to it.
+def find_target(options: RolloutOptions, name: str, manifest: Manifest, replicas: list[Replica]) -> Target:
+    """Work out where each kind of replica will find the version. Nothing is fetched yet."""
+    for_sglang = None
+    if not all(replica.is_nibbleflow for replica in replicas):
+        for_sglang = str(_folder_for_sglang(options, name, manifest))
+        if options.server_folder:
+            for_sglang = f"{options.server_folder.rstrip('/')}/{name}/{manifest.version}"
+    for_nibbleflow = Registry(options.store).location(name, manifest.version)
+    return Target(manifest.weight_version, for_nibbleflow, for_sglang)
 
-    SGLang checks nothing as it loads, so the folder is checked here.
-    """
-    registry = Registry(options.store)
-    version = manifest.version
-    folder = None if options.server_folder else registry.storage.local_path(version_key(name, version))
-    if options.shared_folder:
-        folder = Path(options.shared_folder).expanduser().absolute() / name / version
-        if not folder.exists():
-            registry.pull(name, manifest, folder)
-    if not folder:
-        raise UsageError("SGLang loads from a folder that its host can see. Name one with --shared-folder.")
+
+def place_for_sglang(options: RolloutOptions, name: str, manifest: Manifest) -> None:
+    """Put the version where SGLang's hosts see it. SGLang checks nothing as it loads, so this does."""
+    folder = _folder_for_sglang(options, name, manifest)
+    if options.shared_folder and not folder.exists():
+        Registry(options.store).pull(name, manifest, folder)
     if faults := manifest_faults(folder, manifest.files):
         raise CheckpointError(folder, faults, "No server was touched.")
-    if options.server_folder:
-        return f"{options.server_folder.rstrip('/')}/{name}/{version}"
-    return str(folder)
+
+
+def _folder_for_sglang(options: RolloutOptions, name: str, manifest: Manifest) -> Path:
+    """Return this host's path to the folder that SGLang is to load."""
+    if options.shared_folder:
+        return Path(options.shared_folder).expanduser().absolute() / name / manifest.version
+    folder = Registry(options.store).storage.local_path(version_key(name, manifest.version))
+    if not folder or options.server_folder:
+        raise UsageError("SGLang loads from a folder that its host can see. Name one with --shared-folder.")
+    return folder
 
 
 def move_back(moved: list[Replica], there_before: list[Replica]) -> str:

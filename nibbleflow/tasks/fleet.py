@@ -10,8 +10,9 @@ from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.reload_checks import ModelConfiguration, require_harmless
 from nibbleflow.lifecycle.rollout_options import RolloutOptions
-from nibbleflow.lifecycle.rollouts import ReloadedReplica, Target, place_for_sglang
+from nibbleflow.lifecycle.rollouts import ReloadedReplica, Target, find_target, place_for_sglang
 from nibbleflow.registry.registry import Registry
 from nibbleflow.settings import api_key
 from nibbleflow.tasks.evaluation import EVALUATIONS
@@ -26,29 +27,42 @@ def survey(client: EngineClient, reader: EngineClient) -> Replica:
     return Replica.survey(client, reader)
 
 
+@step("check replicas", retry=True)
+def check(options: RolloutOptions, name: str, manifest: Manifest, replicas: list[Replica]) -> Target:
+    """Refuse the rollout if a reload could harm any replica, or else say where each finds the version."""
+    target = find_target(options, name, manifest, replicas)
+    version = ModelConfiguration.from_store(Registry(options.store), name, manifest)
+    require_harmless(options, version, [replica for replica in replicas if not target.is_served_by(replica)])
+    return target
+
+
 @step("place checkpoint", retry=True)
-def place(options: RolloutOptions, name: str, manifest: Manifest, replicas: list[Replica]) -> Target:
+def place(options: RolloutOptions, name: str, manifest: Manifest, target: Target) -> Target:
     """Put the version where every one of the replicas can load it."""
-    has_sglang = not all(replica.is_nibbleflow for replica in replicas)
-    for_sglang = place_for_sglang(options, name, manifest) if has_sglang else None
-    return Target(
-        manifest.weight_version, Registry(options.store).location(name, manifest.version), for_sglang
-    )
+    if target.for_sglang:
+        place_for_sglang(options, name, manifest)
+    return target
 
 
 @step("find evaluation", "of the release", retry=True)
 def find_reference(
     options: ReleaseOptions, manifest: Manifest, task: EvalTask, canary: Replica
 ) -> Evaluation | None:
-    """Return what the gate saw of this version, if it was asked the canary's questions in the same way."""
+    """Return what the gate saw of this version, if it was asked the canary's questions in the same way.
+
+    What it saw on the canary's own kind of engine is preferred.
+    """
     evaluations = Registry(options.store).documents(options.name, f"{EVALUATIONS}/{manifest.version}")
     is_emulated = options.emulate_w4a4 if canary.emulate_w4a4 is None else canary.emulate_w4a4
+    from_another_engine = None
     for key in evaluations.names():
         evaluation = evaluations.read_if_intact(key, Evaluation)
         excerpt = evaluation.restrict_to_task(task) if evaluation else None
         if excerpt and excerpt.emulate_w4a4 == is_emulated:
-            return excerpt
-    return None
+            if excerpt.server_kind == canary.server.kind:
+                return excerpt
+            from_another_engine = from_another_engine or excerpt
+    return from_another_engine
 
 
 @step("reload", "{replica.client.url}", retry=True)

@@ -35,6 +35,10 @@ class AsSglang:
             self.reloads = self.reloads + 1
             self.path = body["model_path"]
             body["model_path"] = self.instead.get(self.path, self.path)
+        if route == "/v1/models":
+            return 200, {"data": [{"id": "m", "owned_by": "sglang"}]}
+        if route == "/server_info":
+            return 200, {"version": "0.5.17"}
         reply = httpx.request(
             "POST" if body else "GET", self.url + route, json=body, timeout=60, trust_env=False
         )
@@ -43,6 +47,7 @@ class AsSglang:
             return 200, {
                 "model_path": self.path or info["model_path"],
                 "weight_version": info["weight_version"],
+                "architectures": info["architectures"],
             }
         if route == "/update_weights_from_disk":  # a failure may come after the weights were overwritten
             return (
@@ -69,6 +74,7 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         before = ours.checksum()
         folder = str(tmp_path / "shared" / "m" / made.version)
         options = {"store": store, "shared_folder": str(tmp_path / "shared"), "num_questions": 4}
+        options["allow_unsafe_reload"] = True
 
         def assert_refused(cause, urls, kind=NibbleflowError, **changes):
             with pytest.raises(kind, match=cause):
@@ -84,11 +90,12 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         assert_refused("canary .* failed: its top token", [sglang_url, ours.url])
         sglang.instead = {}
 
-        flags = ["--store", store, "--shared-folder", tmp_path / "shared", "--json"]
+        flags = ["--store", store, "--shared-folder", tmp_path / "shared", "--allow-unsafe-reload", "--json"]
         done = cli("rollout", "m@production", ours.url, sglang_url, *flags)
         assert done["version"] == made.version and "KL 0.000" in done["engines"][ours.url]
         assert ours.checksum() == theirs.checksum() != before
         reloads = sglang.reloads
+        del options["allow_unsafe_reload"]  # it needs no reload
         again = rollout("m@production", [ours.url, sglang_url], **options)
         assert sglang.reloads == reloads and "already there; canary" in again[ours.url]
 
