@@ -6,13 +6,15 @@ from nibbleflow.flows.remote import evaluate_remotely, quantize_remotely
 from nibbleflow.flows.stages import evaluate_stage, import_stage, quantize_stage
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job
-from nibbleflow.tasks import exports, inputs, lookups, storage
+from nibbleflow.tasks import engines, exports, inputs, lookups, storage
 
 
 @flow("release", "release-{name}")
 def release(options: ReleaseOptions) -> Release:
     """Quantize a model to NVFP4, evaluate it beside its source, store it, and promote it if it passes."""
     # Whatever can be refused cheaply is refused before the download.
+    if options.launches_peer and not options.evaluate_on:
+        engines.check_engine(options)
     last_move = lookups.find_production(options)
     task = inputs.load_questions(options)
     if options.candidate is not None:
