@@ -77,11 +77,11 @@ class ServerProcess:
         try:
             yield
         except NibbleflowError as error:
-            if self.client.is_healthy(HEALTH_TIMEOUT_SECONDS):
+            if self._is_still_healthy():
                 raise
             raise self._failure() from error
         # A server that fails on the last request could pass for one that only refused it.
-        if not self.client.is_healthy(HEALTH_TIMEOUT_SECONDS):
+        if not self._is_still_healthy():
             raise self._failure()
 
     def stop(self) -> None:
@@ -100,6 +100,10 @@ class ServerProcess:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+    def _is_still_healthy(self) -> bool:
+        """Ask twice, because the server may just have closed the idle connection."""
+        return any(self.client.is_healthy(HEALTH_TIMEOUT_SECONDS) for _ in range(2))
 
     def _cause(self) -> str:
         return self._log.tail

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from select import select
 from tempfile import TemporaryDirectory
@@ -67,16 +68,24 @@ def _describe_exit(status: int) -> str:
 
 def _kill_descendants() -> None:
     """Kill and reap until none is left, since one may start another meanwhile."""
-    while True:
-        for descendant in psutil.Process().children(recursive=True):
+    while descendants := {*psutil.Process().children(recursive=True), *_live_session_members()}:
+        for descendant in descendants:
             with suppress(psutil.Error):
                 descendant.kill()
-        try:
+        time.sleep(POLL_SECONDS)
+        with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        except ChildProcessError:
-            return
-        time.sleep(POLL_SECONDS)
+
+
+def _live_session_members() -> Iterator[psutil.Process]:
+    """Yield the others in the session that this process leads, for systems that give orphans to init."""
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if pid and pid != os.getpid() and os.getsid(pid) == os.getpid():
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    yield process
 
 
 def _prctl(setting: int, value: int) -> None:
