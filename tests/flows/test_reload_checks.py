@@ -57,7 +57,7 @@ def test_every_replica_is_checked_before_the_first_reload(prefect, tiny, tmp_pat
         return str(raised.value)
 
     unsafe = refusal(sglang(same))
-    assert "is SGLang 0.5.17, whose reload of NVFP4" in unsafe
+    assert "is SGLang 0.5.17, whose reload of W4A16_NVFP4" in unsafe
     assert "--allow-unsafe-reload" in unsafe
 
     # What is known not to fit is refused even to a user who takes the risk.

@@ -65,6 +65,7 @@ def test_all_or_none(prefect, bucket, tiny, tmp_path):
         "num_questions": 6,
         "max_new_tokens": 4,
         "margin": 100,
+        "weight_only": True,  # as the old weights are, or SGLang would need a restart
     }
     with ExitStack() as stack:
         engines = [stack.enter_context(EngineProcess(old, "cpu")) for _ in range(2)]
