@@ -100,7 +100,7 @@ class LayerCalibration:
         routed: list[list[tuple[StackedExperts, RoutedTokens]]] = []
         for index, (batch, paths) in enumerate(zip(batches, calls, strict=True)):
             runs = [self._run_layer(LayerRun(batch, index, path), call) for path, call in enumerate(paths)]
-            self._add_statistics(runs, importance[index])
+            self._add_statistics(runs, paths[0], importance[index])
             outputs.append([run.output for run in runs])
             routed.append([run.routed for run in runs if run.routed])
         for gemm in [gemm for gemm in self._pending if gemm.statistics]:
@@ -147,7 +147,7 @@ class LayerCalibration:
             run.routed = experts, RoutedTokens(*map(run.batch.real_rows, experts.read_call(*args, **kwargs)))
         raise StopLayer
 
-    def _add_statistics(self, runs: list[LayerRun], importance: torch.Tensor) -> None:
+    def _add_statistics(self, runs: list[LayerRun], call: LayerCall, importance: torch.Tensor) -> None:
         reference = runs[0]
         quantized = runs[-1]
         for gemm, inputs in quantized.inputs.items():
@@ -158,8 +158,9 @@ class LayerCalibration:
             if is_paired and reference.residual is not None and quantized.residual is not None:
                 residual_error = reference.residual - quantized.residual
             self._first_gemm = self._first_gemm or gemm
-            # The first GEMM's outputs are queries and keys, whose errors do not scale with the residual.
-            is_uniform = gemm is self._first_gemm or len(inputs) != len(importance)
+            # Behind a pre-norm, the errors of queries and keys do not scale with the residual.
+            is_normed = gemm is self._first_gemm and not _is_residual(paths[0], reference.batch, call)
+            is_uniform = is_normed or len(inputs) != len(importance)
             gemm.statistics = gemm.statistics or InputStatistics(
                 gemm.fused_weight(), self._quantizer.is_sequential
             )
@@ -205,6 +206,12 @@ class LayerCalibration:
             if experts not in self._expert_outputs:
                 tokens = experts.no_tokens(1)
                 experts.calibrate(tokens, tokens.topk_weights[:, 0], self._quantizer)
+
+
+def _is_residual(inputs: torch.Tensor, batch: Batch, call: LayerCall) -> bool:
+    """Say whether a GEMM reads the layer's input as it is, with no norm in between, as OLMo 2's do."""
+    residual = batch.by_token(call.hidden_states)
+    return residual is not None and torch.equal(inputs, residual)
 
 
 def _token_importance(batch: Batch, call: LayerCall) -> torch.Tensor:
