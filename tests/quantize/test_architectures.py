@@ -11,7 +11,7 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.quantize import stream
-from nibbleflow.quantize.calibrate.residual_probe import ResidualProbe, StopLayer
+from nibbleflow.quantize.calibrate.residual_probe import ResidualProbe, StopLayer, before_post_norm
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.report import read_report
 from tests.quantize.test_streaming import MODELOPT, quantize
@@ -252,3 +252,13 @@ def test_the_probe_finds_a_residual_only_where_the_output_joins_it_directly(use,
     assert (
         stop.value.residual is None if factor is None else torch.equal(stop.value.residual, residual * factor)
     )
+
+
+def test_a_change_before_a_post_norm_makes_half_of_the_change_that_was_asked_behind_it():
+    torch.manual_seed(0)
+    outputs = torch.randn(8, 512) * torch.logspace(-1, 2, 8)[:, None]
+    change = 0.01 * torch.randn(8, 512)
+    gain = 3 * torch.randn(512).sign()
+    moved = outputs + before_post_norm(change, outputs, gain)
+    before, after = (torch.nn.functional.rms_norm(rows, [512], gain) for rows in (outputs, moved))
+    assert ((after - before) - change / 2).norm() < 0.1 * change.norm() / 2

@@ -13,7 +13,7 @@ import torch
 from nibbleflow.quantize.calibrate.batches import Batch
 from nibbleflow.quantize.calibrate.experts import RoutedTokens, StackedExperts
 from nibbleflow.quantize.calibrate.paused_forward import LayerCall
-from nibbleflow.quantize.calibrate.residual_probe import ResidualProbe, StopLayer
+from nibbleflow.quantize.calibrate.residual_probe import ResidualProbe, StopLayer, before_post_norm
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.selection import Target
 from nibbleflow.quantize.statistics import InputChunk, InputStatistics
@@ -46,6 +46,7 @@ class LayerRun:
     path: int
     inputs: dict[DenseGemm, torch.Tensor] = field(default_factory=dict)  # [tokens, columns]
     residual: torch.Tensor | None = None  # that the last of those GEMMs adds to
+    post_norm_gain: torch.Tensor | None = None  # [rows], if an RMSNorm lies between the two
     routed: tuple[StackedExperts, RoutedTokens] | None = None
     output: Any = None  # if it ran to the end
 
@@ -71,6 +72,7 @@ class LayerCalibration:
         self._expert_outputs: dict[StackedExperts, list[torch.Tensor]] = {}  # for each batch
         self._quantizer = quantizer
         self._first_gemm: DenseGemm | None = None
+        self._norms: list[Any] = [m for m in layer.modules() if type(m).__name__.endswith("RMSNorm")]
 
     def run(self, batches: list[Batch], calls: list[list[LayerCall]]) -> list[list[Any]]:
         """Quantize the layer, and return its outputs. They and `calls` go by batch and then by path."""
@@ -79,6 +81,8 @@ class LayerCalibration:
                 module.forward = partial(self._forward_linear, gemm, module)
         for module, experts in self._experts.items():
             module.forward = partial(self._forward_experts, experts)
+        for norm in self._norms:
+            norm.forward = partial(self._forward_norm, norm)
         try:
             importance = [
                 _token_importance(batch, paths[0]) for batch, paths in zip(batches, calls, strict=True)
@@ -87,7 +91,8 @@ class LayerCalibration:
             while outputs is None:
                 outputs = self._run_stage(batches, calls, importance)
         finally:
-            for module in [*self._experts, *(module for gemm in self._gemms for module in gemm.modules)]:
+            linears = [module for gemm in self._gemms for module in gemm.modules]
+            for module in [*linears, *self._experts, *self._norms]:
                 del module.forward
         self._quantize_unreached()
         return outputs
@@ -137,6 +142,16 @@ class LayerCalibration:
                 return ResidualProbe.for_output(inputs, gemm.target.layout.rows)
         return type(module).forward(module, inputs)
 
+    def _forward_norm(self, norm: Any, *args: Any, **kwargs: Any) -> Any:
+        """Let a probe through one post-norm, and note what that multiplies each channel by."""
+        run = self._run
+        probe = args[0] if len(args) == 1 and not kwargs else None
+        if not isinstance(probe, ResidualProbe) or probe.gain != 1 or run.post_norm_gain is not None:
+            return type(norm).forward(norm, *args, **kwargs)
+        ones = torch.ones(1, 1, probe.shape[-1], device=probe.device)
+        run.post_norm_gain = type(norm).forward(norm, ones).flatten()
+        return probe
+
     def _forward_experts(self, experts: StackedExperts, *args: Any, **kwargs: Any) -> torch.Tensor:
         run = self._run
         if experts in self._expert_outputs:
@@ -157,6 +172,9 @@ class LayerCalibration:
             residual_error = None
             if is_paired and reference.residual is not None and quantized.residual is not None:
                 residual_error = reference.residual - quantized.residual
+                if reference.post_norm_gain is not None:
+                    outputs = paths[0] @ gemm.fused_weight().T
+                    residual_error = before_post_norm(residual_error, outputs, reference.post_norm_gain)
             self._first_gemm = self._first_gemm or gemm
             # Behind a pre-norm, the errors of queries and keys do not scale with the residual.
             is_normed = gemm is self._first_gemm and not _is_residual(paths[0], reference.batch, call)

@@ -1,8 +1,8 @@
 """Finds out what a GEMM's output is added to, with no knowledge of the layer's code.
 
 GPTQ's refit asks a matrix to make up for the error of the residual that it joins. That is sound only where
-nothing but a constant factor lies between the two, and not behind a post-norm. So the GEMM returns a probe in
-the place of its output, and the first real use of the probe tells which it is.
+nothing but a constant factor or an RMSNorm lies between the two. So the GEMM returns a probe in the place of
+its output, and the first real use of the probe tells whether that is so.
 """
 
 from collections.abc import Callable
@@ -53,3 +53,13 @@ class ResidualProbe(torch.Tensor):
         if name in ADDITIONS and type(other) is torch.Tensor and other.shape == probe.shape and not kwargs:
             raise StopLayer(other / probe.gain)
         raise StopLayer
+
+
+def before_post_norm(change: torch.Tensor, outputs: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    """Return the change of a GEMM's `outputs` [tokens, rows] that makes some of `change` behind an RMSNorm.
+
+    The inverse of the norm's gain is damped, since a channel with a gain near zero would need a huge change.
+    """
+    rms = outputs.square().mean(dim=1, keepdim=True).sqrt()
+    damped = gain.square() + gain.square().mean()
+    return change * rms * gain / damped.where(damped > 0, 1)
