@@ -21,13 +21,6 @@ def choose_device(requested: Device) -> Device:
     return "cpu"
 
 
-def device_name_for(requested: Device) -> str:
-    """Return "cpu" or the GPU's name: what an engine started now would run on."""
-    if requested == "cpu" or not torch.cuda.is_available():
-        return "cpu"
-    return torch.cuda.get_device_name()
-
-
 def gpu_unsupported_reason(head_dim: int) -> str | None:
     """Return why the built-in engine cannot run a model with this head size on the GPU, or None if it can."""
     if not torch.cuda.is_available():

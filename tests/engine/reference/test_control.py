@@ -10,7 +10,6 @@ import torch
 from nibbleflow.checkpoint.manifest import read_manifest
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine import choice
-from nibbleflow.engine.backends.device import device_name_for
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import UnsupportedError
 from tests.support.architectures import dequantized_model
@@ -38,7 +37,7 @@ def test_a_card_that_the_kernels_lack_gets_the_reference_engine_and_not_the_cpu(
     monkeypatch.setattr(
         "nibbleflow.engine.reference.engine.ReferenceEngine", lambda _, options, *rest: options.device
     )
-    assert Driver(tiny(), "auto").engine == "cuda" and device_name_for("auto") == "A100"
+    assert Driver(tiny(), "auto").engine == "cuda"
     with pytest.raises(UnsupportedError, match=r"--device cpu: the kernels are for Hopper, and this is A100"):
         Driver(tiny(), "auto", engine="builtin")
     assert isinstance(Driver(tiny(), "cpu").engine, choice.BuiltinEngine)
