@@ -55,9 +55,8 @@ def upload(options: ReleaseOptions, build: Build, manifest: Manifest) -> Manifes
     """Put the candidate's files into the store, where they are not yet a version."""
     registry = Registry(options.store)
     builds = registry.documents(options.name, BUILDS)
-    is_repair = (
-        builds.read_if_intact(build.key, Manifest) is not None
-    )  # and S3 cannot tell which file is the bad one
+    # A repair sends every file again, since S3 cannot tell which one is bad.
+    is_repair = builds.read_if_intact(build.key, Manifest) is not None
     registry.upload_draft(build.folder, options.name, manifest, resend=is_repair)
     builds.write(build.key, manifest)
     registry.keep_as_copy(build.folder, manifest)

@@ -180,9 +180,8 @@ class CohortScheduler(RequestQueue):
         max_length = max(map(self._reserved_length, candidates))
         free_tokens = limits.max_total_tokens - self._reserved_tokens()
         num_rows = min(len(self.table.free_slots), free_tokens // (max_length + limits.row_overhead))
-        if self._cohorts and num_rows < len(
-            candidates
-        ):  # a small cohort's pass takes as long as a large one's
+        # A small cohort's pass takes as long as a large one's.
+        if self._cohorts and num_rows < len(candidates):
             return
         first_pass = self._min_first_pass(oldest) if self._abilities.chunks else len(oldest.token_ids)
         members = candidates[: max(1, min(num_rows, limits.max_prefill_tokens // first_pass))]
