@@ -1,5 +1,6 @@
 """Quantizes a layer at a time, so that memory follows the largest layer and not the model."""
 
+import ctypes
 import hashlib
 import logging
 import sys
@@ -111,6 +112,7 @@ class StreamingRun:
         with prefetch(self._model.read_layer, indices) as layers:
             for index in bar:
                 self._quantize_layer(index, next(layers), writer, report)
+                _release_free_memory()
                 now = time.monotonic()
                 if now - saved_at < SAVE_INTERVAL_SECONDS:
                     continue
@@ -151,6 +153,12 @@ class StreamingRun:
                     f"{REPORT} lists them"
                 )
         return provenance.model_copy(update={"notes": notes})
+
+
+def _release_free_memory() -> None:
+    """Return the heap's holes to the system. glibc otherwise grows by about half a layer for each layer."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 @contextmanager
