@@ -22,26 +22,11 @@ from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import COMPRESSED_TENSORS, MODELOPT
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Source
+from nibbleflow.lifecycle.sizes import SIZE_SETTINGS, stated_sizes
 from nibbleflow.quantize.report import REPORT
 from nibbleflow.registry.locations import Configuration
 
-# No quantizer changes these, whereas it may respell or add many other settings.
-DIMENSIONS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "moe_intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "num_experts",
-    "num_local_experts",
-    "n_routed_experts",
-    "n_embd",
-    "n_layer",
-    "n_head",
-)
+GPT2_SIZE_SETTINGS = ("n_embd", "n_layer", "n_head")
 
 
 @dataclass(frozen=True)
@@ -103,9 +88,7 @@ def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
 
 
 def _architecture(model: Configuration) -> dict[str, Any]:
-    text_config = model.config.get("text_config") or model.config
-    stated = {key: text_config[key] for key in DIMENSIONS if text_config.get(key) is not None}
-    return {"class": model.summary.name} | stated
+    return {"class": model.summary.name} | stated_sizes(model.config, SIZE_SETTINGS + GPT2_SIZE_SETTINGS)
 
 
 def _read_producer(folder: Path) -> tuple[str, str]:

@@ -16,21 +16,9 @@ from nibbleflow.client.fleet import Replica
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.formats.quantization import W4A4, W4A16, Nvfp4
 from nibbleflow.lifecycle.rollout_options import RolloutOptions
+from nibbleflow.lifecycle.sizes import stated_sizes
 from nibbleflow.registry.registry import Registry
 
-SIZE_SETTINGS = (
-    "hidden_size",
-    "num_hidden_layers",
-    "intermediate_size",
-    "moe_intermediate_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "num_experts",
-    "num_local_experts",
-    "n_routed_experts",
-    "vocab_size",
-)
 # How the values of SGLang's --quantization begin under which it may hold NVFP4.
 SGLANG_NVFP4_METHODS = ("modelopt", "compressed-tensors", "nvfp4", "petit_nvfp4")
 
@@ -64,8 +52,7 @@ class ModelConfiguration:
     @property
     def sizes(self) -> dict[str, Any]:
         """The stated settings that decide the shapes of the language model's tensors."""
-        settings = self.config.get("text_config") or self.config
-        return {name: settings[name] for name in SIZE_SETTINGS if settings.get(name) is not None}
+        return stated_sizes(self.config)
 
     @property
     def exact_format(self) -> str:
