@@ -60,7 +60,7 @@ def unpack(release, folder):
     return Registry(str(folder))
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3"])
+@pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])
 def test_an_old_store_opens_whole(tmp_path, release):
     registry = unpack(release, tmp_path / "store")
     root = tmp_path / "store/models/tiny"
@@ -71,7 +71,8 @@ def test_an_old_store_opens_whole(tmp_path, release):
         )
     for manifest in registry.versions("tiny"):
         registry.pull("tiny", manifest, out := tmp_path / manifest.version)
-        assert verify(out).description.format == "NVFP4" and read_report(out).tensors
+        assert "NVFP4" in verify(out).description.format
+        assert manifest.provenance.export or read_report(out).tensors
     production = registry.resolve("tiny", "production")
     assert promote(registry, "tiny", production.version, "staging").evidence
     kept = registry.results("tiny", production.version)
@@ -108,6 +109,15 @@ def test_an_old_stores_jobs_and_marks_lead_to_what_they_name(tmp_path):
     assert (
         registry.results("tiny", mark.version).require(mark.result, Result).source_version == source.version
     )
+
+
+def test_an_old_store_says_where_an_adapter_and_a_given_candidate_came_from(tmp_path):
+    registry = unpack("0.4", tmp_path / "store")
+    merged, given = [
+        registry.resolve("tiny", move.version).provenance for move in registry.aliases("tiny").history()
+    ]
+    assert [label for label, _ in merged.lineage.rows()] == ["Adapter", "Merged into"]
+    assert given.export.producer == "ModelOpt 0.49.0"
 
 
 def test_a_rollback_continues_an_old_history(tmp_path):
