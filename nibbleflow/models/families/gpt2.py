@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 from nibbleflow.models.architecture import Architecture, Count, Family, ModuleNames, refuse_if_used
 
@@ -24,10 +24,12 @@ NAMES = ModuleNames(
 
 class _Config(BaseModel):
     vocab_size: PositiveInt = 50257
-    n_positions: PositiveInt = 1024
-    n_embd: PositiveInt = 768
-    n_layer: Count = 12
-    n_head: PositiveInt = 12
+    n_positions: PositiveInt = Field(
+        1024, validation_alias=AliasChoices("max_position_embeddings", "n_positions")
+    )
+    n_embd: PositiveInt = Field(768, validation_alias=AliasChoices("hidden_size", "n_embd"))
+    n_layer: Count = Field(12, validation_alias=AliasChoices("num_hidden_layers", "n_layer"))
+    n_head: PositiveInt = Field(12, validation_alias=AliasChoices("num_attention_heads", "n_head"))
     n_inner: PositiveInt | None = None
     layer_norm_epsilon: PositiveFloat = 1e-5
     activation_function: str = "gelu_new"

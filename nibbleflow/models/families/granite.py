@@ -10,8 +10,8 @@ from nibbleflow.models.families.llama import llama
 
 
 class _Config(BaseModel):
-    num_local_experts: Count
-    num_experts_per_tok: PositiveInt
+    num_local_experts: Count = 8
+    num_experts_per_tok: PositiveInt = 2
     embedding_multiplier: PositiveFloat = 1.0
     attention_multiplier: PositiveFloat = 1.0
     residual_multiplier: PositiveFloat = 1.0
@@ -20,7 +20,7 @@ class _Config(BaseModel):
 
 def granite_moe(config: dict[str, Any]) -> Architecture:
     """Read a Granite-MoE configuration."""
-    dense = llama(config)
+    dense = llama(config | {"mlp_bias": False})
     parsed = _Config.model_validate(config)
     experts = Experts(
         count=parsed.num_local_experts,

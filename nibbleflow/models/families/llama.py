@@ -6,16 +6,19 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from nibbleflow.models.architecture import Architecture, Count, Family, Rope, refuse_if_used
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
+ROPE_TYPES = ("default", *SCALED_ROPE_TYPES)
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 
 class _Config(BaseModel):
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: Count
-    num_attention_heads: PositiveInt
+    """Llama's keys, with transformers' defaults. A variant puts its own defaults into the dictionary."""
+
+    vocab_size: PositiveInt = 32_000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11_008
+    num_hidden_layers: Count = 32
+    num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
     max_position_embeddings: PositiveInt = 2048
@@ -24,7 +27,6 @@ class _Config(BaseModel):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    use_sliding_window: bool = False
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
@@ -37,7 +39,6 @@ def llama(config: dict[str, Any]) -> Architecture:
         {
             f"hidden_act {parsed.hidden_act!r}": parsed.hidden_act != "silu",
             "mlp_bias": parsed.mlp_bias,
-            "sliding-window attention": parsed.use_sliding_window,
             f"RoPE type {rope.rope_type!r}": rope.rope_type not in ROPE_TYPES,
             "partial_rotary_factor": rope.partial_rotary_factor != 1,
         }
@@ -67,7 +68,15 @@ def _read_rope(config: dict[str, Any], parsed: _Config) -> Rope:
         fields |= {key: section[key] for key in ROPE_BASICS if section.get(key)}
     scaling = parsed.rope_scaling or parsed.rope_parameters or {}
     fields |= {key: value for key, value in scaling.items() if value is not None}
-    return Rope.model_validate(fields)
+    if original_context := config.get("original_max_position_embeddings"):  # transformers prefers this one
+        fields["original_max_position_embeddings"] = original_context
+    rope = Rope.model_validate(fields)
+    if "factor" in fields or rope.rope_type not in SCALED_ROPE_TYPES:
+        return rope
+    if rope.rope_type != "yarn":
+        raise ValueError(f"RoPE of type {rope.rope_type!r} needs a factor")
+    context = parsed.max_position_embeddings
+    return rope.model_copy(update={"factor": context / (rope.original_max_position_embeddings or context)})
 
 
 FAMILIES = [Family("llama", "LlamaForCausalLM", llama)]

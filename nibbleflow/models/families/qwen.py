@@ -5,14 +5,34 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Experts, Family
+from nibbleflow.models.architecture import Architecture, Count, Experts, Family, refuse_if_used
 from nibbleflow.models.families.llama import llama
+
+DENSE_DEFAULTS = {
+    "vocab_size": 151_936,
+    "intermediate_size": 22_016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+}
+MOE_DEFAULTS = DENSE_DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+}
+
+
+class _WindowConfig(BaseModel):
+    use_sliding_window: bool = False
+    sliding_window: PositiveInt | None = 4096
+    max_window_layers: int = 28  # the layers from this one on slide
+    layer_types: list[str] | None = None
 
 
 class _ExpertConfig(BaseModel):
-    num_experts: Count = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
+    num_experts: Count = Field(128, validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] | None = None
@@ -20,17 +40,19 @@ class _ExpertConfig(BaseModel):
 
 def qwen2(config: dict[str, Any]) -> Architecture:
     """Read a Qwen2 configuration: Llama with a bias on Q, K and V."""
-    return replace(llama(config), qkv_bias=True, output_bias=False)
+    return replace(_qwen(DENSE_DEFAULTS | config), qkv_bias=True, output_bias=False)
 
 
 def qwen3(config: dict[str, Any]) -> Architecture:
     """Read a Qwen3 configuration: Llama with QK-norm."""
-    return replace(llama({"head_dim": 128} | config), qk_norm=True)
+    return replace(_qwen(DENSE_DEFAULTS | {"head_dim": 128} | config), qk_norm=True)
 
 
 def qwen3_moe(config: dict[str, Any]) -> Architecture:
     """Read a Qwen3-MoE configuration, which has QK-norm, and experts in some or all layers."""
-    dense = llama(config)
+    dense = _qwen(
+        MOE_DEFAULTS | config | {"max_window_layers": 0, "layer_types": None}
+    )  # all layers or none slide
     parsed = _ExpertConfig.model_validate(config)
     sparse_layers = range(parsed.decoder_sparse_step - 1, dense.layers, parsed.decoder_sparse_step)
     experts = Experts(
@@ -41,6 +63,21 @@ def qwen3_moe(config: dict[str, Any]) -> Architecture:
         layers=tuple(layer for layer in sparse_layers if layer not in (parsed.mlp_only_layers or ())),
     )
     return replace(dense, qk_norm=True, experts=experts)
+
+
+def _qwen(config: dict[str, Any]) -> Architecture:
+    """Read what the three families share, and refuse a window that hides a token from some layer."""
+    model = llama(config | {"mlp_bias": False})
+    parsed = _WindowConfig.model_validate(config)
+    window = parsed.sliding_window if parsed.use_sliding_window else None
+    if parsed.layer_types is None:
+        has_sliding_layer = parsed.max_window_layers < model.layers
+    else:
+        has_sliding_layer = "sliding_attention" in parsed.layer_types
+    refuse_if_used(
+        {"sliding-window attention": has_sliding_layer and window and window < model.usable_context}
+    )
+    return model
 
 
 FAMILIES = [
