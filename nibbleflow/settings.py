@@ -16,8 +16,8 @@ def home() -> Path:
     return Path(os.environ.get("NIBBLEFLOW_HOME") or "~/.nibbleflow").expanduser().absolute()
 
 
-def kernel_cache() -> Path:
-    """Return the folder in which compiled kernels are cached."""
+def cache_folder() -> Path:
+    """Return the folder in which compiled kernels and loaded tokenizers are cached."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nibbleflow"
 
 

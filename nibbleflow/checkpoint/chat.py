@@ -1,15 +1,13 @@
 """Reads a model folder's chat template and its authors' sampling defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nibbleflow.checkpoint.description import GENERATION_CONFIG, TOKENIZER_CONFIG
-from nibbleflow.errors import CheckpointError
-from nibbleflow.files.small import read_json, read_small_file
+from nibbleflow.checkpoint.description import GENERATION_CONFIG
+from nibbleflow.checkpoint.tokenizer import read_tokenizer
+from nibbleflow.files.small import read_json
 
-TEMPLATE = "chat_template.jinja"
-OLDER_TEMPLATE = "chat_template.json"
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -24,24 +22,13 @@ class ChatConfig:
 
 
 def read_chat(folder: Path) -> ChatConfig:
-    """Read a folder's chat files. This never raises: a model with damaged ones can still complete text."""
-    try:
-        config = read_json(folder, TOKENIZER_CONFIG) or {}
-        template = _read_template(folder, config)
-        generation = read_json(folder, GENERATION_CONFIG) or {}
-    except (CheckpointError, OSError, UnicodeDecodeError) as error:
-        return ChatConfig(problem=f"This model's chat template cannot be read. {error}")
-    return ChatConfig(template, _special_tokens(config), _sampling_defaults(generation))
-
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Return the text of `eos_token` and the like, each given as a string or as an object with `content`."""
-    tokens = {}
-    for name, value in config.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
+    """Read a folder's chat template, special tokens and sampling defaults."""
+    tokenizer = read_tokenizer(folder)
+    sampling = _sampling_defaults(read_json(folder, GENERATION_CONFIG) or {})
+    chat = ChatConfig(tokenizer.chat_template, tokenizer.special_tokens, sampling)
+    if tokenizer.template_flaw and tokenizer.chat_template is None:
+        return replace(chat, problem=f"This model's chat template cannot be used: {tokenizer.template_flaw}.")
+    return chat
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
@@ -49,15 +36,3 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     if sampling.get("top_k") == 0:  # transformers' way to turn it off
         del sampling["top_k"]
     return sampling
-
-
-def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
-    """Read the template from its own file, else from the tokenizer's configuration or the older JSON file."""
-    content = read_small_file(folder, TEMPLATE)
-    if content is not None:
-        return content.decode("utf-8-sig")
-    template = config.get("chat_template") or (read_json(folder, OLDER_TEMPLATE) or {}).get("chat_template")
-    if isinstance(template, list):  # of named templates
-        defaults = [entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default"]
-        template = defaults[0].get("template") if defaults else None
-    return template if isinstance(template, str) else None

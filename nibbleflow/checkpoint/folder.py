@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from nibbleflow.checkpoint.contents import list_folder
 from nibbleflow.checkpoint.description import (
     CONFIG,
     GENERATION_CONFIG,
     QUANT_CONFIG,
-    TOKENIZER,
     ModelDescription,
     ModelSummary,
     Overrides,
@@ -18,6 +18,7 @@ from nibbleflow.checkpoint.description import (
 )
 from nibbleflow.checkpoint.inventory import exclude_unpacked_modules, expected_tensors, inventory_faults
 from nibbleflow.checkpoint.stacked import unstack
+from nibbleflow.checkpoint.tokenizer import vocabulary_faults
 from nibbleflow.errors import CheckpointError, Fault, NotBuiltInError
 from nibbleflow.files.shards import (
     INDEX,
@@ -26,12 +27,9 @@ from nibbleflow.files.shards import (
     StoredTensor,
     parse_header,
     parse_index,
-    read_index,
     read_shard,
-    shard_names,
-    weight_files,
 )
-from nibbleflow.files.small import why_unreadable
+from nibbleflow.files.weight_files import select_weights, weight_files
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
 
@@ -82,19 +80,19 @@ class Checkpoint(WeightFiles):
 
 def open_weights(folder: Path) -> WeightFiles:
     """List a folder's tensors without reading its architecture."""
-    shards, faults = _read_shards(folder, partial=False)
+    shards, index, faults = _read_shards(folder, partial=False)
     tensors, header_faults = _merge_headers(shards)
     faults += header_faults
-    if not faults and (index := read_index(folder)):
+    if not faults and index:
         faults = _index_faults(parse_index(index), tensors, partial=False)
     if faults:
         raise CheckpointError(folder, faults)
     return WeightFiles(folder, shards, tensors)
 
 
-def open_checkpoint(folder: Path, overrides: Overrides = None) -> Checkpoint:
+def open_checkpoint(folder: Path, overrides: Overrides = None, needs_tokenizer: bool = True) -> Checkpoint:
     """Open a whole checkpoint, checking its tensors' names, dtypes and shapes against its configuration."""
-    return _open(folder, describe(folder, overrides), partial=False)
+    return _open(folder, describe(folder, overrides), partial=False, needs_tokenizer=needs_tokenizer)
 
 
 def open_partial(folder: Path, base: ModelDescription, overrides: Overrides = None) -> Checkpoint:
@@ -107,15 +105,16 @@ def open_partial(folder: Path, base: ModelDescription, overrides: Overrides = No
         description = replace(description, quantization=quantization)
     if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
         description = replace(description, stop_token_ids=())
-    return _open(folder, description, partial=True)
+    return _open(folder, description, partial=True, needs_tokenizer=False)
 
 
-def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[Fault]]:
-    """Read the header of each shard, and list the faults of those that cannot be read."""
+def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], bytes | None, list[Fault]]:
+    """Read the header of each shard and the index, and list the faults of the shards that cannot be read."""
     shards = []
     faults = []
     present = [path.name for path in folder.iterdir()]
-    names = set(shard_names(folder, present))
+    selection = select_weights(folder, present)
+    names = set(selection.shards)
     if partial:  # no inventory would notice a file of a partial update that was passed over
         names |= weight_files(present)
     for name in sorted(names):
@@ -123,17 +122,16 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], list[F
             shards.append(read_shard(folder / name))
         except ValueError as error:
             faults.append(Fault(name, str(error)))
-    return tuple(shards), faults
+    return tuple(shards), selection.index, faults
 
 
-def _open(folder: Path, description: ModelDescription, partial: bool) -> Checkpoint:
-    shards, faults = _read_shards(folder, partial)
+def _open(folder: Path, description: ModelDescription, partial: bool, needs_tokenizer: bool) -> Checkpoint:
+    shards, index, faults = _read_shards(folder, partial)
     all_read = not faults
-    index = read_index(folder)
     quantization, tensors, tensor_faults = _check_tensors(description, shards, index, all_read, partial)
     faults += tensor_faults
-    if not partial and (problem := why_unreadable(folder / TOKENIZER)):
-        faults.append(Fault(TOKENIZER, problem))
+    if needs_tokenizer:
+        faults += vocabulary_faults(list_folder(folder))
     if faults:
         raise CheckpointError(folder, faults)
     return Checkpoint(folder, shards, tensors, replace(description, quantization=quantization), partial)
@@ -172,13 +170,16 @@ def _check_tensors(
     tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
         return description.quantization, tensors, faults
-    _refuse_if_not_built_in(description, tensors)
     if index:
         faults = _index_faults(parse_index(index), tensors, partial)
+    tensors = _strip_wrapper_prefixes(tensors)
+    _refuse_if_not_built_in(description, tensors)
     if description.architecture.experts:
         tensors = unstack(tensors)
     if prefix := description.architecture.names.optional_prefix:
         tensors = _restore_prefix(tensors, prefix)
+    if description.architecture.tied_head:
+        tensors = _restore_embedding(tensors, description.architecture.names.embedding)
     if not partial:
         description = exclude_unpacked_modules(description, tensors)
     return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults
@@ -193,11 +194,6 @@ def _refuse_if_not_built_in(description: ModelDescription, tensors: dict[str, St
         and any(f"{HEAD}.{suffix}" in tensors for suffix in quantization.suffixes[1:])
     ):
         raise NotBuiltInError("A 4-bit head is not supported by the built-in engine.")
-    if any(WRAPPER_PREFIXES.search(name) for name in tensors):
-        raise NotBuiltInError(
-            "Tensors named with a trainer's `module.` or `_orig_mod.` are not supported by the "
-            "built-in engine."
-        )
 
 
 def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:
@@ -209,6 +205,23 @@ def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool)
         elif partial and name not in tensors:
             faults.append(Fault(name, f"{INDEX} puts it in {shard_name}, which lacks it"))
     return faults
+
+
+def _strip_wrapper_prefixes(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Give tensors their usual names. One whose usual name is taken keeps its own, and so is a fault."""
+    renamed: dict[str, StoredTensor] = {}
+    for name, tensor in tensors.items():
+        usual_name = WRAPPER_PREFIXES.sub("", name)
+        renamed[name if usual_name in tensors or usual_name in renamed else usual_name] = tensor
+    return renamed
+
+
+def _restore_embedding(tensors: dict[str, StoredTensor], embedding: str) -> dict[str, StoredTensor]:
+    """Of a tied head and embedding, safetensors' `save_model` keeps only the head."""
+    head = f"{HEAD}.weight"
+    if f"{embedding}.weight" in tensors:
+        return tensors
+    return {f"{embedding}.weight" if name == head else name: tensor for name, tensor in tensors.items()}
 
 
 def _restore_prefix(tensors: dict[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:

@@ -7,13 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
+from nibbleflow.checkpoint.contents import TEMPLATE_FOLDER, list_folder, without_training_state
 from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.checkpoint.lineage import Export, Lineage
-from nibbleflow.checkpoint.trainer import is_from_trainer
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.hashing import FileRecord, hash_files, weight_version
-from nibbleflow.files.shards import INDEX, shard_names
 from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
 
 MANIFEST = "nibbleflow.json"
@@ -21,7 +19,8 @@ FORMAT_VERSION = 1
 
 
 def _validate_file_name(name: str) -> str:
-    if name in ("", ".", "..", MANIFEST) or any(character in name for character in "/\\\0"):
+    base_name = name.removeprefix(f"{TEMPLATE_FOLDER}/")
+    if base_name in ("", ".", "..", MANIFEST) or any(character in base_name for character in "/\\\0"):
         raise ValueError(f"{name!r} is not the name of a file in the folder")
     return name
 
@@ -84,20 +83,13 @@ def manifest_of(checkpoint: WeightFiles, records: dict[str, FileRecord], provena
 
 
 def model_files(folder: Path) -> list[str]:
-    """List the files that a manifest covers: all at the top of the folder but itself and hidden ones.
-
-    Of a trainer's folder it covers only the model, and not the optimizer's state or the logs.
-    """
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    if is_from_trainer(names):
-        return essential_files(folder)
-    return [name for name in names if name != MANIFEST and not name.startswith(".")]
-
-
-def essential_files(folder: Path) -> list[str]:
-    """List a folder's weights, configuration, tokenizer and licence."""
-    present = {path.name for path in folder.iterdir() if path.is_file()}
-    return sorted(present & {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES, *shard_names(folder, present)})
+    """List the files that a manifest covers: all but itself, hidden ones and a trainer's state."""
+    names = [name for name in list_folder(folder) if (folder / name).is_file()]
+    return [
+        name
+        for name in without_training_state(names)
+        if name != MANIFEST and not Path(name).name.startswith(".")
+    ]
 
 
 def parse_manifest(content: bytes, where: Path | str) -> Manifest:

@@ -1,19 +1,21 @@
 """Fetches what a model needs from the hub, small files first, and proves it whole."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from nibbleflow.checkpoint.any_model import open_model, summarize_model
-from nibbleflow.checkpoint.description import (
-    COMPANION_FILES,
-    CONFIG,
-    QUANT_CONFIG,
-)
+from nibbleflow.checkpoint.contents import companion_files
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
+from nibbleflow.checkpoint.tokenizer import read_tokenizer
 from nibbleflow.files.hub import HubRepository
-from nibbleflow.files.shards import INDEX, shard_names
+from nibbleflow.files.shards import INDEX, SINGLE
+from nibbleflow.files.weight_files import MODEL_SHARD, select_weights
 from nibbleflow.options.common import HubOptions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,25 @@ def complete_snapshot(repository: HubRepository) -> Snapshot:
     """Do the same for a repository whose commit is already resolved."""
     folder = repository.folder
     top_level_files = [name for name in repository.files if "/" not in name]
+    shards = [name for name in top_level_files if MODEL_SHARD.fullmatch(name)]
+    if SINGLE in top_level_files and shards:  # only its owner could delete one, so do as transformers does
+        log.warning(
+            "%s: %s and the other shards are not used, but %s.", repository.repo_id, min(shards), SINGLE
+        )
+        top_level_files = [name for name in top_level_files if name not in (*shards, INDEX)]
     optional = [name for name in (QUANT_CONFIG, INDEX, MANIFEST) if name in top_level_files]
     repository.ensure([CONFIG, *optional])
-    repository.ensure(name for name in COMPANION_FILES if name in top_level_files)
-    summarize_model(folder)  # refuses what it can before the weights are fetched
-    manifest = read_manifest(folder)
-    remaining = set(shard_names(folder, top_level_files))
-    if manifest:
-        remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *COMPANION_FILES}
+    companions = companion_files(repository.files)
+    repository.ensure(companions)
+    # These two refuse what they can before the weights are fetched.
+    summarize_model(folder)
+    read_tokenizer(folder)
+    selection = select_weights(folder, top_level_files)
+    for warning in selection.warnings:
+        log.warning("%s: %s", repository.repo_id, warning)
+    remaining = set(selection.shards)
+    if manifest := read_manifest(folder):
+        remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *companions}
     repository.ensure(sorted(remaining))
     open_model(folder)
     return Snapshot(repository.repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))

@@ -1,5 +1,6 @@
 """Checks a model folder in full: structure, values, tokenizer, and hashes where a manifest has them."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint, open_model
-from nibbleflow.checkpoint.description import TOKENIZER
+from nibbleflow.checkpoint.contents import TRAINING_STATE, list_folder, matching
+from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.checkpoint.manifest import (
     Manifest,
@@ -21,10 +23,12 @@ from nibbleflow.checkpoint.manifest import (
     read_manifest,
 )
 from nibbleflow.checkpoint.stored import CHUNK_ELEMENTS, READER_THREADS, UNTIED_HEAD, read_bits
-from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.checkpoint.tokenizer import embedding_faults, read_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import FileRecord, hash_files
 from nibbleflow.formats.bits import as_floats, unusable_bits
+
+log = logging.getLogger(__name__)
 
 
 def manifest_for(folder: Path) -> Manifest:
@@ -33,6 +37,10 @@ def manifest_for(folder: Path) -> Manifest:
         hash_job = pool.submit(lambda: hash_files(folder, model_files(folder)))
         checkpoint = verify(folder, hashed=hash_job.result)
         existing = read_manifest(folder)
+    for warning in checkpoint_warnings(checkpoint):
+        log.warning("%s: %s", folder, warning)
+    if left_out := matching(list_folder(folder), TRAINING_STATE):
+        log.info("Training state and pickles are no part of the model: %s", ", ".join(left_out))
     provenance = existing.provenance if existing else Provenance()
     return build_manifest(checkpoint, provenance, hash_job.result())
 
@@ -118,11 +126,8 @@ def _are_equal(checkpoint: WeightFiles, name: str, other_name: str) -> bool:
 
 def _tokenizer_faults(checkpoint: AnyCheckpoint) -> Iterator[Fault]:
     try:
-        tokenizer = load_tokenizer(checkpoint.folder)
+        tokenizer = read_tokenizer(checkpoint.folder)
     except CheckpointError as error:
         yield from error.faults
         return
-    vocab_size = checkpoint.summary.vocab_size
-    max_token_id = max(tokenizer.get_vocab().values(), default=0)
-    if max_token_id >= vocab_size:
-        yield Fault(TOKENIZER, f"has token id {max_token_id}, but the model has {vocab_size} embeddings")
+    yield from embedding_faults(tokenizer, checkpoint.summary.vocab_size)

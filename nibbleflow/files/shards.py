@@ -1,9 +1,6 @@
-"""Finds a checkpoint's safetensors files and reads their headers."""
+"""Reads the headers of safetensors files, and their index."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +8,11 @@ from typing import NamedTuple
 import orjson
 
 from nibbleflow.errors import CheckpointError, Fault
-from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
+from nibbleflow.files.small import parse_json, why_unreadable
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d{1,6})\.safetensors")
 ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
@@ -50,11 +46,6 @@ class Index(NamedTuple):
     shards: frozenset[str]
 
 
-def read_index(folder: Path) -> bytes | None:
-    """Return the bytes of a folder's index, or None if it has none."""
-    return read_small_file(folder, INDEX)
-
-
 @lru_cache(maxsize=2)
 def parse_index(content: bytes) -> Index:
     """Parse an index, refusing shard names that leave the folder.
@@ -68,50 +59,6 @@ def parse_index(content: bytes) -> Index:
     if outside := [name for name in shards if Path(name).name != name or name in ("", "..")]:
         raise CheckpointError(Path(), [Fault(INDEX, f"names {outside[0]!r}, which is not in the folder")])
     return Index(shard_of, shards)
-
-
-def shard_names(folder: Path, present: Collection[str]) -> list[str]:
-    """List the shards that must exist, by the index and by the numbering of the files that are `present`."""
-    content = read_index(folder)
-    if content is not None:
-        try:
-            names = set(parse_index(content).shards)
-        except CheckpointError as error:
-            raise CheckpointError(folder, error.faults) from None
-    elif SINGLE in present:
-        names = {SINGLE}
-    else:
-        names = weight_files(present)
-    if not names:
-        pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in present)
-        problem = "missing; pickled weights are never loaded, so convert them" if pickled else "missing"
-        raise CheckpointError(folder, [Fault(SINGLE, problem)])
-    return sorted(names | _implied_by_numbering(names))
-
-
-def weight_files(present: Collection[str]) -> set[str]:
-    """Select the safetensors files that are not hidden."""
-    return {name for name in present if name.endswith(".safetensors") and not name.startswith(".")}
-
-
-def _implied_by_numbering(names: set[str]) -> set[str]:
-    """List every shard of each incomplete series, such as model-00001-of-00003.safetensors."""
-    series: dict[tuple[str, int, str], set[int]] = {}
-    for name in names:
-        if match := NUMBERED.fullmatch(name):
-            stem, number, total = match.groups()
-            series.setdefault((stem, len(number), total), set()).add(int(number))
-    # Numbers that are not padded differ in width, yet belong to one series.
-    num_present = Counter[tuple[str, str]]()
-    for (stem, _, total), numbers in series.items():
-        num_present[stem, total] += len(numbers)
-    implied = set()
-    for (stem, digits, total), numbers in series.items():
-        if num_present[stem, total] < int(total):
-            first = 0 if 0 in numbers else 1
-            for index in range(first, first + int(total)):
-                implied.add(f"{stem}{index:0{digits}}-of-{total}.safetensors")
-    return implied
 
 
 def read_shard(path: Path) -> Shard:

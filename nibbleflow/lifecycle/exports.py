@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nibbleflow.checkpoint.contents import essential_files
 from nibbleflow.checkpoint.description import QUANT_CONFIG, read_config
 from nibbleflow.checkpoint.lineage import Export, Origin
 from nibbleflow.checkpoint.manifest import (
     Manifest,
     Provenance,
     content_version,
-    essential_files,
     manifest_of,
     read_manifest,
 )

@@ -8,7 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
+from nibbleflow.checkpoint.contents import companion_files, copy_files, list_folder
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.verify import verify
@@ -64,9 +65,7 @@ def finish_export(
 
 def copy_companions(source: Path, folder: Path) -> None:
     """Copy the tokenizer, licence and other companion files, and give the shards the usual permissions."""
-    for name in COMPANION_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)
+    copy_files(companion_files(list_folder(source)), source, folder)
     for shard in folder.glob("*.safetensors"):
         shutil.copymode(folder / CONFIG, shard)  # safetensors writes files that only their owner can read
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
@@ -54,7 +55,11 @@ def quantize(
         recipe=recipe.name,
         calibration=calibration.provenance(sequences) if needs_calibration else None,
         libraries=library_versions(*libraries),
-        notes=[*selection.notes, *known_misloads(source.summary.model_type, recipe, selection)],
+        notes=[
+            *(f"in the source: {warning}" for warning in checkpoint_warnings(source)),
+            *selection.notes,
+            *known_misloads(source.summary.model_type, recipe, selection),
+        ],
     )
     num_tokens = sum(map(len, sequences))
     log.info("Quantizing with %s on the %s, %d calibration tokens", recipe.name, device_type, num_tokens)

@@ -45,8 +45,9 @@ class StagingFolder:
         self._resume_key = resume_key
         self.saved_progress = self._load_progress()
         if self.saved_progress is None:
-            for stale_file in path.iterdir():
-                stale_file.unlink()
+            for stale_file in path.rglob("*"):
+                if stale_file.is_file():
+                    stale_file.unlink()
 
     def save_progress(self, progress: Progress) -> None:
         """Replace the progress file atomically."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nibbleflow.checkpoint.adapter.companions import require_readable_tokenizer
-from nibbleflow.checkpoint.adapter.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
-from nibbleflow.checkpoint.description import COMPANION_FILES
+from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, read_adapter_config
+from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, companion_files, essential_files
 from nibbleflow.checkpoint.lineage import Lineage, Origin
-from nibbleflow.checkpoint.manifest import content_version, essential_files, manifest_faults, read_manifest
+from nibbleflow.checkpoint.manifest import content_version, manifest_faults, read_manifest
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.atomic import resumable_folder
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from nibbleflow.checkpoint.adapter.plan import MergePlan
 
 log = logging.getLogger(__name__)
-ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, *COMPANION_FILES)
 BASE_REMEDY = "Name the 16-bit model that the adapter was trained on with --base-model."
 
 
@@ -43,6 +42,7 @@ class AdapterOnBase:
         base_revision: str | None,
     ) -> None:
         self._adapter = adapter
+        self._own_files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *companion_files(adapter.files)]
         with adapter.opened([ADAPTER_CONFIG]) as folder:
             self._config = read_adapter_config(folder, adapter.files, adapter.name)
         require_readable_tokenizer(adapter.files, adapter.name)
@@ -71,17 +71,17 @@ class AdapterOnBase:
 
     def read_configuration(self) -> Configuration:
         """Describe the merged model without the base's weights, refusing an adapter that does not fit."""
-        with self._adapter.opened(ADAPTER_FILES) as folder:
+        with self._adapter.opened(self._own_files) as folder:
             config = self._plan(folder).config
         return Configuration(replace(self._base_configuration.summary, quantization=None), config)
 
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         """Return the merged model, which is written unless this machine has it already."""
         adapter = self._adapter
-        with adapter.opened(ADAPTER_FILES) as folder:
+        with adapter.opened(self._own_files) as folder:
             plan = self._plan(folder)
             base = self._base.fetch(scratch)
-            own_files = hash_files(folder, set(ADAPTER_FILES).intersection(adapter.files))
+            own_files = hash_files(folder, set(self._own_files).intersection(adapter.files))
             base_files = hash_files(base.path, essential_files(base.path))
             versions = (content_version(own_files), content_version(base_files))
             merged = local_copy_folder(f"merged-{content_key(*versions, __version__)}")
@@ -145,8 +145,9 @@ def _write(adapter: Path, base: Path, plan: "MergePlan", merged: Path) -> None:
 
     try:
         with resumable_folder(merged, should_keep=lambda _: False, wait=True) as draft:
-            for leftover in draft.iterdir():  # of a merge that was killed
-                leftover.unlink()
+            for leftover in draft.rglob("*"):  # of a merge that was killed
+                if leftover.is_file():
+                    leftover.unlink()
             try:
                 write_merged(adapter, base, plan, draft)
             except CheckpointError as error:

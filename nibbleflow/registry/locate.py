@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nibbleflow.checkpoint.description import COMPANION_FILES, CONFIG, QUANT_CONFIG
+from nibbleflow.checkpoint.contents import companion_files
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import MANIFEST
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.files.shards import INDEX, weight_files
+from nibbleflow.files.shards import INDEX
+from nibbleflow.files.weight_files import weight_files
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.adapters import AdapterOnBase, require_no_stray_adapter
 from nibbleflow.registry.bucket import file_sizes
@@ -76,7 +78,7 @@ def download_partial(url: str, folder: Path) -> Path:
     """Download a prefix that may hold only some of a model's tensors, and none of its other files."""
     storage = open_storage(url)
     sizes = file_sizes(storage)
-    metadata_files = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *COMPANION_FILES)
+    metadata_files = (CONFIG, QUANT_CONFIG, INDEX, MANIFEST, *companion_files(sizes))
     names = sorted((sizes.keys() & metadata_files) | weight_files(sizes))
     if not names:
         raise NibbleflowError(f"{url} holds no safetensors file.")

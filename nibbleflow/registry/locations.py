@@ -1,22 +1,23 @@
 """The places that MODEL can name: a folder, a version in the store, an s3:// prefix or a hub repository."""
 
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nibbleflow.checkpoint.adapter.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER
+from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from nibbleflow.checkpoint.any_model import summarize_model
-from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG, TOKENIZER, ModelSummary, read_config
+from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, companion_files, list_folder
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG, ModelSummary, read_config
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.snapshot import Snapshot, complete_snapshot
+from nibbleflow.checkpoint.tokenizer import vocabulary_faults
 from nibbleflow.checkpoint.trainer import TRAINER_STATE, is_from_trainer, latest_first
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UsageError
 from nibbleflow.files.hub import HubRepository
-from nibbleflow.files.shards import weight_files
+from nibbleflow.files.weight_files import PICKLED_WEIGHTS, weight_files
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.bucket import download_model, file_sizes
 from nibbleflow.registry.names import split_reference
@@ -27,7 +28,6 @@ from nibbleflow.registry.transfer import download_files
 from nibbleflow.settings import work_folder
 
 log = logging.getLogger(__name__)
-PICKLED_WEIGHTS = re.compile(r"pytorch_model.*\.bin")
 TRAINER_TOKENIZER_REMEDY = (
     "A Trainer saves a tokenizer only if it is given one as processing_class. "
     "Save the model's fast tokenizer into that folder."
@@ -68,9 +68,9 @@ class Location(ABC):
         """Accept or refuse the model from its configuration files and the names of its other files."""
         with self.opened([CONFIG, QUANT_CONFIG]) as folder:
             configuration = Configuration(summarize_model(folder), read_config(folder))
-        if TOKENIZER not in self.files:
+        if faults := vocabulary_faults(self.files):
             remedy = TRAINER_TOKENIZER_REMEDY if is_from_trainer(self.files) else ""
-            raise CheckpointError(self.name, [Fault(TOKENIZER, "missing")], remedy)
+            raise CheckpointError(self.name, faults, remedy)
         return configuration
 
     @contextmanager
@@ -105,7 +105,7 @@ class FolderLocation(Location):
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self.name = str(self._path)
-        self.files = {entry.name for entry in path.iterdir()}
+        self.files = set(list_folder(path))
 
     def checkpoints(self) -> Iterator[tuple[str, Location]]:
         for name in latest_first(self.files):
@@ -163,6 +163,7 @@ class StoreLocation(Location):
     def _local_files(self, names: list[str]) -> Iterator[Path]:
         with work_folder() as folder:
             for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_bytes(
                     self._registry.read_file(self._model, self._manifest, name) or b""
                 )
@@ -177,6 +178,7 @@ class HubLocation(Location):
         self.name = repo_id
         self.commit = self._repository.commit
         self.files = {name for name in self._repository.files if "/" not in name}
+        self.files.update(companion_files(self._repository.files))
 
     @property
     def fetched(self) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, FiniteFloat, PositiveInt, ValidationError, field_validator
 
+from nibbleflow.checkpoint.contents import ADAPTER_CONFIG
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.small import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER = "adapter_model.bin"
 # Settings that matter only in training, or whose effect the adapter's tensors or the model's modules show.

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, AdapterConfig
 from nibbleflow.checkpoint.adapter.update import LowRank, Update
-from nibbleflow.checkpoint.description import TOKENIZER
+from nibbleflow.checkpoint.contents import TOKENIZER, VOCABULARIES, list_folder, matching
 from nibbleflow.checkpoint.folder import WRAPPER_PREFIXES
 from nibbleflow.checkpoint.pretrained.folder import tied_parameters
 from nibbleflow.checkpoint.pretrained.skeleton import Model, build_skeleton, is_linear, is_transposed
-from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.checkpoint.tokenizer import embedding_faults, read_tokenizer
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.shards import parse_header, read_shard
 from nibbleflow.formats.bits import NOT_FINITE
@@ -245,11 +245,16 @@ def _settle_ties(
 
 
 def _tokenizer_faults(folder: Path, model: Model) -> list[Fault]:
-    if not (folder / TOKENIZER).exists():
+    if not matching(list_folder(folder), VOCABULARIES):
         return []
+    tokenizer = read_tokenizer(folder)
     vocab_size = len(model.get_input_embeddings().weight)
-    max_token_id = max(load_tokenizer(folder).get_vocab().values(), default=0)
-    if max_token_id < vocab_size:
-        return []
-    problem = f"has token id {max_token_id}, but the adapter holds no embedding beyond the first {vocab_size}"
+    # Scripts add a padding token without an embedding. Any other was trained, and its embedding is lost.
+    named_tokens = set(tokenizer.special_tokens.values())
+    token_ids = [index for token, index in tokenizer.backend.get_vocab().items() if token not in named_tokens]
+    if max(token_ids, default=0) < vocab_size:
+        return list(embedding_faults(tokenizer, vocab_size))
+    problem = (
+        f"has token id {max(token_ids)}, but the adapter holds no embedding beyond the first {vocab_size}"
+    )
     return [Fault(TOKENIZER, problem)]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from nibbleflow.checkpoint.contents import list_folder
 from nibbleflow.checkpoint.description import (
     CONFIG,
-    TOKENIZER,
     ModelSummary,
     Overrides,
     config_errors,
@@ -27,8 +27,8 @@ from nibbleflow.checkpoint.pretrained.skeleton import (
     is_linear,
     is_stacked_experts,
 )
+from nibbleflow.checkpoint.tokenizer import vocabulary_faults
 from nibbleflow.errors import CheckpointError, Fault
-from nibbleflow.files.small import why_unreadable
 from nibbleflow.formats.quantization import FLOATS, NVFP4, W4A4, Declaration
 from nibbleflow.formats.weight_formats import StoredWeight, find_weights
 
@@ -82,7 +82,10 @@ def summarize_pretrained(folder: Path, overrides: Overrides, builtin_obstacle: s
 
 
 def open_pretrained(
-    folder: Path, overrides: Overrides = None, builtin_obstacle: str | None = None
+    folder: Path,
+    overrides: Overrides = None,
+    builtin_obstacle: str | None = None,
+    needs_tokenizer: bool = True,
 ) -> PretrainedCheckpoint:
     """Open a whole checkpoint, checking its tensors' names, formats and shapes. No weight is read."""
     config = read_config(folder, overrides)
@@ -99,8 +102,8 @@ def open_pretrained(
     faults += _missing_faults(checkpoint)
     faults += _unused_faults(checkpoint)
     faults += _format_faults(checkpoint)
-    if problem := why_unreadable(folder / TOKENIZER):
-        faults.append(Fault(TOKENIZER, problem))
+    if needs_tokenizer:
+        faults += vocabulary_faults(list_folder(folder))
     if faults:
         raise CheckpointError(folder, dict.fromkeys(faults))
     return checkpoint

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
-from nibbleflow.checkpoint.description import TOKENIZER
 from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest, hash_mismatch, read_manifest
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
@@ -48,7 +47,7 @@ class PeerProcess(ServerProcess):
     ) -> None:
         self.description = description
         self.weight_version = _checked_weight_version(folder)
-        self.tokenizer = tokenizer_identity(folder) if (folder / TOKENIZER).exists() else None
+        self.tokenizer = tokenizer_identity(folder)
         self.served_name = f"{self.weight_version}-{uuid4().hex[:8]}"
         self._folder = folder.absolute()
         port = _free_port()

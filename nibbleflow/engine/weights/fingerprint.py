@@ -2,7 +2,8 @@
 
 from dataclasses import fields
 
-from nibbleflow.checkpoint.description import TOKENIZER, ModelDescription
+from nibbleflow.checkpoint.contents import TOKENIZER
+from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError

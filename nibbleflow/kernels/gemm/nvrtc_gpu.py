@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.settings import kernel_cache
+from nibbleflow.settings import cache_folder
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -47,7 +47,7 @@ def compile_cubin(name: str, defines: Mapping[str, int]) -> bytes:
     flags = ["--std=c++17", "-arch=sm_90a"]
     flags += [f"-D{macro.upper()}={value:d}" for macro, value in defines.items()]
     digest = hashlib.sha256(repr((source, headers, flags, nvrtc.nvrtcVersion())).encode()).hexdigest()[:24]
-    cache_path = kernel_cache() / f"{name}-{digest}.cubin"
+    cache_path = cache_folder() / f"{name}-{digest}.cubin"
     if cache_path.is_file():
         return cache_path.read_bytes()
     file_name = f"{name}.cu".encode()
