@@ -40,6 +40,7 @@ def fetch(source: SourceOptions, token: Token = None, as_json: Json = False) -> 
 def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_json: Json = False) -> None:
     """Name every fault in a model folder; exit 1 if there is one."""
     from nibbleflow.checkpoint import verify as verification
+    from nibbleflow.checkpoint.doubts import checkpoint_warnings
     from nibbleflow.checkpoint.manifest import MANIFEST
 
     path = str(folder.absolute())
@@ -52,6 +53,7 @@ def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_j
         show(as_json, {"path": path, "ok": False, "faults": [fault._asdict() for fault in faults]}, lines)
         raise typer.Exit(1) from None
     summary = checkpoint.summary
+    warnings = checkpoint_warnings(checkpoint)
     has_manifest = (folder / MANIFEST).exists()
     document = {
         "path": path,
@@ -62,12 +64,14 @@ def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_j
         "tensors": len(checkpoint.tensors),
         "bytes": checkpoint.size,
         "hashes_checked": has_manifest,
+        "warnings": warnings,
     }
     rows = [
         ("Sound", f"{summary.name}, {summary.format}"),
         ("Weights", f"{len(checkpoint.tensors):,} tensors, {megabytes(checkpoint.size)}"),
         ("Hashes", f"match {MANIFEST}" if has_manifest else f"not checked, for there is no {MANIFEST}"),
     ]
+    rows += [("Warning", warning) for warning in warnings]
     show(as_json, document, rows)
 
 
@@ -106,8 +110,8 @@ def quantize(
         rows += snapshot.lineage.rows()
     if report := read_report(out):
         document["report"] = str(path / REPORT)
-        for entry in report.worst(WORST_TENSORS_SHOWN):
-            rows.append(("Hurt most", f"{entry.output_error:.1%} of the output of {entry.module}"))
+        for module, error in report.worst(WORST_TENSORS_SHOWN).items():
+            rows.append(("Hurt most", f"{error:.1%} of the output of {module}"))
         rows.append(("Every tensor", document["report"]))
     rows += [("Note", note) for note in manifest.provenance.notes]
     show(as_json, document | manifest.provenance.model_dump(), rows)

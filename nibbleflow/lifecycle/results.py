@@ -101,7 +101,7 @@ def judge_candidate(
         production=production.evaluation,
         candidate=candidate.evaluation,
         layer_errors=report.by_layer(),
-        worst_tensors={entry.module: entry.output_error for entry in report.worst(WORST_TENSORS)},
+        worst_tensors=report.worst(WORST_TENSORS),
         source_version=source.version,
         parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
         lineage=source.lineage,

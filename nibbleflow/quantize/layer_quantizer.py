@@ -122,8 +122,10 @@ class LayerQuantizer:
                 self._report.tensors.append(
                     TensorError(
                         module=part.format(first_expert + index),
+                        layer=target.layer,
+                        block=target.block,
                         weight_error=round(weight_error, 5),
-                        output_error=round(output_error, 5),
+                        output_error=round(output_error, 5) if token_counts[index] else None,
                         tokens=token_counts[index],
                     )
                 )

@@ -4,47 +4,62 @@ import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 REPORT = "quantization_report.json"
-# Attention, or what takes its place, such as a state-space mixer.
-ATTENTION = re.compile(r"attn|attention|mamba|\.conv\.|mixer\.([qkvo]|in|out)_proj")
+Block = Literal["attention", "MLP"]  # what takes attention's place, such as a state-space mixer, counts as it
 
 
 class TensorError(BaseModel):
     """One module's quantization error."""
 
     module: str
+    layer: int
+    block: Block
     weight_error: float  # relative to the source's weights
-    output_error: float  # relative, on the calibration tokens
+    output_error: float | None  # relative, on the calibration tokens; None if none reached it
     tokens: int  # the calibration tokens that reached it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade_version_1(cls, entry: dict[str, Any]) -> dict[str, Any]:
+        """Complete an entry of format version 1, which has only a name to tell its place."""
+        if "layer" in entry:
+            return entry
+        return entry | {
+            "layer": next(piece for piece in entry["module"].split(".") if piece.isdecimal()),
+            "block": "attention" if re.search("attn|attention", entry["module"]) else "MLP",
+            "output_error": entry["output_error"] if entry["tokens"] else None,
+        }
 
 
 class QuantizationReport(BaseModel):
     """The quantization errors of a checkpoint's modules and layers."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     tensors: list[TensorError] = []
     drift: list[float] = []  # after each layer, the hidden states' relative error; measured by gptq
 
-    def worst(self, count: int) -> list[TensorError]:
-        """List the `count` modules with the largest output error."""
-        return sorted(self.tensors, key=lambda entry: -entry.output_error)[:count]
+    def worst(self, count: int) -> dict[str, float]:
+        """Return the largest `count` of the output errors that were measured, by module."""
+        errors = {
+            entry.module: entry.output_error for entry in self.tensors if entry.output_error is not None
+        }
+        return dict(sorted(errors.items(), key=lambda item: -item[1])[:count])
 
     def by_layer(self) -> dict[str, list[float]]:
         """Return each layer's attention and MLP output errors, with experts weighted by their tokens."""
-        groups: dict[tuple[str, int], list[TensorError]] = defaultdict(list)
+        groups: dict[tuple[Block, int], list[tuple[float, int]]] = defaultdict(list)
         for entry in self.tensors:
-            block = "attention" if ATTENTION.search(entry.module) else "MLP"
-            layer = next(int(piece) for piece in entry.module.split(".") if piece.isdecimal())
-            groups[block, layer].append(entry)
+            if entry.output_error is not None:
+                groups[entry.block, entry.layer].append((entry.output_error, entry.tokens))
         num_layers = max((layer + 1 for _, layer in groups), default=0)
         errors = {f"{block} outputs": [0.0] * num_layers for block, _ in groups}
-        for (block, layer), entries in groups.items():
-            mean = fmean([entry.output_error for entry in entries], [entry.tokens + 1 for entry in entries])
-            errors[f"{block} outputs"][layer] = round(mean, 5)
+        for (block, layer), measurements in groups.items():
+            output_errors, token_counts = zip(*measurements, strict=True)
+            errors[f"{block} outputs"][layer] = round(fmean(output_errors, token_counts), 5)
         if self.drift:
             errors["hidden states after the layer"] = self.drift
         return errors

@@ -19,6 +19,7 @@ from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, W4A16, Nvfp4
 from nibbleflow.models.parameters import HEAD, Parameter
 from nibbleflow.quantize.options import Recipe
+from nibbleflow.quantize.report import Block
 
 # Sibling modules that vLLM and SGLang run as one GEMM, under one global scale.
 FUSED_MODULES = (
@@ -43,6 +44,8 @@ ALWAYS_16_BITS = re.compile(
         ]
     )
 )
+# transformers' classes of the modules that mix tokens.
+TOKEN_MIXER = re.compile(r"Attention|Attn|MLA$|Mixer|Mamba|Delta|ShortConv|Recurrent|LSTM")
 STACKING_OPERATIONS = {"MergeModulelist", "Concatenate", "Transpose"}
 
 
@@ -52,6 +55,8 @@ class Target:
 
     layout: Parameter  # its modules as the output names them, and their shapes
     parameters: tuple[str, ...]  # transformers' names of what it replaces
+    layer: int
+    block: Block
     stack_name: str | None = None  # where engines want the experts as one [experts, inputs, outputs]
 
     @property
@@ -149,6 +154,7 @@ class _Selector:
         self._output_name = OutputNames(source)
         ties = tied_parameters(source.skeleton)
         self._tied = {*ties, *ties.values()}
+        self._layer_paths = list(decoder_layers(source.skeleton))
 
     def groups_in(self, path: str, layer: torch.nn.Module) -> Iterator[list[Target]]:
         """Yield the layer's targets, in groups that must all be in one format."""
@@ -183,7 +189,7 @@ class _Selector:
             parts.append((self._output_name(binding.weight_names[0]).removesuffix(".weight"), rows))
         first = next(iter(modules))
         layout = Parameter(first, tuple(parts), columns, transposed=is_transposed(modules[first]))
-        return Target(layout, tuple(modules))
+        return Target(layout, tuple(modules), *self._place(first))
 
     def _expert_targets(self, path: str, experts: torch.nn.Module) -> list[Target]:
         targets = [
@@ -231,7 +237,19 @@ class _Selector:
         layout = Parameter(
             parameter, tuple((name, rows // len(names)) for name in names), columns, num_experts
         )
-        return Target(layout, (parameter,), stack_name)
+        return Target(layout, (parameter,), *self._place(parameter), stack_name)
+
+    def _place(self, parameter: str) -> tuple[int, Block]:
+        """Find a parameter's layer, and its block by the classes of the modules that hold it."""
+        layer, layer_path = next(
+            (index, path) for index, path in enumerate(self._layer_paths) if parameter.startswith(f"{path}.")
+        )
+        path = parameter.rpartition(".")[0]
+        while path != layer_path:
+            if TOKEN_MIXER.search(type(self._source.skeleton.get_submodule(path)).__name__):
+                return layer, "attention"
+            path = path.rpartition(".")[0]
+        return layer, "MLP"
 
     def _is_aligned(self, group: list[Target]) -> bool:
         for target in group:
