@@ -16,6 +16,7 @@ TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 TOP_ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])  # "token" is a hash of the token's text
 NO_TOKEN = 0  # pads a position that lists fewer than TOP_TOKENS
 MIN_REMAINDER = 1e-7  # float32 log-probabilities say nothing of a remainder below this
+MIN_USABLE_SHARE = 0.6  # of the texts of each kind
 MIN_COVERAGE = 0.5
 MIN_TOP1_AGREEMENT = 0.25
 TopEntries = NDArray[np.void]  # TOP_ENTRY [num_positions, TOP_TOKENS], likeliest first
@@ -97,6 +98,7 @@ class Fidelity(BaseModel):
     kinds: dict[str, Divergence] = {}
     unmeasured_reason: str | None = None  # why nothing was measured
     tokenizers_differ: bool = False
+    texts_left_out: int = 0  # those that only one side read, or that the two split into other tokens
 
 
 def measure_fidelity(reference: Probe | None, candidate: Probe | None, confidence: float) -> Fidelity:
@@ -105,22 +107,33 @@ def measure_fidelity(reference: Probe | None, candidate: Probe | None, confidenc
         return Fidelity(unmeasured_reason="an evaluation was made without fidelity texts")
     if problem := reference.problem or candidate.problem:
         return Fidelity(unmeasured_reason=problem)
-    if _hashes(reference, "text") != _hashes(candidate, "text"):
-        return Fidelity(unmeasured_reason="the two read different fidelity texts")
-    if _hashes(reference, "tokens") != _hashes(candidate, "tokens"):
-        # Two kinds of server may share a tokenizer, and only write a token's text differently.
-        same_api = reference.route == candidate.route
-        return Fidelity(
-            unmeasured_reason="the two split the same text into different tokens", tokenizers_differ=same_api
-        )
-    divergences = {
-        kind: _divergence(texts, candidate.readings[kind], confidence)
-        for kind, texts in reference.readings.items()
-        if len(texts) > 1
-    }
-    return Fidelity(
-        kinds=divergences, unmeasured_reason=None if divergences else "there were too few fidelity texts"
-    )
+    divergences = {}
+    texts_left_out = 0
+    for kind in dict.fromkeys([*reference.readings, *candidate.readings]):
+        reference_texts = {reading.text: reading for reading in reference.readings.get(kind, [])}
+        candidate_texts = {reading.text: reading for reading in candidate.readings.get(kind, [])}
+        pairs = [
+            (reading, candidate_texts[text])
+            for text, reading in reference_texts.items()
+            if text in candidate_texts
+        ]
+        usable = [pair for pair in pairs if pair[0].tokens == pair[1].tokens]
+        num_texts = len(reference_texts | candidate_texts)
+        if len(pairs) < MIN_USABLE_SHARE * num_texts:
+            return Fidelity(unmeasured_reason="the two read different fidelity texts")
+        if len(usable) < MIN_USABLE_SHARE * num_texts:
+            # Two kinds of server may share a tokenizer, and only write a token's text differently.
+            same_api = reference.route == candidate.route
+            return Fidelity(
+                unmeasured_reason="the two split the same text into different tokens",
+                tokenizers_differ=same_api,
+            )
+        if len(usable) > 1:
+            divergences[kind] = _divergence(usable, confidence)
+        texts_left_out += num_texts - len(usable)
+    if not divergences:
+        return Fidelity(unmeasured_reason="there were too few fidelity texts")
+    return Fidelity(kinds=divergences, texts_left_out=texts_left_out)
 
 
 def top_kl(reference: TopEntries, candidate: TopEntries) -> NDArray[np.float64]:
@@ -149,14 +162,12 @@ def _remainder(probs: NDArray[np.float64]) -> NDArray[np.float64]:
     return (1 - probs.sum(axis=1, keepdims=True)).clip(MIN_REMAINDER)
 
 
-def _divergence(
-    reference: list[TextLogprobs], candidate: list[TextLogprobs], confidence: float
-) -> Divergence:
+def _divergence(pairs: list[tuple[TextLogprobs, TextLogprobs]], confidence: float) -> Divergence:
     token_counts = []
     kl_sums = []
     top1_matches = []
     coverage_sums = []
-    for reference_text, candidate_text in zip(reference, candidate, strict=True):
+    for reference_text, candidate_text in pairs:
         reference_top = reference_text.entries()
         candidate_top = candidate_text.entries()
         token_counts.append(len(reference_top))
@@ -170,11 +181,6 @@ def _divergence(
         texts=len(token_counts),
         tokens=sum(token_counts),
     )
-
-
-def _hashes(probe: Probe, field: Literal["text", "tokens"]) -> dict[str, list[str]]:
-    """List the hashes of a probe's texts, or of their tokenizations, by kind of text."""
-    return {kind: [getattr(text, field) for text in texts] for kind, texts in probe.readings.items()}
 
 
 def _token_hash(token: str) -> int:

@@ -1,5 +1,7 @@
 """KL over HTTP against the full one from transformers, and the gate on a real model with planted damage."""
 
+from dataclasses import replace
+
 import httpx
 import numpy as np
 import pytest
@@ -12,7 +14,14 @@ from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs, TextLogprobs, measure_fidelity, top_kl
+from nibbleflow.evaluate.fidelity import (
+    TOP_TOKENS,
+    PositionLogprobs,
+    Probe,
+    TextLogprobs,
+    measure_fidelity,
+    top_kl,
+)
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
@@ -50,6 +59,34 @@ def test_the_kl_of_the_top_tokens_is_exact_when_all_are_listed_and_else_lower(se
 def test_models_with_no_top_token_in_common_are_far_apart():
     logprobs = -torch.arange(100.0).log_softmax(0).flip(0).abs()
     assert top_kl(entries(logprobs), entries(logprobs.flip(0)))[0] > 10
+
+
+def probe(odd_texts, seed):
+    """Return readings of ten texts, of which the first `odd_texts` are split into other tokens."""
+    torch.manual_seed(seed)
+    readings = []
+    for number in range(10):
+        top_logprobs = dict(zip("abc", torch.randn(3).log_softmax(0).tolist(), strict=True))
+        positions = [PositionLogprobs("a", top_logprobs)] * (3 if number < odd_texts else 2)
+        readings.append(TextLogprobs.from_positions(f"text {number}", positions))
+    return Probe(route="generate", readings={"questions": readings})
+
+
+def test_a_text_that_one_server_splits_otherwise_is_left_out_and_many_show_another_tokenizer():
+    measured = measure_fidelity(probe(0, seed=0), probe(1, seed=1), 0.95)
+    others = [probe(0, seed) for seed in (0, 1)]
+    for other in others:
+        del other.readings["questions"][0]
+    assert measured.kinds == measure_fidelity(*others, 0.95).kinds and measured.kinds["questions"].texts == 9
+    assert (measured.texts_left_out, measured.tokenizers_differ) == (1, False)
+    assert measure_fidelity(probe(0, seed=0), others[1], 0.95) == measured
+    assert measure_fidelity(probe(0, seed=0), probe(5, seed=1), 0.95).tokenizers_differ
+
+
+def test_a_passage_that_is_pasted_again_counts_once(tmp_path):
+    (tmp_path / "text.txt").write_text("One.\n \nTwo.\n\n" * 9)
+    options = replace(TASK_OPTIONS, other_text=str(tmp_path / "text.txt"))
+    assert load_task(options, HubOptions()).texts["other text"] == ["One.", "Two."]
 
 
 def test_the_other_text_is_not_the_calibration_text():
