@@ -61,6 +61,7 @@ def evaluate(
     ]
     if result.probe and result.probe.problem:
         rows.append(("No fidelity", result.probe.problem))
+    rows += [("Warning", warning) for warning in result.warnings]
     show(as_json, result.model_dump(mode="json"), rows)
 
 

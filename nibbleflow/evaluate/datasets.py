@@ -1,16 +1,16 @@
 """Loads questions and shots from the hub, a file or the built-in generator."""
 
-import re
 from dataclasses import replace
 from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import word_problems
 from nibbleflow.evaluate.options import NAMED_SETS
 from nibbleflow.evaluate.protocols import Problem
-from nibbleflow.evaluate.scoring import gold_answer
+from nibbleflow.evaluate.rows import distinct_problems, parse_problem, question_key, unread_column_warnings
 from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.tables import TableRow, read_table
 from nibbleflow.options.common import HubOptions
@@ -23,17 +23,50 @@ GENERATED_QUESTIONS = 1000
 GENERATED_SHOTS = 50
 
 
+class ProblemSet(NamedTuple):
+    """The shots and questions of a data set, with a sentence for each thing that was left out."""
+
+    shots: list[Problem]
+    problems: list[Problem]
+    warnings: list[str]
+
+
 def load_problems(
-    dataset: str, shots_file: str | None, num_shots: int, hub: HubOptions, as_sglang: bool = False
-) -> tuple[list[Problem], list[Problem]]:
-    """Return the shots and the questions. A question that is also a shot is left out.
+    dataset: str,
+    shots_file: str | None,
+    num_shots: int | None,
+    hub: HubOptions,
+    as_sglang: bool = False,
+    default_num_shots: int = 0,
+) -> ProblemSet:
+    """Load the shots and the questions. A question that is also a shot, or a repetition, is left out.
 
     `as_sglang` follows SGLang's benchmark instead: the shots default to the first questions, which are
     still asked, and no text is stripped.
     """
     hub = replace(hub, revision=None)  # a revision is the model's
     question_rows = _question_rows(dataset, hub)
-    problems = [_parse_problem(row, verbatim=as_sglang) for row in question_rows]
+    problems = distinct_problems(question_rows, verbatim=as_sglang)
+    warnings = list(unread_column_warnings(question_rows))
+    if num_repeats := len(question_rows) - len(problems):
+        warnings.append(
+            f"{num_repeats:,} of the {len(question_rows):,} rows repeat an earlier question, "
+            "and each question counts once."
+        )
+
+    if any(problem.choices for problem in problems):
+        if as_sglang:
+            raise NibbleflowError(
+                f"{dataset} is multiple choice, and the sglang protocol reads only numbers."
+            )
+        if not shots_file:
+            if num_shots:
+                raise NibbleflowError(
+                    f"{dataset} is multiple choice, so its shots must come from --shots FILE."
+                )
+            num_shots = 0
+    if num_shots is None:
+        num_shots = default_num_shots
 
     if not num_shots:
         shot_rows = []
@@ -43,16 +76,16 @@ def load_problems(
         shot_rows = question_rows
     else:
         shot_rows = _default_shot_rows(dataset, hub)
-    shots = [_parse_problem(row, verbatim=as_sglang) for row in shot_rows[:num_shots]]
+    shots = [parse_problem(row, verbatim=as_sglang) for row in shot_rows[:num_shots]]
     if len(shots) < num_shots:
         raise NibbleflowError(f"{num_shots} shots were asked for, but there are only {len(shots)}.")
 
     if not as_sglang:
-        shot_questions = {shot.question for shot in shots}
-        problems = [problem for problem in problems if problem.question not in shot_questions]
+        shot_questions = {question_key(shot.question) for shot in shots}
+        problems = [problem for problem in problems if question_key(problem.question) not in shot_questions]
     if not problems:
         raise NibbleflowError(f"Every question of {dataset} is also a shot. Use fewer shots or other ones.")
-    return shots, problems
+    return ProblemSet(shots, problems, warnings)
 
 
 def _question_rows(dataset: str, hub: HubOptions) -> list[TableRow]:
@@ -101,25 +134,3 @@ def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[Ta
 def _from_file(location: str) -> list[TableRow]:
     with local_file(location) as path:
         return read_table(path)
-
-
-def _parse_problem(row: TableRow, verbatim: bool) -> Problem:
-    """Validate a row and read its gold answer. Its texts are stripped unless `verbatim` is set."""
-    question = row.fields.get("question")
-    solution = row.fields.get("answer")
-    if not isinstance(question, str) or not question.strip() or solution in (None, ""):
-        filled_columns = [name for name, value in row.fields.items() if value not in (None, "")]
-        columns = ", ".join(filled_columns) or "nothing"
-        raise NibbleflowError(f"{row.location}: needs a `question` and an `answer`, but has {columns}.")
-    solution = str(solution)
-    if re.search("[\ud800-\udfff]", question + solution):
-        raise NibbleflowError(f"{row.location}: holds half of a surrogate pair, which is not valid Unicode.")
-    answer = gold_answer(solution.strip())
-    if answer is None:
-        raise NibbleflowError(
-            f"{row.location}: the answer must be one number such as 1,234.5, or end in `#### NUMBER`; "
-            f"it is {solution[-60:]!r}."
-        )
-    if verbatim:
-        return Problem(question, solution, answer)
-    return Problem(question.strip(), solution.strip(), answer)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from nibbleflow.errors import NibbleflowError, summarize_validation_error
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
+from nibbleflow.evaluate.rows import question_key
 from nibbleflow.evaluate.statistics import Estimate, proportion
 from nibbleflow.evaluate.task import EvalTask, task_conditions
 from nibbleflow.files.tables import read_text
@@ -22,7 +23,7 @@ class Answer(BaseModel):
 
     question: str
     expected: str
-    given: str | None  # the number that was read from the output
+    given: str | None  # the number or letter that was read from the output
     correct: bool
     truncated: bool
     output: str
@@ -54,13 +55,14 @@ class Evaluation(BaseModel):
     interval: tuple[float, float] | None = None
     correct: int
     total: int = Field(ge=1)  # questions times trials
-    invalid: int  # answers that give no number
+    invalid: int  # answers that give no number or letter
     truncated: int
     output_tokens: int
     seconds: float
     latency: dict[str, float] = {}
     answers: list[Answer]  # a question's trials are side by side
     probe: Probe | None = None  # the top logprobs on the fidelity texts
+    warnings: list[str] = []  # a sentence for each reason why the score may mislead
 
     @property
     def conditions(self) -> dict[str, object]:
@@ -78,10 +80,20 @@ class Evaluation(BaseModel):
         return proportion(self.mean_by_question(lambda answer: answer.correct), self.protocol.trials)
 
     def mean_by_question(self, flag: Callable[[Answer], bool]) -> list[float]:
-        """Return, for each question, the fraction of its trials for which `flag` holds."""
+        """Return, for each question, the fraction of its trials for which `flag` holds.
+
+        A question that was asked again, as nibbleflow 0.3 did with a repeated row, counts once.
+        """
         trials = self.protocol.trials
-        starts = range(0, self.total, trials)
-        return [fmean(map(flag, self.answers[start : start + trials])) for start in starts]
+        starts: dict[str, int] = {}
+        for start in range(0, self.total, trials):
+            starts.setdefault(question_key(self.answers[start].question), start)
+        return [fmean(map(flag, self.answers[start : start + trials])) for start in starts.values()]
+
+    @property
+    def num_repeats(self) -> int:
+        """The number of times that a question was asked again."""
+        return self.total // self.protocol.trials - len(self.mean_by_question(bool))
 
     def restrict_to_task(self, task: EvalTask) -> "Evaluation | None":
         """Cut this evaluation down to `task`, which has only its first questions and texts.
@@ -103,7 +115,9 @@ class Evaluation(BaseModel):
         if probe:
             readings = {kind: texts[: len(task.texts[kind])] for kind, texts in probe.readings.items()}
             probe = probe.model_copy(update={"readings": readings})
-        return self.model_copy(update={"exam": task.identity, "probe": probe, **tally(answers)})
+        restricted = self.model_copy(update={"exam": task.identity, "probe": probe, **tally(answers)})
+        restricted.interval = (restricted.estimate.low, restricted.estimate.high)
+        return restricted
 
     def brief(self) -> dict[str, Any]:
         """Return the JSON form without the answers and logprobs."""

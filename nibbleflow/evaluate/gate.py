@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from nibbleflow.checkpoint.tokenizer_identity import identity_difference
 from nibbleflow.evaluate import fidelity
 from nibbleflow.evaluate.evaluation import Evaluation, require_comparable
 from nibbleflow.evaluate.options import GateOptions
@@ -74,9 +75,9 @@ def judge(
 
     accuracy_checks = [_accuracy_check(name, comparison, options) for name, comparison in comparisons.items()]
     checks = list(accuracy_checks)
-    known_tokenizers = {source.tokenizer, candidate.tokenizer} - {None}
-    if len(known_tokenizers) > 1 or measured.tokenizers_differ:
-        reason = f"its tokenizer differs from {source_name}'s"
+    difference = identity_difference(source.tokenizer, candidate.tokenizer)
+    if difference or measured.tokenizers_differ:
+        reason = f"its tokenizer differs from {source_name}'s: {difference or measured.unmeasured_reason}"
         checks.append(Check(name="tokenizer", outcome="fail", reason=reason))
     elif with_fidelity:
         checks += _fidelity_checks(source_name, measured, options)
@@ -243,6 +244,14 @@ def _warnings(
     with_fidelity: bool,
 ) -> Iterator[str]:
     """Yield a sentence for each reason why the verdict says less than it seems to."""
+    yield from dict.fromkeys(source.warnings + candidate.warnings)
+    if source.num_repeats:
+        yield f"Questions were asked again {source.num_repeats:,} times, and each counts once."
+    if measured.texts_left_out:
+        yield (
+            f"KL leaves out {measured.texts_left_out} of the texts, which only one side read, "
+            "or which the two split into different tokens."
+        )
     if 100 * source.correct <= options.margin * source.total:
         yield f"With {source_name} at {source.accuracy:.1%}, no candidate could have failed on accuracy."
     if not with_fidelity:

@@ -9,8 +9,10 @@ from fractions import Fraction
 
 from pydantic import BaseModel
 
+from nibbleflow.evaluate.choices import extract_choice
 from nibbleflow.evaluate.options import ProtocolName
-from nibbleflow.evaluate.scoring import NEXT_QUESTION, extract_answer
+from nibbleflow.evaluate.replies import NEXT_QUESTION, THINKING_CLOSES
+from nibbleflow.evaluate.scoring import extract_answer
 
 Prompt = str | list[dict[str, str]]
 STOP_STRINGS = {
@@ -19,15 +21,17 @@ STOP_STRINGS = {
     "sglang": ["Question", "Assistant:", "<|separator|>"],
 }
 ZERO_SHOT_INSTRUCTION = "\n\nWork it out step by step, and end with the final number in \\boxed{}."
+CHOICE_INSTRUCTION = "\n\nEnd with the letter of the right choice in \\boxed{}."
 
 
 @dataclass(frozen=True)
 class Problem:
     """A question with its worked solution and gold answer."""
 
-    question: str
+    question: str  # with its choices, if it has any
     solution: str  # the worked answer, as a shot shows it
-    answer: Fraction
+    answer: Fraction | str  # a number, or the letter of a choice
+    choices: tuple[str, ...] = ()
 
 
 class EvalProtocol(BaseModel, frozen=True):
@@ -50,26 +54,28 @@ class EvalProtocol(BaseModel, frozen=True):
         for shot in shots:
             messages.append({"role": "user", "content": _format_question(shot)})
             messages.append({"role": "assistant", "content": shot.solution})
-        question = _format_question(problem) if shots else problem.question + ZERO_SHOT_INSTRUCTION
+        instruction = CHOICE_INSTRUCTION if problem.choices else ZERO_SHOT_INSTRUCTION
+        question = _format_question(problem) if shots else problem.question + instruction
         messages.append({"role": "user", "content": question})
         return messages
 
-    def expected_answer(self, problem: Problem) -> Fraction | None:
-        """Return the number that counts as right."""
+    def expected_answer(self, problem: Problem) -> Fraction | str | None:
+        """Return the number or letter that counts as right."""
         return _sglang_answer(problem.solution) if self.name == "sglang" else problem.answer
 
     def given_answer(
-        self, output: str, truncated: bool, template_opens_thinking: bool = False
-    ) -> Fraction | None:
-        """Return the number that an output gives, or None if it has none or was cut off while thinking.
+        self, output: str, truncated: bool, choices: Sequence[str] = ()
+    ) -> Fraction | str | None:
+        """Return the number or letter that an output gives, or None if it was cut off while thinking.
 
-        `template_opens_thinking` says that the chat template, and not the model, writes <think>.
+        No other reply has a say, so that every model is graded by the same rule.
         """
         if self.name == "sglang":
             return _sglang_answer(output)
-        if (self.thinking or template_opens_thinking) and truncated and "</think>" not in output:
+        # The chat template, and not the model, may have opened the thinking.
+        if self.thinking and truncated and not THINKING_CLOSES.search(output):
             return None
-        return extract_answer(output)
+        return extract_choice(output, choices) if choices else extract_answer(output)
 
     def seed_for(self, prompt: Prompt, trial: int) -> int:
         """Derive a sampling seed. Every model gets the same, so that paired answers share their luck."""

@@ -16,6 +16,7 @@ from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
 from nibbleflow.evaluate.fidelity import Probe, TextLogprobs
 from nibbleflow.evaluate.protocols import Problem, prompt_digest
+from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinking
 from nibbleflow.evaluate.servers import Completion, ModelServer, Query
 from nibbleflow.evaluate.task import EvalTask
 
@@ -55,6 +56,9 @@ def evaluate(
         protocol,
     )
 
+    for warning in task.warnings:
+        log.warning("%s", warning)
+
     batches = (queries[start : start + batch_size] for start in range(0, len(queries), batch_size))
     started = time.perf_counter()
     completions: list[Completion] = []
@@ -92,6 +96,7 @@ def evaluate(
         seconds=round(seconds, 3),
         latency={"median": median, "p95": p95},
         probe=probe,
+        warnings=[*task.warnings, *_thinking_warnings(answers, task)],
         **tally(answers),
     )
     evaluation.interval = (evaluation.estimate.low, evaluation.estimate.high)
@@ -131,12 +136,9 @@ class _WeightVersionGuard:
 
 def _grade(task: EvalTask, queries: list[Query], completions: list[Completion]) -> list[Answer]:
     """Grade the completions, which are ordered by question and then by trial."""
-    template_opens_thinking = any(
-        "</think>" in completion.text and "<think>" not in completion.text for completion in completions
-    )
     cases = product(task.problems, range(task.protocol.trials))
     return [
-        _grade_completion(task, problem, trial, query, completion, template_opens_thinking)
+        _grade_completion(task, problem, trial, query, completion)
         for (problem, trial), query, completion in zip(cases, queries, completions, strict=True)
     ]
 
@@ -147,9 +149,8 @@ def _grade_completion(
     trial: int,
     query: Query,
     completion: Completion,
-    template_opens_thinking: bool,
 ) -> Answer:
-    given = task.protocol.given_answer(completion.text, completion.truncated, template_opens_thinking)
+    given = task.protocol.given_answer(completion.text, completion.truncated, problem.choices)
     expected = task.protocol.expected_answer(problem)
     return Answer(
         question=problem.question,
@@ -162,6 +163,22 @@ def _grade_completion(
         trial=trial,
         seconds=round(completion.seconds, 3),
     )
+
+
+def _thinking_warnings(answers: list[Answer], task: EvalTask) -> Iterator[str]:
+    """Warn if cut-off replies may be unfinished thinking, in which a guess was taken for the answer."""
+    if task.protocol.thinking or not any(closes_unopened_thinking(answer.output) for answer in answers):
+        return
+    doubtful = [
+        answer
+        for answer in answers
+        if answer.truncated and answer.given is not None and not THINKING_CLOSES.search(answer.output)
+    ]
+    if doubtful:
+        yield (
+            "Some replies end a thinking that they did not begin. If the chat template begins it, give "
+            f"--thinking, or else guesses in {len(doubtful):,} cut-off replies count as answers."
+        )
 
 
 def _collect_logprobs(

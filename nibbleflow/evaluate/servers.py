@@ -168,6 +168,8 @@ class ModelServer:
         # These would take what is not sent from generation_config.json. Others may refuse unknown fields.
         if self.info or self.identity.kind == "vllm":
             params |= {"top_k": protocol.top_k, "min_p": 0, "repetition_penalty": 1}
+            if protocol.name != "sglang":  # the tags around a model's thinking may be special tokens
+                params["skip_special_tokens"] = False
         elif protocol.top_k > 0:
             params["top_k"] = protocol.top_k
         if STOP_STRINGS[protocol.name]:

@@ -1,6 +1,7 @@
 """The evaluation task: everything that decides an evaluation, except the model."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class EvalTask:
     protocol: EvalProtocol = field(default_factory=EvalProtocol)
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
     texts: dict[str, list[str]] = field(default_factory=dict)  # on which fidelity is measured, by kind
+    warnings: list[str] = field(default_factory=list)  # about the data set
 
     def prompts(self) -> list[Prompt]:
         """Build the prompt of each question."""
@@ -61,8 +63,9 @@ def load_task(options: TaskOptions, hub: HubOptions) -> EvalTask:
     """Read the questions, shots and fidelity texts, and fill in the protocol's defaults."""
     protocol = _build_protocol(options)
     as_sglang = protocol.name == "sglang"
-    num_shots = _default_num_shots(protocol) if options.num_shots is None else options.num_shots
-    shots, problems = load_problems(options.dataset, options.shots, num_shots, hub, as_sglang)
+    shots, problems, warnings = load_problems(
+        options.dataset, options.shots, options.num_shots, hub, as_sglang, _default_num_shots(protocol)
+    )
     num_questions = options.num_questions or (SGLANG_NUM_QUESTIONS if as_sglang else None)
     selected = problems[:num_questions]
     default_max_new_tokens = THINKING_MAX_NEW_TOKENS if options.thinking else DEFAULT_MAX_NEW_TOKENS
@@ -73,6 +76,7 @@ def load_task(options: TaskOptions, hub: HubOptions) -> EvalTask:
         protocol=protocol,
         max_new_tokens=options.max_new_tokens or default_max_new_tokens,
         texts=_fidelity_texts(options, problems, len(selected)),
+        warnings=warnings,
     )
 
 
@@ -107,8 +111,9 @@ def _fidelity_texts(
     if not count:
         return {}
     with local_file(options.other_text or OTHER_TEXT) as path:
-        passages = [text.strip() for text in read_text(path).split("\n\n") if text.strip()]
+        parts = re.split(r"\n[ \t]*\n", read_text(path))
+    passages = list(dict.fromkeys(part.strip() for part in parts if part.strip()))
     if len(passages) < 2:
-        raise NibbleflowError(f"{path} needs at least 2 passages, with a blank line between them.")
+        raise NibbleflowError(f"{path} needs at least 2 different passages, with a blank line between them.")
     solved = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems[:count]]
     return {"questions": solved, "other text": passages[:count]}

@@ -11,6 +11,7 @@ from scipy import stats
 
 from benchmarks.power import simulate
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.evaluation import tally
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.results import CandidateSummary, best_first
@@ -111,6 +112,21 @@ def test_inconclusive_says_how_many_more_questions_would_decide(evaluate_script)
         "no number of questions"
         in verdict_on(evaluate_script(range(12, 200)), evaluate_script(range(200))).reason
     )
+
+
+def test_ten_questions_pasted_twenty_times_are_ten_questions(tmp_path):
+    rows = [row | {"question": row["question"] + " " * copy} for copy in range(20) for row in sums(0, 10)]
+    dataset = str(write_jsonl(tmp_path / "q.jsonl", rows))
+    task = load_task(TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=0), HubOptions())
+    with serving(Script(knowing(range(5)))) as url, ModelServer(url) as server:
+        evaluation = evaluate(server, task)
+    verdict = verdict_on(evaluation, evaluation)
+    assert (evaluation.total, verdict.outcome) == (10, "inconclusive")
+    assert verdict.warning.count("190 of the 200 rows repeat") == 1
+
+    stored_by_0_3 = evaluation.model_copy(update={"warnings": [], **tally(evaluation.answers * 20)})
+    verdict = verdict_on(stored_by_0_3, stored_by_0_3)
+    assert verdict.outcome == "inconclusive" and "asked again 190 times" in verdict.warning
 
 
 def test_production_is_a_reference_too(evaluate_script):

@@ -78,9 +78,29 @@ def test_thinking(ask, reply, given, truncated):
     assert script.bodies[0]["chat_template_kwargs"]["enable_thinking"] and "stop" not in script.bodies[0]
 
 
-def test_a_template_that_opens_the_thinking_is_noticed(ask):
-    script = Script(lambda n: {"text": "It may be 2", "ending": "length"} if n else "Hm.</think> 1")
-    assert [answer.given for answer in ask(script, protocol="chat", num_questions=2).answers] == ["1", None]
+def test_one_stray_end_of_thinking_changes_no_other_answer_and_is_warned_of(ask):
+    def script(first):
+        return Script(lambda n: {"text": f"It is {n + 1}", "ending": "length"} if n else first)
+
+    plain = ask(script("1"), protocol="chat")
+    stray = ask(script("Hm.</think> 1"), protocol="chat")
+    assert plain.correct == stray.correct == 40
+    assert not plain.warnings and "--thinking, or else guesses in 39 cut-off" in stray.warnings[0]
+
+
+@pytest.mark.parametrize("protocol", ["completion", "chat"])
+@pytest.mark.parametrize(
+    "tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel|>analysis", "<|channel|>final")]
+)
+def test_thinking_is_left_out_where_its_tags_are_special_tokens(ask, protocol, tags):
+    def answer(_):
+        body = script.bodies[-1]
+        skips = body.get("sampling_params", body).get("skip_special_tokens", True)
+        opening, closing, control = ("", "", "") if skips else (*tags, "<|reserved_9|>")
+        return f"{opening}#### 7\n{closing}It is 1{control}"
+
+    script = Script(answer)
+    assert ask(script, protocol=protocol, num_questions=1).answers[0].given == "1"
 
 
 def test_every_trial_has_a_seed_of_its_own_that_repeats(ask):

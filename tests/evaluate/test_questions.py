@@ -50,6 +50,30 @@ def load_questions(dataset, shots, num_shots, num_questions, hub):
         ("<think>maybe 4</think> 5", 5),
         ("no idea", None),
         ("1" * 5000, None),
+        (r"\boxed{2\frac{1}{2}}", 2.5),
+        ("#### 2 1/2", 2.5),
+        ("It takes -2½ hours", -2.5),
+        (r"\boxed{-\dfrac34}", -0.75),
+        (r"\boxed{\frac{1.5}{2}}", 0.75),
+        (r"\boxed{36\text{ m}^2}", 36),
+        *[(f"The area is 36 {unit}.", 36) for unit in ("m^2", "cm^{2}", "m²", "km2", r"\mathrm{ft}^3")],
+        ("36 kg of CO_2", 36),
+        (r"\boxed{90^\circ}", 90),
+        ("#### 1 000 000", 1000000),
+        ("Rs 1,00,000", 100000),
+        ("#### 2.5e6", 2500000),
+        (r"\boxed{2.5 \times 10^{-2}}", Fraction(1, 40)),
+        (r"\boxed{2^{10}}", 1024),
+        ("It is 0,125", 0.125),
+        (r"\boxed{x = 5 + 3 = 8}", 8),
+        ("#### 9 * 2 = 18", 18),
+        *[
+            (form.format(expression), None)
+            for form in (r"First 3. \boxed{{{}}}", "#### {}")
+            for expression in (r"2\sqrt{3}", r"3\pi", "5 + 3", "3:30", "1,5", "0^-1", "2^{1/2}")
+        ],
+        (r"\boxed{\frac{\sqrt{3}}{2}}", None),
+        (r"So it is $2\sqrt{3}$.", None),
     ],
 )
 def test_the_number_that_an_answer_gives(text, number):
@@ -62,6 +86,15 @@ def test_the_number_that_an_answer_gives(text, number):
 )
 def test_any_integer_is_read_back(number, template):
     assert extract_answer(template.format(number)) == number
+
+
+@given(
+    st.text(alphabet="0123456789 ,./^e-{}#\\\n½²=" + "frac boxed", max_size=30),
+    st.sampled_from(["", "#### "]),
+)
+def test_no_text_makes_the_scorer_fail_and_a_gold_answer_is_what_a_reply_would_give(text, marker):
+    given_answer = extract_answer(marker + text)
+    assert gold_answer(marker + text) in (None, given_answer) or text.count("####")
 
 
 @pytest.mark.parametrize("split", ["test", "train"])
@@ -137,6 +170,9 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("q.csv", b"question,answer\n\xe9,1\n", "line 2: not UTF-8"),
         ("q.parquet", b"not parquet", "not a readable Parquet"),
         ("q.jsonl", b"", "no rows"),
+        ("q.csv", b"question,answer\na b,1\nA  b,2\n", "line 3: the answer is 2, but .* is 1 in .*line 2"),
+        ("q.jsonl", b'{"question": "a", "choices": [3, 4], "answer": 4}', "an index from 0 to 1; it is '4'"),
+        ("q.csv", b"question,choices,answer\na,x or y,0\n", "line 2: the choices must be a list"),
     ],
 )
 def test_a_bad_row_is_named_by_line(tmp_path, name, content, cause):
@@ -159,7 +195,14 @@ def test_a_real_model_answers_easy_problems(smollm):
     [
         *[("$1,205.50", 1205.5), ("1.205E+03", 1205), ("\u22123", -3), ("3/4", 0.75), ("18.", 18)],
         *[(cell, None) for cell in ("(3)", "3-", "#DIV/0!", "4,5", "5k", "2 million", "12%")],
+        *[("#### 1 000 000", 1e6), ("#### 2.5e6", 2.5e6), ("#### 2 1/2", 2.5), (r"\boxed{36\text{m}^2}", 36)],
+        *[("#### $18 a day", 18), ("#### 50%", 50), (r"#### \boxed{7}", 7), ("1e-07", Fraction(1, 10**7))],
+        *[(cell, None) for cell in (r"\boxed{2\sqrt{3}}", "0,125", "#### 0,125", "#### 1.234,5", "#### 1,5")],
+        *[
+            (f"#### {cell}", None)
+            for cell in ("3 or 4", "(3)", "2 million", "5k", "2x", "5!", "3:30", "<5", "")
+        ],
     ],
 )
-def test_a_bare_gold_answer_is_read_whole_or_refused(cell, number):
+def test_a_gold_answer_is_read_whole_or_refused(cell, number):
     assert gold_answer(cell) == number
