@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # With an NVIDIA driver, install the GPU libraries too. Override with `make install EXTRAS=dev`.
 EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
-# The release that CI tests; nibbleflow itself accepts 2.11 and later.
-TORCH ?= torch==2.13.0
+# The releases that are tested: 2.11 on a GPU, as the gpu extra asks, and 2.13 on a CPU.
+TORCH ?= torch==$(if $(findstring gpu,$(EXTRAS)),2.11.0,2.13.0)
 # Outside truth for the tests. Only their clients and reference code are run, so they get no dependencies.
 PEERS := sglang==0.5.8 autoawq==0.2.7.post3
 

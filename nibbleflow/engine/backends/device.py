@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
+from nibbleflow.engine.backends.toolchain import missing_compiler, require_no_unusable_gpu
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.options.common import Device
 
@@ -16,6 +17,7 @@ def choose_device(requested: Device) -> Device:
         return "cpu"
     if torch.cuda.is_available():
         return "cuda"
+    require_no_unusable_gpu()
     if requested == "cuda":
         raise UnsupportedError("Cannot run on the GPU: PyTorch sees no CUDA device. Use --device cpu.")
     return "cpu"
@@ -25,10 +27,10 @@ def gpu_unsupported_reason(head_dim: int) -> str | None:
     """Return why the built-in engine cannot run a model with this head size on the GPU, or None if it can."""
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device"
-    if missing := [name for name in ("flashinfer", "humming", "triton") if not find_spec(name)]:
+    if missing := [name for name in ("flashinfer", "humming", "triton", "cuda") if not find_spec(name)]:
         return f"{', '.join(missing)} missing; install nibbleflow with its `gpu` extra"
     if torch.cuda.get_device_capability() != (9, 0):
         return f"the kernels are for Hopper, and this is {torch.cuda.get_device_name()}"
     if head_dim not in GPU_HEAD_DIMS:
         return f"the attention kernels need a head_dim in {GPU_HEAD_DIMS}, and this model's is {head_dim}"
-    return None
+    return missing_compiler()

@@ -9,6 +9,7 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend
 from nibbleflow.engine.backends.cpu import start_on_cpu
 from nibbleflow.engine.backends.device import choose_device
+from nibbleflow.engine.backends.toolchain import prepare_compilers
 from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
@@ -37,6 +38,7 @@ def start_backend(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tens
     shard = ModelShard(checkpoint.description.architecture, tp_group.rank, tp_group.world_size)
     if options.device == "cpu":
         return start_on_cpu(checkpoint, options, shard, tp_group)
+    prepare_compilers()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.cuda.mem_get_info)  # makes the CUDA context while the GPU libraries are imported
         from nibbleflow.engine.backends.gpu import start_on_gpu
