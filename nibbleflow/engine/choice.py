@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint
@@ -11,6 +12,7 @@ from nibbleflow.engine.builtin import BuiltinEngine
 from nibbleflow.engine.core import EngineCore
 from nibbleflow.engine.messages import WorkerMessage
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.errors import NotBuiltInError, UnsupportedError
 
 log = logging.getLogger(__name__)
@@ -46,7 +48,7 @@ def start_engine(
 
 def _open_for_builtin(folder: Path, options: EngineOptions) -> Checkpoint:
     """Open a checkpoint. Raise NotBuiltInError unless the built-in engine runs it on the chosen device."""
-    checkpoint = open_checkpoint(folder, options.model_overrides)
+    checkpoint = unless_stalled(folder, partial(open_checkpoint, folder, options.model_overrides))
     head_dim = checkpoint.description.architecture.head_dim
     if options.device == "cuda" and (obstacle := gpu_unsupported_reason(head_dim)):
         raise NotBuiltInError(f"The built-in engine runs this model here only with --device cpu: {obstacle}.")

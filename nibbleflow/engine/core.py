@@ -11,6 +11,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint
 from nibbleflow.checkpoint.chat import read_chat
+from nibbleflow.engine.drain import Drain
 from nibbleflow.engine.messages import (
     Abort,
     Command,
@@ -21,7 +22,13 @@ from nibbleflow.engine.messages import (
     WorkerMessage,
 )
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.reload import ChecksumJob, ReloadableWeights, ReloadJob, ReloadRequest
+from nibbleflow.engine.reload import (
+    ChecksumJob,
+    ReloadableWeights,
+    ReloadJob,
+    ReloadRequest,
+    describe_failure,
+)
 from nibbleflow.engine.request_queue import RequestQueue
 from nibbleflow.engine.weights.arena import UndoFailedError
 from nibbleflow.errors import NibbleflowError
@@ -30,6 +37,9 @@ log = logging.getLogger(__name__)
 PAUSED_IN_PLACE_ERROR = (
     "{} requests are paused in_place and hold KV from the old weights. "
     "Pause with mode retract or abort, continue first, or set abort_all_requests."
+)
+DRAIN_REMEDY = (
+    " {} requests were still running. To reload at once, pause with mode retract, or set abort_all_requests."
 )
 
 
@@ -54,9 +64,14 @@ class EngineCore(ABC):
 
     @property
     def load(self) -> LoadReport:
-        """The numbers of running and waiting requests, and the fraction of the KV cache in use."""
+        """The numbers of running and waiting requests, the use of the KV cache, and a reload's state."""
         scheduler = self.scheduler
-        return LoadReport(scheduler.num_running, len(scheduler.waiting), scheduler.cache_usage, self._paused)
+        load = LoadReport(scheduler.num_running, len(scheduler.waiting), scheduler.cache_usage, self._paused)
+        if self._jobs and isinstance(job := self._jobs[0], ReloadJob):
+            load.reload_id = job.command_id
+            load.reload_phase = "cancelled" if job.is_cancelled else job.phase
+            load.holds_new_requests = bool(job.drain and job.drain.holds_new_requests)
+        return load
 
     def handle_message(self, message: GenerateRequest | Abort | Command) -> None:
         """Act on a message from the front process. Requests, reloads and checksums are only queued."""
@@ -69,6 +84,8 @@ class EngineCore(ABC):
             self._jobs.append(ReloadJob(message.id, request, self._options, self._open_update))
         elif message.name == "checksum":
             self._jobs.append(ChecksumJob(message.id))
+        elif message.name == "cancel":
+            self._cancel(message.id, message.arguments["reason"])
         else:
             success, text = self._run_command(message.name, message.arguments)
             self._report(CommandReply(message.id, success, text))
@@ -125,10 +142,30 @@ class EngineCore(ABC):
             return True, f"Weight version updated to {arguments['new_version']}"
         raise ValueError(f"unknown command {name}")
 
+    def _cancel(self, command_id: int, reason: str) -> None:
+        """Answer a job with a failure, unless it has ended. Work that has begun ends with its phase."""
+        job = next((job for job in self._jobs if job.command_id == command_id), None)
+        if job is None or job.is_cancelled:
+            return
+        job.is_cancelled = True
+        if job.future is None:
+            self._jobs.remove(job)
+        if isinstance(job, ChecksumJob):
+            self._answer(CommandReply(command_id, False, reason))
+            return
+        cause = f"{reason} The reload was cancelled in its {job.phase} phase."
+        if job.phase == "drain":
+            cause += DRAIN_REMEDY.format(len(self.scheduler.started_requests()))
+        self._answer(job.reply(NibbleflowError(cause)))
+
+    def _answer(self, reply: CommandReply) -> None:
+        reply.details["weight_version"] = self.scheduler.weight_version
+        self._report(reply)
+
     def _advance_jobs(self) -> bool:
         """Start the first queued job, and reply to each job that is done.
 
-        Return True while a staged reload waits for running requests to drain; new ones are then held back.
+        Return True while a staged reload holds new requests back, so that the running ones can drain.
         """
         while self._jobs:
             job = self._jobs[0]
@@ -136,40 +173,54 @@ class EngineCore(ABC):
                 job.start(self._background, self._weights)
             if not (job.future and job.future.done()):
                 return False
-            reply = self._finish_reload(job) if isinstance(job, ReloadJob) else job.reply()
-            if reply is None:
-                return True
-            reply.details["weight_version"] = self.scheduler.weight_version
+            error = job.future.exception()
+            if job.is_cancelled:
+                if error:
+                    describe_failure(error)  # frees its buffers
+                self._weights.release_staging()
+            elif isinstance(job, ChecksumJob):
+                self._answer(job.reply())
+            elif error is None and (drain := self._drain(job)):
+                return drain.holds_new_requests
+            else:
+                error = error or self._try_commit(job)
+                self._weights.release_staging()
+                self._answer(job.reply(error))
             self._jobs.popleft()
-            self._report(reply)
         return False
 
-    def _finish_reload(self, job: ReloadJob) -> CommandReply | None:
-        """Commit the job's weights, if staged. Return its reply, or None if requests must drain first."""
+    def _drain(self, job: ReloadJob) -> Drain | None:
+        """Return what a staged reload is waiting on, or None if it can commit now."""
+        scheduler = self.scheduler
+        if job.request.abort_all_requests:
+            scheduler.abort(None)
+        if self._paused or not scheduler.has_started_requests:
+            return None
+        job.drain = job.drain or Drain(scheduler, self._options.reload_hold_timeout)
+        if not job.drain.advance():
+            return job.drain
+        self._finish_step()
+        scheduler.retract_all()
+        return None
+
+    def _try_commit(self, job: ReloadJob) -> Exception | None:
+        """Commit the job's staged weights. Return the error if the old ones stay."""
         assert job.future is not None
-        error = job.future.exception()
-        if error is None:
-            if job.request.abort_all_requests:
-                self.scheduler.abort(None)
-            if self.scheduler.has_started_requests and not self._paused:
-                return None
-            self._finish_step()
-            job.end_phase("drain")
-            staged = job.future.result()
-            try:
-                if self.scheduler.num_running:
-                    raise NibbleflowError(PAUSED_IN_PLACE_ERROR.format(self.scheduler.num_running))
-                self._commit(staged)
-            except UndoFailedError:
-                raise
-            except Exception as commit_error:
-                error = commit_error
-            else:
-                self._chat = job.chat or self._chat
-                self._serve_new_weights(staged, job.request)
-                job.end_phase("commit")
-        self._weights.release_staging()
-        return job.reply(error)
+        self._finish_step()
+        job.begin_phase("commit")
+        staged = job.future.result()
+        if self.scheduler.num_running:
+            return NibbleflowError(PAUSED_IN_PLACE_ERROR.format(self.scheduler.num_running))
+        try:
+            self._commit(staged)
+        except UndoFailedError:
+            raise
+        except Exception as error:
+            return error
+        self._chat = job.chat or self._chat
+        self._serve_new_weights(staged, job.request)
+        job.begin_phase("done")
+        return None
 
     def _serve_new_weights(self, staged: Any, request: ReloadRequest) -> None:
         """Discard all that the old weights computed, and announce the new version."""

@@ -5,6 +5,8 @@ import logging
 import os
 import socket
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,8 +19,9 @@ from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.engine.backends.start import start_backend
 from nibbleflow.engine.batch import inputs_from_lists
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import Command, CommandReply, ProcessFailed
+from nibbleflow.engine.messages import Command, CommandReply, LoadReport, ProcessFailed
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.parallel.followers import HEARTBEAT_SECONDS
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.reload import describe_failure, open_update
 from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
@@ -111,6 +114,14 @@ def _receive_commands(channel: Channel) -> Iterator[Command]:
         yield from channel.receive()
 
 
+def _send_heartbeats(channel: Channel) -> None:
+    """Show rank 0 that this process is not frozen, whatever its other threads are waiting for."""
+    with suppress(OSError):
+        while True:
+            channel.send(LoadReport())
+            time.sleep(HEARTBEAT_SECONDS)
+
+
 def main() -> None:
     """Run a follower on the socket whose file descriptor is the first argument."""
     log_to_stderr(logging.ERROR)  # rank 0 logs the same things
@@ -118,6 +129,7 @@ def main() -> None:
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)  # or a child would hide this process's death
     channel = Channel(socket.socket(fileno=descriptor))
+    threading.Thread(target=_send_heartbeats, args=[channel], daemon=True).start()
     try:
         follower = Follower(channel)
         gc.freeze()

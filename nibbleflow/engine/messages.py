@@ -42,6 +42,7 @@ class GenerateRequest:
     penalties: Sequence[float] = (0.0, 0.0, 1.0)  # frequency, presence, repetition
     biased_token_ids: Sequence[int] = ()
     biases: Sequence[float] = ()
+    streams: bool = False  # its client sees tokens as they come, so it cannot start again
 
 
 @dataclass(slots=True)
@@ -139,6 +140,9 @@ class LoadReport:
     waiting: int = 0
     cache_usage: float = 0.0
     paused: bool = False
+    reload_id: int | None = None  # the command of the reload that is under way
+    reload_phase: str | None = None
+    holds_new_requests: bool = False  # for that reload
 
 
 FrontMessage = StartWorker | GenerateRequest | Abort | Command

@@ -78,6 +78,9 @@ class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
         0.85, "Share of the GPU's memory for weights, staging and the KV cache.", ge=0.01, le=1
     )
     staging: Staging = option("auto", "Where a reload is prepared on a GPU host.")
+    reload_hold_timeout: float = option(
+        30.0, "Most seconds for which a reload holds new requests while running ones finish.", gt=0
+    )
     disable_cuda_graph: bool = option(
         False,
         "Launch every kernel from Python.",

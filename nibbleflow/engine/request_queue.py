@@ -62,6 +62,13 @@ class RequestQueue(ABC):
         """Whether any request is running or has been preempted."""
         return bool(self.num_running or (self.waiting and self.waiting[0].started))
 
+    def started_requests(self) -> list[Request]:
+        """List the requests that are running or have been preempted."""
+        return [request for request in self._requests.values() if request.started]
+
+    def is_unfinished(self, request_id: int) -> bool:
+        return request_id in self._requests
+
     def add_request(self, params: GenerateRequest) -> None:
         request = Request(params)
         self._requests[params.id] = request

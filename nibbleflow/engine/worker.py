@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from nibbleflow.engine.channel import Channel
-from nibbleflow.engine.messages import LoadReport, ProcessFailed, StartWorker, WorkerMessage
+from nibbleflow.engine.messages import LoadReport, LogprobOutputs, ProcessFailed, StartWorker, WorkerMessage
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.settings import log_to_stderr
@@ -22,6 +22,7 @@ log = logging.getLogger("nibbleflow.engine.worker")
 RELOAD_POLL_SECONDS = 0.002
 HEARTBEAT_SECONDS = 1
 RANK_FAILURE_GRACE_SECONDS = 0.5
+LARGE_LOGPROB_ENTRIES = 16_384
 
 
 def _run_engine(channel: Channel) -> None:
@@ -55,12 +56,13 @@ def _run_engine(channel: Channel) -> None:
     next_heartbeat = 0.0
     while True:
         # Without the heartbeat, a long prefill would look like a hang.
-        if engine.load != load or (did_work and time.monotonic() > next_heartbeat):
+        is_busy = did_work or engine.has_background_work
+        if engine.load != load or (is_busy and time.monotonic() > next_heartbeat):
             load = engine.load
             outbox.append(load)
             next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
         if outbox:
-            channel.send(*outbox)
+            _send(channel, outbox)
             outbox.clear()
         timeout: float | None
         if did_work:
@@ -72,6 +74,20 @@ def _run_engine(channel: Channel) -> None:
         for message in channel.receive(timeout):
             engine.handle_message(message)
         did_work = engine.step()
+
+
+def _send(channel: Channel, outbox: list[WorkerMessage]) -> None:
+    """Send messages as one line, or as several if the front process would take too long to parse it."""
+    first = 0
+    num_entries = 0
+    for index, message in enumerate(outbox):
+        if type(message) is LogprobOutputs:
+            if num_entries > LARGE_LOGPROB_ENTRIES:
+                channel.send(*outbox[first:index])
+                first = index
+                num_entries = 0
+            num_entries += len(message.ids) * (len(message.top_tokens[0]) + len(message.picked_logprobs[0]))
+    channel.send(*outbox[first:])
 
 
 def _report_and_exit(channel: Channel, cause: str) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from nibbleflow import EngineClient, NibbleflowError, RestartNeededError
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
-from nibbleflow.engine.messages import Abort, GenerateRequest, RequestFinished
+from nibbleflow.engine.messages import Abort, GenerateRequest, MessageDecoder, RequestFinished
 from nibbleflow.engine.server.detokenizer import Detokenizer
 from nibbleflow.engine.server.generation import Generation, OutputOptions
 from nibbleflow.engine.server.options import ServerOptions
@@ -162,11 +162,11 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
             ], True
 
         worker = WorkerClient(ServerOptions())
-        sent = []
+        sent = bytearray()
         worker.info = {"max_running_requests": 2}
-        worker.send = sent.extend
+        worker.connection_made(SimpleNamespace(write=sent.extend))
         await worker.admit(tokenize())
-        return sent
+        return MessageDecoder().feed(sent)
 
     assert asyncio.run(race())[-1] == Abort([1])
 

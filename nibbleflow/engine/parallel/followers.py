@@ -24,12 +24,14 @@ from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import child_environment
 
 log = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 5.0
+MAX_MISSED_HEARTBEATS = 24
 
 
 class Followers:
     """The processes of ranks 1 and up, of which an engine of one rank has none.
 
-    `on_rank_lost` is called with the cause, from another thread, if one of them exits.
+    `on_rank_lost` is called with the cause, from another thread, if one of them exits or freezes.
     """
 
     def __init__(self, on_rank_lost: Callable[[str], None]) -> None:
@@ -84,16 +86,22 @@ class Followers:
         return channel
 
     def _listen(self, rank: int) -> None:
-        """Queue a follower's replies until it fails or exits, and then report the cause."""
+        """Queue a follower's replies until it fails, exits or freezes, and then report the cause."""
         channel = self._channels[rank - 1]
         reply_queue = self._reply_queues[rank - 1]
         cause = f"Rank {rank} died. The system may have ended it for lack of memory."
         try:
-            while True:
-                for message in channel.receive():
+            messages = channel.receive()  # the first heartbeat comes once it has imported torch
+            num_missed = 0
+            while num_missed < MAX_MISSED_HEARTBEATS:
+                for message in messages:
                     if isinstance(message, ProcessFailed):
                         raise NibbleflowError(f"Rank {rank} failed: {message.message}")
-                    reply_queue.put(message)
+                    if isinstance(message, CommandReply):
+                        reply_queue.put(message)
+                messages = channel.receive(HEARTBEAT_SECONDS)
+                num_missed = 0 if messages else num_missed + 1
+            cause = f"Rank {rank} has been silent for {num_missed * HEARTBEAT_SECONDS:g} s."
         except NibbleflowError as error:
             cause = str(error)
         except OSError:

@@ -11,7 +11,7 @@ from torch import distributed
 
 from nibbleflow.engine.options import EngineOptions
 
-COLLECTIVE_TIMEOUT = timedelta(hours=1)  # a rank may be compiling; a dead one is noticed by its socket
+COLLECTIVE_TIMEOUT = timedelta(hours=1)  # a rank may be compiling; a dead or frozen one is noticed sooner
 
 
 class TensorParallelGroup:

@@ -3,6 +3,8 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from nibbleflow.checkpoint.description import Overrides
+from nibbleflow.checkpoint.description import Overrides, read_config
+from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.manifest import hash_mismatch, manifest_faults, read_manifest
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint, open_pretrained
 from nibbleflow.checkpoint.pretrained.loading import fill_model
@@ -19,9 +22,11 @@ from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.engine.reference.limits import free_bytes
 from nibbleflow.engine.reference.model import ReferenceModel
 from nibbleflow.engine.reference.w4a4 import InputRounding
+from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.weights.arena import CHECKSUM_CHUNK_BYTES
+from nibbleflow.engine.weights.unfilled import require_filled
 from nibbleflow.errors import CheckpointError, NibbleflowError, RestartNeededError, UnsupportedError
-from nibbleflow.files.hashing import hash_files, weight_version
+from nibbleflow.files.hashing import HASH_BLOCK, hash_files, weight_version
 from nibbleflow.files.shards import read_shard
 
 # Entries of a configuration that a reload may change.
@@ -37,6 +42,10 @@ class LoadedWeights(NamedTuple):
     checkpoint: PretrainedCheckpoint
     identity: str  # the weight version, which is a hash of the shards
     model: ReferenceModel
+
+    @property
+    def weight_hash(self) -> str:
+        return self.identity
 
 
 class ReferenceWeights:
@@ -66,12 +75,13 @@ class ReferenceWeights:
 
     def open(self, folder: Path, overrides: Overrides) -> PretrainedCheckpoint:
         """Open a reload's checkpoint while the live model serves."""
+        unless_stalled(folder, partial(_read_ahead, folder, overrides))
         with self.pass_lock:
-            return open_pretrained(folder, overrides)
+            return unless_stalled(folder, partial(open_pretrained, folder, overrides))
 
     def prepare(self, checkpoint: PretrainedCheckpoint) -> LoadedWeights:
         """Load a second model. Raise RestartNeededError if it cannot take the live one's place."""
-        if differences := self._differences(checkpoint):
+        if differences := unless_stalled(checkpoint.folder, partial(self._differences, checkpoint)):
             raise RestartNeededError(
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
                 f"{'; '.join(differences)}."
@@ -102,10 +112,16 @@ class ReferenceWeights:
         return [digest.hexdigest()]
 
     def _load(self, checkpoint: PretrainedCheckpoint) -> LoadedWeights:
-        """Load a checkpoint while its files are hashed."""
-        stamps = _stamps(checkpoint)
         with self.pass_lock:
             skeleton = build_skeleton(checkpoint.config, self._dtype)
+        return unless_stalled(checkpoint.folder, partial(self._fill, skeleton, checkpoint))
+
+    @torch.no_grad()
+    def _fill(self, skeleton: Model, checkpoint: PretrainedCheckpoint) -> LoadedWeights:
+        """Load a checkpoint while its files are hashed. Without a manifest, they must look finished."""
+        stamps = _stamps(checkpoint)
+        if not read_manifest(checkpoint.folder):
+            require_filled(checkpoint, HASH_BLOCK)
         with ThreadPoolExecutor(1) as pool:
             identity = pool.submit(_verified_identity, checkpoint)
             model = ReferenceModel(fill_model(skeleton, checkpoint, self._device), self._device)
@@ -133,6 +149,13 @@ class ReferenceWeights:
         if tokenizer_identity(checkpoint.folder) != self.tokenizer:
             differences.append("its tokenizer differs")
         return differences
+
+
+def _read_ahead(folder: Path, overrides: Overrides) -> None:
+    """Read the configuration and the headers, so that slow storage is met before serving is locked out."""
+    with suppress(NibbleflowError, OSError):  # opening the checkpoint names the fault
+        read_config(folder, overrides)
+        open_weights(folder)
 
 
 def _settings(model: Model) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.types import ASGIApp
 
+from nibbleflow.engine.server.bodies import BoundedRoute
 from nibbleflow.engine.server.control import control_routes
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.generation_service import GenerationService
@@ -16,7 +17,7 @@ from nibbleflow.engine.server.guard import GuardMiddleware
 from nibbleflow.engine.server.information import information_routes
 from nibbleflow.engine.server.openai import openai_routes
 from nibbleflow.engine.server.options import ServerOptions
-from nibbleflow.engine.server.replies import error_reply, error_stream, json_reply
+from nibbleflow.engine.server.replies import error_reply, error_stream
 from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.engine.server.worker_client import EngineDownError
 from nibbleflow.errors import UsageError
@@ -41,6 +42,7 @@ def build_app(
 ) -> ASGIApp:
     """Build the application with all of its routes, behind the checks of API key and body size."""
     app = FastAPI(title="nibbleflow", version=__version__, docs_url=None, redoc_url=None)
+    app.router.route_class = BoundedRoute
 
     @app.put("/generate")
     @app.post("/generate")
@@ -59,8 +61,8 @@ def build_app(
         if body.stream:
             return service.stream(generations, make_events)
         await service.wait_until_done(generations, request)
-        replies = [generation.reply() for generation in generations]
-        return json_reply(replies if as_list else replies[0])
+        replies = (generation.reply() for generation in generations)
+        return service.reply(generations, replies if as_list else next(replies))
 
     control_routers = control_routes(service.worker)
     for router in (information_routes(service, launch_args), openai_routes(service), *control_routers):
@@ -95,7 +97,9 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(StarletteHTTPException)
     async def on_http_error(_: Request, error: StarletteHTTPException) -> Response:
-        return error_reply(error.status_code, error.detail)
+        reply = error_reply(error.status_code, error.detail)
+        reply.headers.update(error.headers or {})
+        return reply
 
 
 def _describe_validation_error(error: RequestValidationError) -> tuple[str, bool]:

@@ -4,16 +4,19 @@ import asyncio
 import time
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from nibbleflow.engine.messages import CommandReply
+from nibbleflow.engine.server.bodies import BoundedRoute
+from nibbleflow.engine.server.generation_service import client_leaves
 from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
-from nibbleflow.engine.server.worker_client import WorkerClient
+from nibbleflow.engine.server.worker_client import EngineDownError, WorkerClient
 from nibbleflow.errors import UsageError
 
 FLUSH_RETRY_SECONDS = 0.02
+CANCEL_SECONDS = 10  # the worker sees a cancellation between its steps
 PICKLES_REFUSED = (
     "Tensors sent over HTTP are pickles, which nibbleflow never loads. Save them as safetensors "
     "(/dev/shm is fast) and call /update_weights_from_disk, with partial: true for only some of them."
@@ -31,14 +34,14 @@ def control_routes(worker: WorkerClient) -> list[APIRouter]:
 
 def _traffic_routes(worker: WorkerClient) -> APIRouter:
     """Build the routes that flush the prefix cache, and pause, continue or abort requests."""
-    router = APIRouter()
+    router = APIRouter(route_class=BoundedRoute)
 
     @router.get("/flush_cache")
     @router.post("/flush_cache")
-    async def flush_cache(timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
+    async def flush_cache(request: Request, timeout: Annotated[float, Query(ge=0, le=3600)] = 0) -> Response:
         deadline = time.monotonic() + timeout
         reply = await worker.command("flush")
-        while not reply.success and time.monotonic() < deadline:
+        while not reply.success and time.monotonic() < deadline and not await request.is_disconnected():
             await asyncio.sleep(FLUSH_RETRY_SECONDS)
             reply = await worker.command("flush")
         return PlainTextResponse(reply.message + "\n", 200 if reply.success else 400)
@@ -66,12 +69,13 @@ def _traffic_routes(worker: WorkerClient) -> APIRouter:
 
 def _weight_routes(worker: WorkerClient) -> APIRouter:
     """Build the routes that reload, rename and checksum the weights."""
-    router = APIRouter()
+    router = APIRouter(route_class=BoundedRoute)
     snapshot_checksum: str | None = None
 
     @router.post("/update_weights_from_disk")
-    async def update_weights_from_disk(body: ReloadBody) -> Response:
-        reply = await worker.command("reload", **body.model_dump(exclude={"load_format"}))
+    async def update_weights_from_disk(body: ReloadBody, request: Request) -> Response:
+        arguments = body.model_dump(exclude={"load_format", "timeout"})
+        reply = await _run_job(worker, request, body.timeout, "reload", **arguments)
         if reply.success:
             worker.metrics.reload_seconds = reply.details["seconds"]["total"]
         return _result_reply(reply.success, reply.message, num_paused_requests=0, **reply.details)
@@ -87,14 +91,14 @@ def _weight_routes(worker: WorkerClient) -> APIRouter:
 
     @router.get("/weights_checker")
     @router.post("/weights_checker")
-    async def weights_checker(body: CheckerBody | None = None) -> Response:
+    async def weights_checker(request: Request, body: CheckerBody | None = None) -> Response:
         nonlocal snapshot_checksum
         action = (body or CheckerBody()).action
         if action == "reset_tensors":
             return _result_reply(False, RESET_REFUSED)
         if action == "compare" and snapshot_checksum is None:
             return _result_reply(False, "There is nothing to compare with: send the action snapshot first.")
-        reply = await worker.command("checksum")
+        reply = await _run_job(worker, request, None, "checksum")
         if not reply.success:
             return _result_reply(False, reply.message)
         if action == "snapshot":
@@ -104,6 +108,32 @@ def _weight_routes(worker: WorkerClient) -> APIRouter:
         return _result_reply(True, reply.message, **_checksum_fields(reply))
 
     return router
+
+
+async def _run_job(
+    worker: WorkerClient, request: Request, timeout: float | None, name: str, **arguments: Any
+) -> CommandReply:
+    """Run a command that may take long, and cancel it if its client leaves or the timeout passes."""
+    worker.require_accepting()
+    command_id, reply = worker.start_command(name, **arguments)
+    departure = asyncio.create_task(client_leaves(request.receive))
+    endings: list[asyncio.Future[Any]] = [reply, departure]
+    try:
+        done, _ = await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
+    finally:
+        departure.cancel()
+    if reply.done():
+        return reply.result()
+    worker.cancel_command(
+        command_id, "Its caller has left." if done else f"Its timeout of {timeout:g} s is over."
+    )
+    try:
+        return await asyncio.wait_for(reply, CANCEL_SECONDS)
+    except TimeoutError:
+        raise EngineDownError(
+            f"The timeout is over, and the engine is in a long step or in the commit. The {name} is "
+            "cancelled unless its commit has begun; /model_info will tell."
+        ) from None
 
 
 def _checksum_fields(reply: CommandReply) -> dict[str, Any]:

@@ -17,7 +17,8 @@ FAILURES = {  # by the reason for which the worker ended a request
 WEIGHTS_REPLACED = "The weights were replaced after part of this answer had been streamed."
 TokenLogprob = tuple[float | None, int, str | None]  # the log-probability, the token id, the token's text
 # One position's log-probabilities: of its token, of the top tokens, and of those in token_ids_logprob.
-LogprobRow = tuple[float, list[TokenLogprob], list[TokenLogprob]]
+# It is tuples throughout, because the garbage collector would walk millions of lists.
+LogprobRow = tuple[float, tuple[TokenLogprob, ...], tuple[TokenLogprob, ...]]
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ class Generation:
     def add_logprobs(self, message: LogprobOutputs, row: int) -> None:
         """Append one row of the worker's message, trimmed to what this request asked for."""
         top_logprobs = message.top_logprobs[row][: self.request.top_logprobs]
-        top = list(map(self._token_logprob, top_logprobs, message.top_tokens[row]))
-        picked = list(map(self._token_logprob, message.picked_logprobs[row], self.request.picked_token_ids))
+        top = tuple(map(self._token_logprob, top_logprobs, message.top_tokens[row]))
+        picked = tuple(map(self._token_logprob, message.picked_logprobs[row], self.request.picked_token_ids))
         rows = self._prompt_logprobs if message.of_prompt else self._output_logprobs
         rows.append((message.logprobs[row], top, picked))
 
@@ -114,6 +115,12 @@ class Generation:
     def failure(self) -> str | None:
         """Why the worker could not finish it, if that is so."""
         return FAILURES.get(self._finish_type or "")
+
+    @property
+    def num_logprob_entries(self) -> int:
+        """How many log-probabilities it holds."""
+        num_rows = len(self._prompt_logprobs) + len(self._output_logprobs)
+        return num_rows * (1 + self.request.top_logprobs + len(self.request.picked_token_ids))
 
     @property
     def has_chunk(self) -> bool:

@@ -10,22 +10,36 @@ from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from nibbleflow.engine.server.chat_renderer import ChatRenderer
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.input_processor import InputProcessor
-from nibbleflow.engine.server.replies import DONE_EVENT, EVENT_STREAM_TYPE, encode_event, error_body
+from nibbleflow.engine.server.pacing import paced_chunks
+from nibbleflow.engine.server.replies import (
+    DONE_EVENT,
+    EVENT_STREAM_TYPE,
+    encode_event,
+    error_body,
+    json_reply,
+    large_event_pieces,
+    large_json_reply,
+)
 from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.engine.server.worker_client import EngineDownError, WorkerClient
 
 MakeEvents = Callable[[int, Generation], Iterable[Any]]  # takes a generation with new output, and its index
 MakeFinalEvents = Callable[[], Iterable[Any]]  # is called once every generation has ended
+LARGE_REPLY_VALUES = 1 << 16  # tokens and log-probabilities; more are encoded piece by piece
 
 
 class GenerationService:
     """What /generate and the OpenAI routes share: admitting a request, then awaiting or streaming it."""
 
-    def __init__(self, worker: WorkerClient, input_processor: InputProcessor) -> None:
+    def __init__(
+        self, worker: WorkerClient, input_processor: InputProcessor, chat_renderer: ChatRenderer
+    ) -> None:
         self.worker = worker
         self.input_processor = input_processor
+        self.chat_renderer = chat_renderer
 
     async def admit(
         self, body: GenerateBody, add_special_tokens: bool = True
@@ -44,6 +58,14 @@ class GenerationService:
             if generation.failure:
                 raise HTTPException(500, generation.failure)
 
+    def reply(self, generations: list[Generation], content: Any) -> Response:
+        """Return the response whose content describes these finished generations."""
+        num_values = sum(
+            len(generation.request.prompt) + len(generation.tokens) + generation.num_logprob_entries
+            for generation in generations
+        )
+        return large_json_reply(content) if num_values > LARGE_REPLY_VALUES else json_reply(content)
+
     def stream(
         self,
         generations: list[Generation],
@@ -55,6 +77,12 @@ class GenerationService:
         return _EventStream(self.worker, generations, content)
 
 
+async def client_leaves(receive: Receive) -> None:
+    """Wait until the client disconnects. Its request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 @contextmanager
 def _abort_on_disconnect(
     worker: WorkerClient, generations: list[Generation], receive: Receive
@@ -62,8 +90,7 @@ def _abort_on_disconnect(
     """Abort the generations that still run when the client disconnects, or when the block ends."""
 
     async def watch_client() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await client_leaves(receive)
         worker.abort(generations)
 
     watcher = asyncio.create_task(watch_client())
@@ -104,6 +131,19 @@ async def _stream_events(
         updated.add(index)
         wakeup.set()
 
+    def encode_updates(indices: list[int]) -> Iterator[bytes]:
+        nonlocal num_unfinished
+        for index in indices:
+            generation = generations[index]
+            if not generation.has_chunk:
+                continue
+            num_unfinished -= generation.done.done()
+            for event in make_events(index, generation):
+                if generation.num_logprob_entries > LARGE_REPLY_VALUES:
+                    yield from large_event_pieces(event)
+                else:
+                    yield encode_event(event)
+
     for index, generation in enumerate(generations):
         generation.on_update = partial(mark_updated, index)
     try:
@@ -111,17 +151,10 @@ async def _stream_events(
             if not updated:
                 wakeup.clear()
                 await wakeup.wait()
-            ready = [index for index in sorted(updated) if generations[index].has_chunk]
+            indices = sorted(updated)
             updated.clear()
-            num_unfinished -= sum(generations[index].done.done() for index in ready)
-            if ready:
-                yield b"".join(
-                    [
-                        encode_event(event)
-                        for index in ready
-                        for event in make_events(index, generations[index])
-                    ]
-                )
+            async for chunk in paced_chunks(encode_updates(indices)):
+                yield chunk
         final_events = list(make_final_events())
     except EngineDownError as error:
         final_events = [error_body(503, str(error))]

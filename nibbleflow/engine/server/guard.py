@@ -1,5 +1,6 @@
 """Checks a request's API key and size before its body is parsed."""
 
+import asyncio
 import secrets
 from collections.abc import Collection
 
@@ -10,10 +11,11 @@ from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.replies import error_body, error_reply, json_reply
 
 OPEN_ROUTES = ("/health", "/health_generate", "/ready", "/metrics")
+BODY_STALL_SECONDS = 60
 
 
 class GuardMiddleware:
-    """ASGI middleware that refuses a request without the right API key, or with too large a body."""
+    """ASGI middleware that refuses a request without the right API key, or with too large or slow a body."""
 
     def __init__(
         self, app: ASGIApp, options: ServerOptions, control_paths: Collection[str], on_loopback: bool
@@ -29,6 +31,7 @@ class GuardMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         bytes_left = self._options.max_body_bytes
+        has_more_body = True
         refusal = self._check_key(scope["path"].rstrip("/"), headers.get(b"authorization", b""))
         if refusal:
             return await refusal(scope, receive, send)
@@ -36,8 +39,16 @@ class GuardMiddleware:
             return await error_reply(413, self._too_large_message)(scope, receive, send)
 
         async def receive_within_limit() -> Message:
-            nonlocal bytes_left
-            message = await receive()
+            nonlocal bytes_left, has_more_body
+            if not has_more_body:
+                return await receive()
+            try:
+                async with asyncio.timeout(BODY_STALL_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                cause = f"No more of the body came for {BODY_STALL_SECONDS} s."
+                raise HTTPException(408, cause, {"Connection": "close"}) from None
+            has_more_body = message.get("more_body", False)
             bytes_left -= len(message.get("body", b""))
             if bytes_left < 0:
                 raise HTTPException(413, self._too_large_message)

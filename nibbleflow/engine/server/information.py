@@ -18,11 +18,19 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
     router = APIRouter()
     worker = service.worker
 
+    def activity() -> dict[str, Any]:
+        return {"paused": worker.metrics.load.paused, "reload": worker.metrics.reload_state}
+
+    def healthy() -> Response:
+        """Answer 200, and say why requests may have to wait if there is a reason."""
+        state = activity()
+        return json_reply(state) if any(state.values()) else Response()
+
     @router.get("/health")
     @router.get("/ready")
     async def health() -> Response:
         worker.require_health()
-        return Response()
+        return healthy()
 
     @router.get("/health_generate")
     async def health_generate() -> Response:
@@ -37,17 +45,17 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
                 worker.require_health()
             if probe.failure:
                 raise HTTPException(503, probe.failure)
-        return Response()
+        return healthy()
 
     @router.get("/get_model_info")
     @router.get("/model_info")
     async def model_info() -> Response:
-        return json_reply(worker.require_serving())
+        return json_reply(worker.require_serving() | activity())
 
     @router.get("/get_server_info")
     @router.get("/server_info")
     async def server_info() -> Response:
-        info = worker.require_serving()
+        info = worker.require_serving() | activity()
         load = worker.metrics.load
         state = {"last_gen_throughput": worker.metrics.throughput, "load": load}
         limits = {

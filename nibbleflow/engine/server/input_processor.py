@@ -1,6 +1,5 @@
 """Checks a /generate body against the running model and turns it into generations."""
 
-import asyncio
 import random
 import secrets
 from collections.abc import Iterator, Mapping
@@ -9,13 +8,20 @@ from typing import Any, TypeVar
 from nibbleflow.engine.messages import GenerateRequest
 from nibbleflow.engine.server.detokenizer import Detokenizer
 from nibbleflow.engine.server.generation import Generation, OutputOptions
+from nibbleflow.engine.server.limits import (
+    MAX_GENERATIONS,
+    MAX_LOGPROB_ENTRIES,
+    MAX_OUTPUT_TOKENS,
+    MAX_PROMPT_TOKENS,
+    MAX_STOP_BYTES,
+)
 from nibbleflow.engine.server.options import ServerOptions
-from nibbleflow.engine.server.schema import GREEDY_BELOW, MAX_GENERATIONS, GenerateBody, SamplingParams
+from nibbleflow.engine.server.pacing import Pacer
+from nibbleflow.engine.server.prompt_encoder import TOO_MANY_TOKENS, PromptEncoder
+from nibbleflow.engine.server.schema import GREEDY_BELOW, GenerateBody, SamplingParams
 from nibbleflow.errors import UsageError
 
 T = TypeVar("T")
-MAX_CHARACTERS_PER_TOKEN = 64  # beyond this a text cannot fit, and is refused without tokenizing it
-MAX_PROMPT_TOKENS = 16_000_000
 DETERMINISTIC_SEED = 42  # for a request that has none, as in SGLang
 SEED_STRIDE = 0xD1B54A32D192ED03  # between the seeds of one prompt's n samples
 
@@ -25,6 +31,7 @@ class InputProcessor:
 
     def __init__(self, detokenizer: Detokenizer, options: ServerOptions) -> None:
         self.detokenizer = detokenizer
+        self._encoder = PromptEncoder(detokenizer.tokenizer)
         self._seed_rng = random.Random(options.random_seed)
         self._return_original_logprob = options.return_original_logprob
 
@@ -35,25 +42,28 @@ class InputProcessor:
 
         None of them has been submitted, so a UsageError leaves nothing running.
         """
-        prompts, is_batch = await _tokenize(
-            body, info["context_length"], self.detokenizer, add_special_tokens
-        )
+        prompts, is_batch = await _tokenize(body, info["context_length"], self._encoder, add_special_tokens)
         before_temperature = body.return_original_logprob
         if before_temperature is None:
             before_temperature = self._return_original_logprob
         generations = []
+        totals = _Totals()
+        pacer = Pacer()
         for prompt, sampling, rid, logprobs, logprob_start, num_top, picked_ids in _per_prompt(body, prompts):
+            max_new_tokens = _max_new_tokens(prompt, sampling, info["context_length"])
             _check_token_ids(prompt, sampling, picked_ids, info["vocab_size"])
             if logprob_start > len(prompt):
                 raise UsageError(
                     f"logprob_start_len is {logprob_start}, but the prompt has {len(prompt)} tokens."
                 )
             seed = self._choose_seed(sampling, info)
+            biased_token_ids = list(sampling.logit_bias)
+            biases = list(sampling.logit_bias.values())
             for sample in range(sampling.n):
                 request = GenerateRequest(
                     id=next(ids),
                     prompt=prompt,
-                    max_new_tokens=_max_new_tokens(prompt, sampling, info["context_length"]),
+                    max_new_tokens=max_new_tokens,
                     min_new_tokens=sampling.min_new_tokens,
                     temperature=sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0.0,
                     top_k=sampling.top_k,
@@ -64,19 +74,23 @@ class InputProcessor:
                         sampling.presence_penalty,
                         sampling.repetition_penalty,
                     ),
-                    biased_token_ids=list(sampling.logit_bias),
-                    biases=list(sampling.logit_bias.values()),
+                    biased_token_ids=biased_token_ids,
+                    biases=biases,
                     seed=(seed + sample * SEED_STRIDE) % 2**64,
                     stop_token_ids=sampling.stop_token_ids,
                     ignore_eos=sampling.ignore_eos,
                     logprobs=logprobs,
                     logprob_start=logprob_start,
                     top_logprobs=min(num_top, info["vocab_size"]),
-                    picked_token_ids=picked_ids or [],
+                    picked_token_ids=picked_ids if logprobs and picked_ids else [],
                     before_temperature=before_temperature,
+                    streams=body.stream,
                 )
+                totals.add(request, sampling)
                 options = OutputOptions(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
                 generations.append(Generation(request, options, self.detokenizer))
+                if pacer.is_due:
+                    await pacer.pause()
         return generations, is_batch or len(generations) > 1
 
     def _choose_seed(self, sampling: SamplingParams, info: Mapping[str, Any]) -> int:
@@ -85,6 +99,43 @@ class InputProcessor:
         if info["enable_deterministic_inference"]:
             return DETERMINISTIC_SEED
         return self._seed_rng.getrandbits(64)
+
+
+class _Totals:
+    """What one request's generations may come to hold, all together."""
+
+    def __init__(self) -> None:
+        self._output_tokens = 0
+        self._logprob_entries = 0
+        self._stop_bytes = 0
+
+    def add(self, request: GenerateRequest, sampling: SamplingParams) -> None:
+        """Count a generation, and raise UsageError if a limit is then exceeded."""
+        self._output_tokens += request.max_new_tokens
+        if self._output_tokens > MAX_OUTPUT_TOKENS:
+            raise UsageError(
+                f"One request may ask for at most {MAX_OUTPUT_TOKENS:,} new tokens. Lower max_new_tokens "
+                "or n, or divide the prompts among several requests."
+            )
+        if request.logprobs:
+            num_positions = request.max_new_tokens
+            if request.logprob_start >= 0:
+                num_positions += len(request.prompt) - request.logprob_start
+            self._logprob_entries += num_positions * (
+                1 + request.top_logprobs + len(request.picked_token_ids)
+            )
+        if self._logprob_entries > MAX_LOGPROB_ENTRIES:
+            raise UsageError(
+                f"One request may ask for at most {MAX_LOGPROB_ENTRIES:,} log-probability entries: at each "
+                "position of each generation, one for its token and one for each top or picked token. "
+                "Lower max_new_tokens, n or the number of top log-probabilities."
+            )
+        if sampling.stop:
+            self._stop_bytes += max(len(stop.encode()) for stop in sampling.stop)
+        if self._stop_bytes > MAX_STOP_BYTES:
+            raise UsageError(
+                f"The longest stop string, times the generations, may have at most {MAX_STOP_BYTES:,} bytes."
+            )
 
 
 def _per_prompt(body: GenerateBody, prompts: list[list[int]]) -> Iterator[Any]:
@@ -105,7 +156,7 @@ def _per_prompt(body: GenerateBody, prompts: list[list[int]]) -> Iterator[Any]:
         raise UsageError(f"One request may ask for at most {MAX_GENERATIONS} generations.")
     num_tokens = sum(len(prompt) * sampling.n for prompt, sampling in zip(prompts, samplings, strict=True))
     if num_tokens > MAX_PROMPT_TOKENS:
-        raise UsageError(f"One request's prompts, times n, may have at most {MAX_PROMPT_TOKENS:,} tokens.")
+        raise UsageError(TOO_MANY_TOKENS)
     return zip(
         prompts,
         samplings,
@@ -134,7 +185,7 @@ def _check_token_ids(
 
 
 async def _tokenize(
-    body: GenerateBody, context_length: int, detokenizer: Detokenizer, add_special_tokens: bool
+    body: GenerateBody, context_length: int, encoder: PromptEncoder, add_special_tokens: bool
 ) -> tuple[list[list[int]], bool]:
     """Return each prompt's token ids, and whether the body held a batch of prompts."""
     inputs: Any = body.input_ids if body.text is None else body.text
@@ -146,18 +197,7 @@ async def _tokenize(
     prompts = inputs if is_batch else [inputs]
     if body.text is None:
         return prompts, is_batch
-    longest = max(map(len, prompts))
-    if longest > context_length * MAX_CHARACTERS_PER_TOKEN:
-        raise UsageError(
-            f"A prompt of {longest} characters is longer than the context of {context_length} tokens."
-        )
-    try:
-        encodings = await asyncio.to_thread(
-            detokenizer.tokenizer.encode_batch_fast, prompts, add_special_tokens=add_special_tokens
-        )
-    except (TypeError, UnicodeError):
-        raise UsageError("text is not valid Unicode.") from None
-    return [encoding.ids for encoding in encodings], is_batch
+    return await encoder.encode(prompts, context_length, add_special_tokens), is_batch
 
 
 def _max_new_tokens(prompt: list[int], sampling: SamplingParams, context_length: int) -> int:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -45,11 +46,29 @@ class Metrics(Collector):
         self.load = LoadReport()
         self.model_name = ""
         self.reload_seconds = 0.0
+        self._reload_began_at = 0.0
         self._totals = Counter[str]()
         self._recent_steps = deque[tuple[float, int]]()  # the time and the tokens of each recent step
         self._time_to_first_token = Histogram("From a request's arrival to its first token.")
         self._inter_token_latency = Histogram("From one token of a request to its next.")
         self._e2e_latency = Histogram("From a request's arrival to its end.")
+
+    def set_load(self, load: LoadReport) -> None:
+        """Take the worker's latest report."""
+        if load.reload_id != self.load.reload_id:
+            self._reload_began_at = time.perf_counter()
+        self.load = load
+
+    @property
+    def reload_state(self) -> dict[str, Any] | None:
+        """What the reload that is under way is doing, if there is one."""
+        if self.load.reload_id is None:
+            return None
+        return {
+            "phase": self.load.reload_phase,
+            "seconds": round(time.perf_counter() - self._reload_began_at, 3),
+            "holds_new_requests": self.load.holds_new_requests,
+        }
 
     def count_step(self, generations: Sequence[Generation]) -> None:
         """Count one new token for each of the generations."""
@@ -91,6 +110,7 @@ class Metrics(Collector):
             counter.add_metric(label_values, totals[name])
             yield counter
         hit_rate = totals["cached_tokens"] / (totals["prompt_tokens"] or 1)
+        reload_age = (self.reload_state or {}).get("seconds", 0)
         for name, value, description in (
             ("num_running_reqs", self.load.running, "Generations in the batch."),
             ("num_queue_reqs", self.load.waiting, "Generations that wait."),
@@ -98,6 +118,10 @@ class Metrics(Collector):
             ("cache_hit_rate", hit_rate, "Cached over prompt tokens, since the start."),
             ("gen_throughput", self.throughput, f"Tokens/s over the last {THROUGHPUT_SECONDS} s."),
             ("weight_load_duration_seconds", self.reload_seconds, "The last reload's."),
+            ("reload_in_progress", self.load.reload_id is not None, "Whether a reload is under way."),
+            ("reload_elapsed_seconds", reload_age, "For how long it has been."),
+            ("reload_holds_new_requests", self.load.holds_new_requests, "Whether new requests wait for it."),
+            ("paused", self.load.paused, "Whether generation is paused."),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", description, labels=labels)
             gauge.add_metric(label_values, value)

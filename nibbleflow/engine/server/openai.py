@@ -1,16 +1,15 @@
 """The OpenAI routes, as translations to and from /generate."""
 
-import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import ValidationError
 
-from nibbleflow.engine.server.chat_template import render_chat
+from nibbleflow.engine.server.bodies import BoundedRoute
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.generation_service import GenerationService
 from nibbleflow.engine.server.openai_schema import ChatBody, CompletionBody, OpenAIBody
@@ -38,7 +37,7 @@ CHAT = ResponseType("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 def openai_routes(service: GenerationService) -> APIRouter:
     """Build the routes under /v1: models, completions and chat completions."""
-    router = APIRouter(prefix="/v1")
+    router = APIRouter(prefix="/v1", route_class=BoundedRoute)
     worker = service.worker
 
     def model_card() -> Json:
@@ -94,13 +93,13 @@ def openai_routes(service: GenerationService) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        worker.require_serving()
+        worker.require_capacity(1)
         variables = body.model_dump(include={"reasoning_effort"}, exclude_none=True)
         variables |= body.chat_template_kwargs
         messages = [dict(message) for message in body.messages]
         sampling_defaults = {"max_new_tokens": None, **worker.chat.sampling}
-        prompt = await asyncio.to_thread(
-            render_chat, worker.chat, messages, variables, body.continue_final_message
+        prompt = await service.chat_renderer.render(
+            worker.chat, messages, variables, body.continue_final_message, len(await request.body())
         )
         generate_body = _to_generate_body(
             body,
@@ -142,7 +141,7 @@ def openai_routes(service: GenerationService) -> APIRouter:
             return {"index": index, **content, **_finish_fields(reply["meta_info"])}
 
         def make_response(
-            choices: list[Json], covered: list[Generation], with_usage: bool | None = True
+            choices: Iterable[Json], covered: list[Generation], with_usage: bool | None = True
         ) -> Json:
             versions = ",".join(dict.fromkeys(generation.weight_version for generation in covered))
             usage = _usage(covered) if with_usage else None
@@ -164,8 +163,8 @@ def openai_routes(service: GenerationService) -> APIRouter:
         if body.stream:
             return service.stream(generations, make_events, make_final_events)
         await service.wait_until_done(generations, request)
-        choices = [make_choice(index, generation.reply()) for index, generation in enumerate(generations)]
-        return json_reply(make_response(choices, generations))
+        choices = (make_choice(index, generation.reply()) for index, generation in enumerate(generations))
+        return service.reply(generations, make_response(choices, generations))
 
     return router
 
@@ -175,6 +174,7 @@ def _to_generate_body(body: OpenAIBody, sampling_defaults: dict[str, Any], **fie
     return GenerateBody.model_construct(
         sampling_params=_with_defaults(body.sampling, sampling_defaults),
         rid=body.rid,
+        stream=body.stream,
         return_text_in_logprobs=True,
         return_original_logprob=body.return_original_logprob,
         **fields,
@@ -223,13 +223,13 @@ def _completion_logprobs(reply: Json, text_offset: int, skipped_ids: set[int]) -
     logprobs = {
         "tokens": [text for _, _, text in token_logprobs],
         "token_logprobs": [logprob for logprob, _, _ in token_logprobs],
-        "top_logprobs": [_logprobs_by_text(top) if top else top for top in top_logprobs],
+        "top_logprobs": (_logprobs_by_text(top) if top else top for top in top_logprobs),
         "text_offset": text_offsets,
     }
     return logprobs, text_offset
 
 
-def _logprobs_by_text(top: list[Any]) -> dict[str, float]:
+def _logprobs_by_text(top: Iterable[Any]) -> dict[str, float]:
     """Key log-probabilities by token text. Parts of characters share one text, and the likeliest keeps it."""
     logprobs: dict[str, float] = {}
     for logprob, _, text in top:
@@ -238,16 +238,14 @@ def _logprobs_by_text(top: list[Any]) -> dict[str, float]:
 
 
 def _chat_logprobs(reply: Json) -> Json:
-    """Return a chat completion's `logprobs` field."""
+    """Return a chat completion's `logprobs` field. Its entries are large, and are made as they are sent."""
 
     def make_entry(logprob: float, _: int, text: str) -> Json:
         return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
+    def make_position(sampled: Any, top: Iterable[Any]) -> Json:
+        return make_entry(*sampled) | {"top_logprobs": [make_entry(*alternative) for alternative in top]}
+
     token_logprobs = reply["meta_info"]["output_token_logprobs"]
     top_logprobs = reply["meta_info"].get("output_top_logprobs") or [[]] * len(token_logprobs)
-    content = []
-    for sampled, top in zip(token_logprobs, top_logprobs, strict=True):
-        entry = make_entry(*sampled)
-        entry["top_logprobs"] = [make_entry(*alternative) for alternative in top]
-        content.append(entry)
-    return {"content": content}
+    return {"content": map(make_position, token_logprobs, top_logprobs)}

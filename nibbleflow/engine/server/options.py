@@ -37,6 +37,9 @@ class ServerOptions(Options):
         default_text="20; 300 on a CPU",
         ge=0,
     )
+    shutdown_timeout: float = option(
+        8.0, "Seconds that running requests get to finish after SIGTERM. The rest get a 503.", ge=0
+    )
     random_seed: int | None = option(None, "Seeds the requests that bring no seed.", ge=0, le=2**63 - 1)
     return_original_logprob: bool = option(
         False, "Take log-probabilities before temperature.", envvar="SGLANG_RETURN_ORIGINAL_LOGPROB"

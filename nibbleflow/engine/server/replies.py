@@ -1,22 +1,39 @@
 """HTTP replies in SGLang's shapes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 from fastapi import Response
+from fastapi.responses import StreamingResponse
+
+from nibbleflow.engine.server.pacing import json_pieces, paced_chunks
 
 EVENT_STREAM_TYPE = "text/event-stream"
 DONE_EVENT = b"data: [DONE]\n\n"
+SHUTTING_DOWN = "The server is shutting down."
 
 
 def json_reply(content: Any, status: int = 200) -> Response:
-    """Return a JSON response, serialized with orjson."""
-    return Response(orjson.dumps(content), status, media_type="application/json")
+    """Return a JSON response, serialized with orjson. An iterator in `content` becomes a list."""
+    return Response(orjson.dumps(content, default=list), status, media_type="application/json")
+
+
+def large_json_reply(content: Any) -> Response:
+    """Return a JSON response that is built piece by piece, as its client reads it."""
+    return StreamingResponse(paced_chunks(json_pieces(content)), media_type="application/json")
 
 
 def encode_event(content: Any) -> bytes:
     """Encode one server-sent event."""
-    return b"data: " + orjson.dumps(content) + b"\n\n"
+    return b"data: " + orjson.dumps(content, default=list) + b"\n\n"
+
+
+def large_event_pieces(content: Any) -> Iterator[bytes]:
+    """Encode one server-sent event, piece by piece."""
+    yield b"data: "
+    yield from json_pieces(content)
+    yield b"\n\n"
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

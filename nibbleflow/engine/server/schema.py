@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from nibbleflow.engine.messages import MAX_STOP_TOKENS
+from nibbleflow.engine.server.limits import (
+    MAX_GENERATIONS,
+    MAX_PICKED_TOKENS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_TOP_LOGPROBS,
+)
 
-MAX_STOP_STRINGS = 32
-MAX_STOP_LENGTH = 1024
-MAX_TOP_LOGPROBS = 256
-MAX_PICKED_TOKENS = 1024  # in token_ids_logprob, and in logit_bias
-MAX_GENERATIONS = 8192  # in one HTTP request
 GREEDY_BELOW = 1e-6  # a lower temperature counts as 0
 
 # Clients send these at their neutral value even when they do not use them.
@@ -141,6 +143,8 @@ class ReloadBody(BaseModel):
     partial: bool = False
     revision: Label | None = None
     load_format: Literal["auto", "safetensors"] | None = None
+    expected_weight_hash: Label | None = None
+    timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
 
 
 class PauseBody(BaseModel):

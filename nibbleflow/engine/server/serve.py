@@ -15,10 +15,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from types import FrameType
 from typing import Any
-
-import uvicorn
 
 from nibbleflow.checkpoint.description import (
     CONFIG,
@@ -33,8 +30,10 @@ from nibbleflow.engine.execution import describe_execution
 from nibbleflow.engine.messages import StartWorker, encode
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.app import build_app
+from nibbleflow.engine.server.chat_renderer import ChatRenderer
 from nibbleflow.engine.server.detokenizer import Detokenizer
 from nibbleflow.engine.server.generation_service import GenerationService
+from nibbleflow.engine.server.http_server import BACKLOG, HttpServer
 from nibbleflow.engine.server.input_processor import InputProcessor
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.worker_client import WorkerClient
@@ -46,7 +45,7 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 
 log = logging.getLogger(__name__)
-BACKLOG = 16384
+PROGRESS_SECONDS = 60
 # These options are left out of /server_info.
 PRIVATE_OPTIONS = ("api_key", "admin_api_key", "inherited_socket", "share_gpu", "revision")
 
@@ -113,12 +112,6 @@ def _warn_of_unused_overrides(folder: Path, overrides: dict[str, Any], descripti
                 log.warning("--json-model-override-args: %s changes nothing in how this model runs.", name)
 
 
-class _Server(uvicorn.Server):
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Stop serving. A signal is an ordinary way to stop a server, so it is not raised again."""
-        self.should_exit = True
-
-
 async def _serve_http(
     listener: socket.socket,
     process: WorkerProcess,
@@ -130,24 +123,17 @@ async def _serve_http(
         partial(WorkerClient, options), sock=process.connection
     )
     host, port = listener.getsockname()[:2]
-    service = GenerationService(worker, input_processor)
+    service = GenerationService(worker, input_processor, ChatRenderer())
     on_loopback = ipaddress.ip_address(host).is_loopback
     app = build_app(service, options, launch_args | {"port": port}, on_loopback)
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        backlog=BACKLOG,
-        timeout_keep_alive=300,
-        timeout_graceful_shutdown=5,
-    )
-    server = _Server(config)
-    worker.failure.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    server = HttpServer(app, worker, options.shutdown_timeout)
 
     async def announce() -> None:
-        await worker.ready.wait()
+        while not worker.ready.is_set():
+            try:
+                await asyncio.wait_for(worker.ready.wait(), PROGRESS_SECONDS)
+            except TimeoutError:
+                log.info("Still loading and compiling after %.0f s", time.monotonic() - process.started_at)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info(
             "Ready at %s after %.1f s: %s",
@@ -159,10 +145,11 @@ async def _serve_http(
     announcement = asyncio.create_task(announce())
     gc.freeze()
     gc.set_threshold(50_000)  # each collection walks the token lists of every waiting request
-    await server.serve([listener])
+    await server.run_on(listener)
     announcement.cancel()
-    if worker.failure.done():
-        raise NibbleflowError(worker.failure.result())
+    await service.chat_renderer.close()
+    if server.failure:
+        raise NibbleflowError(server.failure)
 
 
 def _bind(options: ServerOptions) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Iterable
 from itertools import count
 from typing import Any
@@ -19,10 +20,16 @@ from nibbleflow.engine.messages import (
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.metrics import Metrics
 from nibbleflow.engine.server.options import ServerOptions
+from nibbleflow.engine.server.pacing import Pacer
+from nibbleflow.engine.server.replies import SHUTTING_DOWN
 from nibbleflow.errors import NibbleflowError, UsageError
 
 GPU_HEALTH_TIMEOUT_SECONDS = 20
 CPU_HEALTH_TIMEOUT_SECONDS = 300  # on a CPU, one step of a long prompt can take minutes
+MIN_STUCK_SECONDS = 600
+HEALTH_TIMEOUTS_UNTIL_STUCK = 10
+REQUESTS_PER_LINE = 8
+STEP_OUTPUTS = (messages.TokenOutputs, messages.LogprobOutputs)
 
 
 class EngineDownError(NibbleflowError):
@@ -41,7 +48,9 @@ class WorkerClient(asyncio.Protocol):
         self.chat = ChatConfig()
         self.ready = asyncio.Event()
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # holds the cause
+        self.is_stopping = False
         self._decoder = messages.MessageDecoder()
+        self._unhandled: deque[WorkerMessage] = deque()
         self._generations: dict[int, Generation] = {}
         # For each request that is still being tokenized: the rids that have been aborted meanwhile.
         self._early_aborts: list[set[str | None]] = []
@@ -59,17 +68,46 @@ class WorkerClient(asyncio.Protocol):
     def is_idle(self) -> bool:
         return not self._generations
 
+    @property
+    def has_work(self) -> bool:
+        """Whether the worker owes an answer to a command, or to a request while it is not paused."""
+        return bool(self._pending_commands) or not (self.is_idle or self.metrics.load.paused)
+
+    def require_accepting(self) -> None:
+        """Raise EngineDownError unless the engine takes new work."""
+        self.require_serving()
+        if self.is_stopping:
+            raise EngineDownError(SHUTTING_DOWN)
+
     def require_health(self) -> None:
-        """Raise EngineDownError if the worker has work, is not paused, and has been silent for too long."""
+        """Raise EngineDownError if the worker has work, and has been silent for too long."""
+        self.require_accepting()
+        if complaint := self._silence_beyond(self._health_timeout):
+            raise EngineDownError(complaint)
+
+    def fail_if_stuck(self) -> None:
+        """Fail for good if the worker's silence has lasted many times as long as /health allows."""
+        if self.info is None or self.failure.done():
+            return
+        limit = max(MIN_STUCK_SECONDS, HEALTH_TIMEOUTS_UNTIL_STUCK * self._health_timeout)
+        if complaint := self._silence_beyond(limit):
+            self.fail(complaint)
+
+    @property
+    def _health_timeout(self) -> float:
         on_cpu = self.require_serving()["execution"]["device"] == "cpu"
         default_timeout = CPU_HEALTH_TIMEOUT_SECONDS if on_cpu else GPU_HEALTH_TIMEOUT_SECONDS
-        timeout = self._options.health_timeout or default_timeout
+        return self._options.health_timeout or default_timeout
+
+    def _silence_beyond(self, seconds: float) -> str | None:
         silent_seconds = time.monotonic() - self._silent_since
-        if silent_seconds > timeout and not (self.is_idle or self.metrics.load.paused):
-            raise EngineDownError(f"The engine has work, and has been silent for {silent_seconds:.0f} s.")
+        if silent_seconds > seconds and self.has_work:
+            return f"The engine has work, and has been silent for {silent_seconds:.0f} s."
+        return None
 
     def require_capacity(self, num_generations: int) -> None:
         """Raise UsageError if so many generations can never fit, and EngineDownError if they do not now."""
+        self.require_accepting()
         max_queued = self._options.max_queued_requests
         capacity = self.require_serving()["max_running_requests"] + max_queued
         if num_generations > capacity:
@@ -86,12 +124,12 @@ class WorkerClient(asyncio.Protocol):
         if not self.failure.done():
             self._transport.write(messages.encode(*outgoing))
 
-    def submit(self, generations: list[Generation]) -> None:
-        """Send the generations' requests to the worker, and track them until they finish."""
+    def _submit(self, generations: list[Generation], encoded: bytearray) -> None:
+        """Send the generations' encoded requests to the worker, and track them until they finish."""
         self.require_capacity(len(generations))
-        if self.is_idle:
+        if not self.has_work:
             self._silent_since = time.monotonic()
-        self.send(generation.request for generation in generations)
+        self._transport.write(encoded)
         self._generations.update((generation.request.id, generation) for generation in generations)
 
     def abort(self, generations: Iterable[Generation]) -> None:
@@ -116,31 +154,63 @@ class WorkerClient(asyncio.Protocol):
         self._early_aborts.append(aborted_rids)
         try:
             generations, as_list = await tokenizing
+            encoded = await _encode_requests(generations)
         finally:
             self._early_aborts = [other for other in self._early_aborts if other is not aborted_rids]
-        self.submit(generations)
+        self._submit(generations, encoded)
         self.abort(generation for generation in generations if aborted_rids & {None, generation.rid})
         return generations, as_list
 
     async def command(self, name: str, **arguments: Any) -> CommandReply:
         """Send a command to the worker, and wait for its reply."""
+        _, reply = self.start_command(name, **arguments)
+        return await reply
+
+    def start_command(self, name: str, **arguments: Any) -> tuple[int, asyncio.Future[CommandReply]]:
+        """Send a command to the worker, and return its id and its future reply."""
         self.require_serving()
+        if not self.has_work:
+            self._silent_since = time.monotonic()
         command = Command(next(self.ids), name, arguments)
         self.send([command])
         reply: asyncio.Future[CommandReply] = asyncio.get_running_loop().create_future()
         self._pending_commands[command.id] = reply
-        return await reply
+        return command.id, reply
+
+    def cancel_command(self, command_id: int, reason: str) -> None:
+        """Have the worker give up a reload or a checksum. It answers that command either way."""
+        self.send([Command(command_id, "cancel", {"reason": reason})])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: asyncio.WriteTransport = transport  # type: ignore[assignment]
+        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
 
     def connection_lost(self, error: Exception | None) -> None:
         self.fail("The engine's worker process died. The system may have ended it for lack of memory.")
 
     def data_received(self, data: bytes) -> None:
         self._silent_since = time.monotonic()
-        for message in self._decoder.feed(data):
-            self._handle(message)
+        self._unhandled += self._decoder.feed(data)
+        self._handle_received()
+
+    def _handle_received(self) -> None:
+        """Handle the worker's messages. If that takes long, stop reading and go on in the next turn."""
+        pacer = Pacer()
+        while self._unhandled:
+            self._handle(self._unhandled.popleft())
+            # Only these are safe to stop before: a last token must not be seen without its request's end.
+            is_at_break = self._unhandled and isinstance(self._unhandled[0], STEP_OUTPUTS)
+            if is_at_break and pacer.is_due:
+                self._silent_since = time.monotonic()
+                self._transport.pause_reading()
+                asyncio.get_running_loop().call_soon(self._handle_received)
+                return
+        self._transport.resume_reading()
+
+    def shut_down(self) -> None:
+        """End every generation and command with a 503, and cancel the commands, since none is awaited."""
+        for command_id in self._pending_commands:
+            self.cancel_command(command_id, SHUTTING_DOWN)
+        self.fail(SHUTTING_DOWN)
 
     def fail(self, cause: str) -> None:
         """Mark the engine as failed for good, and end every generation and command with the cause."""
@@ -171,7 +241,7 @@ class WorkerClient(asyncio.Protocol):
             case messages.RequestStarted():
                 generations[message.id].begin(message.cached_tokens, message.weight_version)
             case messages.LoadReport():
-                self.metrics.load = message
+                self.metrics.set_load(message)
             case messages.LogprobOutputs():
                 for row, request_id in enumerate(message.ids):
                     if request_id in generations:  # a step runs ahead, and may score a request that has ended
@@ -195,3 +265,14 @@ class WorkerClient(asyncio.Protocol):
                 self.ready.set()
             case messages.ProcessFailed():
                 self.fail(message.message)
+
+
+async def _encode_requests(generations: list[Generation]) -> bytearray:
+    encoded = bytearray()
+    pacer = Pacer()
+    for start in range(0, len(generations), REQUESTS_PER_LINE):
+        group = generations[start : start + REQUESTS_PER_LINE]
+        encoded += messages.encode(*(generation.request for generation in group))
+        if pacer.is_due:
+            await pacer.pause()
+    return encoded

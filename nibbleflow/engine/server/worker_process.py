@@ -1,5 +1,6 @@
 """Starts and stops the worker."""
 
+import logging
 import os
 import signal
 import socket
@@ -10,7 +11,9 @@ from contextlib import suppress
 
 from nibbleflow.settings import child_environment
 
+log = logging.getLogger(__name__)
 SOCKET_BUFFER_BYTES = 4 << 20
+EXIT_SECONDS = 60  # a killed process lives on for as long as it is stuck in the kernel
 
 
 class WorkerProcess:
@@ -37,5 +40,8 @@ class WorkerProcess:
         """Kill the worker's process group, and wait for the worker to end."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.communicate()
+        try:
+            self._process.communicate(timeout=EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.warning("The worker, process %d, was killed but has not ended.", self._process.pid)
         self.connection.close()

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -10,6 +11,7 @@ import torch
 import xxhash
 
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.weights.fingerprint import Fingerprint
 from nibbleflow.engine.weights.layout import STRIPE_BYTES, Layout, WeightImage
 from nibbleflow.engine.weights.pack import Packer
@@ -31,6 +33,7 @@ class StagedWeights(NamedTuple):
     checkpoint: Checkpoint
     identity: str  # the weight version, which is a hash of the checkpoint's content
     stripe_sums: torch.Tensor  # int64 [stripes]: what the live buffer must sum to after the swap
+    weight_hash: str  # of the files alone, which is `identity` unless the update is partial
 
 
 class Arena:
@@ -63,16 +66,17 @@ class Arena:
 
     def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
         """Pack a checkpoint into the staging buffer. Another thread may serve the live weights meanwhile."""
-        self.fingerprint.require_match(checkpoint)
+        unless_stalled(checkpoint.folder, partial(self.fingerprint.require_match, checkpoint))
         if self._staging is None:
             self._staging = WeightImage(self.live.layout, self._allocate_host_staging())
         with self._side_stream():
             if checkpoint.partial:
                 self._staging.buffer.copy_(self.live.buffer)
-            identity = self._packer.pack(checkpoint, self._staging)
+            weight_hash = self._packer.pack(checkpoint, self._staging)
+            identity = weight_hash
             if checkpoint.partial:
-                identity = patched_version(self._live_identity, identity)
-            return StagedWeights(checkpoint, identity, self._stripe_sums(self._staging))
+                identity = patched_version(self._live_identity, weight_hash)
+            return StagedWeights(checkpoint, identity, self._stripe_sums(self._staging), weight_hash)
 
     def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
         """Swap the staged weights with the live ones, then run `canary` on them. Call only between steps.

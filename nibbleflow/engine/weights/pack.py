@@ -1,16 +1,19 @@
 """Turns a checkpoint into an image of the arena. Start-up and reload both load through here."""
 
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.manifest import hash_mismatch, manifest_faults, read_manifest
+from nibbleflow.checkpoint.manifest import Manifest, hash_mismatch, manifest_faults, read_manifest
 from nibbleflow.checkpoint.stored import UNTIED_HEAD
+from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.engine.weights.plan import LoadUnit, StoredPart, TensorStack, plan_units
 from nibbleflow.engine.weights.reader import BlockReader, CheckpointFiles
 from nibbleflow.engine.weights.sharding import take_slices
+from nibbleflow.engine.weights.unfilled import require_filled, require_meant
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
 from nibbleflow.formats.awq import AwqTensors, dequantize_awq
@@ -39,22 +42,17 @@ class Packer:
         After an exception, `image` is of no use.
         """
         units = self._plan(checkpoint)
-        manifest = read_manifest(checkpoint.folder)
         writer = _ImageWriter(image, self._device, checkpoint)
-        with CheckpointFiles(checkpoint) as files:
+        manifest, files = unless_stalled(checkpoint.folder, partial(_open_files, checkpoint))
+        with files:
             with closing(self._reader.stream(files, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
                     with self._launch_lock:
                         writer.write(unit, raw)
-            digests = files.digests()
-        faults = writer.faults()
-        if manifest:
-            for name, digest in digests.items():
-                if name not in manifest.files or manifest.files[name].xxh3 != digest:
-                    faults.append(hash_mismatch(name))
-            unread_files = {name: manifest.files[name] for name in manifest.files.keys() - digests.keys()}
-            faults += manifest_faults(checkpoint.folder, unread_files)
-        if faults:
+            digests, file_faults = unless_stalled(
+                checkpoint.folder, partial(_check_files, checkpoint, manifest, files)
+            )
+        if faults := writer.faults() + file_faults:
             raise CheckpointError(checkpoint.folder, faults)
         return weight_version(digests)
 
@@ -66,6 +64,34 @@ class Packer:
             units = plan_units(checkpoint, self._layout, self._device)
             self._plans[checkpoint.partial] = (key, units)
         return units
+
+
+def _open_files(checkpoint: Checkpoint) -> tuple[Manifest | None, CheckpointFiles]:
+    """Read the manifest and open the shards. Without a manifest's hashes, they must look finished."""
+    manifest = read_manifest(checkpoint.folder)
+    with ExitStack() as stack:
+        files = stack.enter_context(CheckpointFiles(checkpoint))
+        if not manifest:
+            require_filled(checkpoint)
+        stack.pop_all()
+    return manifest, files
+
+
+def _check_files(
+    checkpoint: Checkpoint, manifest: Manifest | None, files: CheckpointFiles
+) -> tuple[dict[str, str], list[Fault]]:
+    """Return the digests of the shards, which have been read, and how the files differ from the manifest."""
+    digests = files.digests()
+    if not manifest:
+        require_meant(checkpoint, files.zero_blocks())
+        return digests, []
+    faults = [
+        hash_mismatch(name)
+        for name, digest in digests.items()
+        if name not in manifest.files or manifest.files[name].xxh3 != digest
+    ]
+    unread_files = {name: manifest.files[name] for name in manifest.files.keys() - digests.keys()}
+    return digests, faults + manifest_faults(checkpoint.folder, unread_files)
 
 
 class _ImageWriter:

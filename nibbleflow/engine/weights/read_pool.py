@@ -17,12 +17,14 @@ from typing import NamedTuple
 
 import torch
 
+from nibbleflow.engine import stall
 from nibbleflow.engine.weights import read_process
 from nibbleflow.engine.weights.pinning import pin
 from nibbleflow.engine.weights.read_process import JOB, RESULT, copy_and_hash
 from nibbleflow.errors import NibbleflowError
 
 POLL_SECONDS = 0.001
+EXIT_SECONDS = 5  # a killed process lives on for as long as it is stuck in the kernel
 MFD_CLOEXEC = 1
 POOL_SUPPORTED = sys.platform == "linux"
 
@@ -71,15 +73,11 @@ class ReadPool:
     """Reader processes, and the shared memory that they fill."""
 
     def __init__(self, size: int, num_processes: int, pinned: bool) -> None:
-        self._memory_fd = _create_memfd()
+        self._size = size
         self._num_processes = num_processes
+        self._pinned = pinned
         self._tickets = count()
-        weakref.finalize(self, os.close, self._memory_fd)
-        os.ftruncate(self._memory_fd, size)
-        mapping = mmap.mmap(self._memory_fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self.memory = torch.frombuffer(mapping, dtype=torch.uint8)
-        if pinned:
-            pin(self.memory, self)
+        self._map_memory()
         self._start()
 
     def submit(self, requests: Sequence[ReadRequest]) -> list[int]:
@@ -92,21 +90,40 @@ class ReadPool:
 
     def collect(self, tickets: list[int]) -> list[tuple[int, bytes]]:
         """Wait for the reads, and return each one's status and digest, as `copy_and_hash` gives them."""
+        num_results = len(self._results)
+        deadline = time.monotonic() + stall.STALL_SECONDS
         while not self._poll_results(tickets):
             if not self._all_alive():
                 raise NibbleflowError("A process that reads weights has died. Try again.")
+            if len(self._results) > num_results:
+                num_results = len(self._results)
+                deadline = time.monotonic() + stall.STALL_SECONDS
+            elif time.monotonic() > deadline:
+                raise stall.stalled_error("the weights")
             time.sleep(POLL_SECONDS)  # waking for each result would take the GIL as often as threads do
         return [self._results.pop(ticket) for ticket in tickets]
 
     def cancel_all(self) -> None:
         """End all submitted reads by restarting the processes. The pool is then ready for more."""
         self._stop()
+        if any(process.poll() is None for process in self._processes):
+            self._map_memory()  # its read may yet return, into the memory that it has
         self._start()
 
     def restart_if_dead(self) -> None:
         """Restart the processes if any of them has died."""
         if not self._all_alive():
             self.cancel_all()
+
+    def _map_memory(self) -> None:
+        """Allocate the memory that the next processes will share."""
+        self._memory_fd = _create_memfd()
+        weakref.finalize(self, os.close, self._memory_fd)
+        os.ftruncate(self._memory_fd, self._size)
+        mapping = mmap.mmap(self._memory_fd, self._size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.memory = torch.frombuffer(mapping, dtype=torch.uint8)
+        if self._pinned:
+            pin(self.memory, self)
 
     def _all_alive(self) -> bool:
         return sum(process.poll() is None for process in self._processes) == self._num_processes
@@ -155,7 +172,9 @@ def _create_memfd() -> int:
 def _stop_processes(processes: list[subprocess.Popen[bytes]], *pipes: int) -> None:
     for process in processes:
         process.kill()
+    deadline = time.monotonic() + EXIT_SECONDS
     for process in processes:
-        process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
     for pipe in pipes:
         os.close(pipe)

@@ -16,12 +16,13 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.weights.plan import FileBlock, count_blocks
 from nibbleflow.engine.weights.read_pool import POOL_SUPPORTED, InlineReadPool, ReadPool, ReadRequest
 from nibbleflow.engine.weights.read_process import ENDED_EARLY
-from nibbleflow.files.hashing import HASH_BLOCK, file_digest
+from nibbleflow.files.hashing import HASH_BLOCK, block_digest, file_digest
 
 MAX_PROCESSES = 16
 BLOCKS_PER_PROCESS = 2  # in a slab, which is what one copy takes to the device
 NUM_SLABS = 4
 PREFETCH_UNITS = 2
+ZERO_BLOCK_DIGEST = block_digest(bytes(HASH_BLOCK))
 
 
 class CheckpointFiles:
@@ -72,6 +73,14 @@ class CheckpointFiles:
             name: file_digest(self._block_digests[name, index] for index in range(count_blocks(size)))
             for name, size in self._sizes.items()
         }
+
+    def zero_blocks(self) -> dict[str, list[int]]:
+        """Return, for each file, the offsets of the blocks that were read as nothing but zeros."""
+        offsets: dict[str, list[int]] = {}
+        for (name, index), digest in self._block_digests.items():
+            if digest == ZERO_BLOCK_DIGEST:
+                offsets.setdefault(name, []).append(index * HASH_BLOCK)
+        return offsets
 
     def _size_and_mtime(self, name: str) -> tuple[int, int]:
         stat = os.fstat(self._fds[name])
