@@ -1,5 +1,6 @@
 """JSON over HTTP to an inference server, with its failures as nibbleflow's errors."""
 
+import ipaddress
 from typing import Any
 
 import httpx
@@ -7,7 +8,9 @@ import orjson
 
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
 
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")  # reached without any proxy
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")  # the usual names; `is_loopback` knows all
+CONNECT_SECONDS = 30
+REPLY_SECONDS = 600
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
@@ -25,6 +28,16 @@ def redacted_url(url: str) -> str:
         raise UsageError(f"The server's address is not a URL ({error}).") from None
 
 
+def is_loopback(host: str) -> bool:
+    """Return whether a URL's host is this machine, which a proxy would take for its own."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
 class Connection:
     """A pool of HTTP connections to one server. It is safe to share between threads."""
 
@@ -32,12 +45,12 @@ class Connection:
         self.url = redacted_url(url)
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise UsageError("The API key holds a character that cannot be sent in a header.")
+        self._timeout = timeout
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(timeout, connect=30),
             limits=httpx.Limits(max_connections=None),
-            trust_env=httpx.URL(url).host not in LOOPBACK_HOSTS,
+            trust_env=not is_loopback(httpx.URL(url).host),
         )
 
     def close(self) -> None:
@@ -50,9 +63,9 @@ class Connection:
         except httpx.TransportError:
             return False
 
-    def json(self, method: str, route: str, body: Any = None) -> Any:
+    def json(self, method: str, route: str, body: Any = None, timeout: float | None = REPLY_SECONDS) -> Any:
         """Send a request as `request` does, and parse the response as JSON."""
-        response = self.request(method, route, body)
+        response = self.request(method, route, body, timeout)
         try:
             return orjson.loads(response.content)
         except orjson.JSONDecodeError:
@@ -61,14 +74,20 @@ class Connection:
             except ValueError:
                 raise RefusedError(f"{self.url}{route} did not answer with JSON. Is it an engine?") from None
 
-    def request(self, method: str, route: str, body: Any = None) -> httpx.Response:
+    def request(
+        self, method: str, route: str, body: Any = None, timeout: float | None = REPLY_SECONDS
+    ) -> httpx.Response:
         """Send a request, and return the response if its status is 200.
 
+        `timeout` counts only if the connection has none of its own.
         Raise UnreachableError if a retry may work, RestartNeededError if the engine says that a checkpoint
         needs a restart, and RefusedError otherwise.
         """
+        seconds = timeout if self._timeout is None else self._timeout
         try:
-            response = self._http.request(method, route, json=body)
+            response = self._http.request(
+                method, route, json=body, timeout=httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+            )
         except httpx.RequestError as error:
             raise UnreachableError(f"The engine at {self.url} did not answer {route} ({error}).") from None
         if response.status_code == 200:

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 
 from nibbleflow.client.connection import Connection
 from nibbleflow.client.identity import ServerIdentity, identify_server
-from nibbleflow.errors import UsageError
+from nibbleflow.errors import NibbleflowError, UsageError
 
 PauseMode = Literal["abort", "retract", "in_place"]
+REPLY_MARGIN_SECONDS = 30  # beyond a reload's timeout, which the engine itself enforces
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Reloaded:
 
 
 class EngineClient:
-    """A client of one engine's HTTP routes. It is safe to share between threads."""
+    """A client of one engine's HTTP routes. It is safe to share between threads.
+
+    Without a `timeout`, `generate`, `reload` and `checksum` wait for as long as the engine works on them,
+    and the other calls for ten minutes.
+    """
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
         self.url = url
@@ -56,7 +61,7 @@ class EngineClient:
             raise UsageError("prompts must be a non-empty list of texts or of token lists.")
         field = "text" if isinstance(prompts[0], str) else "input_ids"
         body = {field: prompts, "sampling_params": sampling, **options}
-        return self._http.json("POST", "/generate", body)
+        return self._http.json("POST", "/generate", body, timeout=None)
 
     def flush_cache(self) -> None:
         """Empty the prefix cache. The engine refuses while requests are running."""
@@ -70,12 +75,16 @@ class EngineClient:
         abort_requests: bool = False,
         partial: bool = False,
         revision: str | None = None,
+        expected_weight_hash: str | None = None,
+        timeout: float | None = None,
     ) -> Reloaded:
         """Replace the engine's weights in place with a checkpoint's.
 
+        The old weights stay if the files do not have `expected_weight_hash`, which `hash_weights` gives,
+        or if the reload has not committed within `timeout` seconds. SGLang knows neither.
         Raise RestartNeededError if the checkpoint is sound but does not fit the running engine.
         """
-        body = {
+        body: dict[str, Any] = {
             # The engine has a working folder of its own.
             "model_path": str(model_path.absolute()) if isinstance(model_path, Path) else model_path,
             "partial": partial,
@@ -83,11 +92,26 @@ class EngineClient:
             "weight_version": weight_version,
             "abort_all_requests": abort_requests,
         }
+        if expected_weight_hash is not None:
+            if "reload" not in self.model_info():  # it would ignore the field
+                raise NibbleflowError(f"The engine at {self._http.url} cannot check a weight hash.")
+            body["expected_weight_hash"] = expected_weight_hash
+        reply_seconds = None
+        if timeout is not None:
+            body["timeout"] = timeout
+            reply_seconds = timeout + REPLY_MARGIN_SECONDS
         started = time.perf_counter()
-        reply = self._http.json("POST", "/update_weights_from_disk", body)
+        reply = self._http.json("POST", "/update_weights_from_disk", body, reply_seconds)
         seconds = time.perf_counter() - started
         version = reply.get("weight_version") or weight_version or self.model_info()["weight_version"]
         return Reloaded(version, seconds, reply.get("seconds", {}))
+
+    @staticmethod
+    def hash_weights(folder: str | Path, partial: bool = False) -> str:
+        """Hash a folder's weights as an engine will. Call it once the save has finished."""
+        from nibbleflow.client.weight_hash import hash_weights  # most callers need none of its imports
+
+        return hash_weights(Path(folder), partial)
 
     def rename(self, weight_version: str) -> None:
         """Change only the weight version that replies carry. Running requests go on."""
@@ -118,5 +142,5 @@ class EngineClient:
 
     def checksum(self) -> str:
         """Return a checksum of the weights in the engine's memory."""
-        reply = self._http.json("POST", "/weights_checker", {"action": "checksum"})
+        reply = self._http.json("POST", "/weights_checker", {"action": "checksum"}, timeout=None)
         return reply["per_engine_checksum"]

@@ -5,11 +5,14 @@ import hashlib
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 log = logging.getLogger(__name__)
+POLL_SECONDS = 0.1
+REMINDER_SECONDS = 60
 
 
 @contextmanager
@@ -25,11 +28,27 @@ def gpu_lock() -> Iterator[int]:
     flags = os.O_RDONLY if path.exists() else os.O_RDONLY | os.O_CREAT
     lock = os.open(path, flags, 0o644)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for the GPU, which another run on this host is using")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        _acquire(lock, path)
         yield lock
     finally:
         os.close(lock)
+
+
+def _acquire(lock: int, path: Path) -> None:
+    """Wait for as long as the other run lasts, which may be hours, and say so every minute."""
+    started = time.monotonic()
+    next_reminder = started
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            now = time.monotonic()
+        if now >= next_reminder:
+            log.info(
+                "Waiting for the GPU, which another run on this host is using (%.0f s so far; it locks %s)",
+                now - started,
+                path,
+            )
+            next_reminder = now + REMINDER_SECONDS
+        time.sleep(POLL_SECONDS)

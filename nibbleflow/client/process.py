@@ -18,6 +18,7 @@ from nibbleflow.settings import child_environment
 log = logging.getLogger(__name__)
 START_TIMEOUT_SECONDS = 3600
 STOP_TIMEOUT_SECONDS = 15
+EXIT_TIMEOUT_SECONDS = 300  # a process that holds much GPU memory is slow to die
 HEALTH_TIMEOUT_SECONDS = 30
 API_KEY_VARIABLES = ("NIBBLEFLOW_SERVER_API_KEY", "NIBBLEFLOW_ADMIN_API_KEY")  # meant for other servers
 TIMESTAMP = re.compile(r"^\d\d:\d\d:\d\d ")
@@ -99,7 +100,13 @@ class ServerProcess:
             self._process.wait(STOP_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
-            self._process.wait()
+            self._await_killed_process()
+
+    def _await_killed_process(self) -> None:
+        try:
+            self._process.wait(EXIT_TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            log.warning("%s, process %d, was killed but has not ended.", self.title, self.pid)
 
     def _is_still_healthy(self) -> bool:
         """Ask twice, because the server may just have closed the idle connection."""

@@ -15,6 +15,7 @@ from nibbleflow.errors import UsageError
 from nibbleflow.options.common import Device
 
 INSPECTION_TIMEOUT_SECONDS = 600
+LOOPBACK = "localhost,127.0.0.1"
 MARKER = "nibbleflow-installation "  # a wrapper script or an import may print too
 INSPECTION = f"""
 import importlib, importlib.metadata, importlib.util, json, sys, sysconfig
@@ -98,7 +99,7 @@ def _environment(peer: Peer, engine_python: str | None, device: Device) -> dict[
     # SGLang warms up by asking itself.
     unproxied = environment.get("no_proxy") or environment.get("NO_PROXY")
     if unproxied != "*":
-        environment["no_proxy"] = f"{unproxied},127.0.0.1" if unproxied else "127.0.0.1"
+        environment["no_proxy"] = f"{unproxied},{LOOPBACK}" if unproxied else LOOPBACK
     return environment
 
 

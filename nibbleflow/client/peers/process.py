@@ -19,13 +19,12 @@ from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.peers import supervisor
 from nibbleflow.client.peers.commands import Peer
 from nibbleflow.client.peers.installation import Installation
-from nibbleflow.client.process import ServerProcess
+from nibbleflow.client.process import EXIT_TIMEOUT_SECONDS, ServerProcess
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
 
 # A peer binds its port minutes after it is chosen, so it lies below those that the system hands out.
 PORTS = range(20_000, 30_000)
 PORTS_TRIED = 100
-EXIT_TIMEOUT_SECONDS = 300  # a process that holds much GPU memory is slow to die
 LAST_LINES_SHOWN = 5
 
 
@@ -82,7 +81,7 @@ class PeerProcess(ServerProcess):
         if self._process.returncode != 0:  # the supervisor did not finish its work
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-            self._process.wait()
+            self._await_killed_process()
 
     def _cause(self) -> str:
         if not self._log.errors:
