@@ -24,9 +24,10 @@ from nibbleflow.engine.reference.model import ReferenceModel
 from nibbleflow.engine.reference.w4a4 import InputRounding
 from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.weights.arena import CHECKSUM_CHUNK_BYTES
+from nibbleflow.engine.weights.reader import CheckpointFiles
 from nibbleflow.engine.weights.unfilled import require_filled
 from nibbleflow.errors import CheckpointError, NibbleflowError, RestartNeededError, UnsupportedError
-from nibbleflow.files.hashing import HASH_BLOCK, hash_files, weight_version
+from nibbleflow.files.hashing import hash_files, weight_version
 from nibbleflow.files.shards import read_shard
 
 # Entries of a configuration that a reload may change.
@@ -121,7 +122,8 @@ class ReferenceWeights:
         """Load a checkpoint while its files are hashed. Without a manifest, they must look finished."""
         stamps = _stamps(checkpoint)
         if not read_manifest(checkpoint.folder):
-            require_filled(checkpoint, HASH_BLOCK)
+            with CheckpointFiles(checkpoint) as files:
+                require_filled(checkpoint, files.fds)
         with ThreadPoolExecutor(1) as pool:
             identity = pool.submit(_verified_identity, checkpoint)
             model = ReferenceModel(fill_model(skeleton, checkpoint, self._device), self._device)

@@ -72,7 +72,7 @@ def _open_files(checkpoint: Checkpoint) -> tuple[Manifest | None, CheckpointFile
     with ExitStack() as stack:
         files = stack.enter_context(CheckpointFiles(checkpoint))
         if not manifest:
-            require_filled(checkpoint)
+            require_filled(checkpoint, files.fds, probe_large_shards=False)
         stack.pop_all()
     return manifest, files
 
@@ -83,7 +83,7 @@ def _check_files(
     """Return the digests of the shards, which have been read, and how the files differ from the manifest."""
     digests = files.digests()
     if not manifest:
-        require_meant(checkpoint, files.zero_blocks())
+        require_meant(checkpoint, files.fds, files.zero_blocks())
         return digests, []
     faults = [
         hash_mismatch(name)

@@ -12,7 +12,7 @@ from typing import Self
 
 import torch
 
-from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.engine.weights.plan import FileBlock, count_blocks
 from nibbleflow.engine.weights.read_pool import POOL_SUPPORTED, InlineReadPool, ReadPool, ReadRequest
 from nibbleflow.engine.weights.read_process import ENDED_EARLY
@@ -28,19 +28,19 @@ ZERO_BLOCK_DIGEST = block_digest(bytes(HASH_BLOCK))
 class CheckpointFiles:
     """A checkpoint's safetensors files, held open so that a rename cannot mix two checkpoints in one load."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: WeightFiles) -> None:
         self._checkpoint = checkpoint
         self._block_digests = dict[FileBlock, bytes]()
         self._sizes = {file.name: file.size for file in checkpoint.shards}
         with ExitStack() as stack:
-            self._fds = {
-                name: stack.enter_context((checkpoint.folder / name).open("rb")).fileno()
+            self.fds = {
+                name: stack.enter_context((checkpoint.folder / name).open("rb", buffering=0)).fileno()
                 for name in self._sizes
             }
             self._stats_at_open = {name: self._size_and_mtime(name) for name in self._sizes}
             for name, size, header in checkpoint.shards:
                 size_at_open, _ = self._stats_at_open[name]
-                if size_at_open != size or os.pread(self._fds[name], len(header), 8) != header:
+                if size_at_open != size or os.pread(self.fds[name], len(header), 8) != header:
                     raise self._checkpoint.changed_error(name)
             self._close = stack.pop_all().close
 
@@ -54,7 +54,7 @@ class CheckpointFiles:
         """Describe the read that puts a block at `memory_offset` in the pool's memory."""
         name, index = block
         start = index * HASH_BLOCK
-        return ReadRequest(self._fds[name], start, min(HASH_BLOCK, self._sizes[name] - start), memory_offset)
+        return ReadRequest(self.fds[name], start, min(HASH_BLOCK, self._sizes[name] - start), memory_offset)
 
     def record(self, block: FileBlock, status: int, digest: bytes) -> None:
         """Keep a block's digest. Raise if the read failed, or if an earlier read of it gave other bytes."""
@@ -83,7 +83,7 @@ class CheckpointFiles:
         return offsets
 
     def _size_and_mtime(self, name: str) -> tuple[int, int]:
-        stat = os.fstat(self._fds[name])
+        stat = os.fstat(self.fds[name])
         return stat.st_size, stat.st_mtime_ns
 
 
