@@ -1,8 +1,10 @@
 """Gives up on a read that never returns, as on a network file system whose server is gone."""
 
 import threading
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import TypeVar
 
 import psutil
@@ -28,13 +30,14 @@ def unless_stalled(subject: object, read: Callable[[], T]) -> T:
     and `read` must therefore change nothing that others use.
     """
     older_threads = set(threading.enumerate())
+    started_at = time.time()
     future: Future[T] = Future()
     threading.Thread(target=_resolve, args=(future, read), name="read", daemon=True).start()
     last_activity = None
     num_idle_checks = 0
     try:
         while not wait([future], STALL_SECONDS / CHECKS_PER_STALL).done:
-            activity = (_processor_times(older_threads), _megabytes_written())
+            activity = (_thread_times(older_threads), _child_times(started_at), _megabytes_written())
             num_idle_checks = num_idle_checks + 1 if activity == last_activity else 0
             last_activity = activity
             if num_idle_checks == CHECKS_PER_STALL:
@@ -60,7 +63,17 @@ def _megabytes_written() -> int:
         return 0
 
 
-def _processor_times(older_threads: Collection[threading.Thread]) -> dict[int, float]:
+def _child_times(started_at: float) -> dict[int, float]:
+    """Return the processor time of each child process that has been started since then."""
+    times = {}
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.create_time() > started_at - 1:  # the system gives its boot time in whole seconds
+                times[child.pid] = sum(child.cpu_times()[:2])
+    return times
+
+
+def _thread_times(older_threads: Collection[threading.Thread]) -> dict[int, float]:
     """Return the processor time of each newer thread, which grows with every byte that it reads."""
     times = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
     newer_ids = {thread.native_id for thread in threading.enumerate() if thread not in older_threads}
