@@ -6,11 +6,13 @@ from typing import Any
 import httpx
 import orjson
 
+from nibbleflow.engine.keepalive import drop_if_unresponsive
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableError, UsageError
 
 LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")  # the usual names; `is_loopback` knows all
 CONNECT_SECONDS = 30
 REPLY_SECONDS = 600
+OUT_OF_REACH_SECONDS = 300
 TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
@@ -36,6 +38,12 @@ def is_loopback(host: str) -> bool:
         return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
     address = getattr(address, "ipv4_mapped", None) or address
     return address.is_loopback or address.is_unspecified
+
+
+def _watch_new_connection(event: str, details: dict[str, Any]) -> None:
+    """Notice a server whose host vanishes. A transport's socket options would turn off httpx's proxies."""
+    if event == "connection.connect_tcp.complete":
+        drop_if_unresponsive(details["return_value"].get_extra_info("socket"), OUT_OF_REACH_SECONDS)
 
 
 class Connection:
@@ -86,7 +94,11 @@ class Connection:
         seconds = timeout if self._timeout is None else self._timeout
         try:
             response = self._http.request(
-                method, route, json=body, timeout=httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+                method,
+                route,
+                json=body,
+                timeout=httpx.Timeout(seconds, connect=CONNECT_SECONDS),
+                extensions={"trace": _watch_new_connection},
             )
         except httpx.RequestError as error:
             raise UnreachableError(f"The engine at {self.url} did not answer {route} ({error}).") from None
