@@ -1,11 +1,16 @@
 """One real server for the tests of the HTTP contract. A test that changes its state must change it back."""
 
 import json
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 from nibbleflow.client.launch import EngineProcess
+from tests.support.services import answers, eventually, free_port, running
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 ONE_SERVER = pytest.mark.xdist_group("engine")
@@ -54,3 +59,27 @@ def metrics(http):
     return {
         sample.name.removeprefix("sglang:"): sample.value for family in families for sample in family.samples
     }
+
+
+@contextmanager
+def serving(folder, scratch, *flags, patch=""):
+    """Yield a server's process and a client. Each of its processes first runs the code `patch`."""
+    (scratch / "sitecustomize.py").write_text(patch)
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [sys.executable, "-m", "nibbleflow", "serve", f"--model={folder}", f"--port={port}"]
+    path = os.pathsep.join([str(scratch), str(Path(__file__).parents[2])])
+    with (
+        running([*command, "--device=cpu", *flags], scratch / "log", PYTHONPATH=path) as process,
+        httpx.Client(base_url=url, timeout=120, trust_env=False) as client,
+    ):
+        eventually(lambda: process.poll() is not None or answers(f"{url}/health"), 120)
+        assert process.poll() is None, (scratch / "log").read_text()
+        yield process, client
+
+
+def peak_memory(pid):
+    """Return the most memory that a process has held since the last call."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return int(status.partition("VmHWM:")[2].split()[0]) << 10

@@ -4,19 +4,18 @@ import asyncio
 import logging
 import socket
 import time
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from nibbleflow.engine.keepalive import drop_if_unresponsive
 from nibbleflow.engine.server.worker_client import WorkerClient
 
 log = logging.getLogger(__name__)
 BACKLOG = 16384
 CLIENT_SECONDS = 300  # for which a client may be idle, read nothing, or be out of reach
-KEEPALIVE_PROBE_SECONDS = 30
 FLUSH_SECONDS = 3  # for the last replies to reach their clients
 POLL_SECONDS = 0.05
 WATCH_SECONDS = 5
@@ -49,7 +48,7 @@ class HttpServer(uvicorn.Server):
 
     async def run_on(self, listener: socket.socket) -> None:
         """Answer HTTP until a signal comes or the worker fails."""
-        _drop_unresponsive_clients(listener)
+        drop_if_unresponsive(listener, CLIENT_SECONDS)
         helpers = [asyncio.create_task(self._stop_when_due()), asyncio.create_task(self._watch())]
         await self.serve([listener])
         for helper in helpers:
@@ -64,10 +63,14 @@ class HttpServer(uvicorn.Server):
             await asyncio.wait([worker.failure], timeout=POLL_SECONDS)
         worker.is_stopping = True
         deadline = time.monotonic() + self._grace_seconds
-        if worker.has_work:
+        # Chats that are being rendered and replies that are being sent count too, though the worker is idle.
+        open_requests = set(self.server_state.tasks)
+        if open_requests and not worker.failure.done():
             log.info("Stopping. Running requests have %g s, or until another signal.", self._grace_seconds)
-        while worker.has_work and self._num_signals < 2 and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS)
+        while open_requests and not worker.failure.done():
+            if self._num_signals > 1 or time.monotonic() >= deadline:
+                break
+            _, open_requests = await asyncio.wait(open_requests, timeout=POLL_SECONDS)
         if worker.failure.done():
             self.failure = worker.failure.result()
         worker.shut_down()
@@ -91,16 +94,3 @@ class HttpServer(uvicorn.Server):
                 if now - idle_since[key] > CLIENT_SECONDS:
                     connection.transport.close()
         self._idle_since = idle_since
-
-
-def _drop_unresponsive_clients(listener: socket.socket) -> None:
-    """Have the system close connections whose clients have vanished or stopped reading. They inherit this."""
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    settings = {
-        "TCP_KEEPIDLE": KEEPALIVE_PROBE_SECONDS,
-        "TCP_KEEPINTVL": KEEPALIVE_PROBE_SECONDS,
-        "TCP_USER_TIMEOUT": CLIENT_SECONDS * 1000,
-    }
-    for name, value in settings.items():
-        with suppress(AttributeError, OSError):  # Linux has all three
-            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -59,6 +59,8 @@ def serve(
 ) -> None:
     """Have the worker load a model, and answer HTTP until a signal comes or the worker fails."""
     _allow_many_connections()
+    is_ready = threading.Event()
+    threading.Thread(target=_log_until_ready, args=[is_ready, model_path, process], daemon=True).start()
     with _bind(server) as listener:
         folder = locate(model_path, engine.store, engine.only(HubOptions)).path
         _check_flags(folder, engine, quantization)
@@ -67,7 +69,14 @@ def serve(
         all_options = asdict(engine) | asdict(server)
         launch_args = {name: value for name, value in all_options.items() if name not in PRIVATE_OPTIONS}
         input_processor = InputProcessor(Detokenizer(load_tokenizer(folder)), server)
-        asyncio.run(_serve_http(listener, process, input_processor, server, launch_args))
+        asyncio.run(_serve_http(listener, process, input_processor, server, launch_args, is_ready))
+
+
+def _log_until_ready(is_ready: threading.Event, model_path: str, process: WorkerProcess) -> None:
+    """Show that the start goes on. This has a thread, since the event loop begins only after a download."""
+    while not is_ready.wait(PROGRESS_SECONDS):
+        seconds = time.monotonic() - process.started_at
+        log.info("Still fetching, loading or compiling %s after %.0f s", model_path, seconds)
 
 
 def _check_flags(folder: Path, engine: EngineOptions, quantization: str | None) -> None:
@@ -118,6 +127,7 @@ async def _serve_http(
     input_processor: InputProcessor,
     options: ServerOptions,
     launch_args: dict[str, Any],
+    is_ready: threading.Event,
 ) -> None:
     _, worker = await asyncio.get_running_loop().create_unix_connection(
         partial(WorkerClient, options), sock=process.connection
@@ -129,11 +139,8 @@ async def _serve_http(
     server = HttpServer(app, worker, options.shutdown_timeout)
 
     async def announce() -> None:
-        while not worker.ready.is_set():
-            try:
-                await asyncio.wait_for(worker.ready.wait(), PROGRESS_SECONDS)
-            except TimeoutError:
-                log.info("Still loading and compiling after %.0f s", time.monotonic() - process.started_at)
+        await worker.ready.wait()
+        is_ready.set()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info(
             "Ready at %s after %.1f s: %s",
