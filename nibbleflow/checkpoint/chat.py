@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from nibbleflow.checkpoint.description import GENERATION_CONFIG
 from nibbleflow.checkpoint.tokenizer import read_tokenizer
@@ -24,14 +23,15 @@ class ChatConfig:
 def read_chat(folder: Path) -> ChatConfig:
     """Read a folder's chat template, special tokens and sampling defaults."""
     tokenizer = read_tokenizer(folder)
-    sampling = _sampling_defaults(read_json(folder, GENERATION_CONFIG) or {})
-    chat = ChatConfig(tokenizer.chat_template, tokenizer.special_tokens, sampling)
+    chat = ChatConfig(tokenizer.chat_template, tokenizer.special_tokens, read_sampling_defaults(folder))
     if tokenizer.template_flaw and tokenizer.chat_template is None:
         return replace(chat, problem=f"This model's chat template cannot be used: {tokenizer.template_flaw}.")
     return chat
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+def read_sampling_defaults(folder: Path) -> dict[str, float]:
+    """Read the sampling values that a model's authors recommend."""
+    generation = read_json(folder, GENERATION_CONFIG) or {}
     sampling = {name: generation[name] for name in SAMPLING if isinstance(generation.get(name), int | float)}
     if sampling.get("top_k") == 0:  # transformers' way to turn it off
         del sampling["top_k"]

@@ -23,7 +23,7 @@ from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
 from nibbleflow.models.parameters import parameters
 
-MAX_EOS_TOKENS = 32
+MAX_EOS_TOKENS = 32  # in the configuration files; the tokenizer may name one more
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"

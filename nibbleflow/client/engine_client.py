@@ -1,5 +1,6 @@
 """The HTTP client through which trainers and flows reach an engine, nibbleflow's or SGLang."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from nibbleflow.client.connection import Connection
 from nibbleflow.client.identity import ServerIdentity, identify_server
 from nibbleflow.errors import NibbleflowError, UsageError
 
+log = logging.getLogger(__name__)
 PauseMode = Literal["abort", "retract", "in_place"]
 REPLY_MARGIN_SECONDS = 30  # beyond a reload's timeout, which the engine itself enforces
 
@@ -22,6 +24,8 @@ class Reloaded:
     weight_version: str
     seconds: float  # as the caller saw it
     phases: dict[str, float]  # as the engine timed them; empty from SGLang
+    warnings: tuple[str, ...] = ()
+    kept_chat_template: bool = False  # the checkpoint had no sound one, so the engine's own still serves
 
 
 class EngineClient:
@@ -75,6 +79,7 @@ class EngineClient:
         abort_requests: bool = False,
         partial: bool = False,
         revision: str | None = None,
+        keep_tokenizer: bool = False,
         expected_weight_hash: str | None = None,
         timeout: float | None = None,
     ) -> Reloaded:
@@ -82,12 +87,14 @@ class EngineClient:
 
         The old weights stay if the files do not have `expected_weight_hash`, which `hash_weights` gives,
         or if the reload has not committed within `timeout` seconds. SGLang knows neither.
+        With `keep_tokenizer`, the checkpoint's tokenizer and chat template are not read.
         Raise RestartNeededError if the checkpoint is sound but does not fit the running engine.
         """
         body: dict[str, Any] = {
             # The engine has a working folder of its own.
             "model_path": str(model_path.absolute()) if isinstance(model_path, Path) else model_path,
             "partial": partial,
+            "keep_tokenizer": keep_tokenizer,
             "revision": revision,
             "weight_version": weight_version,
             "abort_all_requests": abort_requests,
@@ -104,7 +111,12 @@ class EngineClient:
         reply = self._http.json("POST", "/update_weights_from_disk", body, reply_seconds)
         seconds = time.perf_counter() - started
         version = reply.get("weight_version") or weight_version or self.model_info()["weight_version"]
-        return Reloaded(version, seconds, reply.get("seconds", {}))
+        warnings = tuple(reply.get("warnings", ()))
+        for warning in warnings:
+            log.warning("%s: %s", self._http.url, warning)
+        return Reloaded(
+            version, seconds, reply.get("seconds", {}), warnings, reply.get("kept_chat_template", False)
+        )
 
     @staticmethod
     def hash_weights(folder: str | Path, partial: bool = False) -> str:

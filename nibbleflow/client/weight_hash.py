@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from nibbleflow.files.hashing import HASH_BLOCK, block_digest, file_digest, weight_version
-from nibbleflow.files.shards import shard_names, weight_files
+from nibbleflow.files.weight_files import select_weights, weight_files
 
 NUM_THREADS = 8
 
@@ -13,7 +13,7 @@ NUM_THREADS = 8
 def hash_weights(folder: Path, is_partial: bool) -> str:
     """Return the hash of the shards that a whole or a partial reload of this folder would read."""
     present = [path.name for path in folder.iterdir()]
-    names = set(shard_names(folder, present))
+    names = set(select_weights(folder, present).shards)
     if is_partial:
         names |= weight_files(present)
     with ThreadPoolExecutor(NUM_THREADS) as pool:

@@ -40,7 +40,7 @@ class BuiltinEngine(EngineCore):
         on_rank_lost: Callable[[str], None] = log.error,
     ) -> None:
         folder = checkpoint.folder
-        super().__init__(folder, resolve_options(checkpoint, options), report)
+        super().__init__(checkpoint, resolve_options(checkpoint, options), report)
         self._followers = Followers(on_rank_lost)
         self._tp_group = self._followers.start(folder, self._options)
         self.backend = start_backend(checkpoint, self._options, self._tp_group)
@@ -119,8 +119,6 @@ class BuiltinEngine(EngineCore):
         if not staged.checkpoint.partial:
             self._announce(staged.checkpoint, request.model_path, version)
             return
-        if staged.checkpoint.description.stop_token_ids:
-            self.scheduler.eos_token_ids = staged.checkpoint.description.stop_token_ids
         self._update_model_info(model_path=request.model_path, weight_version=version)
 
     def _announce(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
@@ -133,7 +131,6 @@ class BuiltinEngine(EngineCore):
             "chunked_prefill_size": limits.max_prefill_tokens,
             "max_total_tokens": (limits.num_pages - 1) * PAGE_SIZE,
             "weight_bytes": self.backend.arena.live.layout.size,
-            "tokenizer_identity": self.backend.arena.fingerprint.tokenizer,
             "execution": self.backend.execution,
         }
         self._set_model_info(checkpoint, model_path, weight_version, engine_info)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint
-from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.engine.drain import Drain
 from nibbleflow.engine.messages import (
     Abort,
@@ -30,6 +29,8 @@ from nibbleflow.engine.reload import (
     describe_failure,
 )
 from nibbleflow.engine.request_queue import RequestQueue
+from nibbleflow.engine.stall import unless_stalled
+from nibbleflow.engine.text_settings import TextSettings
 from nibbleflow.engine.weights.arena import UndoFailedError
 from nibbleflow.errors import NibbleflowError
 
@@ -49,10 +50,13 @@ class EngineCore(ABC):
     scheduler: RequestQueue
     _weights: ReloadableWeights
 
-    def __init__(self, folder: Path, options: EngineOptions, report: Callable[[WorkerMessage], None]) -> None:
+    def __init__(
+        self, checkpoint: AnyCheckpoint, options: EngineOptions, report: Callable[[WorkerMessage], None]
+    ) -> None:
         self._options = options
         self._report = report
-        self._chat = read_chat(folder)
+        self._text = TextSettings.of(checkpoint)
+        self._log_warnings()
         self._paused = False
         # Jobs run one at a time, so that none sees another's half-done work.
         self._jobs: deque[ReloadJob | ChecksumJob] = deque()
@@ -81,7 +85,7 @@ class EngineCore(ABC):
             self.scheduler.abort(message.ids)
         elif message.name == "reload":
             request = ReloadRequest(**message.arguments)
-            self._jobs.append(ReloadJob(message.id, request, self._options, self._open_update))
+            self._jobs.append(ReloadJob(message.id, request, self._options, self._inspect))
         elif message.name == "checksum":
             self._jobs.append(ChecksumJob(message.id))
         elif message.name == "cancel":
@@ -113,6 +117,16 @@ class EngineCore(ABC):
     @abstractmethod
     def _announce_reload(self, staged: Any, request: ReloadRequest, version: str) -> None:
         """Tell the front process about the weights that were committed."""
+
+    def _inspect(self, folder: Path, request: ReloadRequest) -> tuple[AnyCheckpoint, TextSettings]:
+        """Open a reload's checkpoint and read its text settings. This runs on the background thread."""
+        checkpoint = self._open_update(folder, request.partial)
+        read = self._text.after_partial_update if request.partial else self._text.after_reload
+        return checkpoint, unless_stalled(folder, lambda: read(checkpoint, request.keep_tokenizer))
+
+    def _log_warnings(self) -> None:
+        for warning in self._text.warnings:
+            log.warning("%s", warning)
 
     def _run_command(self, name: str, arguments: dict[str, Any]) -> tuple[bool, str]:
         """Run a command that finishes at once. Return whether it succeeded, and the reply's text."""
@@ -217,7 +231,9 @@ class EngineCore(ABC):
             raise
         except Exception as error:
             return error
-        self._chat = job.chat or self._chat
+        assert job.text is not None
+        self._text = job.text
+        self._log_warnings()
         self._serve_new_weights(staged, job.request)
         job.begin_phase("done")
         return None
@@ -234,17 +250,18 @@ class EngineCore(ABC):
         """Apply changes to `info`, and send it to the front process."""
         self.info: dict[str, Any] = self.info | changes
         self.scheduler.weight_version = self.info["weight_version"]
-        self._report(ModelInfoUpdate(self.info, asdict(self._chat)))
+        self.scheduler.eos_token_ids = self._text.stop_token_ids
+        self._report(ModelInfoUpdate(self.info, asdict(self._text.chat)))
 
     def _set_model_info(
         self, checkpoint: AnyCheckpoint, model_path: str, weight_version: str, engine_info: dict[str, Any]
     ) -> None:
-        """Take the end tokens and `info`, which /get_model_info returns, from a whole checkpoint."""
+        """Take `info`, which /get_model_info returns, from a whole checkpoint."""
         summary = checkpoint.summary
-        self.scheduler.eos_token_ids = summary.stop_token_ids
         self.info = {
             "model_path": model_path,
             "tokenizer_path": str(checkpoint.folder) if checkpoint.folder.exists() else model_path,
+            "tokenizer_identity": self._text.tokenizer.identity,
             "is_generation": True,
             "weight_version": weight_version,
             "preferred_sampling_params": None,

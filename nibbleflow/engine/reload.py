@@ -13,13 +13,13 @@ from typing import Any, Protocol
 import xxhash
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint
-from nibbleflow.checkpoint.chat import ChatConfig, read_chat
 from nibbleflow.checkpoint.folder import Checkpoint, open_checkpoint, open_partial
 from nibbleflow.engine.drain import Drain
 from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.stall import unless_stalled
+from nibbleflow.engine.text_settings import TextSettings
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.errors import NibbleflowError, NotBuiltInError, RestartNeededError
 from nibbleflow.options.common import HubOptions
@@ -39,6 +39,7 @@ class ReloadRequest:
     partial: bool = False  # the checkpoint holds only the tensors that change
     revision: str | None = None
     expected_weight_hash: str | None = None
+    keep_tokenizer: bool = False  # the checkpoint's tokenizer and chat template are not read
 
 
 class ReloadableWeights(Protocol):
@@ -61,7 +62,7 @@ def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOption
         if partial:
             checkpoint = open_partial(folder, arena.fingerprint.description, options.model_overrides)
         else:
-            checkpoint = open_checkpoint(folder, options.model_overrides)
+            checkpoint = open_checkpoint(folder, options.model_overrides, needs_tokenizer=False)
         check_kv_scales(checkpoint, options.kv_cache_dtype)
         return checkpoint
 
@@ -81,14 +82,14 @@ class ReloadJob:
         command_id: int,
         request: ReloadRequest,
         options: EngineOptions,
-        open_folder: Callable[[Path, bool], AnyCheckpoint],
+        inspect: Callable[[Path, ReloadRequest], tuple[AnyCheckpoint, TextSettings]],
     ) -> None:
         self.command_id = command_id
         self.request = request
         self._options = options
-        self._open_folder = open_folder
+        self._inspect = inspect
         self.future: Future[Any] | None = None
-        self.chat: ChatConfig | None = None  # a partial update keeps the old one
+        self.text: TextSettings | None = None  # set once the checkpoint is inspected
         self.phase = "queue"
         self.drain: Drain | None = None  # set once it is staged, if requests are running
         self.is_cancelled = False  # it has been answered, and only its background work has yet to end
@@ -113,8 +114,10 @@ class ReloadJob:
         total_seconds = round(time.perf_counter() - self._received_at, 4)
         details: dict[str, Any] = {"seconds": self._phase_seconds | {"total": total_seconds}}
         if error is None:
-            assert self.future is not None
+            assert self.future is not None and self.text is not None
             details["weight_hash"] = self.future.result().weight_hash
+            details["warnings"] = list(self.text.warnings)
+            details["kept_chat_template"] = self.text.kept_chat_template
             return CommandReply(self.command_id, True, "Succeeded to update model weights.", details)
         cause = describe_failure(error)
         log.warning("Reload refused: %s", cause)
@@ -129,8 +132,7 @@ class ReloadJob:
         with download_context as download_folder:
             folder = unless_stalled(self.request.model_path, partial(self._fetch, download_folder))
             self.begin_phase("inspect")
-            checkpoint = self._open_folder(folder, self.request.partial)
-            self.chat = None if self.request.partial else unless_stalled(folder, partial(read_chat, folder))
+            checkpoint, self.text = self._inspect(folder, self.request)
             self.begin_phase("stage")
             staged = weights.prepare(checkpoint)
         expected_hash = self.request.expected_weight_hash

@@ -28,7 +28,7 @@ class RequestQueue(ABC):
     def __init__(
         self, max_running_requests: int, context_length: int, report: Callable[[WorkerMessage], None]
     ) -> None:
-        self.table = RequestTable(max_running_requests, context_length, MAX_STOP_TOKENS + MAX_EOS_TOKENS)
+        self.table = RequestTable(max_running_requests, context_length, MAX_STOP_TOKENS + MAX_EOS_TOKENS + 1)
         self.waiting: deque[Request] = deque()  # preempted requests come first
         self.weight_version = ""
         self.eos_token_ids: tuple[int, ...] = ()  # the model's EOS token ids

@@ -86,6 +86,8 @@ class EngineSlot:
             reason = str(error).splitlines()[0].rpartition("engine, ")[2].rstrip(".")
             log.info("No reload: %s", reason)
             return ColdStart(reason)
+        if reloaded.kept_chat_template:  # it would be judged with another model's
+            return ColdStart("restart needed: it has no sound chat template")
         record = ReloadRecord(from_weights=old_weights, seconds=round(reloaded.seconds, 3))
         self.served = Served(served.process, served.flags, record)
         return self.served

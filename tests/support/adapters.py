@@ -1,4 +1,4 @@
-"""Adapters that the real PEFT writes, and what PEFT itself makes of them."""
+"""What the real PEFT and Trainer write, and what PEFT itself makes of an adapter."""
 
 import torch
 
@@ -33,6 +33,19 @@ def write_adapter(folder, base, seed=0, **settings):
             tensor.data += 0.05 * torch.randn_like(tensor)
     model.save_pretrained(folder)
     return model.eval()
+
+
+def train(model, out, tokenizer=None):
+    """Leave checkpoint-5 and checkpoint-10, which sort the other way as text."""
+    from transformers import Trainer, TrainingArguments, default_data_collator
+
+    arguments = TrainingArguments(
+        out, max_steps=10, save_steps=5, learning_rate=0.01, use_cpu=True, report_to=[], disable_tqdm=True
+    )
+    rows = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+    trainer = Trainer(model, arguments, default_data_collator, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    return trainer
 
 
 @torch.no_grad()

@@ -120,5 +120,7 @@ class Driver:
                 self.outputs[message.id].finished = message
             case messages.RequestRestarted():
                 self.outputs[message.id] = Output()
+            case messages.ModelInfoUpdate():
+                self.chat = message.chat
             case messages.CommandReply():
                 self.replies[message.id] = message

@@ -37,7 +37,7 @@ class ReferenceEngine(EngineCore):
         weight_version: str | None = None,
     ) -> None:
         checkpoint = open_pretrained(folder, options.model_overrides)
-        super().__init__(folder, options, report)
+        super().__init__(checkpoint, options, report)
         model_context = checkpoint.summary.context_length
         if (options.context_length or 0) > model_context:
             raise UsageError(f"--context-length is {options.context_length}; the model has {model_context}.")
@@ -126,7 +126,6 @@ class ReferenceEngine(EngineCore):
             "chunked_prefill_size": limits.max_prefill_tokens,
             "max_total_tokens": limits.max_total_tokens,
             "weight_bytes": self._weights.size,
-            "tokenizer_identity": self._weights.tokenizer,
             "execution": {
                 "device": torch.cuda.get_device_name() if self._device.type == "cuda" else "cpu",
                 "weights": weights,

@@ -18,7 +18,6 @@ from nibbleflow.checkpoint.manifest import hash_mismatch, manifest_faults, read_
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint, open_pretrained
 from nibbleflow.checkpoint.pretrained.loading import fill_model
 from nibbleflow.checkpoint.pretrained.skeleton import Model, build_skeleton
-from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.engine.reference.limits import free_bytes
 from nibbleflow.engine.reference.model import ReferenceModel
 from nibbleflow.engine.reference.w4a4 import InputRounding
@@ -65,7 +64,6 @@ class ReferenceWeights:
                 "--emulate-w4a4 needs NVFP4 with activation scales, "
                 f"and this checkpoint is {checkpoint.summary.format}."
             )
-        self.tokenizer = tokenizer_identity(checkpoint.folder)
         self.size = sum(parameter.numel() for parameter in checkpoint.skeleton.parameters()) * dtype.itemsize
         if self.size > (free := free_bytes(device)):
             raise NibbleflowError(
@@ -78,7 +76,7 @@ class ReferenceWeights:
         """Open a reload's checkpoint while the live model serves."""
         unless_stalled(folder, partial(_read_ahead, folder, overrides))
         with self.pass_lock:
-            return unless_stalled(folder, partial(open_pretrained, folder, overrides))
+            return unless_stalled(folder, partial(open_pretrained, folder, overrides, needs_tokenizer=False))
 
     def prepare(self, checkpoint: PretrainedCheckpoint) -> LoadedWeights:
         """Load a second model. Raise RestartNeededError if it cannot take the live one's place."""
@@ -148,8 +146,6 @@ class ReferenceWeights:
         ]
         if self._emulate_w4a4 and not checkpoint.summary.has_input_scales:
             differences.append(f"its format is {checkpoint.summary.format}, not {old.summary.format}")
-        if tokenizer_identity(checkpoint.folder) != self.tokenizer:
-            differences.append("its tokenizer differs")
         return differences
 
 

@@ -144,6 +144,7 @@ class ReloadBody(BaseModel):
     revision: Label | None = None
     load_format: Literal["auto", "safetensors"] | None = None
     expected_weight_hash: Label | None = None
+    keep_tokenizer: bool = False
     timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
 
 

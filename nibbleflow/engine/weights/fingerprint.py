@@ -2,21 +2,18 @@
 
 from dataclasses import fields
 
-from nibbleflow.checkpoint.contents import TOKENIZER
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.checkpoint.tokenizer import tokenizer_identity
 from nibbleflow.errors import RestartNeededError
 from nibbleflow.formats.quantization import Awq
 
 
 class Fingerprint:
-    """Everything that is fixed when an engine starts, and that a reloaded checkpoint must match."""
+    """What is fixed about the weights when an engine starts, and that a reloaded checkpoint must match."""
 
     def __init__(self, checkpoint: Checkpoint, needs_input_scales: bool) -> None:
         self.description = checkpoint.description
         self._needs_input_scales = needs_input_scales
-        self.tokenizer = tokenizer_identity(checkpoint.folder)
 
     def require_match(self, checkpoint: Checkpoint) -> None:
         """Raise RestartNeededError, naming the differences, if the checkpoint does not match."""
@@ -35,9 +32,6 @@ class Fingerprint:
             differences.append(f"its group_size is {_awq_group_size(new)}, not {_awq_group_size(old)}")
         elif not differences and (modules := old.packed_modules ^ new.packed_modules):
             differences.append(f"other modules are quantized, such as {min(modules)}")
-        keeps_tokenizer = checkpoint.partial and not (checkpoint.folder / TOKENIZER).exists()
-        if not keeps_tokenizer and tokenizer_identity(checkpoint.folder) != self.tokenizer:
-            differences.append("its tokenizer differs")
         if differences:
             raise RestartNeededError(
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
