@@ -54,6 +54,12 @@ def child_environment() -> dict[str, str]:
     return environment
 
 
+def hide_torch() -> None:
+    """Keep transformers from importing torch in this process, so that it starts within a second."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
 def log_to_stderr(level: int = logging.INFO) -> None:
     """Send nibbleflow's log to standard error, because standard output is kept for results."""
     handler = logging.StreamHandler(sys.stderr)

@@ -14,9 +14,8 @@ from tokenizers import Tokenizer
 
 from nibbleflow.checkpoint.tokenizer_identity import PLAIN_TEXTS, identify
 from nibbleflow.checkpoint.tokenizer_record import ModelTokenizer
+from nibbleflow.settings import hide_torch
 
-# The second would replace the tokenizer with one of its own, on just those hosts that have it.
-HIDDEN_PACKAGES = ("torch", "mistral_common")
 QUESTION = {"role": "user", "content": "Which way is north?"}
 REPLY = {"role": "assistant", "content": "That way."}
 RENDER_SECONDS = 3
@@ -124,8 +123,9 @@ def _warnings(tokenizer: Any, folder: Path) -> list[str]:
 
 def main(folder: Path, out: Path) -> int:
     """Write the folder's tokenizer to `out`, or else the reason why it has none."""
-    for package in HIDDEN_PACKAGES:
-        sys.modules[package] = None  # type: ignore[assignment]
+    hide_torch()
+    # It would replace the tokenizer with one of its own, on just those hosts that have it.
+    sys.modules["mistral_common"] = None  # type: ignore[assignment]
     try:
         out.write_bytes(read_folder(folder).model_dump_json().encode())
     except Exception as error:  # transformers and tokenizers raise nothing narrower

@@ -5,15 +5,16 @@ import resource
 import signal
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import psutil
 
 from nibbleflow.checkpoint.chat import ChatConfig
-from nibbleflow.engine.server.chat_template import render_chat
 from nibbleflow.engine.server.limits import MAX_PROMPT_CHARACTERS
 from nibbleflow.errors import UsageError
+from nibbleflow.settings import hide_torch
 
 LENGTH = struct.Struct("q")  # precedes each message
 RENDER_SECONDS = 5  # of processor time, after which SIGPROF ends the process
@@ -26,7 +27,7 @@ def frame(message: Any) -> bytes:
     return LENGTH.pack(len(content)) + content
 
 
-def _render(chat: dict[str, Any], *arguments: Any) -> tuple[bool, str]:
+def _render(render_chat: Callable[..., str], chat: dict[str, Any], *arguments: Any) -> tuple[bool, str]:
     """Return whether the chat could be rendered, and the prompt or the reason."""
     signal.setitimer(signal.ITIMER_PROF, RENDER_SECONDS)
     try:
@@ -34,7 +35,7 @@ def _render(chat: dict[str, Any], *arguments: Any) -> tuple[bool, str]:
     except UsageError as error:
         if isinstance(error.__context__, MemoryError):
             return False, f"The chat template takes over {RENDER_BYTES >> 30} GiB for these messages."
-        return False, str(error)[:MAX_PROMPT_CHARACTERS]
+        return False, str(error)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
     if len(prompt) > MAX_PROMPT_CHARACTERS:
@@ -44,6 +45,9 @@ def _render(chat: dict[str, Any], *arguments: Any) -> tuple[bool, str]:
 
 def main() -> None:
     """Answer each message on standard input, until it closes."""
+    hide_torch()
+    from nibbleflow.engine.server.chat_template import render_chat  # the front process must not import it
+
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     with suppress(ValueError):  # a lower limit is in force
         resource.setrlimit(
@@ -51,7 +55,7 @@ def main() -> None:
         )
     while header := sys.stdin.buffer.read(LENGTH.size):
         (length,) = LENGTH.unpack(header)
-        sys.stdout.buffer.write(frame(_render(*marshal.loads(sys.stdin.buffer.read(length)))))
+        sys.stdout.buffer.write(frame(_render(render_chat, *marshal.loads(sys.stdin.buffer.read(length)))))
         sys.stdout.buffer.flush()
 
 

@@ -1,18 +1,14 @@
-"""Renders a model's chat template, in Jinja's sandbox, with the helpers that templates expect."""
+"""Renders a model's chat template with transformers, in its sandbox."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from nibbleflow.checkpoint.chat import ChatConfig
 from nibbleflow.errors import UsageError
+
+MAX_CAUSE_CHARACTERS = 1000
 
 
 def render_chat(
@@ -21,50 +17,22 @@ def render_chat(
     """Render messages as a prompt. With `continue_last`, it ends inside the last message."""
     if chat.template is None:
         raise UsageError(f"{chat.problem} Use /v1/completions or /generate.")
-    context = {"tools": None, "documents": None, "add_generation_prompt": not continue_last}
+    # Clients send fields such as tool_calls as null, and templates only ask whether they are there.
+    conversation = [
+        {key: value for key, value in message.items() if value is not None} for message in messages
+    ]
+    arguments = {
+        **chat.special_tokens,
+        "add_generation_prompt": not continue_last,
+        **variables,
+        "conversations": [conversation],
+        "chat_template": chat.template,
+        "continue_final_message": continue_last,
+        "return_assistant_tokens_mask": False,
+    }
     try:
-        text = _compile(chat.template).render(
-            {**chat.special_tokens, **context, **variables, "messages": messages}
-        )
+        (prompt,), _ = render_jinja_template(**arguments)
     except Exception as error:  # a template can fail in any way that its expressions can
-        raise UsageError(f"The model's chat template refused these messages: {error}") from None
-    if not continue_last:
-        return text
-    content = messages[-1]["content"]
-    start = text.rfind(content.strip())
-    if start < 0 or not content.strip():
-        raise UsageError("continue_final_message needs a last message whose text the chat template keeps.")
-    # Trailing whitespace stays only if the template left it in.
-    ending = content.lstrip() if text.startswith(content.lstrip(), start) else content.strip()
-    return text[:start] + ending
-
-
-class _GenerationTag(Extension):
-    """The tag `{% generation %}`, which marks text for trainers and changes nothing in a prompt."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    """Serialize a value as JSON. Jinja's own tojson escapes for HTML."""
-    options.setdefault("ensure_ascii", False)
-    return json.dumps(value, **options)
-
-
-@lru_cache(maxsize=2)
-def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda date_format: datetime.now().strftime(date_format)
-    return environment.from_string(source)
+        cause = str(error)[:MAX_CAUSE_CHARACTERS]
+        raise UsageError(f"The model's chat template refused these messages: {cause}") from None
+    return prompt
