@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nibbleflow.checkpoint.any_model import AnyCheckpoint, open_model
 from nibbleflow.checkpoint.contents import essential_files
-from nibbleflow.checkpoint.description import QUANT_CONFIG, read_config
+from nibbleflow.checkpoint.description import GENERATION_CONFIG, QUANT_CONFIG, read_config
 from nibbleflow.checkpoint.lineage import Export, Origin
 from nibbleflow.checkpoint.manifest import (
     Manifest,
@@ -15,6 +16,8 @@ from nibbleflow.checkpoint.manifest import (
     read_manifest,
 )
 from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.checkpoint.tokenizer import read_tokenizer, stop_token_ids
+from nibbleflow.checkpoint.tokenizer_identity import show_difference
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.files.hashing import hash_files
@@ -72,6 +75,8 @@ def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
         names.append(REPORT)
     files = hash_files(folder, names)
     checkpoint = verify(folder, hashed=lambda: files)
+    assert source.folder is not None
+    notes = _compare_texts(open_model(source.folder), checkpoint, snapshot.model)
     if earlier and earlier.provenance.recipe and not earlier.provenance.export:
         provenance = earlier.provenance
         producer = f"nibbleflow {provenance.libraries.get('nibbleflow', '')}".strip()
@@ -82,9 +87,36 @@ def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
         )
     origin = Origin(model=snapshot.model, commit=snapshot.commit, version=content_version(files))
     export = Export(origin=origin, producer=producer, format=checkpoint.summary.format)
-    return GivenCandidate(
-        folder, manifest_of(checkpoint, files, provenance.model_copy(update={"export": export}))
-    )
+    all_notes = list(dict.fromkeys([*provenance.notes, *notes]))
+    provenance = provenance.model_copy(update={"export": export, "notes": all_notes})
+    return GivenCandidate(folder, manifest_of(checkpoint, files, provenance))
+
+
+def _compare_texts(source: AnyCheckpoint, candidate: AnyCheckpoint, name: str) -> list[str]:
+    """Refuse a candidate that has lost its chat template or a stop token, which a gate might not see.
+
+    Return a sentence for each other way in which it treats text unlike its source.
+    """
+    expected = read_tokenizer(source.folder)
+    found = read_tokenizer(candidate.folder)
+    remedy = f"Copy the source's tokenizer, chat template and {GENERATION_CONFIG} into it."
+    notes = []
+    if found.identity != expected.identity:  # the gate fails it
+        notes.append(
+            f"Its tokenizer is not the source's: {show_difference(expected.backend, found.backend)}."
+        )
+    elif lost := set(stop_token_ids(source.summary, expected)) - set(
+        stop_token_ids(candidate.summary, found)
+    ):
+        raise NibbleflowError(f"The candidate {name} lacks the source's stop token {min(lost)}. {remedy}")
+    if found.chat_template != expected.chat_template and expected.chat_template:
+        if found.template_flaw or not found.chat_template:
+            cause = found.template_flaw or "it is missing"
+            raise NibbleflowError(
+                f"The chat template of the candidate {name} cannot be used: {cause}. {remedy}"
+            )
+        notes.append("Its chat template is not the source's, and only --protocol chat judges that.")
+    return notes
 
 
 def _architecture(model: Configuration) -> dict[str, Any]:

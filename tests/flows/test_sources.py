@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hashing import hash_files
 from nibbleflow.flows import remote, stages
@@ -145,13 +146,35 @@ def test_real_exports_fit_their_sources(export, producer, algorithm, shared):
         find_model(model, None, HubOptions()) for model in (options.model, options.candidate)
     )
     require_candidate(options, source.read_configuration(), candidate.read_configuration())
-    record = Source(model=options.model, commit=None, version="", weight_version="", size=0)
+    record = Source(
+        model=options.model, commit=None, version="", weight_version="", size=0, folder=options.model
+    )
     described = describe_candidate(candidate.fetch(), record).manifest.provenance.export
     assert described.producer.startswith(producer) and described.format == algorithm
     if algorithm != "NVFP4":
         with pytest.raises(NibbleflowError, match="no scales for --emulate-w4a4"):
             emulating = replace(options, emulate_w4a4=True)
             require_candidate(emulating, source.read_configuration(), candidate.read_configuration())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("chat_template.jinja", "", "chat template .* it is empty"),
+        ("generation_config.json", "{}", "stop token 7"),
+    ],
+)
+def test_a_candidate_that_has_lost_its_template_or_a_stop_token_is_refused(
+    tiny, tmp_path, name, content, cause
+):
+    folders = [copy_of(tiny(nvfp4=packed), tmp_path / str(packed)) for packed in (False, True)]
+    for folder in folders:
+        (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    source = Source(model="source", commit=None, version="v", weight_version="w", size=1, folder=folders[0])
+    assert describe_candidate(Snapshot("export", folders[1]), source).manifest.provenance.notes == []
+    (folders[1] / name).write_text(content)
+    with pytest.raises(NibbleflowError, match=cause):
+        describe_candidate(Snapshot("export", folders[1]), source)
 
 
 def test_a_candidate_with_bad_values_is_not_stored(scripted, tiny, tmp_path):
