@@ -29,10 +29,12 @@ from nibbleflow.files.shards import (
     parse_index,
     read_shard,
 )
+from nibbleflow.files.small import read_json
 from nibbleflow.files.weight_files import select_weights, weight_files
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
 
+NAMED_WEIGHTS = "transformers_weights"
 # Left by DistributedDataParallel and torch.compile.
 WRAPPER_PREFIXES = re.compile(r"^(module\.)+|\b_orig_mod\.")
 
@@ -115,6 +117,11 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], bytes 
     present = [path.name for path in folder.iterdir()]
     selection = select_weights(folder, present)
     names = set(selection.shards)
+    # transformers would load the file that this names, and SGLang and vLLM would not.
+    named = (read_json(folder, CONFIG) or {}).get(NAMED_WEIGHTS)
+    if named and not partial and [named] != ([INDEX] if selection.index else selection.shards):
+        problem = f"{NAMED_WEIGHTS} names {named}, but engines load {min(names)}; keep only the one you mean"
+        faults.append(Fault(CONFIG, problem))
     if partial:  # no inventory would notice a file of a partial update that was passed over
         names |= weight_files(present)
     for name in sorted(names):
@@ -138,7 +145,7 @@ def _open(folder: Path, description: ModelDescription, partial: bool, needs_toke
 
 
 def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], list[Fault]]:
-    """Collect all shards' tensors, and list damaged headers and tensors that are stored twice."""
+    """Collect all shards' tensors, and list damaged headers, tensors that are stored twice, and adapters."""
     tensors: dict[str, StoredTensor] = {}
     faults = []
     for shard in shards:
@@ -152,6 +159,8 @@ def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], 
             Fault(name, f"stored in both {tensors[name].shard} and {shard.name}") for name in duplicates
         ]
         tensors |= shard_tensors
+    if wrapped := next((name for name in tensors if ".base_layer." in name), None):
+        faults.append(Fault(wrapped, "saved with a PEFT adapter around it; call merge_and_unload() first"))
     return tensors, faults
 
 

@@ -12,7 +12,9 @@ from nibbleflow.checkpoint.folder import WeightFiles
 from nibbleflow.checkpoint.lineage import Export, Lineage
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError, summarize_validation_error
 from nibbleflow.files.hashing import FileRecord, hash_files, weight_version
+from nibbleflow.files.shards import INDEX
 from nibbleflow.files.small import parse_json, read_small_file, why_unreadable
+from nibbleflow.files.weight_files import select_weights
 
 MANIFEST = "nibbleflow.json"
 FORMAT_VERSION = 1
@@ -83,8 +85,10 @@ def manifest_of(checkpoint: WeightFiles, records: dict[str, FileRecord], provena
 
 
 def model_files(folder: Path) -> list[str]:
-    """List the files that a manifest covers: all but itself, hidden ones and a trainer's state."""
+    """List the files that a manifest covers: not itself, hidden ones, a stale index or training state."""
     names = [name for name in list_folder(folder) if (folder / name).is_file()]
+    if INDEX in names and select_weights(folder, names).index is None:
+        names.remove(INDEX)
     return [
         name
         for name in without_training_state(names)

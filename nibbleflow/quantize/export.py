@@ -10,7 +10,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.contents import companion_files, copy_files, list_folder
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
-from nibbleflow.checkpoint.folder import open_weights
+from nibbleflow.checkpoint.folder import NAMED_WEIGHTS, open_weights
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, Provenance, build_manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
@@ -51,6 +51,7 @@ def finish_export(
     )
     # The source's config.json is kept as it is, because older engines do not know transformers' newest keys.
     config = read_json(source, CONFIG) or {}
+    config.pop(NAMED_WEIGHTS, None)
     if isinstance(config.get("text_config"), dict):
         config["text_config"].pop("quantization_config", None)  # the source's
     _write_json(folder / CONFIG, config | {"quantization_config": quantization_config})

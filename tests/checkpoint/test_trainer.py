@@ -9,24 +9,11 @@ from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.errors import CheckpointError, NibbleflowError
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate, locate_source
-from tests.support.adapters import TOKENS, load, logits
+from tests.support.adapters import load, logits, train
 from tests.support.models import write_model
 
 MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors"}
 TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-
-
-def train(model, out, tokenizer=None):
-    """Leave checkpoint-5 and checkpoint-10, which sort the other way as text."""
-    from transformers import Trainer, TrainingArguments, default_data_collator
-
-    arguments = TrainingArguments(
-        out, max_steps=10, save_steps=5, learning_rate=0.01, use_cpu=True, report_to=[], disable_tqdm=True
-    )
-    rows = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
-    trainer = Trainer(model, arguments, default_data_collator, train_dataset=rows, processing_class=tokenizer)
-    trainer.train()
-    return trainer
 
 
 @pytest.fixture(scope="module")

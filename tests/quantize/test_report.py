@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 
 from nibbleflow.checkpoint.pretrained.folder import open_pretrained
+from nibbleflow.checkpoint.snapshot import Snapshot
+from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.report import REPORT, QuantizationReport, read_report
+from nibbleflow.quantize.run import quantize
 from nibbleflow.quantize.selection import select_targets
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.services import cli
@@ -16,8 +19,8 @@ FIXTURE = Path(__file__).parents[1] / "compatibility/fixtures/quantization-repor
 
 
 def test_gpt2s_attention_is_not_counted_as_its_mlp(tiny, tmp_path):
-    cli(
-        "quantize", tiny("gpt2"), tmp_path / "out", "--recipe=max", "--calibration-tokens=500", "--device=cpu"
+    quantize(
+        Snapshot("gpt2", tiny("gpt2")), tmp_path / "out", Recipe("max"), load_calibration(None, 500), "cpu"
     )
     report = read_report(tmp_path / "out")
     error = {entry.module: entry.output_error for entry in report.tensors}

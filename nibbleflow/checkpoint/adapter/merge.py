@@ -12,7 +12,7 @@ from nibbleflow.checkpoint.adapter.companions import copy_companions
 from nibbleflow.checkpoint.adapter.plan import MergePlan
 from nibbleflow.checkpoint.adapter.update import Update
 from nibbleflow.checkpoint.description import CONFIG
-from nibbleflow.checkpoint.folder import WRAPPER_PREFIXES
+from nibbleflow.checkpoint.folder import NAMED_WEIGHTS, WRAPPER_PREFIXES
 from nibbleflow.checkpoint.manifest import MANIFEST, Provenance, build_manifest
 from nibbleflow.checkpoint.pretrained.binding import EXPERT_NUMBER, Binding
 from nibbleflow.checkpoint.pretrained.folder import DISPOSABLE, PretrainedCheckpoint, open_pretrained
@@ -44,7 +44,8 @@ def write_merged(adapter: Path, base_folder: Path, plan: MergePlan, out: Path) -
         raw = values.to(DTYPES[headers[name][0]]).contiguous().view(-1).view(torch.uint8)
         writer.write({WRAPPER_PREFIXES.sub("", name): raw.numpy()})
     writer.fsync()
-    (out / CONFIG).write_text(json.dumps(plan.config, indent=2) + "\n")
+    config = {key: value for key, value in plan.config.items() if key != NAMED_WEIGHTS}
+    (out / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     copy_companions(adapter, base_folder, out)
     (out / MANIFEST).write_bytes(build_manifest(verify(out), Provenance()).to_bytes())
 
