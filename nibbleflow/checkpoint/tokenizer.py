@@ -140,6 +140,8 @@ def _run_reader(files: Files) -> bytes:
                 return out.read_bytes()
             output = out.read_bytes() if out.exists() else reader.stderr[-CAUSE_CHARACTERS:]
             cause = output.decode(errors="replace") or f"exit status {reader.returncode}"
+    if "trust_remote_code" in cause:
+        cause = f"it needs code from the folder, which never runs; if {TOKENIZER} suffices, remove auto_map"
     cause = " ".join(cause.replace(str(folder), "the folder").split())[:CAUSE_CHARACTERS]
     raise CheckpointError(folder, [Fault(subject, f"transformers cannot load the tokenizer ({cause})")])
 
