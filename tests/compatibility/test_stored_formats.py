@@ -23,6 +23,7 @@ from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.inputs import store_input_file
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
+from tests.support.questions import sums, write_jsonl
 
 
 class SourceMark(BaseModel):
@@ -77,10 +78,10 @@ def test_an_old_store_opens_whole(tmp_path, release):
     assert promote(registry, "tiny", production.version, "staging").evidence
     kept = registry.results("tiny", production.version)
     result = kept.require(kept.names()[0], Result)
-    assert (
-        load_task(options_as_released(result, {"name": "tiny"}), HubOptions()).conditions
-        == result.candidate.conditions
-    )
+    # The questions of the 0.4 store were in a file outside it.
+    dataset = str(write_jsonl(tmp_path / "q.jsonl", sums(0, 6))) if release == "0.4" else None
+    options = options_as_released(result, {"name": "tiny", "dataset": dataset})
+    assert load_task(options, HubOptions()).conditions == result.candidate.conditions
     assert {
         found.version for found in GarbageCollector(registry, "tiny", 0, 0).run(False) if found.kept_because
     } == {production.version}
