@@ -1,9 +1,16 @@
 """One Prefect server for these tests. It ends with them, because it is never idle."""
 
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
+from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.client.engine_client import EngineClient
+from nibbleflow.client.launchers import OwnLauncher
+from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot
+from tests.support.scripted import Script, knowing, serving
 from tests.support.services import QUICK_POLLS, answers, eventually, free_port, processes_naming, running
 
 
@@ -35,3 +42,32 @@ def prefect(service, monkeypatch, tmp_path):
     with temporary_settings({PREFECT_API_URL: service[0]}):
         yield service[0]
     assert not list((tmp_path / "home").glob("work/*")) and not processes_naming(tmp_path)
+
+
+@pytest.fixture
+def scripted_engine(monkeypatch):
+    """In place of real engines, a server that names a folder's weights and knows what the test says."""
+    script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})
+    state = {}
+
+    def start(self, folder, flags, lock):
+        state["version"] = manifest_for(folder).weight_version
+        state["deterministic"] = "--enable-deterministic-inference" in flags
+        client = EngineClient(url)
+        process = SimpleNamespace(
+            url=url, client=client, wait_until_ready=lambda: client, explaining_failure=nullcontext
+        )
+        return nullcontext(process)
+
+    def respond(path, body, headers):
+        info = {
+            "model_path": "m",
+            "weight_version": state["version"],
+            "enable_deterministic_inference": state["deterministic"],
+        }
+        return (200, info) if path == "/get_model_info" else script(path, body, headers)
+
+    with serving(respond) as url:
+        monkeypatch.setattr(OwnLauncher, "start", start)
+        monkeypatch.setattr(EngineSlot, "reload", lambda self, served, folder: ColdStart("scripted"))
+        yield state

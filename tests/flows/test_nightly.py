@@ -5,14 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nibbleflow.checkpoint.verify import manifest_for
-from nibbleflow.client.engine_client import EngineClient
-from nibbleflow.client.launchers import OwnLauncher
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.nights import BadNightError
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
-from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot
 from nibbleflow.registry.promotion import rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
@@ -22,38 +18,9 @@ from tests.support.services import WITH_PREFECT, cli
 pytestmark = WITH_PREFECT
 
 
-@pytest.fixture
-def engine(monkeypatch):
-    """In place of real engines, a server that names a folder's weights and knows what the test says."""
-    script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})
-    state = {}
-
-    def start(self, folder, flags, lock):
-        state["version"] = manifest_for(folder).weight_version
-        state["deterministic"] = "--enable-deterministic-inference" in flags
-        client = EngineClient(url)
-        process = SimpleNamespace(
-            url=url, client=client, wait_until_ready=lambda: client, explaining_failure=nullcontext
-        )
-        return nullcontext(process)
-
-    def respond(path, body, headers):
-        info = {
-            "model_path": "m",
-            "weight_version": state["version"],
-            "enable_deterministic_inference": state["deterministic"],
-        }
-        return (200, info) if path == "/get_model_info" else script(path, body, headers)
-
-    with serving(respond) as url:
-        monkeypatch.setattr(OwnLauncher, "start", start)
-        monkeypatch.setattr(EngineSlot, "reload", lambda self, served, folder: ColdStart("scripted"))
-        yield state
-
-
-def test_nights(prefect, engine, hub, tiny, tmp_path):
+def test_nights(prefect, scripted_engine, hub, tiny, tmp_path):
     def night(knows, **options):
-        engine["knows"] = range(knows)
+        scripted_engine["knows"] = range(knows)
         try:
             (outcome,) = nightly("m", store=store, device="cpu", **options)
         except BadNightError as error:
@@ -61,7 +28,7 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
         return outcome
 
     store = str(tmp_path / "store")
-    engine["knows"] = range(300)
+    scripted_engine["knows"] = range(300)
     hub.publish("owner/m", tiny())
     task = {
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 400))),
@@ -82,8 +49,9 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     assert release("owner/m", "m", **lax, **task).result.version == first
     assert "below the release's" in night(250).reason
     assert night(300).outcome == (drifted := night(286)).outcome == "ok"
-    assert "14 of 400 answers differ" in drifted.reason and engine["deterministic"]
-    assert "answers differ" not in night(286, engine="reference").reason and not engine["deterministic"]
+    assert "14 of 400 answers differ" in drifted.reason and scripted_engine["deterministic"]
+    assert "answers differ" not in night(286, engine="reference").reason
+    assert not scripted_engine["deterministic"]
     assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together
     assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
 

@@ -18,7 +18,6 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import find_model
 from nibbleflow.registry.registry import Registry
 from tests.flows.test_graph import graph_of, recorded_runs, reference_steps
-from tests.flows.test_nightly import engine  # noqa: F401
 from tests.support.adapters import write_adapter
 from tests.support.models import copy_of, editing_json, editing_tensors, write_model
 from tests.support.questions import sums, write_jsonl
@@ -29,9 +28,9 @@ QUICK = {"recipe": "max", "weight_only": True}
 
 
 @pytest.fixture
-def scripted(prefect, engine, tmp_path):  # noqa: F811
+def scripted(prefect, scripted_engine, tmp_path):
     """The parameters of a release whose engines are scripted to know every answer."""
-    engine["knows"] = range(20)
+    scripted_engine["knows"] = range(20)
     return {
         "store": str(tmp_path / "store"),
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 20))),

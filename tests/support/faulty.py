@@ -9,6 +9,11 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
+from typing import NamedTuple
+
+import boto3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.files.hashing import hash_files
@@ -28,6 +33,16 @@ def random_version(folder, seed, megabytes=0):
     for name, size in {"a.bin": 1000, "empty": 0, "big one.bin": (megabytes << 20) + 7}.items():
         (folder / name).write_bytes(rng.randbytes(size))
     return Manifest(weight_version="w", files=hash_files(folder, [path.name for path in folder.iterdir()]))
+
+
+def push_versions(registry, folder, count):
+    """Push that many small versions of the model "m", and list them."""
+    versions = []
+    for seed in range(count):
+        manifest = random_version(folder / f"version-{seed}", seed)
+        registry.push(folder / f"version-{seed}", "m", manifest)
+        versions.append(manifest.version)
+    return versions
 
 
 def run_operation(operation, store, folder, manifest):
@@ -72,12 +87,26 @@ def killed_at(step, *arguments):
     return process.exitcode != 0, steps_begun.value
 
 
+class S3Error(NamedTuple):
+    """A refusal in S3's own format."""
+
+    status: int
+    code: str
+
+
+def _signed_again(method, url, headers, body):
+    request = AWSRequest(method, url, headers, body)
+    S3SigV4Auth(boto3.Session().get_credentials(), "s3", os.environ["AWS_DEFAULT_REGION"]).add_auth(request)
+    return dict(request.headers)
+
+
 @contextmanager
-def proxy_to(endpoint, choose_fault):
+def proxy_to(endpoint, choose_fault=lambda *_: None, ignored_header=None):
     """Yield the URL of a proxy to `endpoint` that injects faults.
 
-    `choose_fault(method, path, size)` gives None for no fault, an HTTP status, "before" or "after" to hang
-    up before or after the request is relayed, or "half" to cut the reply short.
+    `choose_fault(method, path, size)` gives None for no fault, an HTTP status, an `S3Error`, "before" or
+    "after" to hang up before or after the request is relayed, or "half" to cut the reply short.
+    `ignored_header` is taken out of every request.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -90,10 +119,14 @@ def proxy_to(endpoint, choose_fault):
             self.close_connection = fault is not None
             if isinstance(fault, int):
                 self.send_error(fault)
-            if isinstance(fault, int) or fault == "before":
+            if isinstance(fault, S3Error):
+                self.send_s3_error(fault)
+            if isinstance(fault, int | S3Error) or fault == "before":
                 return
             upstream = HTTPConnection(endpoint.removeprefix("http://"))
             headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            if headers.pop(ignored_header, None):
+                headers = _signed_again(self.command, endpoint + self.path, headers, body)
             upstream.request(self.command, self.path, body, headers)
             reply = upstream.getresponse()
             content = reply.read()
@@ -107,6 +140,15 @@ def proxy_to(endpoint, choose_fault):
                     self.send_header("Content-Length", len(content))
                 self.end_headers()
                 self.wfile.write(content[: len(content) // 2] if fault == "half" else content)
+
+        def send_s3_error(self, error):
+            content = f"<Error><Code>{error.code}</Code><Message>No.</Message></Error>".encode()
+            self.send_response_only(error.status)
+            self.send_header("Content-Length", len(content))
+            self.send_header("Connection", "close")
+            self.end_headers()
+            if self.command != "HEAD":
+                self.wfile.write(content)
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 

@@ -34,6 +34,8 @@ class FakeHub(ThreadingHTTPServer):
         self.downloads = []
         self.damaged = set()
         self.status = self.token = None
+        self.gate_token = None  # without it, hashes are asterisks and downloads are refused
+        self.refusal = lambda method, path: None  # may give a status and headers
 
     def publish(self, repo, folder, branch="main"):
         files = {
@@ -56,6 +58,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         if hub.status:
             return self.answer(hub.status)
+        if refusal := hub.refusal(self.command, self.path):
+            return self.answer(*refusal)
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if not route or route["repo"] not in {repo for repo, _ in hub.commits}:
@@ -69,7 +73,11 @@ class Handler(BaseHTTPRequestHandler):
         if route["kind"] == "revision":
             return self.answer(200, body=json.dumps({"id": repo, "sha": commit}).encode())
         if route["kind"] == "tree":
-            return self.answer(200, body=json.dumps([self.entry(*item) for item in files.items()]).encode())
+            is_recursive = "recursive=true" in self.path.lower()
+            entries = [self.entry(*item) for item in files.items() if is_recursive or "/" not in item[0]]
+            return self.answer(200, body=json.dumps(entries).encode())
+        if self.is_gated():
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         blob, sha256 = _hashes(name, files[name])
@@ -80,8 +88,14 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def is_gated(self):
+        token = self.server.gate_token
+        return token and self.headers.get("Authorization") != f"Bearer {token}"
+
     def entry(self, name, content):
         blob, sha256 = _hashes(name, content)
+        if sha256 and self.is_gated():
+            sha256 = "*" * 64
         large = {"lfs": {"oid": sha256, "size": len(content), "pointerSize": 130}} if sha256 else {}
         return {"type": "file", "path": name, "size": len(content), "oid": blob} | large
 

@@ -9,11 +9,14 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 from uuid import uuid4
 
 import httpx
 import psutil
 import pytest
+
+from tests.support.scripted import serving
 
 WITH_PREFECT = pytest.mark.xdist_group("prefect")  # one server is enough
 QUICK_POLLS = {
@@ -52,6 +55,17 @@ def running(command, log, **environment):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+@contextmanager
+def proxy_for_everything():
+    """Set HTTP_PROXY to a server that refuses all, and yield the list of what it was asked for."""
+    requests = []
+    with serving(lambda path, *_: requests.append(path) or (403, {})) as url, mock.patch.dict(os.environ):
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            del os.environ[name]
+        os.environ.update(HTTP_PROXY=url, NO_PROXY="listed.invalid")
+        yield requests
 
 
 def cli(*arguments, status=0):
