@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PRODUCTION = "production"
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
@@ -52,6 +53,19 @@ def child_environment() -> dict[str, str]:
         inherited = environment.get("PYTHONPATH")
         environment["PYTHONPATH"] = f"{root}{os.pathsep}{inherited}" if inherited else str(root)
     return environment
+
+
+def bypass_proxy_for_loopback() -> None:
+    """Add loopback to NO_PROXY, which the HTTP clients of every library and child process read."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in list(os.environ)):
+        return
+    # Where both are set, libraries read the lower-case one.
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed.strip() == "*":
+        return
+    hosts = [host.strip() for host in listed.split(",") if host.strip()]
+    with_loopback = ",".join(dict.fromkeys([*hosts, *LOOPBACK_HOSTS]))
+    os.environ.update(no_proxy=with_loopback, NO_PROXY=with_loopback)
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:
