@@ -7,12 +7,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import BinaryIO
 from uuid import uuid4
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord, block_digest, file_digest
-from nibbleflow.registry.storage.interface import ObjectInfo, Upload
+from nibbleflow.registry.storage.interface import PROBE_PREFIX, ObjectInfo, Upload
 
 PARTIAL_PREFIX = ".partial-"
 OPEN_ATTEMPTS = 20
@@ -33,10 +34,11 @@ class FolderStorage:
         return self._root / key
 
     def read(self, key: str) -> bytes | None:
-        try:
-            return (self._root / key).read_bytes()
-        except FileNotFoundError:
-            return None
+        path = self._root / key
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG(path.stat().st_mode):  # as in `files`, a folder or a pipe is no object
+                return path.read_bytes()
+        return None
 
     def read_range(self, key: str, start: int, length: int) -> bytes:
         with (self._root / key).open("rb") as file:
@@ -51,6 +53,22 @@ class FolderStorage:
             return False
         return True
 
+    def require_writable(self, prefix: str) -> None:
+        target = self._root / prefix
+        nearest = next(folder for folder in (target, *target.parents) if folder.exists())
+        # Another user may own one of these, such as `aliases`. A file server's own folders do not matter.
+        subfolders = [target / name for name in self.folders(prefix) if name.isalpha()]
+        for folder in (nearest, *subfolders):
+            try:
+                _try_writing(folder)
+            except FileNotFoundError:
+                continue  # a `delete` took the folder while it was empty
+            except OSError as error:
+                raise NibbleflowError(
+                    f"The store cannot be written at {folder} ({error.strerror}). "
+                    "It needs the right to write, and a file system with hard links."
+                ) from None
+
     def write(self, key: str, content: bytes) -> None:
         with self._atomic_write(key) as output:
             output.write(content)
@@ -58,7 +76,11 @@ class FolderStorage:
     def delete(self, key: str) -> None:
         (self._root / key).unlink(missing_ok=True)
         with suppress(OSError):  # as in S3, a folder lasts as long as it holds something
-            (self._root / key).parent.rmdir()
+            for folder in Path(key).parents[:-1]:
+                (self._root / folder).rmdir()
+
+    def keeps_deleted(self) -> bool:
+        return False
 
     def has_file(self, key: str, record: FileRecord) -> bool:
         with suppress(FileNotFoundError), (self._root / key).open("rb") as file:
@@ -92,6 +114,14 @@ class FolderStorage:
             for name, status in self._entries(prefix, hidden)
             if stat.S_ISREG(status.st_mode)
         }
+
+    def all_files(self, prefix: str) -> dict[str, ObjectInfo]:
+        files = self.files(prefix, hidden=True)
+        for name, status in self._entries(prefix, hidden=True):
+            # What a link leads to is not the store's to delete.
+            if stat.S_ISDIR(status.st_mode) and not (self._root / prefix / name).is_symlink():
+                files |= {f"{name}/{path}": info for path, info in self.all_files(f"{prefix}/{name}").items()}
+        return files
 
     def folders(self, prefix: str) -> list[str]:
         return [name for name, status in self._entries(prefix, hidden=False) if stat.S_ISDIR(status.st_mode)]
@@ -136,6 +166,15 @@ def _open_with_parents(path: Path) -> BinaryIO:
             path.parent.mkdir(parents=True, exist_ok=True)
             return path.open("xb")
     raise NibbleflowError(f"{path.parent} cannot be made a folder.")
+
+
+def _try_writing(folder: Path) -> None:
+    """Write a file and link to it, as `create` does, and remove both."""
+    with NamedTemporaryFile(dir=folder, prefix=PROBE_PREFIX, buffering=0) as file:
+        file.write(b"\n")
+        link = Path(f"{file.name}-link")
+        link.hardlink_to(file.name)
+        link.unlink()
 
 
 def _read_blocks(file: BinaryIO) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import HASH_BLOCK, FileRecord
 
 S3_SCHEME = "s3://"
+PROBE_PREFIX = ".probe-"  # of the objects by which `require_writable` tries a store
 PART_BYTES = 4 * HASH_BLOCK
 
 
@@ -55,11 +56,17 @@ class Storage(Protocol):
     def create(self, key: str, content: bytes) -> bool:
         """Write a new object, or return False if the key exists. Among racing calls exactly one wins."""
 
+    def require_writable(self, prefix: str) -> None:
+        """Raise NibbleflowError unless `create` and `write` will work under a prefix. Nothing is left."""
+
     def write(self, key: str, content: bytes) -> None:
         """Write an object, replacing any earlier one."""
 
     def delete(self, key: str) -> None:
         """Delete an object. An absent key is no error."""
+
+    def keeps_deleted(self) -> bool | None:
+        """Say whether deleted objects still take up room, or return None if that cannot be found out."""
 
     def has_file(self, key: str, record: FileRecord) -> bool:
         """Return whether the key holds the file that the record describes.
@@ -84,6 +91,9 @@ class Storage(Protocol):
 
     def files(self, prefix: str, hidden: bool = False) -> dict[str, ObjectInfo]:
         """List the objects directly under `prefix`. `hidden` includes names that begin with a dot."""
+
+    def all_files(self, prefix: str) -> dict[str, ObjectInfo]:
+        """List the objects at any depth under `prefix`, hidden ones too, by their paths from there."""
 
     def folders(self, prefix: str) -> list[str]:
         """List the folders directly under `prefix`."""

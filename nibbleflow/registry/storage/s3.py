@@ -1,21 +1,22 @@
 """Storage in an S3 bucket. Endpoint, region and keys come from boto3's usual settings."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import boto3
-from boto3.exceptions import Boto3Error, RetriesExceededError
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.hashing import FileRecord
-from nibbleflow.registry.storage.interface import S3_SCHEME, ObjectInfo, Upload
-from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, error_code
+from nibbleflow.registry.storage.interface import PROBE_PREFIX, S3_SCHEME, ObjectInfo, Upload
+from nibbleflow.registry.storage.s3_errors import STREAM_ERRORS, error_code, is_refusal, translating_errors
+from nibbleflow.registry.storage.s3_upload import HASH_FIELD, ObjectUpload, abort_recorded_upload
+from nibbleflow.settings import bypass_proxy_for_loopback
 
 ATTEMPTS = 5
 DOWNLOAD_CONFIG = TransferConfig(multipart_chunksize=32 << 20, max_concurrency=8)
@@ -24,20 +25,13 @@ CLIENT_CONFIG = Config(
     retries={"mode": "standard", "total_max_attempts": ATTEMPTS},
     max_pool_connections=32,
     connect_timeout=10,
+    read_timeout=60,
     s3={"payload_signing_enabled": False},  # each part carries a signed checksum instead
 )
-STREAM_ERRORS = (
-    exceptions.ResponseStreamingError,
-    exceptions.IncompleteReadError,
-    exceptions.ReadTimeoutError,
-)
-CONNECTION_ERRORS = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    RetriesExceededError,
-    *STREAM_ERRORS,
-)
 NOT_FOUND_CODES = ("404", "NoSuchKey")
+CONDITION_CODES = ("PreconditionFailed", "ConditionalRequestConflict")
+
+_probed_buckets: set[tuple[str, str]] = set()  # by endpoint and name, those that honour If-None-Match
 
 
 class S3Storage:
@@ -50,8 +44,10 @@ class S3Storage:
             raise UsageError("An s3:// address cannot hold keys. Give them in the AWS_* variables.")
         if not self._bucket or "." in self._prefix or ".." in self._prefix:
             raise UsageError(f"{location!r} is not of the form s3://BUCKET/PREFIX.")
+        bypass_proxy_for_loopback()
         with self._translating_errors(""):
             self._client = boto3.session.Session().client("s3", config=CLIENT_CONFIG)
+        self._identity = (self._client.meta.endpoint_url, self._bucket)
 
     def url(self, key: str) -> str:
         return f"{S3_SCHEME}{self._bucket}/{self._full_key(key)}"
@@ -69,6 +65,8 @@ class S3Storage:
             return self._get(key, Range=f"bytes={start}-{start + length - 1}")
 
     def create(self, key: str, content: bytes) -> bool:
+        if self._identity not in _probed_buckets:
+            self.require_writable(key.rpartition("/")[0])
         for attempt in range(ATTEMPTS):
             with self._translating_errors(key):
                 try:
@@ -84,6 +82,24 @@ class S3Storage:
             time.sleep(0.1 * 2**attempt)
         raise UnreachableError(f"S3 kept reporting another write to {self.url(key)}.")
 
+    def require_writable(self, prefix: str) -> None:
+        key = f"{prefix}/{PROBE_PREFIX}{uuid4().hex}".lstrip("/")
+        try:
+            self.write(key, b"")
+        except NibbleflowError as error:
+            raise type(error)(f"The store cannot be written. {error}") from None
+        try:
+            is_conditional = self._refuses_overwriting(key)
+        finally:
+            with suppress(NibbleflowError):  # it is hidden and empty
+                self.delete(key)
+        if not is_conditional:
+            raise NibbleflowError(
+                f"The server of {self.url('')} does not honour If-None-Match on writes, so of two promotions "
+                "at once, one could vanish. Use a folder, or a server with conditional writes."
+            )
+        _probed_buckets.add(self._identity)
+
     def write(self, key: str, content: bytes) -> None:
         with self._translating_errors(key):
             self._client.put_object(**self._address(key), Body=content)
@@ -91,6 +107,17 @@ class S3Storage:
     def delete(self, key: str) -> None:
         with self._translating_errors(key):
             self._client.delete_object(**self._address(key))
+
+    def keeps_deleted(self) -> bool | None:
+        with self._translating_errors(""):
+            try:
+                status = self._client.get_bucket_versioning(Bucket=self._bucket).get("Status")
+            except exceptions.ClientError as error:
+                if not is_refusal(error):
+                    raise
+                return None
+        # A bucket whose versioning is suspended still keeps what was written before that.
+        return None if status == "Suspended" else status == "Enabled"
 
     def has_file(self, key: str, record: FileRecord) -> bool:
         with self._translating_errors(key):
@@ -109,10 +136,8 @@ class S3Storage:
             object_upload.run(is_stored=lambda: self.has_file(key, upload.record))
 
     def abort_upload(self, resume_key: str) -> None:
-        if content := self.read(resume_key):
-            key, _, upload_id = content.decode().rpartition("\n")
-            with self._translating_errors(resume_key), suppress(self._client.exceptions.NoSuchUpload):
-                self._client.abort_multipart_upload(Bucket=self._bucket, Key=key, UploadId=upload_id)
+        with self._translating_errors(resume_key):
+            abort_recorded_upload(self._client, self._bucket, self.read(resume_key))
         self.delete(resume_key)
 
     def copy(self, source: str, key: str, record: FileRecord) -> bool:
@@ -142,6 +167,13 @@ class S3Storage:
             if name and (hidden or not name.startswith("."))
         }
 
+    def all_files(self, prefix: str) -> dict[str, ObjectInfo]:
+        folder = self._folder_key(prefix)
+        return {
+            entry["Key"].removeprefix(folder): ObjectInfo(entry["Size"], entry["LastModified"].timestamp())
+            for entry in self._list(prefix, "Contents", delimiter="")
+        }
+
     def folders(self, prefix: str) -> list[str]:
         return [entry["Prefix"].split("/")[-2] for entry in self._list(prefix, "CommonPrefixes")]
 
@@ -161,26 +193,29 @@ class S3Storage:
                 return body.read()
         return self._client.get_object(**self._address(key), **extra_args)["Body"].read()
 
-    def _list(self, prefix: str, section: str) -> list[dict[str, Any]]:
+    def _list(self, prefix: str, section: str, delimiter: str = "/") -> list[dict[str, Any]]:
         """Return one section of the listing of `prefix`, from all of its pages."""
+        arguments = {"Bucket": self._bucket, "Prefix": self._folder_key(prefix)}
+        if delimiter:
+            arguments["Delimiter"] = delimiter
         with self._translating_errors(prefix):
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=f"{self._full_key(prefix)}/".lstrip("/"), Delimiter="/"
-            )
+            pages = self._client.get_paginator("list_objects_v2").paginate(**arguments)
             return [entry for page in pages for entry in page.get(section, [])]
 
-    @contextmanager
-    def _translating_errors(self, key: str) -> Iterator[None]:
-        """Turn boto3's errors into NibbleflowError, or UnreachableError where a retry may help."""
-        try:
-            yield
-        except (exceptions.BotoCoreError, exceptions.ClientError, Boto3Error) as error:
-            response = getattr(error, "response", None) or getattr(error.__context__, "response", None) or {}
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            if status == 507:
-                raise NibbleflowError(f"S3 has no room for {self.url(key)}: {error}") from None
-            if status >= 500 or status == 429 or isinstance(error, CONNECTION_ERRORS):
-                raise UnreachableError(f"S3 did not answer for {self.url(key)}: {error}") from None
-            raise NibbleflowError(
-                f"S3 failed for {self.url(key)}: {error}. Check the bucket, the keys and AWS_ENDPOINT_URL."
-            ) from None
+    def _folder_key(self, prefix: str) -> str:
+        return f"{self._full_key(prefix)}/".lstrip("/")
+
+    def _refuses_overwriting(self, key: str) -> bool:
+        """Say whether the server turns down a conditional write of a key that exists."""
+        with self._translating_errors(key):
+            try:
+                self._client.put_object(**self._address(key), Body=b"", IfNoneMatch="*")
+            except exceptions.ClientError as error:
+                if error_code(error) in CONDITION_CODES:
+                    return True
+                if error_code(error) != "NotImplemented":
+                    raise
+        return False
+
+    def _translating_errors(self, key: str) -> AbstractContextManager[None]:
+        return translating_errors(self.url(key))

@@ -2,10 +2,10 @@
 
 import base64
 import hashlib
+import logging
 import math
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,15 +14,32 @@ from botocore.exceptions import ClientError
 from nibbleflow.errors import CheckpointError
 from nibbleflow.files.hashing import HASH_BLOCK, block_digest, file_digest
 from nibbleflow.registry.storage.interface import PART_BYTES, Storage, Upload
+from nibbleflow.registry.storage.s3_errors import error_code, is_refusal
 
+log = logging.getLogger(__name__)
 HASH_FIELD = "xxh3"
 MAX_PARTS = 10_000
 Part = dict[str, Any]
 
 
-def error_code(error: ClientError) -> str:
-    """Return S3's code for an error, such as NoSuchKey."""
-    return error.response.get("Error", {}).get("Code", "")
+def abort_recorded_upload(client: Any, bucket: str, resume_state: bytes | None) -> None:
+    """Discard the multipart upload that a mark names. A refusal is no error, since it costs only room."""
+    key, upload_id = _parse_resume_state(resume_state)
+    if not (key and upload_id):
+        return
+    try:
+        client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload_id)
+    except ClientError as error:
+        if not is_refusal(error):
+            raise
+        if error_code(error) != "NoSuchUpload":
+            log.warning("The parts of an unfinished upload of %s stay in the bucket: %s", key, error)
+
+
+def _parse_resume_state(resume_state: bytes | None) -> tuple[str, str]:
+    """Return the object's key and the upload's id. If the mark is damaged, they are empty or wrong."""
+    key, _, upload_id = (resume_state or b"").decode(errors="replace").rpartition("\n")
+    return key, upload_id
 
 
 class ObjectUpload:
@@ -67,12 +84,19 @@ class ObjectUpload:
 
         The id is kept in the store, because servers differ in how they list unfinished uploads.
         """
-        if resume_state := self._storage.read(self._upload.resume_key):
-            upload_id = resume_state.decode().rpartition("\n")[2]
-            with suppress(self._client.exceptions.NoSuchUpload):
+        resume_state = self._storage.read(self._upload.resume_key)
+        key, upload_id = _parse_resume_state(resume_state)
+        if key == self._address["Key"] and upload_id:
+            try:
                 pages = self._client.get_paginator("list_parts").paginate(**self._address, UploadId=upload_id)
                 parts = {part["PartNumber"]: part for page in pages for part in page.get("Parts", [])}
                 return upload_id, parts
+            except ClientError as error:
+                if not is_refusal(error):
+                    raise
+                if error_code(error) != "NoSuchUpload":
+                    log.warning("The upload of %s cannot be resumed, so it starts again: %s", key, error)
+                    abort_recorded_upload(self._client, self._address["Bucket"], resume_state)
         algorithm = {"ChecksumAlgorithm": "CRC32"} if self._uses_crc32 else {}
         reply = self._client.create_multipart_upload(**self._address, **self._metadata, **algorithm)
         upload_id = reply["UploadId"]
