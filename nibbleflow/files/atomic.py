@@ -61,7 +61,7 @@ def resumable_folder(
             require_empty_or_absent(target)
             yield staging
         except BaseException as error:
-            if should_keep(error):
+            if should_keep(error) and any(staging.iterdir()):
                 log.info("The same command will carry on from %s", staging)
             else:
                 shutil.rmtree(staging)

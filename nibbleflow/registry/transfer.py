@@ -1,7 +1,8 @@
 """Moves a checkpoint's files to and from storage, several files and several parts of each at a time."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
-from nibbleflow.errors import CheckpointError, Fault, UnreachableError
+from nibbleflow.errors import CheckpointError, Fault, UsageError
 from nibbleflow.files.atomic import require_disk_space, resumable_folder
 from nibbleflow.files.hashing import HASH_BLOCK, FileHasher, FileRecord
-from nibbleflow.registry.storage.interface import PART_BYTES, Storage
+from nibbleflow.registry.storage.interface import PART_BYTES, ObjectInfo, Storage
 
 PARALLEL_FILES = 4
 PARALLEL_PARTS = 8
@@ -46,6 +47,7 @@ def transfer_pools(label: str, size: int) -> Iterator[TransferPools]:
 
 def download_files(storage: Storage, sizes: Mapping[str, int], folder: Path) -> None:
     """Download the files named in `sizes` from a prefix that has no manifest, so no hash is checked."""
+    _make_parents(folder, sizes)
     with transfer_pools("Pulling", sum(sizes.values())) as pools:
         downloads = pools.files.map(lambda name: storage.download(name, folder / name), sizes)
         for size, _ in zip(sizes.values(), downloads, strict=True):
@@ -54,7 +56,10 @@ def download_files(storage: Storage, sizes: Mapping[str, int], folder: Path) -> 
 
 def size_faults(storage: Storage, prefix: str, manifest: Manifest) -> list[Fault]:
     """List the manifest's files that are missing under `prefix`, or have the wrong size."""
-    stored = storage.files(prefix, hidden=True)
+    stored: dict[str, ObjectInfo] = {}
+    for folder in {name[: name.rfind("/") + 1] for name in manifest.files}:
+        files = storage.files(f"{prefix}/{folder}".strip("/"), hidden=True)
+        stored |= {folder + name: info for name, info in files.items()}
     faults = []
     for name, record in manifest.files.items():
         if name not in stored:
@@ -72,14 +77,15 @@ def download_checkpoint(storage: Storage, prefix: str, manifest: Manifest, out: 
     with resumable_folder(out, _is_interruption, wait=True) as draft:
         if faults := size_faults(storage, prefix, manifest):
             raise CheckpointError(storage.url(prefix), faults, DAMAGED_REMEDY)
-        journal = _Journal(draft, manifest)
-        bytes_on_disk = sum(path.stat().st_blocks * 512 for path in draft.iterdir())
+        bytes_on_disk = sum(path.stat().st_blocks * 512 for path in draft.rglob("*"))
         require_disk_space(out.resolve(), manifest.size - bytes_on_disk)
+        journal = _Journal(draft, manifest)
+        _make_parents(draft, manifest.files)
         with transfer_pools("Pulling", manifest.size) as pools:
 
             def download_file(name: str) -> bool:
                 key = f"{prefix}/{name}".lstrip("/")
-                return _FileDownload(storage, key, draft / name, journal, pools).run(manifest.files[name])
+                return _FileDownload(storage, key, name, draft, journal, pools).run(manifest.files[name])
 
             hash_matches = list(pools.files.map(download_file, manifest.files))
         faults = [
@@ -93,8 +99,14 @@ def download_checkpoint(storage: Storage, prefix: str, manifest: Manifest, out: 
         journal.path.unlink()
 
 
+def _make_parents(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+
+
 def _is_interruption(error: BaseException) -> bool:
-    return isinstance(error, UnreachableError | KeyboardInterrupt)
+    """Say whether what has arrived is worth keeping: it is not if it is damaged, or the disk has failed."""
+    return not isinstance(error, CheckpointError | UsageError | OSError)
 
 
 class _Journal:
@@ -104,9 +116,12 @@ class _Journal:
         self.path = draft / f"{JOURNAL}-{manifest.version}"
         if not self.path.exists():
             for path in draft.iterdir():
-                path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
             self.path.touch()
-        self._earlier_lines = set(self.path.read_text().splitlines())
+        self._earlier_lines = set(self.path.read_text(errors="replace").splitlines())
 
     def has_part(self, file: str, start: int) -> bool:
         """Return whether an earlier attempt downloaded the part at this offset."""
@@ -122,9 +137,14 @@ class _FileDownload(NamedTuple):
 
     storage: Storage
     key: str
-    path: Path
+    name: str
+    folder: Path
     journal: _Journal
     pools: TransferPools
+
+    @property
+    def path(self) -> Path:
+        return self.folder / self.name
 
     def run(self, record: FileRecord) -> bool:
         """Download the file, and return whether it matches the record.
@@ -132,7 +152,7 @@ class _FileDownload(NamedTuple):
         If it does not and parts of an earlier attempt were reused, it is downloaded once more without them.
         """
         starts = range(0, record.size, PART_BYTES)
-        reused_starts = {start for start in starts if self.journal.has_part(self.path.name, start)}
+        reused_starts = {start for start in starts if self.journal.has_part(self.name, start)}
         self.path.touch()
         if self._download(record, reused_starts):
             return True
@@ -147,7 +167,7 @@ class _FileDownload(NamedTuple):
                 with self.path.open("r+b") as file:
                     file.seek(start)
                     file.write(content)
-                self.journal.add_part(self.path.name, start)
+                self.journal.add_part(self.name, start)
             self.pools.progress(end - start)
             return range(start, end, HASH_BLOCK)
 
