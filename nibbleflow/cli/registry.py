@@ -1,5 +1,6 @@
 """The commands push, pull, promote, rollback, list, history and gc."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from nibbleflow.registry.names import check_name, split_reference
 if TYPE_CHECKING:
     from nibbleflow.registry.aliases import Move
 
+log = logging.getLogger(__name__)
 Name = Annotated[str, Argument(help=NAME_HELP)]
 OnlyName = Annotated[str | None, Argument(help="Consider only the model of this name.")]
 
@@ -91,6 +93,7 @@ def rollback(
 
 def list_models(options: StoreOptions, name: OnlyName = None, as_json: Json = False) -> None:
     """List stored versions and their aliases."""
+    from nibbleflow.registry.documents import DamagedRecordError
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(options.store)
@@ -98,7 +101,12 @@ def list_models(options: StoreOptions, name: OnlyName = None, as_json: Json = Fa
     rows = [["NAME", "VERSION", "SIZE", "RECIPE", "ALIASES"]]
     for model in [name] if name else registry.names():
         aliases = registry.aliases(model)
-        moves = [move for alias in aliases.names() if (move := aliases.current(alias))]
+        moves: list[Move] = []
+        for alias in aliases.names():
+            try:
+                moves += filter(None, [aliases.current(alias)])
+            except DamagedRecordError as error:
+                log.warning("%s", error)
         for manifest in registry.versions(model):
             its_aliases = [move.alias for move in moves if move.version == manifest.version]
             entry = {

@@ -1,7 +1,7 @@
 """The record of a judgement, and of the release that it decided."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -9,6 +9,7 @@ from nibbleflow.checkpoint.lineage import Export, Lineage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
 from nibbleflow.evaluate.gate import Outcome, Verdict
+from nibbleflow.registry.promotion import ResultFormat
 
 LabelledRows = list[tuple[str, str]]
 EVALUATION_FIELDS = ("source", "production", "candidate")
@@ -74,7 +75,7 @@ class Judgement(BaseModel):
 class Result(Judgement):
     """The stored record of one candidate of a release."""
 
-    format_version: Literal[1, 2] = 2
+    format_version: ResultFormat = 2
     time: datetime
     name: str
     version: str

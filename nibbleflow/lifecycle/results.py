@@ -67,7 +67,13 @@ class EvaluatedCandidate:
 def find_damage(registry: Registry, name: str, version: str) -> str | None:
     """Say what is wrong with a version itself, which tells its failure from that of this machine."""
     try:
-        verify(registry.checkout(name, registry.resolve(name, version)))
+        manifest = registry.read_manifest(name, version)  # a later format is no damage, so that raises
+    except CheckpointError as damage:
+        return " ".join(str(damage).split())
+    if manifest is None:
+        return f"{registry.location(name, version)} has no manifest."
+    try:
+        verify(registry.checkout(name, manifest))
     except (CheckpointError, UnsupportedError) as damage:
         return " ".join(str(damage).split())
     return None

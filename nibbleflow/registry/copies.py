@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, manifest_faults
-from nibbleflow.errors import UsageError
+from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, manifest_faults, read_manifest
+from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.registry.storage.interface import Storage
 from nibbleflow.registry.transfer import download_checkpoint
 from nibbleflow.settings import home
@@ -19,7 +19,7 @@ KEEP_SECONDS = 24 * 3600
 def ensure_local_copy(storage: Storage, prefix: str, manifest: Manifest) -> Path:
     """Return the folder of a version's local copy, downloading it if it is missing or damaged."""
     folder = local_copy_folder(manifest.version)
-    if folder.exists() and manifest_faults(folder, manifest.files):
+    if folder.exists() and not is_whole(folder, manifest.version):
         shutil.rmtree(folder, ignore_errors=True)
     if not folder.exists():
         try:
@@ -28,6 +28,17 @@ def ensure_local_copy(storage: Storage, prefix: str, manifest: Manifest) -> Path
             if not (folder / MANIFEST).is_file():  # or else another process got there first
                 raise
     return folder
+
+
+def is_whole(folder: Path, version: str | None = None) -> bool:
+    """Say whether a folder has a sound manifest, of `version` if that is given, and all that it lists."""
+    try:
+        manifest = read_manifest(folder)
+    except NibbleflowError:
+        return False
+    if manifest is None or version not in (None, manifest.version):
+        return False
+    return not manifest_faults(folder, manifest.files)
 
 
 def local_copy_folder(name: str) -> Path:

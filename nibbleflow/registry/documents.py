@@ -17,7 +17,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 class DamagedRecordError(NibbleflowError):
-    """Raised when a stored record cannot be parsed."""
+    """Raised when a stored record cannot be parsed, has a later format, or is needed and missing."""
 
 
 def content_key(*inputs: object) -> str:
@@ -46,24 +46,33 @@ class Documents:
         files = self._storage.files(self.root)
         return sorted(file.removesuffix(".json") for file in files if file.endswith(".json"))
 
+    def timeline(self) -> list[str]:
+        """List the records that are named by a time, oldest first. Other files were put there by others."""
+        names = self.names()
+        for name in names:
+            if not name[:1].isdigit():
+                log.warning("%s.json is not one of nibbleflow's records, and is passed over.", self.url(name))
+        return [name for name in names if name[:1].isdigit()]
+
     def read(self, name: str, record_type: type[Record]) -> Record | None:
         """Return a record, or None if it is missing. Raise DamagedRecordError if it cannot be parsed."""
-        content = self._storage.read(f"{self.root}/{name}.json")
+        url = self.url(f"{name}.json")
+        try:
+            content = self._storage.read(f"{self.root}/{name}.json")
+        except PermissionError as error:
+            raise DamagedRecordError(f"{url} cannot be read ({error.strerror}).") from None
         if content is None:
             return None
         try:
             return record_type.model_validate_json(content)
         except ValidationError as error:
-            raise DamagedRecordError(
-                f"{self.url(name)}.json is damaged, or from a later nibbleflow "
-                f"({summarize_validation_error(error)})."
-            ) from None
+            raise DamagedRecordError(f"{url} {_describe_damage(error)}") from None
 
     def require(self, name: str, record_type: type[Record]) -> Record:
-        """Return a record, and raise if it is missing or damaged."""
+        """Return a record. Raise DamagedRecordError if it is missing or damaged."""
         record = self.read(name, record_type)
         if record is None:
-            raise NibbleflowError(f"{self.url(name)}.json is missing from the store.")
+            raise DamagedRecordError(f"{self.url(name)}.json is missing from the store.")
         return record
 
     def read_if_intact(self, name: str, record_type: type[Record]) -> Record | None:
@@ -79,6 +88,17 @@ class Documents:
         content = record.model_dump(mode="json") if isinstance(record, BaseModel) else record
         self._storage.write(f"{self.root}/{name}.json", json.dumps(content, indent=1).encode() + b"\n")
 
+    def delete(self, name: str) -> None:
+        """Remove a record."""
+        self._storage.delete(f"{self.root}/{name}.json")
+
     def write_page(self, name: str, page: str) -> None:
         """Store a page as NAME.html, replacing any earlier one."""
         self._storage.write(f"{self.root}/{name}.html", page.encode())
+
+
+def _describe_damage(error: ValidationError) -> str:
+    for finding in error.errors():
+        if finding["loc"][-1:] == ("format_version",) and isinstance(finding["input"], int):
+            return f"has format version {finding['input']}, which only a later nibbleflow can read."
+    return f"is damaged, or from a later nibbleflow ({summarize_validation_error(error)})."

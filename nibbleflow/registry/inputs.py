@@ -1,5 +1,6 @@
 """Question and calibration files, which may be in a bucket so that every host can read them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +13,14 @@ from nibbleflow.registry.registry import Registry, model_key
 from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.settings import work_folder
 
+STORED_INPUT = re.compile(r"/models/[^/]+/inputs/(?P<digest>[0-9a-f]{32})/[^/]+$")
+
 
 @contextmanager
 def local_file(location: str | Path) -> Iterator[Path]:
     """Yield a local path to a file. An s3:// file is downloaded, and removed again afterwards."""
     if not is_bucket(str(location)):
-        yield Path(location).expanduser()
+        yield _checked(location, Path(location).expanduser())
         return
     prefix, _, name = str(location).rpartition("/")
     storage = open_storage(prefix)
@@ -27,18 +30,31 @@ def local_file(location: str | Path) -> Iterator[Path]:
     _require_small(location, stored.size)
     with work_folder() as scratch:
         storage.download(name, scratch / name)
-        yield scratch / name
+        yield _checked(location, scratch / name)
 
 
 def store_input_file(registry: Registry, name: str, path: Path) -> str:
-    """Copy a local file into the store, unless it is there already, and return its address."""
+    """Copy a local file into the store, unless it is there whole, and return its address."""
     _require_small(path, path.stat().st_size)
-    digest = hash_file(path).sha256[:32]
-    prefix = model_key(name, "inputs", digest)
-    key = f"{prefix}/{path.name}"
-    if path.name not in registry.storage.files(prefix):
-        registry.storage.write(key, path.read_bytes())
+    key = model_key(name, "inputs", _digest(path), path.name)
+    content = path.read_bytes()
+    if registry.storage.read(key) != content:
+        registry.storage.write(key, content)
     return registry.storage.url(key)
+
+
+def _checked(location: str | Path, path: Path) -> Path:
+    """Refuse a damaged copy from the store: one that is cut short would only seem to have fewer rows."""
+    stored = STORED_INPUT.search(str(location))
+    if stored and path.is_file() and _digest(path) != stored["digest"]:
+        raise NibbleflowError(
+            f"{location} is damaged: it is not what was stored. Release again with the original file."
+        )
+    return path
+
+
+def _digest(path: Path) -> str:
+    return hash_file(path).sha256[:32]
 
 
 def _require_small(location: str | Path, size: int) -> None:

@@ -1,11 +1,17 @@
 """The rules by which an alias moves."""
 
+import logging
+from typing import Literal
+
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError, UsageError
-from nibbleflow.registry.aliases import Move, MoveCause
+from nibbleflow.registry.aliases import AliasMovedError, DamagedMove, Move, MoveCause
+from nibbleflow.registry.documents import DamagedRecordError
 from nibbleflow.registry.registry import Registry
 
+ResultFormat = Literal[1, 2]
+log = logging.getLogger(__name__)
 UNSET = "none"  # what --from calls an alias that was never set
 
 
@@ -24,6 +30,7 @@ class _Reload(BaseModel):
 class _Result(BaseModel):
     """The part of a stored result that a promotion needs."""
 
+    format_version: ResultFormat = 2
     verdict: _Verdict
     reload: _Reload
 
@@ -51,7 +58,12 @@ def promote(
     if force_reason is not None and not force_reason.strip():
         raise UsageError("A forced promotion needs a reason.")
     version = registry.resolve(name, selector).version
-    base = registry.aliases(name).current(alias)
+    aliases = registry.aliases(name)
+    last = aliases.last_entry(alias)
+    if isinstance(last, DamagedMove) and force_reason is not None and only_from is None:
+        log.warning("%s The alias is set anew.", last.problem)
+        return move(registry, name, alias, version, last, MoveCause(force_reason))
+    base = aliases.current(alias)
     if base and base.version == version:
         return base
     current = base.version if base else UNSET
@@ -81,19 +93,24 @@ def rollback(registry: Registry, name: str, alias: str, reason: str | None = Non
 
 
 def move(
-    registry: Registry, name: str, alias: str, version: str, base: Move | None, cause: MoveCause
+    registry: Registry, name: str, alias: str, version: str, base: Move | DamagedMove | None, cause: MoveCause
 ) -> Move:
     """Move an alias, but only from `base` and only to a complete version. It is safe to retry."""
     aliases = registry.aliases(name)
+
+    def equal_move() -> Move | None:
+        """Find this move already made: by an equal release, or by an attempt whose reply was lost."""
+        last = aliases.last_entry(alias)
+        return last if isinstance(last, Move) and last.version == version and not cause.restores else None
+
     with registry.marks(name, version).pinned():
         registry.require_complete(name, registry.resolve(name, version))
-        current = aliases.current(alias)
-        if current and current.version == version and not cause.restores:
-            # An earlier attempt may have made this very move, and lost the reply.
-            is_own_move = cause.evidence and current.evidence == cause.evidence
-            if current == base or is_own_move:
-                return current
-        return aliases.move(alias, version, base, cause.reason, cause.evidence, cause.restores)
+        try:
+            return equal_move() or aliases.move(alias, version, base, *cause)
+        except AliasMovedError:
+            if made := equal_move():
+                return made
+            raise
 
 
 def _find_passing_result(registry: Registry, name: str, version: str, base: Move | None) -> str:
@@ -103,14 +120,20 @@ def _find_passing_result(registry: Registry, name: str, version: str, base: Move
     """
     results = registry.results(name, version)
     remedy = "or add --force --reason TEXT."
-    newest_first = results.names()[::-1]
-    for result_name in newest_first:
-        result = results.require(result_name, _Result)
+    has_passed = False
+    for result_name in reversed(results.timeline()):
+        try:
+            result = results.require(result_name, _Result)
+        except DamagedRecordError as error:
+            raise DamagedRecordError(
+                f"{error} It may not be a pass. Release {name}@{version} again, {remedy}"
+            ) from None
         if result.verdict.outcome != "pass":
             break
         if not base or result.reload.production == base.version:
             return f"{results.root}/{result_name}.json"
-    if base and newest_first and results.require(newest_first[0], _Result).verdict.outcome == "pass":
+        has_passed = True
+    if base and has_passed:
         raise NibbleflowError(
             f"{name}@{version} has not passed the gate against {base.version}, which {base.alias} names now. "
             f"Release it again with --alias {base.alias}, which reuses what it can, {remedy}"

@@ -1,6 +1,8 @@
 """Immutable versions of named models, with their results and aliases."""
 
 import hashlib
+import logging
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,12 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest, hash_mismatch, manifest_faults, parse_manifest
-from nibbleflow.errors import CheckpointError, Fault, NibbleflowError
+from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnsupportedError
 from nibbleflow.registry.aliases import Aliases
 from nibbleflow.registry.copies import ensure_local_copy, local_copy_folder
 from nibbleflow.registry.documents import Documents, content_key
 from nibbleflow.registry.marks import DRAFT, PUSHED, UPLOAD, Marks
-from nibbleflow.registry.names import VERSION, check_name
+from nibbleflow.registry.names import VERSION, check_name, without_strays
 from nibbleflow.registry.storage.interface import Upload
 from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.registry.transfer import (
@@ -25,8 +27,13 @@ from nibbleflow.registry.transfer import (
 )
 from nibbleflow.settings import default_store
 
+log = logging.getLogger(__name__)
+NIGHTS = "nights"
+NIGHT_ANSWERS = "nights/answers"
 PARALLEL_READS = 16
 MIN_COPY_BYTES = 1 << 20  # a smaller file is uploaded even if another version has it
+# VERSION/FILE or VERSION/FOLDER/FILE. Anything else in the index of files is taken for damage.
+INDEX_ENTRY = re.compile(rf"{VERSION.pattern}(/\w[\w .-]{{0,200}}){{1,2}}")
 
 
 class Registry:
@@ -38,7 +45,11 @@ class Registry:
 
     def names(self) -> list[str]:
         """List the names of the stored models."""
-        return self.storage.folders("models")
+        return without_strays(self.storage.folders("models"), self.storage.url("models"))
+
+    def require_writable(self, name: str) -> None:
+        """Raise NibbleflowError unless a model can be stored and promoted safely."""
+        self.storage.require_writable(model_key(name))
 
     def require_name(self, name: str) -> None:
         """Raise NibbleflowError if the store has nothing under this model name."""
@@ -46,11 +57,25 @@ class Registry:
             raise NibbleflowError(f"{name} is not in the store {self.url}. See `nibbleflow list`.")
 
     def versions(self, name: str) -> list[Manifest]:
-        """List the manifests of a model's versions. A version exists once its manifest does."""
+        """List the manifests of a model's versions. A version exists once its manifest does.
+
+        One whose manifest cannot be read is left out, with a warning.
+        """
         versions = filter(VERSION.fullmatch, self.storage.folders(model_key(name, "versions")))
         with ThreadPoolExecutor(PARALLEL_READS) as pool:
-            manifests = pool.map(partial(self._read_manifest, name), versions)
+            manifests = pool.map(partial(self._read_manifest_or_warn, name), versions)
             return [manifest for manifest in manifests if manifest]
+
+    def read_manifest(self, name: str, version: str) -> Manifest | None:
+        """Return a version's manifest, or None if it has none. Raise if it is damaged or too new."""
+        prefix = version_key(name, version)
+        content = self.storage.read(f"{prefix}/{MANIFEST}")
+        if content is None:
+            return None
+        manifest = parse_manifest(content, self.storage.url(prefix))
+        if manifest.version != version:
+            raise CheckpointError(self.storage.url(prefix), [Fault(MANIFEST, "describes another version")])
+        return manifest
 
     def aliases(self, name: str) -> Aliases:
         """Return a model's aliases."""
@@ -72,7 +97,7 @@ class Registry:
         """Return the manifest that `selector`, a version or an alias, names. Raise if there is none."""
         move = None if VERSION.fullmatch(selector) else self.aliases(name).current(selector)
         version = move.version if move else selector
-        manifest = self._read_manifest(name, version) if VERSION.fullmatch(version) else None
+        manifest = self.read_manifest(name, version) if VERSION.fullmatch(version) else None
         if manifest is None:
             raise NibbleflowError(f"{name}@{version} is not in the store {self.url}. See `nibbleflow list`.")
         return manifest
@@ -86,6 +111,7 @@ class Registry:
 
         `resend` also uploads the files that the store seems to hold.
         """
+        self.require_writable(name)
         with self.marks(name, manifest.version).pinned():
             self._upload(folder, name, manifest, resend)
             self._write_manifest(name, manifest)
@@ -174,7 +200,8 @@ class Registry:
         if not resend and storage.has_file(key, record):
             pools.progress(record.size)
             return
-        if duplicate and storage.copy(model_key(name, "versions", duplicate), key, record):
+        has_duplicate = INDEX_ENTRY.fullmatch(duplicate)
+        if has_duplicate and storage.copy(model_key(name, "versions", duplicate), key, record):
             pools.progress(record.size)
         else:
             resume_key = f"{self.marks(name, manifest.version).root}/{UPLOAD}{content_key(file)}"
@@ -190,20 +217,17 @@ class Registry:
             return
         self.marks(name, manifest.version).put(PUSHED)  # so that gc counts its age from now
         with suppress(CheckpointError):
-            stored = self._read_manifest(name, manifest.version)
+            stored = self.read_manifest(name, manifest.version)
             if stored and stored.files == manifest.files and stored.weight_version == manifest.weight_version:
                 return
         self.storage.write(key, manifest.to_bytes())  # over a damaged one
 
-    def _read_manifest(self, name: str, version: str) -> Manifest | None:
-        prefix = version_key(name, version)
-        content = self.storage.read(f"{prefix}/{MANIFEST}")
-        if content is None:
+    def _read_manifest_or_warn(self, name: str, version: str) -> Manifest | None:
+        try:
+            return self.read_manifest(name, version)
+        except (CheckpointError, UnsupportedError, PermissionError) as error:
+            log.warning("%s@%s is passed over. %s", name, version, " ".join(str(error).split()))
             return None
-        manifest = parse_manifest(content, self.storage.url(prefix))
-        if manifest.version != version:
-            raise CheckpointError(self.storage.url(prefix), [Fault(MANIFEST, "describes another version")])
-        return manifest
 
 
 def model_key(name: str, *parts: str) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 
+from pydantic import ValidationError
+
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.launched import evaluate_launched, served_weight_version
@@ -12,6 +14,7 @@ from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job
 from nibbleflow.lifecycle.results import EvaluatedCandidate, References, judge_candidate
+from nibbleflow.lifecycle.stored_evaluations import find_intact_evaluation
 from nibbleflow.quantize.report import REPORT, QuantizationReport
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
@@ -24,7 +27,7 @@ EVALUATIONS = "evaluations"
 def find_evaluation(options: ReleaseOptions, task: EvalTask, model: ModelUnderTest) -> Evaluation | None:
     """Return the stored evaluation of the same weights under the same conditions, if there is one."""
     evaluations = Registry(options.store).documents(options.name, EVALUATIONS)
-    evaluation = evaluations.read_if_intact(model.evaluation_key(options, task), Evaluation)
+    evaluation = find_intact_evaluation(evaluations, model.evaluation_key(options, task))
     if evaluation:
         log.info("Reusing the evaluation of %s", evaluation.model)
     return evaluation
@@ -53,5 +56,9 @@ def store_evaluation(
 def gate(job: Job, references: References, candidate: EvaluatedCandidate) -> Result:
     """Judge a candidate against the source and production."""
     content = Registry(job.plan.store).read_file(job.plan.name, candidate.manifest, REPORT)
-    report = QuantizationReport.model_validate_json(content) if content else QuantizationReport()
+    try:
+        report = QuantizationReport.model_validate_json(content) if content else QuantizationReport()
+    except ValidationError:
+        log.warning("The candidate's %s is damaged, or from a later nibbleflow. It is passed over.", REPORT)
+        report = QuantizationReport()
     return judge_candidate(job, references, candidate, report)

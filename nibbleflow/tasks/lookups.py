@@ -1,5 +1,6 @@
 """The steps that only read the store."""
 
+import logging
 from pathlib import PurePosixPath
 
 from nibbleflow.checkpoint.manifest import Manifest
@@ -8,8 +9,11 @@ from nibbleflow.evaluate.results import Result
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job, ResultKey, Source
 from nibbleflow.registry.aliases import Move
+from nibbleflow.registry.documents import DamagedRecordError
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
+
+log = logging.getLogger(__name__)
 
 
 @step("find production", retry=True)
@@ -62,24 +66,38 @@ def list_models(store: str | None, alias: str) -> list[str]:
 
 @step("find release", "of {name}@{manifest.version}", retry=True)
 def find_release_of(store: str | None, name: str, manifest: Manifest) -> Result | None:
-    """Return the latest result of a version."""
+    """Return the latest result of a version that can be read."""
     results = Registry(store).results(name, manifest.version)
-    keys = results.names()
-    return results.require(keys[-1], Result) if keys else None
+    intact = (results.read_if_intact(key, Result) for key in reversed(results.timeline()))
+    return next(filter(None, intact), None)
 
 
 @step("find release", "of {name}@{alias}", retry=True)
 def find_release_behind(store: str | None, name: str, alias: str) -> Result | None:
-    """Return the release that moved the alias last. A laxer trial under another alias does not count."""
+    """Return the release that moved the alias last. A laxer trial under another alias does not count.
+
+    If its result cannot be read, another release of that version to this alias stands in.
+    """
     registry = Registry(store)
-    for move in reversed(registry.aliases(name).history()):
+    aliases = registry.aliases(name)
+    aliases.current(alias)  # raises if it is damaged, so that no earlier release passes for the last
+    for move in reversed(aliases.history()):
         if move.alias != alias:
             continue
         results = registry.results(name, move.version)
-        if move.evidence:
-            return results.require(PurePosixPath(move.evidence).stem, Result)
-        for key in reversed(results.names()):
-            result = results.require(key, Result)
-            if result.alias == alias:
+        evidence = [PurePosixPath(move.evidence).stem] if move.evidence else []
+        damage = None
+        for key in dict.fromkeys([*evidence, *reversed(results.timeline())]):
+            try:
+                result = results.require(key, Result)
+            except DamagedRecordError as error:
+                log.warning("%s", error)
+                damage = damage or error
+                continue
+            if key in evidence or result.alias == alias:
                 return result
+        if damage:
+            raise NibbleflowError(
+                f"{damage} It says what {name}@{alias} is asked. Restore it, or release the model again."
+            )
     return None

@@ -11,6 +11,7 @@ import pytest
 
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.registry import marks
+from nibbleflow.registry.aliases import AliasMovedError
 from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
@@ -180,7 +181,7 @@ def test_sixteen_racing_promotions_from_one_base(atomic_store, tmp_path):
         moves = [pool.submit(promote, registry, "m", version, "production") for version in versions[1:]]
     (winner,) = (move.result() for move in moves if not move.exception())
     assert registry.aliases("m").history() == [base, winner]
-    assert sum(type(move.exception()) is NibbleflowError for move in moves) == 15
+    assert sum(type(move.exception()) in (NibbleflowError, AliasMovedError) for move in moves) == 15
 
 
 def test_gc_beside_pushes_and_promotions(atomic_store, tmp_path):
