@@ -1,16 +1,20 @@
 """Removes the versions that no alias, recent move or running job needs."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nibbleflow.checkpoint.manifest import MANIFEST
-from nibbleflow.errors import UsageError
+from nibbleflow.errors import CheckpointError, UnreachableError, UnsupportedError, UsageError
+from nibbleflow.registry.alias_needs import AliasNeeds
 from nibbleflow.registry.marks import CLAIM, PIN, PUSHED, Marks
 from nibbleflow.registry.names import VERSION
 from nibbleflow.registry.registry import Registry, model_key, version_key
 
+log = logging.getLogger(__name__)
 DAY_SECONDS = 24 * 3600
+MAX_CLAIMS = 30  # on one version
 
 
 class Finding(NamedTuple):
@@ -32,7 +36,6 @@ class GarbageCollector:
         self._registry = registry
         self._storage = registry.storage
         self._name = name
-        self._aliases = registry.aliases(name)
         self._keep = keep
         self._recent_since = time.time() - keep_days * DAY_SECONDS
 
@@ -42,40 +45,34 @@ class GarbageCollector:
         versions = set(self._storage.folders(model_key(self._name, "versions")))
         versions.update(self._storage.folders(model_key(self._name, "marks")))
         findings = []
-        needed = self._needed_by_aliases()
+        needs = AliasNeeds(self._registry.aliases(self._name), self._keep, self._recent_since)
         for version in sorted(filter(VERSION.fullmatch, versions)):
-            files = self._storage.files(version_key(self._name, version), hidden=True)
-            kept_because = needed.get(version) or self._why_in_use(version)
+            files = self._storage.all_files(version_key(self._name, version))
+            why_unknown = self._why_unknown(version)
+            kept_because = needs.reason_to_keep(version) or why_unknown or self._why_in_use(version)
             if not kept_because and not dry_run:
-                kept_because = self._remove_if_unused(version)
+                kept_because = self._remove_if_unused(version, needs)
             size = sum(file.size for file in files.values())
             findings.append(Finding(self._name, version, size, kept_because))
         return findings
 
-    def _needed_by_aliases(self) -> dict[str, str]:
-        """Map each version that an alias names, named recently or could roll back to, to that reason."""
-        reasons: dict[str, str] = {}
-        for move in self._aliases.history():
-            if move.previous and move.time.timestamp() > self._recent_since:
-                reasons[move.previous] = f"recently {move.alias}"
-        current_moves = list(filter(None, map(self._aliases.current, self._aliases.names())))
-        for move in current_moves:
-            for _ in range(self._keep):
-                earlier = self._aliases.before(move)
-                if earlier is None:
-                    break
-                reasons[earlier.version] = f"a rollback of {move.alias} may need it"
-                move = earlier
-        for move in current_moves:
-            reasons[move.version] = f"it is {move.alias}"
-        return reasons
+    def _why_unknown(self, version: str) -> str | None:
+        """Return a reason to keep a version that is not this nibbleflow's to judge, and warn of damage."""
+        try:
+            self._registry.read_manifest(self._name, version)
+        except (UnsupportedError, PermissionError) as error:
+            log.warning("%s", error)
+            return "its manifest cannot be read by this nibbleflow"
+        except CheckpointError as error:
+            log.warning("%s", " ".join(str(error).split()))
+        return None
 
     def _why_in_use(self, version: str) -> str | None:
         """Return a reason to keep a version if it is pinned or was stored recently."""
         marks = self._registry.marks(self._name, version)
         if marks.is_pinned():
             return "a push, promotion or release is at work on it, or was within a day"
-        files = self._storage.files(version_key(self._name, version))
+        files = self._storage.all_files(version_key(self._name, version))
         write_times = [file.modified for file in files.values()]
         if pushed := marks.list_all().get(PUSHED):
             write_times.append(pushed.modified)
@@ -83,16 +80,22 @@ class GarbageCollector:
             return "recently stored"
         return None
 
-    def _remove_if_unused(self, version: str) -> str | None:
+    def _remove_if_unused(self, version: str, needs: AliasNeeds) -> str | None:
         """Claim a version and remove it, or return the reason to keep it. A lapsed claim is renewed."""
         marks = self._registry.marks(self._name, version)
-        while True:
+        for _ in range(MAX_CLAIMS):
             with marks.claimed() as is_safe:
                 # Pins first: a promotion that has dropped its pin by now shows in the aliases.
-                if reason := self._why_in_use(version) or self._needed_by_aliases().get(version):
+                if reason := self._why_in_use(version):
+                    return reason
+                needs.refresh()
+                if reason := needs.reason_to_keep(version):
                     return reason
                 if self._delete_files(version, marks, is_safe):
                     return None
+        raise UnreachableError(
+            f"The store is too slow for gc, whose claim on {self._name}@{version} lapsed {MAX_CLAIMS} times."
+        )
 
     def _delete_files(self, version: str, marks: Marks, is_safe: Callable[[], bool]) -> bool:
         """Delete a version's files, evaluations and marks. Return False if the claim lapsed first.
@@ -101,7 +104,7 @@ class GarbageCollector:
         """
         prefix = version_key(self._name, version)
         evaluations_prefix = model_key(self._name, "evaluations", version)
-        files = sorted(self._storage.files(prefix, hidden=True), key=lambda file: file != MANIFEST)
+        files = sorted(self._storage.all_files(prefix), key=lambda file: file != MANIFEST)
         keys = [f"{prefix}/{file}" for file in files]
         keys += [f"{evaluations_prefix}/{file}" for file in self._storage.files(evaluations_prefix)]
         for key in keys:
