@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.fidelity import Divergence
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.pages import Axis, render
+from nibbleflow.evaluate.regrading import SharedQuestions
 from nibbleflow.evaluate.results import LabelledRows
 from nibbleflow.evaluate.statistics import Estimate
 from nibbleflow.settings import PRODUCTION
@@ -29,7 +29,7 @@ class Night(BaseModel):
     outcome: NightOutcome
     reason: str
     upstream: str | None = None
-    conditions: str | None = None  # a hash that is equal for nights that can be compared
+    conditions: str | None = None  # a hash that is equal for nights that ask the same in the same way
     accuracy: Estimate | None = None
     kl: dict[str, Estimate] = {}  # from the source, by kind of text
     speed: float | None = None  # output tokens/s
@@ -74,17 +74,16 @@ class BadNightError(NibbleflowError):
 
 
 class Baseline(NamedTuple):
-    """An earlier evaluation against which a night is judged."""
+    """An earlier evaluation against which a night is judged, beside the night's own on the same questions."""
 
     label: str
     version: str | None
-    evaluation: Evaluation
+    shared: SharedQuestions
     kl: dict[str, Estimate]
 
 
 def regressions(
     version: str,
-    tonight: Evaluation,
     divergences: dict[str, Divergence],
     baselines: list[Baseline],
     options: GateOptions,
@@ -99,7 +98,8 @@ def regressions(
     for baseline in baselines:
         # Two versions differ by design, so only the same one must keep its distributions and tokenizer.
         is_same_version = baseline.version == version
-        reference = baseline.evaluation
+        tonight = baseline.shared.current
+        reference = baseline.shared.earlier
         if not is_same_version:
             reference = reference.model_copy(update={"probe": None, "tokenizer": None})
         verdict = judge(tonight, {baseline.label: reference}, options, with_fidelity=is_same_version)
@@ -119,7 +119,7 @@ def regressions(
     return losses
 
 
-def changed_answers(version: str, tonight: Evaluation, baselines: list[Baseline]) -> str | None:
+def changed_answers(version: str, baselines: list[Baseline]) -> str | None:
     """Say how many answers differ from the newest baseline's, if that ran the same version and engine.
 
     Such runs are deterministic, so any change is real, even if no score shows it.
@@ -127,10 +127,12 @@ def changed_answers(version: str, tonight: Evaluation, baselines: list[Baseline]
     if not baselines:
         return None
     newest = baselines[0]
-    if newest.version != version or newest.evaluation.engine != tonight.engine:
+    tonight = newest.shared.current
+    earlier = newest.shared.earlier
+    if newest.version != version or earlier.engine != tonight.engine:
         return None
-    pairs = zip(tonight.answers, newest.evaluation.answers, strict=True)
-    num_changed = sum(answer.output != earlier.output for answer, earlier in pairs)
+    pairs = zip(tonight.answers, earlier.answers, strict=True)
+    num_changed = sum(answer.output != earlier_answer.output for answer, earlier_answer in pairs)
     return f"{num_changed} of {tonight.total} answers differ from {newest.label}'s"
 
 

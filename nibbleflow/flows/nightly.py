@@ -110,8 +110,8 @@ def _evaluate_production(options: NightlyOptions, name: str) -> tuple[Night, Eva
         served = engines.launch(engine, production.role, folder)
         tonight = evaluation.evaluate(served, task, production)
 
-    baselines = nights.read_baselines(asked, task, last)
-    night = nights.gate(asked, task, manifest, tonight, source, baselines, options.accept)
+    history = nights.read_history(asked, task, tonight, last, options.accept)
+    night = nights.gate(asked, task, manifest, tonight, source, history, options.accept)
     return night, tonight
 
 

@@ -7,12 +7,14 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.gate import judge
+from nibbleflow.evaluate.regrading import regraded
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.reload_checks import ModelConfiguration, require_harmless
 from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, Target, find_target, place_for_sglang
+from nibbleflow.lifecycle.stored_evaluations import find_intact_evaluation
 from nibbleflow.registry.registry import Registry
 from nibbleflow.settings import api_key
 from nibbleflow.tasks.evaluation import EVALUATIONS
@@ -56,9 +58,10 @@ def find_reference(
     is_emulated = options.emulate_w4a4 if canary.emulate_w4a4 is None else canary.emulate_w4a4
     from_another_engine = None
     for key in evaluations.names():
-        evaluation = evaluations.read_if_intact(key, Evaluation)
+        evaluation = find_intact_evaluation(evaluations, key)
         excerpt = evaluation.restrict_to_task(task) if evaluation else None
         if excerpt and excerpt.emulate_w4a4 == is_emulated:
+            excerpt = regraded(excerpt, task)
             if excerpt.server_kind == canary.server.kind:
                 return excerpt
             from_another_engine = from_another_engine or excerpt
@@ -74,9 +77,9 @@ def reload(replica: Replica, target: Target, after: object = None) -> ReloadedRe
 
 @step("evaluate", "{role}")
 def evaluate(role: str, replica: Replica | ReloadedReplica, task: EvalTask) -> Evaluation:
-    """Ask a replica the canary's questions."""
+    """Ask a replica the canary's questions, and mark its answers as a stored reference's are marked."""
     with ModelServer(replica.client.url, api_key(), timeout=REPLY_SECONDS) as server:
-        return run.evaluate(server, task)
+        return regraded(run.evaluate(server, task), task)
 
 
 @step("gate", "canary")

@@ -1,0 +1,89 @@
+"""Marks stored answers again, so that evaluations from different days are compared under one rule."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from nibbleflow.evaluate.evaluation import Evaluation, tally
+from nibbleflow.evaluate.fidelity import Probe
+from nibbleflow.evaluate.protocols import prompt_digest
+from nibbleflow.evaluate.run import _grade
+from nibbleflow.evaluate.servers import Completion, Query
+from nibbleflow.evaluate.task import EvalTask
+
+
+class SharedQuestions(NamedTuple):
+    """Two evaluations, cut down to the questions that both were asked, and marked alike."""
+
+    current: Evaluation
+    earlier: Evaluation
+    coverage: float  # the fraction of the earlier evaluation's distinct questions that are shared
+
+
+def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
+    """Mark the answers to exactly this task's questions by today's scorer."""
+    trials = task.protocol.trials
+    queries = [Query(prompt, seed=0) for prompt in task.prompts() for _ in range(trials)]
+    completions = [
+        Completion(answer.output, answer.truncated, 0, None, answer.seconds or 0)
+        for answer in evaluation.answers
+    ]
+    return evaluation.model_copy(update=tally(_grade(task, queries, completions)))
+
+
+def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation) -> SharedQuestions | None:
+    """Pair an evaluation of `task` with an earlier one, or return None if they share no question.
+
+    A question is shared if its prompt, shots included, was put in the same way. Its place in the list and
+    its right answer may have changed.
+    """
+    if earlier.protocol != task.protocol or earlier.max_new_tokens != task.max_new_tokens:
+        return None
+    trials = task.protocol.trials
+    earlier_places = _find_places(task, earlier)
+    if not earlier_places:
+        return None
+    shared_task = replace(task, problems=[task.problems[place] for place in earlier_places])
+
+    def excerpt(evaluation: Evaluation, places: list[int], other: Evaluation) -> Evaluation:
+        answers = [evaluation.answers[place * trials + trial] for place in places for trial in range(trials)]
+        probe = _on_shared_texts(evaluation.probe, other.probe)
+        is_comparable = _hash_scheme(evaluation.tokenizer) == _hash_scheme(other.tokenizer)
+        tokenizer = evaluation.tokenizer if is_comparable else None
+        changes = {"exam": current.exam, "probe": probe, "tokenizer": tokenizer, "answers": answers}
+        return regraded(evaluation.model_copy(update=changes), shared_task)
+
+    current_excerpt = excerpt(current, list(earlier_places), earlier)
+    earlier_excerpt = excerpt(earlier, list(earlier_places.values()), current)
+    coverage = _count_questions(earlier_excerpt) / _count_questions(earlier)
+    return SharedQuestions(current_excerpt, earlier_excerpt, coverage)
+
+
+def _find_places(task: EvalTask, earlier: Evaluation) -> dict[int, int]:
+    """Map the index of each of the task's questions that was asked earlier to its index then."""
+    digests = [prompt_digest(prompt) for prompt in task.prompts()]
+    if earlier.conditions == task.conditions:  # the oldest results name no prompts
+        return {place: place for place in range(len(digests))}
+    first_trials = earlier.answers[:: task.protocol.trials]
+    by_digest = {answer.prompt_sha256: place for place, answer in enumerate(first_trials)}
+    return {place: by_digest[digest] for place, digest in enumerate(digests) if digest in by_digest}
+
+
+def _count_questions(evaluation: Evaluation) -> int:
+    return len({answer.question for answer in evaluation.answers})
+
+
+def _hash_scheme(tokenizer_identity: str | None) -> str:
+    """Return the prefix that says how a tokenizer was hashed. Hashes of two schemes never match."""
+    return (tokenizer_identity or "").rpartition(":")[0]
+
+
+def _on_shared_texts(probe: Probe | None, other: Probe | None) -> Probe | None:
+    """Keep the readings of the texts that both have read, in an order that is the same for both."""
+    if not (probe and other):
+        return probe
+    readings = {}
+    for kind in sorted(probe.readings.keys() & other.readings.keys()):
+        own = {reading.text: reading for reading in probe.readings[kind]}
+        shared = own.keys() & {reading.text for reading in other.readings[kind]}
+        readings[kind] = [own[text] for text in sorted(shared)]
+    return probe.model_copy(update={"readings": readings})
