@@ -14,10 +14,15 @@ from nibbleflow.registry.names import check_name, split_reference
 
 if TYPE_CHECKING:
     from nibbleflow.registry.aliases import Move
+    from nibbleflow.registry.registry import Registry
 
 log = logging.getLogger(__name__)
 Name = Annotated[str, Argument(help=NAME_HELP)]
 OnlyName = Annotated[str | None, Argument(help="Consider only the model of this name.")]
+VERSIONING_WARNINGS = {  # by whether the store keeps what is deleted
+    True: "The bucket is versioned, so no room is freed until a lifecycle rule expires noncurrent versions.",
+    None: "The bucket may be versioned. If so, no room is freed until a lifecycle rule expires old versions.",
+}
 
 
 def push(
@@ -148,7 +153,7 @@ def collect_garbage(
     keep_days: Annotated[float, Option(min=0, help="Keep all that was stored or aliased this recently.")] = 7,
     as_json: Json = False,
 ) -> None:
-    """Remove the versions that nothing needs. Their results and history stay."""
+    """Remove the versions that nothing needs, and old nights' answers. Results and history stay."""
     from nibbleflow.registry.gc import GarbageCollector
     from nibbleflow.registry.registry import Registry
 
@@ -156,23 +161,44 @@ def collect_garbage(
     if name:
         registry.require_name(name)
     findings = []
+    answer_sizes = []
     for model in [name] if name else registry.names():
         findings += GarbageCollector(registry, model, keep, keep_days).run(dry_run)
+        answer_sizes += _trim_answers(registry, model, keep_days, dry_run)
     removed = [finding for finding in findings if not finding.kept_because]
-    freed = sum(finding.size for finding in removed)
+    version_bytes = sum(finding.size for finding in removed)
     removal = "would go" if dry_run else "removed"
     rows = []
     for finding in findings:
         fate = f"kept: {finding.kept_because}" if finding.kept_because else removal
         rows.append([f"{finding.name}@{finding.version}", megabytes(finding.size), fate])
-    rows.append([f"{len(removed)} version(s)", megabytes(freed), removal])
+    rows.append([f"{len(removed)} version(s)", megabytes(version_bytes), removal])
+    if answer_sizes:
+        rows.append([f"answers of {len(answer_sizes)} night(s)", megabytes(sum(answer_sizes)), removal])
+    keeps_deleted = registry.storage.keeps_deleted() if removed or answer_sizes else False
+    warning = VERSIONING_WARNINGS.get(keeps_deleted)
+    if warning:
+        rows.append(["Warning", "", warning])
     document = {
         "dry_run": dry_run,
-        "bytes": freed,
+        "bytes": 0 if keeps_deleted else version_bytes + sum(answer_sizes),
+        "night_answers": len(answer_sizes),
+        "warning": warning,
         "removed": [finding._asdict() for finding in removed],
         "kept": [finding._asdict() for finding in findings if finding.kept_because],
     }
     show(as_json, document, rows)
+
+
+def _trim_answers(registry: "Registry", name: str, keep_days: float, dry_run: bool) -> list[int]:
+    from nibbleflow.registry.registry import NIGHT_ANSWERS
+
+    if not registry.documents(name, NIGHT_ANSWERS).names():
+        return []
+
+    from nibbleflow.lifecycle.night_records import trim_answers  # imports SciPy
+
+    return trim_answers(registry, name, keep_days, dry_run)
 
 
 def _show_move(name: str, move: "Move", as_json: bool) -> None:
