@@ -3,22 +3,26 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal, TypeVar
 from uuid import uuid4
 
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import BaseModel, ValidationError
 
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
+from nibbleflow.files.hub_requests import ACCESS_REMEDY, REPLY_SECONDS, ask_hub, list_tree
 from nibbleflow.files.small import why_unreadable
 from nibbleflow.options.common import HubOptions
+from nibbleflow.settings import bypass_proxy_for_loopback
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 COMMIT = re.compile(r"[0-9a-f]{40}")
 HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 PARALLEL_FILES = 8
@@ -35,8 +39,14 @@ class HubFile(BaseModel):
 class Listing(BaseModel):
     """A commit's files, in the schema of huggingface_hub's trees/<commit>.json so that it can be read too."""
 
-    format_version: int = 1
+    format_version: Literal[1] = 1
     files: dict[str, HubFile]
+    has_subfolders: bool = False  # an earlier nibbleflow listed only the top of a model's repository
+
+    @property
+    def has_hashes(self) -> bool:
+        """Whether every file can be checked. Without access to a gated repository, hashes are asterisks."""
+        return all(HASH.fullmatch(file.lfs_sha256 or file.blob_id) for file in self.files.values())
 
 
 class HubRepository:
@@ -47,6 +57,7 @@ class HubRepository:
             validate_repo_id(repo_id)
         except ValueError:
             raise UsageError(f"{repo_id!r} is neither a folder nor a hub id such as OWNER/MODEL.") from None
+        bypass_proxy_for_loopback()
         self.repo_id = repo_id
         self._repo_type = repo_type
         self._offline = options.offline or constants.HF_HUB_OFFLINE
@@ -54,6 +65,7 @@ class HubRepository:
         self._root = self._cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)
         self.commit = self._resolve(options.revision or "main")
         self.folder = self._root / "snapshots" / self.commit
+        self._own_listing = self._root / ".nibbleflow" / f"{self.commit}.json"
         self.files = self._load_listing().files
         self.fetched: list[str] = []
 
@@ -75,8 +87,11 @@ class HubRepository:
         faulty_names = [fault.subject for fault in faults]
         with ThreadPoolExecutor(PARALLEL_FILES) as pool:
             list(pool.map(self._download, faulty_names))
-        if faults := self._find_faults(faulty_names):
-            raise CheckpointError(where, faults, "The download itself is damaged. Check proxies and mirrors.")
+        if self._find_faults(faulty_names):
+            self.files = self._fetch_listing().files  # or a damaged listing in the cache would fail every run
+            if faults := self._find_faults(faulty_names):
+                remedy = "The download itself is damaged. Check proxies and mirrors."
+                raise CheckpointError(where, faults, remedy)
         self.fetched += faulty_names
 
     def _resolve(self, revision: str) -> str:
@@ -87,12 +102,15 @@ class HubRepository:
             raise UsageError(f"{revision!r} is not a branch, tag or commit.")
         reference = self._root / "refs" / revision
         if self._offline:
-            commit = reference.read_text().strip() if reference.is_file() else ""
+            commit = reference.read_text(errors="replace").strip() if reference.is_file() else ""
             if COMMIT.fullmatch(commit):
                 return commit
-            raise NibbleflowError(f"{self.repo_id} at {revision} is not in {self._cache}. Run once online.")
-        with self._hub_errors():
-            info = HfApi().repo_info(self.repo_id, revision=revision, repo_type=self._repo_type, timeout=30)
+            raise self._not_cached(revision)
+        info = self._ask(
+            lambda: HfApi().repo_info(
+                self.repo_id, revision=revision, repo_type=self._repo_type, timeout=REPLY_SECONDS
+            )
+        )
         commit = info.sha or ""
         if not COMMIT.fullmatch(commit):
             raise NibbleflowError(f"The hub named no commit for {self.repo_id} at {revision}.")
@@ -102,48 +120,65 @@ class HubRepository:
 
     def _load_listing(self) -> Listing:
         """Return the commit's file listing, from the cache if it is there."""
-        own_listing = self._root / ".nibbleflow" / f"{self.commit}.json"
-        hub_client_listing = self._root / "trees" / f"{self.commit}.json"
-        for path in (own_listing, hub_client_listing):
-            with suppress(OSError, ValidationError):
-                listing = Listing.model_validate_json(path.read_bytes())
-                if listing.format_version == 1:
-                    return listing
+        own = _read_listing(self._own_listing)
+        if own and own.has_subfolders:
+            return own
+        if hub_clients := _read_listing(self._root / "trees" / f"{self.commit}.json"):
+            return hub_clients
         if self._offline:
-            return self._listing_from_links()
-        with self._hub_errors():
-            entries = HfApi().list_repo_tree(
-                self.repo_id,
-                revision=self.commit,
-                repo_type=self._repo_type,
-                recursive=self._repo_type != "model",
-            )
+            return own or self._listing_from_links()
+        try:
+            return self._fetch_listing()
+        except UnreachableError as error:
+            if not own:
+                raise
+            log.warning("%s An earlier listing is used, which may lack the files in subfolders.", error)
+            return own
+
+    def _fetch_listing(self) -> Listing:
+        """Ask the hub for the commit's files, and keep the listing in the cache."""
+        try:
             files = {
-                entry.path: HubFile(
-                    size=entry.size, blob_id=entry.blob_id, lfs_sha256=entry.lfs.sha256 if entry.lfs else None
+                entry["path"]: HubFile(
+                    size=entry["size"], blob_id=entry["oid"], lfs_sha256=(entry.get("lfs") or {}).get("oid")
                 )
-                for entry in entries
-                if isinstance(entry, RepoFile)
+                for entry in list_tree(self.repo_id, self._repo_type, self.commit)
+                if entry["type"] == "file"
             }
-        _write_to_cache(own_listing, Listing(files=files).model_dump_json())
-        return Listing(files=files)
+        except (KeyError, TypeError, ValidationError):
+            raise NibbleflowError(
+                f"The listing of {self.repo_id} is not in the hub's format. Check proxies and HF_ENDPOINT."
+            ) from None
+        listing = Listing(files=files, has_subfolders=True)
+        if not listing.has_hashes:
+            raise NibbleflowError(f"The hub withholds the hashes of {self.repo_id}: {ACCESS_REMEDY}.")
+        _write_to_cache(self._own_listing, listing.model_dump_json())
+        return listing
 
     def _listing_from_links(self) -> Listing:
         """Rebuild the listing of an older cache, which kept none but names each blob by its hash."""
         if not self.folder.is_dir():
-            raise NibbleflowError(
-                f"{self.repo_id} at {self.commit} is not in {self._cache}. Run once online."
-            )
+            raise self._not_cached(self.commit)
         files = {}
         for path in self.folder.rglob("*"):
             if path.is_dir():
                 continue
             digest = path.readlink().name if path.is_symlink() else ""
             if not HASH.fullmatch(digest):
-                raise NibbleflowError(f"The cache has no hash for {path}. Run once online to verify it.")
+                what = "its file" if self._repo_type == "dataset" else "the folder"
+                raise NibbleflowError(
+                    f"The cache holds plain files, with no hashes to check them by. To use {self.repo_id} "
+                    f"without that check, give the path of {what} instead of its name: {self.folder}"
+                )
             name = path.relative_to(self.folder).as_posix()
             files[name] = HubFile(blob_id=digest, lfs_sha256=digest if len(digest) == 64 else None)
         return Listing(files=files)
+
+    def _not_cached(self, revision: str) -> NibbleflowError:
+        return NibbleflowError(
+            f"{self.repo_id} at {revision} is not in {self._cache}. Run once online, "
+            "or copy its files to this host and give their path."
+        )
 
     def _find_faults(self, names: Iterable[str]) -> list[Fault]:
         name_list = list(names)
@@ -171,8 +206,8 @@ class HubRepository:
         """Download a file, replacing a damaged copy or blob."""
 
         def download(force: bool) -> None:
-            with self._hub_errors():
-                hf_hub_download(
+            self._ask(
+                lambda: hf_hub_download(
                     self.repo_id,
                     name,
                     repo_type=self._repo_type,
@@ -180,6 +215,7 @@ class HubRepository:
                     cache_dir=self._cache,
                     force_download=force,
                 )
+            )
 
         hub_file = self.files[name]
         had_blob = (self._root / "blobs" / (hub_file.lfs_sha256 or hub_file.blob_id)).exists()
@@ -189,28 +225,17 @@ class HubRepository:
         if had_blob and not damaged and self._check_file(name):  # a damaged blob was only linked again
             download(force=True)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        """Turn the hub client's exceptions into errors that name a remedy."""
-        subject = f"{self._repo_type} {self.repo_id}"
-        try:
-            yield
-        except errors.RevisionNotFoundError:
-            raise NibbleflowError(f"The hub's {subject} has no such revision. Check --revision.") from None
-        except Exception as error:  # the client's transport errors have no common base across its versions
-            if getattr(error, "errno", None) and not isinstance(error, ConnectionError):
-                raise  # the local disk
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            status = getattr(response, "status_code", None)
-            if status in (401, 403, 404):
-                raise NibbleflowError(
-                    f"The hub refused {subject} (HTTP {status}). Check the name; "
-                    "a private or gated repository needs HF_TOKEN or --token."
-                ) from None
-            cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
-            raise UnreachableError(
-                f"The hub did not serve {subject} ({cause}). Try again, or use --offline if it is cached."
-            ) from None
+    def _ask(self, request: Callable[[], T]) -> T:
+        return ask_hub(f"{self._repo_type} {self.repo_id}", request)
+
+
+def _read_listing(path: Path) -> Listing | None:
+    """Return a cached listing, or None if it is missing, damaged, of a later format or without hashes."""
+    try:
+        listing = Listing.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+    return listing if listing.has_hashes else None
 
 
 def _write_to_cache(path: Path, text: str) -> None:
