@@ -5,11 +5,12 @@ from functools import cached_property
 from pathlib import Path
 
 from nibbleflow import settings
+from nibbleflow.files.atomic import taking_turns
+from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.lifecycle.records import Source
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.registry.documents import content_key
-from nibbleflow.version import __version__
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Build:
         texts = self.calibration.texts
         max_tokens = self.calibration.max_tokens
         return content_key(
-            self.name, self.source.version, asdict(self.recipe), texts, max_tokens, __version__
+            self.name, self.source.version, asdict(self.recipe), texts, max_tokens, quantizer_identity()
         )
 
     @property

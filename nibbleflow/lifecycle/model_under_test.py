@@ -6,10 +6,10 @@ from typing import Self
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.client.launchers import launcher_for
 from nibbleflow.evaluate.task import EvalTask
+from nibbleflow.files.code_identity import evaluator_identity
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Source
 from nibbleflow.registry.documents import content_key
-from nibbleflow.version import __version__
 
 
 @dataclass(frozen=True)
@@ -34,5 +34,5 @@ class ModelUnderTest:
         """Hash all that decides its answers. Another engine, or other devices, round differently."""
         is_emulated = options.emulate_w4a4 and isinstance(self.origin, Manifest)
         engine = launcher_for(options).identity()
-        conditions = content_key(task.conditions, task.texts, is_emulated, engine, __version__)
+        conditions = content_key(task.conditions, task.texts, is_emulated, engine, evaluator_identity())
         return f"{self.origin.version}/{conditions}"
