@@ -1,18 +1,12 @@
 """Runs a release's stage on another worker. The two share nothing but the store."""
 
-from typing import Any
-
-from prefect.deployments import run_deployment
-from prefect.exceptions import ObjectNotFound
-
-from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.errors import UsageError
+from nibbleflow.flows.deployed_runs import run_to_completion
 from nibbleflow.lifecycle.options import StageOptions
 from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey
 from nibbleflow.registry.documents import timestamped_key
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks import storage
-
-POLL_SECONDS = 2
 
 
 def quantize_remotely(deployment: str, job: Job) -> PendingCandidates:
@@ -36,12 +30,5 @@ def evaluate_remotely(deployment: str, job: Job, candidates: PendingCandidates) 
 def _run_stage(deployment: str, job: Job) -> Job:
     stage = StageOptions(store=Registry(job.plan.store).url, name=job.plan.name, job=timestamped_key())
     storage.write_job(stage, job)
-    try:
-        run: Any = run_deployment(deployment, parameters=stage.to_values(), poll_interval=POLL_SECONDS)
-    except (ObjectNotFound, ValueError):
-        raise UsageError(
-            f"Prefect's server has no deployment {deployment!r}. Name one as FLOW/DEPLOYMENT."
-        ) from None
-    if run.state and not run.state.is_completed():
-        raise NibbleflowError(f"The run of {deployment} ended as {run.state.name}. {run.state.message or ''}")
+    run_to_completion(deployment, stage.to_values())
     return storage.read_job(stage)

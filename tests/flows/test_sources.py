@@ -45,13 +45,12 @@ def scripted(prefect, scripted_engine, tmp_path):
 def other_worker(monkeypatch, tmp_path):
     """Run a deployment's flow in this process, but with a home of its own."""
 
-    def run_deployment(name, parameters, poll_interval):
+    def run_here(name, parameters):
         with monkeypatch.context() as patch:
             patch.setenv("NIBBLEFLOW_HOME", str(tmp_path / name))
             getattr(stages, name.partition("/")[0])(**parameters)
-        return type("Run", (), {"state": None})
 
-    monkeypatch.setattr(remote, "run_deployment", run_deployment)
+    monkeypatch.setattr(remote, "run_to_completion", run_here)
 
 
 def upstream_news(name, scripted):
