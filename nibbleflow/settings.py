@@ -45,6 +45,11 @@ def work_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def lock_folder(name: str) -> Path:
+    """Return the folder by whose lock this host's processes take turns at one piece of work."""
+    return home() / "locks" / name
+
+
 def child_environment() -> dict[str, str]:
     """Return an environment in which a `python -P` child imports this nibbleflow, even from a checkout."""
     root = Path(__file__).parents[1]

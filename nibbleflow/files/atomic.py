@@ -56,7 +56,7 @@ def resumable_folder(
     """
     require_empty_or_absent(target)
     staging = staging_path(target)
-    with _locked(staging, target, wait):
+    with _locked(staging, f"writing {target}", wait):
         try:
             require_empty_or_absent(target)
             yield staging
@@ -75,17 +75,36 @@ def staging_path(target: Path) -> Path:
 
 
 @contextmanager
-def _locked(staging: Path, target: Path, wait: bool) -> Iterator[None]:
-    """Create the staging folder if need be, and hold an exclusive lock on it."""
-    operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
+def taking_turns(lock_folder: Path, activity: str) -> Iterator[None]:
+    """Hold a lock that the system frees if its holder dies. A waiter logs the holder's `activity`."""
+    with _locked(lock_folder, activity, wait=True):
+        try:
+            yield
+        finally:
+            shutil.rmtree(lock_folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(staging: Path, activity: str, wait: bool) -> Iterator[None]:
+    """Create the folder if need be, and hold an exclusive lock on it."""
     while True:
-        staging.mkdir(parents=True, exist_ok=True)
-        lock = os.open(staging, os.O_RDONLY)
+        staging.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            staging.mkdir()
+        try:
+            lock = os.open(staging, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            if staging.is_symlink():
+                raise
+            continue  # its holder has just finished
         try:
             try:
-                fcntl.flock(lock, operation)
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise NibbleflowError(f"Another process is writing {target}.") from None
+                if not wait:
+                    raise NibbleflowError(f"Another process is {activity}.") from None
+                log.info("Waiting for another process on this host, which is %s", activity)
+                fcntl.flock(lock, fcntl.LOCK_EX)
             is_current = False
             with suppress(FileNotFoundError):  # its last holder may have renamed or removed it
                 is_current = os.path.samestat(os.fstat(lock), staging.stat())

@@ -1,17 +1,34 @@
 """From a 16-bit model to a stored, evaluated and perhaps promoted NVFP4 checkpoint."""
 
+from contextlib import AbstractContextManager
+
 from nibbleflow.evaluate.results import RejectedError, Release
+from nibbleflow.files.atomic import taking_turns
 from nibbleflow.flows.definition import flow
 from nibbleflow.flows.remote import evaluate_remotely, quantize_remotely
 from nibbleflow.flows.stages import evaluate_stage, import_stage, quantize_stage
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job
+from nibbleflow.registry.documents import content_key
+from nibbleflow.registry.registry import Registry
+from nibbleflow.settings import lock_folder
 from nibbleflow.tasks import engines, exports, inputs, lookups, storage
 
 
 @flow("release", "release-{name}")
 def release(options: ReleaseOptions) -> Release:
     """Quantize a model to NVFP4, evaluate it beside its source, store it, and promote it if it passes."""
+    with _turn_among_equals(options):
+        return _run_release(options)
+
+
+def _turn_among_equals(options: ReleaseOptions) -> AbstractContextManager[None]:
+    """Wait for an equal release on this host, whose candidate and evaluations can then be reused."""
+    key = content_key(options.to_values(), Registry(options.store).url)
+    return taking_turns(lock_folder(key), f"running the same release of {options.name}")
+
+
+def _run_release(options: ReleaseOptions) -> Release:
     # Whatever can be refused cheaply is refused before the download.
     if options.launches_peer and not options.evaluate_on:
         engines.check_engine(options)

@@ -12,6 +12,7 @@ from nibbleflow.lifecycle.options import ReleaseOptions, StageOptions
 from nibbleflow.lifecycle.records import Job, PendingCandidates, ResultKey, already_uploaded
 from nibbleflow.lifecycle.results import EvaluatedCandidate, References
 from nibbleflow.registry.documents import timestamped_key
+from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks import engines, evaluation, exports, inputs, quantization, storage
 
 NOT_SERVED = ReloadRecord(cold_start_reason="this very checkpoint was evaluated before")
@@ -23,7 +24,7 @@ def quantize_stage(options: ReleaseOptions) -> PendingCandidates:
     source = inputs.snapshot(options)
     uploads = []
     for recipe in options.recipes:
-        build = Build(options.name, source, recipe, calibration)
+        build = Build(Registry(options.store).url, options.name, source, recipe, calibration)
         if manifest := quantization.find_candidate(options, build):
             uploads.append(already_uploaded(manifest))
         else:

@@ -1,5 +1,6 @@
 """One candidate's making: what decides its bytes, and where it is written."""
 
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from nibbleflow.registry.documents import content_key
 class Build:
     """A recipe applied to a source, for the model `name` in the store."""
 
+    store: str  # its address
     name: str
     source: Source
     recipe: Recipe
@@ -34,4 +36,9 @@ class Build:
     @property
     def folder(self) -> Path:
         """Return the output folder. It is the same in a rerun, which carries on from there."""
-        return settings.home() / "work" / self.key
+        return settings.home() / "work" / content_key(self.store, self.key)
+
+    def lock(self) -> AbstractContextManager[None]:
+        """Make the releases on this host that share the build take turns at its folder."""
+        activity = f"making or uploading the same {self.recipe.name} candidate of {self.name}"
+        return taking_turns(settings.lock_folder(self.folder.name), activity)
