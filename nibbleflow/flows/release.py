@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from nibbleflow.evaluate.results import RejectedError, Release
 from nibbleflow.files.atomic import taking_turns
 from nibbleflow.flows.definition import flow
+from nibbleflow.flows.deployed_runs import find_deployment
 from nibbleflow.flows.remote import evaluate_remotely, quantize_remotely
 from nibbleflow.flows.stages import evaluate_stage, import_stage, quantize_stage
 from nibbleflow.lifecycle.options import ReleaseOptions
@@ -32,10 +33,14 @@ def _run_release(options: ReleaseOptions) -> Release:
     # Whatever can be refused cheaply is refused before the download.
     if options.launches_peer and not options.evaluate_on:
         engines.check_engine(options)
+    for deployment in filter(None, (options.quantize_on, options.evaluate_on)):
+        find_deployment(deployment)
+    storage.check_store(options)
     last_move = lookups.find_production(options)
     task = inputs.load_questions(options)
     if options.candidate is not None:
         exports.check_candidate(options)
+    inputs.check_questions(options, task)
     job = Job(
         plan=inputs.share_inputs(options) if options.quantize_on or options.evaluate_on else options,
         upstream=options.model,

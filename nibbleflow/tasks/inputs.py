@@ -8,6 +8,7 @@ from nibbleflow.checkpoint.manifest import Provenance, build_manifest
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.evaluate.task import EvalTask, load_task
 from nibbleflow.files.hub import HubRepository
+from nibbleflow.lifecycle.context_check import require_fitting_questions
 from nibbleflow.lifecycle.options import INPUT_FILES, ReleaseOptions
 from nibbleflow.lifecycle.records import Source
 from nibbleflow.options.common import HubOptions
@@ -23,6 +24,13 @@ from nibbleflow.tasks.step import step
 def load_questions(options: ReleaseOptions) -> EvalTask:
     """Read the questions, shots and fidelity texts."""
     return load_task(options, options.only(HubOptions))
+
+
+@step("check questions", retry=True)
+def check_questions(options: ReleaseOptions, task: EvalTask) -> None:
+    """Refuse questions that are too long for the source, from its configuration and tokenizer alone."""
+    found = find_model(options.model, options.store, options.only(HubOptions), options.base_model)
+    require_fitting_questions(options, task, found)
 
 
 @step("load calibration", retry=True)

@@ -17,6 +17,12 @@ from nibbleflow.tasks.step import step
 JOBS = "jobs"
 
 
+@step("check store", retry=True)
+def check_store(options: ReleaseOptions) -> None:
+    """Refuse a store that cannot be written, or in which two promotions could both win."""
+    Registry(options.store).require_writable(options.name)
+
+
 @step("store results", retry=True)
 def store_results(
     options: ReleaseOptions, candidates: Candidates, results: list[Result], key: str

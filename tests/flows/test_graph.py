@@ -48,8 +48,10 @@ def reference_steps(role, origin):
 
 
 EXPECTED = {
+    "check store": set(),
     "find production": set(),
     "load questions": set(),
+    "check questions": {"load questions"},
     "load calibration": set(),
     "snapshot source": set(),
     "read manifest of production": {"find production"},

@@ -84,6 +84,8 @@ def test_a_given_candidate(prefect, scripted, other_worker, hub, tiny, tmp_path)
             step: set()
             for step in ("find production", "load questions", "check candidate", "snapshot source")
         },
+        "check store": set(),
+        "check questions": {"load questions"},
         "snapshot candidate": {"snapshot source"},
         uploaded: {"snapshot candidate"},
         **reference_steps("source", "snapshot source"),
