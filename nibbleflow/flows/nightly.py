@@ -11,6 +11,7 @@ from nibbleflow.evaluate.nights import BadNightError, Night
 from nibbleflow.evaluate.results import RejectedError, Result
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.flows.definition import flow
+from nibbleflow.flows.missed_runs import is_superseded
 from nibbleflow.flows.references import evaluate_reference
 from nibbleflow.flows.release import release
 from nibbleflow.lifecycle.as_released import options_as_released
@@ -26,6 +27,9 @@ ENGINE_OVERRIDES = ("tp_size", "engine", "engine_python", "engine_arg")
 @flow("nightly")
 def nightly(options: NightlyOptions) -> list[Night]:
     """Release a new upstream revision, evaluate production again, and fail on a regression."""
+    if is_superseded():
+        log.info("This night was missed, and a later one is due, so it is skipped")
+        return []
     block = options.notify or os.environ.get("NIBBLEFLOW_NOTIFY")
     if block:
         notices.load_block(block)  # a wrong name must show tonight, not on the night of a regression

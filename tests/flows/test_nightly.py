@@ -1,7 +1,7 @@
 """What counts as a regression, and when upstream is released."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
+import json
+import shutil
 
 import pytest
 
@@ -12,8 +12,7 @@ from nibbleflow.flows.release import release
 from nibbleflow.registry.promotion import rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
-from tests.support.scripted import Script, knowing, serving
-from tests.support.services import WITH_PREFECT, cli
+from tests.support.services import WITH_PREFECT, cli, proxy_for_everything
 
 pytestmark = WITH_PREFECT
 
@@ -68,6 +67,36 @@ def test_nights(prefect, scripted_engine, hub, tiny, tmp_path):
         nightly("m", store=store, notify="slack-webhook/misspelt")
 
 
-def test_the_command_names_a_model_that_is_not_there(prefect, tmp_path):
-    (night,) = cli("nightly", "absent", "--store", tmp_path / "store", "--json", status=1)["nights"]
+@pytest.mark.slow
+def test_damage_to_one_model_leaves_the_others_nights_alone(prefect, scripted_engine, tiny, tmp_path):
+    def nights(**options):
+        with pytest.raises(BadNightError) as failure:
+            nightly(store=registry.url, device="cpu", **options)
+        return {night.name: night for night in failure.value.nights}
+
+    registry = Registry(str(tmp_path / "store"))
+    scripted_engine["knows"] = range(9)
+    options = {"store": registry.url, "recipe": "max", "weight_only": True, "device": "cpu", "margin": 100}
+    options |= {"dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 9))), "num_shots": 0}
+    version = release(str(tiny()), "m", fidelity_texts=0, **options).result.version
+    shutil.copytree(tmp_path / "store/models/m", tmp_path / "store/models/cut")
+    registry.storage.write(f"models/cut/versions/{version}/nibbleflow.json", b"{")
+    registry.storage.write("models/@eaDir/SYNOINDEX", b"x")
+    tonight = nights()
+    assert {name: night.outcome for name, night in tonight.items()} == {"cut": "error", "m": "ok"}
+    assert "nibbleflow.json" in tonight["cut"].reason
+
+    shutil.rmtree(tmp_path / "store/models/m/nights/answers")
+    assert "--accept" in nights(name="m")["m"].reason
+    assert nights(accept=True)["m"].outcome == "accepted"
+
+    (result,) = (tmp_path / "store/models/m/results" / version).glob("*.json")
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"format_version": 99}))
+    assert "format version 99" in nights(name="m")["m"].reason
+
+
+def test_the_command_reaches_prefect_past_a_proxy_and_names_a_missing_model(prefect, tmp_path):
+    with proxy_for_everything() as proxied:
+        (night,) = cli("nightly", "absent", "--store", tmp_path / "store", "--json", status=1)["nights"]
+    assert not proxied
     assert "absent@production is not in the store" in night["reason"] and not (tmp_path / "store").exists()
