@@ -1,6 +1,7 @@
 """Moves one running server to other weights, and back."""
 
 import logging
+import time
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +11,8 @@ from nibbleflow.client.identity import ServerIdentity
 from nibbleflow.errors import NibbleflowError, RestartNeededError, UnsupportedError, UsageError
 
 log = logging.getLogger(__name__)
+ABANDONED_RELOAD_SECONDS = 20
+POLL_SECONDS = 0.1
 REMEDIES = {  # for the kinds of server that a rollout does not reload
     "vllm": "Restart it on the folder that `nibbleflow pull` writes.",
     "sglang-router": "Give the URLs of its workers.",
@@ -94,8 +97,10 @@ class Replica:
 
         After a failed reload SGLang may hold a mixture under its old name, so it is always reloaded.
         """
-        if self.is_nibbleflow and self._served_path_and_version() == (self.model_path, self.weight_version):
-            return
+        if self.is_nibbleflow:
+            self._await_end_of_reload()
+            if self._served_path_and_version() == (self.model_path, self.weight_version):
+                return
         log.info("Taking %s back to %s", self.client.url, self.rollback_path)
         if not self.is_nibbleflow:
             self.client.reload(self.rollback_path, self.weight_version)
@@ -109,6 +114,14 @@ class Replica:
             )
         if self.weight_version and self.weight_version != reloaded_version:
             self.client.rename(self.weight_version)
+
+    def _await_end_of_reload(self) -> None:
+        """Wait for a reload whose caller has left, since it may still commit."""
+        deadline = time.monotonic() + ABANDONED_RELOAD_SECONDS
+        while (reload := self.info_client.model_info().get("reload")) and reload["phase"] != "cancelled":
+            if time.monotonic() > deadline:
+                raise NibbleflowError(f"a reload is still under way after {ABANDONED_RELOAD_SECONDS} s.")
+            time.sleep(POLL_SECONDS)
 
     def _served_path_and_version(self) -> tuple[str, str | None]:
         info = self.info_client.model_info()

@@ -1,5 +1,6 @@
 """Takes running engines to a version: one canary, then the rest, or none."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, canary_options, move_back
 from nibbleflow.registry.names import split_reference
 from nibbleflow.tasks import artifacts, fleet, inputs, lookups
+
+log = logging.getLogger(__name__)
 
 
 @flow("rollout", "rollout-{reference}")
@@ -56,6 +59,7 @@ def rollout(options: RolloutOptions) -> dict[str, str]:
             undone = move_back(moved, [replica for replica in replicas if replica not in behind])
             if isinstance(error, NibbleflowError):
                 raise NibbleflowError(f"{error} {undone}") from None
+            log.warning("The rollout was interrupted. %s", undone)
             raise
     artifacts.publish_summary(f"rollout-{name}", None, list(outcomes.items()))
     return outcomes
@@ -63,5 +67,5 @@ def rollout(options: RolloutOptions) -> dict[str, str]:
 
 def _survey(connections: ExitStack, url: str) -> Replica:
     client = connections.enter_context(EngineClient(url, settings.admin_key(), fleet.REPLY_SECONDS))
-    reader = connections.enter_context(EngineClient(url, settings.api_key(), fleet.REPLY_SECONDS))
+    reader = connections.enter_context(EngineClient(url, settings.api_key(), fleet.INFO_SECONDS))
     return fleet.survey(client, reader)

@@ -1,12 +1,14 @@
 """What a rollout asks its canary, where each server finds the version, and how all go back."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 
 from nibbleflow.checkpoint.manifest import Manifest, manifest_faults
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.fleet import Replica
-from nibbleflow.errors import CheckpointError, NibbleflowError, UsageError
+from nibbleflow.errors import CheckpointError, UsageError
 from nibbleflow.evaluate.results import Result
 from nibbleflow.lifecycle.as_released import options_as_released
 from nibbleflow.lifecycle.options import ReleaseOptions
@@ -94,11 +96,15 @@ def _folder_for_sglang(options: RolloutOptions, name: str, manifest: Manifest) -
 
 
 def move_back(moved: list[Replica], there_before: list[Replica]) -> str:
-    """Take each replica back, whatever becomes of the others. It is no task: it runs after a cancel too."""
+    """Take all replicas back at once, whatever becomes of each.
+
+    It is no task, since it runs after a cancel too. Prefect kills the process 30 s after that.
+    """
     stuck = [f"{replica.client.url} was on this version before, and stays." for replica in there_before]
-    for replica in reversed(moved):
-        try:
-            replica.move_back()
-        except NibbleflowError as error:
+    with ThreadPoolExecutor(max(len(moved), 1)) as pool:
+        # With the caller's context, so that Prefect files what they log under the flow run.
+        attempts = [pool.submit(copy_context().run, replica.move_back) for replica in moved]
+    for replica, attempt in zip(moved, attempts, strict=True):
+        if error := attempt.exception():
             stuck.append(f"{replica.client.url} could NOT be taken back: {error}")
     return " ".join(stuck) or "Every engine is back on its old weights."

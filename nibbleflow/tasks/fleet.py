@@ -20,7 +20,8 @@ from nibbleflow.settings import api_key
 from nibbleflow.tasks.evaluation import EVALUATIONS
 from nibbleflow.tasks.step import step
 
-REPLY_SECONDS = 1800
+REPLY_SECONDS = 1800  # for a reload, or the canary's answers
+INFO_SECONDS = 60  # for a server to say what it serves
 
 
 @step("survey", "{client.url}", retry=True)
