@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from typing import TYPE_CHECKING
 
 import typer
@@ -42,6 +43,13 @@ def start_prefect() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # no tracebacks
     log.info("Starting Prefect")
 
-    from nibbleflow.flows.server import require_server
+    from nibbleflow.flows.server import require_server, temporary_server
 
+    def stop_server_first(number: int, _: object) -> None:
+        temporary_server.stop()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    # During a run Prefect takes the signal, records the run's end, and then passes it on to this handler.
+    signal.signal(signal.SIGTERM, stop_server_first)
     require_server()

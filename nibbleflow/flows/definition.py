@@ -9,11 +9,20 @@ from typing import Any, TypeVar
 
 import prefect
 
+from nibbleflow.flows.server import reporting_to_server
 from nibbleflow.options.base import REQUIRED, Option, declared_options
 from nibbleflow.options.signatures import flatten, option_sets
 from nibbleflow.tasks.step import tracking_results
 
 R = TypeVar("R")
+
+
+class _Flow(prefect.Flow[..., R]):
+    """A flow that, called without a server, uses a temporary one that cannot outlive the process."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with reporting_to_server():
+            return super().__call__(*args, **kwargs)
 
 
 def flow(name: str, run_name: str | None = None) -> Callable[[Callable[[Any], R]], prefect.Flow[..., R]]:
@@ -25,7 +34,7 @@ def flow(name: str, run_name: str | None = None) -> Callable[[Callable[[Any], R]
         # Prefect's forms take each parameter's help from here.
         arguments = [f"    {option.name}: {_describe(option)}" for option in declared_options(kind).values()]
         function.__doc__ = "\n".join([cleandoc(body.__doc__ or ""), "", "Args:", *arguments])
-        return prefect.flow(name=name, flow_run_name=run_name, persist_result=False)(function)
+        return _Flow(function, name=name, flow_run_name=run_name, persist_result=False)
 
     return decorate
 

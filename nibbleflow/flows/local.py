@@ -1,8 +1,7 @@
 """Runs a Prefect server, work pool and worker on this machine, with nibbleflow's flows deployed."""
 
+import json
 import logging
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
 from nibbleflow.errors import NibbleflowError
@@ -20,7 +20,7 @@ from nibbleflow.settings import child_environment, work_folder
 log = logging.getLogger(__name__)
 POOL = "nibbleflow"
 START_SECONDS = 300
-STOP_SECONDS = 20
+STOP_SECONDS = 20  # more than the supervisor's own grace
 PREFECT = [sys.executable, "-P", "-m", "prefect", "--no-prompt"]
 
 
@@ -34,6 +34,7 @@ def run_locally(port: int, environment: dict[str, str]) -> None:
         ) from None
     api = f"http://127.0.0.1:{port}/api"
     environment = child_environment() | environment | {"PREFECT_API_URL": api}
+    environment["PREFECT_HOME"] = str(get_current_settings().home.absolute())  # they run in another folder
     start_server = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--analytics-off"]
     with _running(start_server, environment) as server:
         _await_health(api, server)
@@ -72,9 +73,13 @@ def deploy(api: str, environment: dict[str, str]) -> None:
     )
     with work_folder() as work:
         (work / "prefect.yaml").write_bytes(listing.read_bytes())
-        done = subprocess.run(
-            [*PREFECT, "deploy", "--all"], cwd=work, env=environment, capture_output=True, text=True
-        )
+        command = [*PREFECT, "deploy", "--all"]
+        try:
+            done = subprocess.run(
+                command, cwd=work, env=environment, capture_output=True, text=True, timeout=START_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            raise NibbleflowError(f"The flows were not deployed within {START_SECONDS} s.") from None
     if done.returncode:
         raise NibbleflowError(f"The flows were not deployed:\n{(done.stdout + done.stderr)[-2000:]}")
 
@@ -91,14 +96,24 @@ def _await_health(api: str, server: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def _running(arguments: list[str], environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a Prefect command under a supervisor, which ends it and its descendants with this process."""
     process = subprocess.Popen(
-        [*PREFECT, *arguments], env=environment, stdout=sys.stderr, start_new_session=True
+        [sys.executable, "-P", "-m", "nibbleflow.client.peers.supervisor"],
+        stdin=subprocess.PIPE,
+        stdout=sys.stderr,
+        env=environment,
+        start_new_session=True,
     )
+    assert process.stdin is not None
     try:
+        order = {"command": [*PREFECT, *arguments], "environment": environment}
+        process.stdin.write(json.dumps(order).encode() + b"\n")
+        process.stdin.flush()
         yield process
     finally:
-        # The second signal also ends what the first left behind.
-        for stop_signal in (signal.SIGINT, signal.SIGKILL):
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, stop_signal)
-                process.wait(STOP_SECONDS)
+        with suppress(BrokenPipeError):
+            process.stdin.close()
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
