@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PRODUCTION = "production"
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 def home() -> Path:
@@ -44,6 +45,11 @@ def work_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+def lock_folder(name: str) -> Path:
+    """Return the folder by whose lock this host's processes take turns at one piece of work."""
+    return home() / "locks" / name
+
+
 def child_environment() -> dict[str, str]:
     """Return an environment in which a `python -P` child imports this nibbleflow, even from a checkout."""
     root = Path(__file__).parents[1]
@@ -58,6 +64,19 @@ def hide_torch() -> None:
     """Keep transformers from importing torch in this process, so that it starts within a second."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
+def bypass_proxy_for_loopback() -> None:
+    """Add loopback to NO_PROXY, which the HTTP clients of every library and child process read."""
+    if not any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in list(os.environ)):
+        return
+    # Where both are set, libraries read the lower-case one.
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if listed.strip() == "*":
+        return
+    hosts = [host.strip() for host in listed.split(",") if host.strip()]
+    with_loopback = ",".join(dict.fromkeys([*hosts, *LOOPBACK_HOSTS]))
+    os.environ.update(no_proxy=with_loopback, NO_PROXY=with_loopback)
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:

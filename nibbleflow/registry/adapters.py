@@ -8,20 +8,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenizers import Tokenizer
+
 from nibbleflow.checkpoint.adapter.companions import require_readable_tokenizer
 from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, read_adapter_config
-from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, companion_files, essential_files
+from nibbleflow.checkpoint.contents import (
+    ADAPTER_CONFIG,
+    VOCABULARIES,
+    companion_files,
+    essential_files,
+    matching,
+)
 from nibbleflow.checkpoint.lineage import Lineage, Origin
 from nibbleflow.checkpoint.manifest import content_version, manifest_faults, read_manifest
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.atomic import resumable_folder
+from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.files.hashing import hash_files
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.copies import local_copy_folder
 from nibbleflow.registry.documents import content_key
 from nibbleflow.registry.locations import Configuration, HubLocation, Location, find_location
-from nibbleflow.version import __version__
 
 if TYPE_CHECKING:
     from nibbleflow.checkpoint.adapter.plan import MergePlan
@@ -75,6 +83,11 @@ class AdapterOnBase:
             config = self._plan(folder).config
         return Configuration(replace(self._base_configuration.summary, quantization=None), config)
 
+    def load_tokenizer(self) -> Tokenizer:
+        """Load the adapter's tokenizer if it has one, and else the base's."""
+        has_own = matching(self._adapter.files, VOCABULARIES)
+        return (self._adapter if has_own else self._base).load_tokenizer()
+
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         """Return the merged model, which is written unless this machine has it already."""
         adapter = self._adapter
@@ -84,7 +97,7 @@ class AdapterOnBase:
             own_files = hash_files(folder, set(self._own_files).intersection(adapter.files))
             base_files = hash_files(base.path, essential_files(base.path))
             versions = (content_version(own_files), content_version(base_files))
-            merged = local_copy_folder(f"merged-{content_key(*versions, __version__)}")
+            merged = local_copy_folder(f"merged-{content_key(*versions, quantizer_identity())}")
             if not _is_intact(merged):
                 log.info("Merging the adapter %s into %s", adapter.name, base.model)
                 _write(folder, base.path, plan, merged)

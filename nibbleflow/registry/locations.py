@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
+
 from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, PICKLED_ADAPTER
 from nibbleflow.checkpoint.any_model import summarize_model
 from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, companion_files, list_folder
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG, ModelSummary, read_config
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.snapshot import Snapshot, complete_snapshot
-from nibbleflow.checkpoint.tokenizer import vocabulary_faults
+from nibbleflow.checkpoint.tokenizer import load_tokenizer, vocabulary_faults
 from nibbleflow.checkpoint.trainer import TRAINER_STATE, is_from_trainer, latest_first
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UsageError
 from nibbleflow.files.hub import HubRepository
@@ -72,6 +74,11 @@ class Location(ABC):
             remedy = TRAINER_TOKENIZER_REMEDY if is_from_trainer(self.files) else ""
             raise CheckpointError(self.name, faults, remedy)
         return configuration
+
+    def load_tokenizer(self) -> Tokenizer:
+        """Load the model's tokenizer, without its weights."""
+        with self.opened([CONFIG, *companion_files(self.files)]) as folder:
+            return load_tokenizer(folder)
 
     @contextmanager
     def opened(self, names: Iterable[str]) -> Iterator[Path]:

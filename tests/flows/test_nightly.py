@@ -1,59 +1,25 @@
 """What counts as a regression, and when upstream is released."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
+import json
+import shutil
 
 import pytest
 
-from nibbleflow.checkpoint.verify import manifest_for
-from nibbleflow.client.engine_client import EngineClient
-from nibbleflow.client.launchers import OwnLauncher
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.nights import BadNightError
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
-from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot
 from nibbleflow.registry.promotion import rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
-from tests.support.scripted import Script, knowing, serving
-from tests.support.services import WITH_PREFECT, cli
+from tests.support.services import WITH_PREFECT, cli, proxy_for_everything
 
 pytestmark = WITH_PREFECT
 
 
-@pytest.fixture
-def engine(monkeypatch):
-    """In place of real engines, a server that names a folder's weights and knows what the test says."""
-    script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})
-    state = {}
-
-    def start(self, folder, flags, lock):
-        state["version"] = manifest_for(folder).weight_version
-        state["deterministic"] = "--enable-deterministic-inference" in flags
-        client = EngineClient(url)
-        process = SimpleNamespace(
-            url=url, client=client, wait_until_ready=lambda: client, explaining_failure=nullcontext
-        )
-        return nullcontext(process)
-
-    def respond(path, body, headers):
-        info = {
-            "model_path": "m",
-            "weight_version": state["version"],
-            "enable_deterministic_inference": state["deterministic"],
-        }
-        return (200, info) if path == "/get_model_info" else script(path, body, headers)
-
-    with serving(respond) as url:
-        monkeypatch.setattr(OwnLauncher, "start", start)
-        monkeypatch.setattr(EngineSlot, "reload", lambda self, served, folder: ColdStart("scripted"))
-        yield state
-
-
-def test_nights(prefect, engine, hub, tiny, tmp_path):
+def test_nights(prefect, scripted_engine, hub, tiny, tmp_path):
     def night(knows, **options):
-        engine["knows"] = range(knows)
+        scripted_engine["knows"] = range(knows)
         try:
             (outcome,) = nightly("m", store=store, device="cpu", **options)
         except BadNightError as error:
@@ -61,7 +27,7 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
         return outcome
 
     store = str(tmp_path / "store")
-    engine["knows"] = range(300)
+    scripted_engine["knows"] = range(300)
     hub.publish("owner/m", tiny())
     task = {
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 400))),
@@ -82,8 +48,9 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
     assert release("owner/m", "m", **lax, **task).result.version == first
     assert "below the release's" in night(250).reason
     assert night(300).outcome == (drifted := night(286)).outcome == "ok"
-    assert "14 of 400 answers differ" in drifted.reason and engine["deterministic"]
-    assert "answers differ" not in night(286, engine="reference").reason and not engine["deterministic"]
+    assert "14 of 400 answers differ" in drifted.reason and scripted_engine["deterministic"]
+    assert "answers differ" not in night(286, engine="reference").reason
+    assert not scripted_engine["deterministic"]
     assert "7.0 points below" in night(272).reason  # each step was within noise, but not the two together
     assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
 
@@ -100,6 +67,36 @@ def test_nights(prefect, engine, hub, tiny, tmp_path):
         nightly("m", store=store, notify="slack-webhook/misspelt")
 
 
-def test_the_command_names_a_model_that_is_not_there(prefect, tmp_path):
-    (night,) = cli("nightly", "absent", "--store", tmp_path / "store", "--json", status=1)["nights"]
+@pytest.mark.slow
+def test_damage_to_one_model_leaves_the_others_nights_alone(prefect, scripted_engine, tiny, tmp_path):
+    def nights(**options):
+        with pytest.raises(BadNightError) as failure:
+            nightly(store=registry.url, device="cpu", **options)
+        return {night.name: night for night in failure.value.nights}
+
+    registry = Registry(str(tmp_path / "store"))
+    scripted_engine["knows"] = range(9)
+    options = {"store": registry.url, "recipe": "max", "weight_only": True, "device": "cpu", "margin": 100}
+    options |= {"dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 9))), "num_shots": 0}
+    version = release(str(tiny()), "m", fidelity_texts=0, **options).result.version
+    shutil.copytree(tmp_path / "store/models/m", tmp_path / "store/models/cut")
+    registry.storage.write(f"models/cut/versions/{version}/nibbleflow.json", b"{")
+    registry.storage.write("models/@eaDir/SYNOINDEX", b"x")
+    tonight = nights()
+    assert {name: night.outcome for name, night in tonight.items()} == {"cut": "error", "m": "ok"}
+    assert "nibbleflow.json" in tonight["cut"].reason
+
+    shutil.rmtree(tmp_path / "store/models/m/nights/answers")
+    assert "--accept" in nights(name="m")["m"].reason
+    assert nights(accept=True)["m"].outcome == "accepted"
+
+    (result,) = (tmp_path / "store/models/m/results" / version).glob("*.json")
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"format_version": 99}))
+    assert "format version 99" in nights(name="m")["m"].reason
+
+
+def test_the_command_reaches_prefect_past_a_proxy_and_names_a_missing_model(prefect, tmp_path):
+    with proxy_for_everything() as proxied:
+        (night,) = cli("nightly", "absent", "--store", tmp_path / "store", "--json", status=1)["nights"]
+    assert not proxied
     assert "absent@production is not in the store" in night["reason"] and not (tmp_path / "store").exists()

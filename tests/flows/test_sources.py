@@ -19,7 +19,6 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import find_model
 from nibbleflow.registry.registry import Registry
 from tests.flows.test_graph import graph_of, recorded_runs, reference_steps
-from tests.flows.test_nightly import engine  # noqa: F401
 from tests.support.adapters import write_adapter
 from tests.support.models import copy_of, editing_json, editing_tensors, write_model
 from tests.support.questions import sums, write_jsonl
@@ -30,9 +29,9 @@ QUICK = {"recipe": "max", "weight_only": True}
 
 
 @pytest.fixture
-def scripted(prefect, engine, tmp_path):  # noqa: F811
+def scripted(prefect, scripted_engine, tmp_path):
     """The parameters of a release whose engines are scripted to know every answer."""
-    engine["knows"] = range(20)
+    scripted_engine["knows"] = range(20)
     return {
         "store": str(tmp_path / "store"),
         "dataset": str(write_jsonl(tmp_path / "q.jsonl", sums(0, 20))),
@@ -47,13 +46,12 @@ def scripted(prefect, engine, tmp_path):  # noqa: F811
 def other_worker(monkeypatch, tmp_path):
     """Run a deployment's flow in this process, but with a home of its own."""
 
-    def run_deployment(name, parameters, poll_interval):
+    def run_here(name, parameters):
         with monkeypatch.context() as patch:
             patch.setenv("NIBBLEFLOW_HOME", str(tmp_path / name))
             getattr(stages, name.partition("/")[0])(**parameters)
-        return type("Run", (), {"state": None})
 
-    monkeypatch.setattr(remote, "run_deployment", run_deployment)
+    monkeypatch.setattr(remote, "run_to_completion", run_here)
 
 
 def upstream_news(name, scripted):
@@ -87,6 +85,8 @@ def test_a_given_candidate(prefect, scripted, other_worker, hub, tiny, tmp_path)
             step: set()
             for step in ("find production", "load questions", "check candidate", "snapshot source")
         },
+        "check store": set(),
+        "check questions": {"load questions"},
         "snapshot candidate": {"snapshot source"},
         uploaded: {"snapshot candidate"},
         **reference_steps("source", "snapshot source"),
