@@ -30,7 +30,7 @@ from nibbleflow.files.shards import (
     read_shard,
 )
 from nibbleflow.files.small import read_json
-from nibbleflow.files.weight_files import select_weights, weight_files
+from nibbleflow.files.weight_files import select_partial_weights, select_weights
 from nibbleflow.formats.quantization import Awq, Quantization
 from nibbleflow.models.parameters import HEAD
 
@@ -115,16 +115,14 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], bytes 
     shards = []
     faults = []
     present = [path.name for path in folder.iterdir()]
-    selection = select_weights(folder, present)
-    names = set(selection.shards)
+    selection = (select_partial_weights if partial else select_weights)(folder, present)
+    names = selection.shards
     # transformers would load the file that this names, and SGLang and vLLM would not.
     named = (read_json(folder, CONFIG) or {}).get(NAMED_WEIGHTS)
     if named and not partial and [named] != ([INDEX] if selection.index else selection.shards):
         problem = f"{NAMED_WEIGHTS} names {named}, but engines load {min(names)}; keep only the one you mean"
         faults.append(Fault(CONFIG, problem))
-    if partial:  # no inventory would notice a file of a partial update that was passed over
-        names |= weight_files(present)
-    for name in sorted(names):
+    for name in names:
         try:
             shards.append(read_shard(folder / name))
         except ValueError as error:
@@ -187,7 +185,7 @@ def _check_tensors(
         tensors = unstack(tensors)
     if prefix := description.architecture.names.optional_prefix:
         tensors = _restore_prefix(tensors, prefix)
-    if description.architecture.tied_head:
+    if description.architecture.tied_head and not partial:
         tensors = _restore_embedding(tensors, description.architecture.names.embedding)
     if not partial:
         description = exclude_unpacked_modules(description, tensors)

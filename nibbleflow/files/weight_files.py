@@ -53,13 +53,20 @@ def select_weights(folder: Path, present: Collection[str]) -> WeightSelection:
         others = {name for name in available if MISTRAL_COPY.fullmatch(name) or ADAPTER.fullmatch(name)}
         names = available - others or available
     if not names:
-        pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in present)
-        problem = "missing; pickled weights are never loaded, so convert them" if pickled else "missing"
-        raise CheckpointError(folder, [Fault(SINGLE, problem)])
+        raise _no_weights_error(folder, present)
     if unused := {name for name in available - names if not MISTRAL_COPY.fullmatch(name)}:
         reason = f"{INDEX} does not list them" if index else f"the model is in {_some_of(names)}"
         warnings.append(f"The weights in {_some_of(unused)} are not used, because {reason}.")
     return WeightSelection(sorted(names | _implied_by_numbering(names)), index, warnings)
+
+
+def select_partial_weights(folder: Path, present: Collection[str]) -> WeightSelection:
+    """Choose every weight file of a partial update, since no inventory would notice one that is left out."""
+    index = read_small_file(folder, INDEX) if INDEX in present else None
+    names = weight_files(present) | _listed_shards(folder, index)
+    if not names:
+        raise _no_weights_error(folder, present)
+    return WeightSelection(sorted(names | _implied_by_numbering(names)), index, [])
 
 
 def weight_files(present: Collection[str]) -> set[str]:
@@ -69,6 +76,12 @@ def weight_files(present: Collection[str]) -> set[str]:
         for name in present
         if name.endswith(".safetensors") and not name.startswith(".") and not OPTIMIZER_STATE.fullmatch(name)
     }
+
+
+def _no_weights_error(folder: Path, present: Collection[str]) -> CheckpointError:
+    pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in present)
+    problem = "missing; pickled weights are never loaded, so convert them" if pickled else "missing"
+    return CheckpointError(folder, [Fault(SINGLE, problem)])
 
 
 def _listed_shards(folder: Path, index: bytes | None) -> frozenset[str]:

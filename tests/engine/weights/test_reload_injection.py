@@ -51,8 +51,8 @@ def on_call(patch, owner, name, number, damage):
     calls = count()
     fired = []
 
-    def wrapper(*arguments):
-        result = original(*arguments)
+    def wrapper(*arguments, **options):
+        result = original(*arguments, **options)
         if next(calls) == number:
             fired.append(True)
             damage(*arguments)

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from nibbleflow.engine import reload, stall
+from nibbleflow.engine import reload, stall, text_settings
 from nibbleflow.engine.messages import Command
 from nibbleflow.engine.parallel import followers
 from nibbleflow.engine.reference import weights as reference_weights
@@ -130,7 +130,7 @@ def test_a_reload_that_is_cancelled_in_any_phase_never_commits(judge, driver):
 
 def test_a_read_that_never_returns_fails_and_does_no_harm_when_it_does(judge, driver, monkeypatch):
     is_builtin = driver.engine.info["engine"] == "builtin"
-    places = [(reload, "locate"), (reload, "read_chat")]
+    places = [(reload, "locate"), (text_settings, "read_chat")]
     if is_builtin:
         places += [(reload, "open_checkpoint"), (pack, "read_manifest"), (pack, "require_meant")]
     else:
@@ -195,11 +195,11 @@ if "nibbleflow.engine.follower" in sys.orig_argv:
     from nibbleflow.engine.parallel import followers
     followers.HEARTBEAT_SECONDS = 0.05
     read = reload.open_checkpoint
-    def open_checkpoint(*arguments):
+    def open_checkpoint(*arguments, **options):
         if (switch := pathlib.Path(__file__).with_name("stall")).exists():
             switch.unlink()
             time.sleep(1000)
-        return read(*arguments)
+        return read(*arguments, **options)
     reload.open_checkpoint = open_checkpoint
     stall.STALL_SECONDS = 2
 """
