@@ -39,6 +39,7 @@ class Export(BaseModel, frozen=True):
     origin: Origin
     producer: str  # the tool, with its version where the checkpoint states that
     format: str
+    warnings: list[str] = []  # a sentence for each way in which it may not be its source's equal
 
     def __str__(self) -> str:
         return f"{self.origin}, made by {self.producer}"

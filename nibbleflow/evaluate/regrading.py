@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nibbleflow.evaluate.evaluation import Evaluation, tally
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import prompt_digest
-from nibbleflow.evaluate.run import _grade
+from nibbleflow.evaluate.run import grade
 from nibbleflow.evaluate.servers import Completion, Query
 from nibbleflow.evaluate.task import EvalTask
 
@@ -27,7 +27,7 @@ def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
         Completion(answer.output, answer.truncated, 0, None, answer.seconds or 0)
         for answer in evaluation.answers
     ]
-    return evaluation.model_copy(update=tally(_grade(task, queries, completions)))
+    return evaluation.model_copy(update=tally(grade(task, queries, completions)))
 
 
 def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation) -> SharedQuestions | None:

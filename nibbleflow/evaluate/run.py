@@ -69,7 +69,7 @@ def evaluate(
             bar.update(len(batch))
     seconds = time.perf_counter() - started
 
-    answers = _grade(task, queries, completions)
+    answers = grade(task, queries, completions)
     num_correct = sum(answer.correct for answer in answers)
     log.info("%d of %d correct, in %.1f s", num_correct, len(answers), seconds)
     probe = None
@@ -134,7 +134,7 @@ class _WeightVersionGuard:
                 raise NibbleflowError(f"The engine's model changed in mid-run, from {before} to {after}.")
 
 
-def _grade(task: EvalTask, queries: list[Query], completions: list[Completion]) -> list[Answer]:
+def grade(task: EvalTask, queries: list[Query], completions: list[Completion]) -> list[Answer]:
     """Grade the completions, which are ordered by question and then by trial."""
     cases = product(task.problems, range(task.protocol.trials))
     return [

@@ -7,6 +7,7 @@ from typing import Any
 from nibbleflow.checkpoint.any_model import AnyCheckpoint, open_model
 from nibbleflow.checkpoint.contents import essential_files
 from nibbleflow.checkpoint.description import GENERATION_CONFIG, QUANT_CONFIG, read_config
+from nibbleflow.checkpoint.doubts import weight_warnings
 from nibbleflow.checkpoint.lineage import Export, Origin
 from nibbleflow.checkpoint.manifest import (
     Manifest,
@@ -76,7 +77,8 @@ def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
     files = hash_files(folder, names)
     checkpoint = verify(folder, hashed=lambda: files)
     assert source.folder is not None
-    notes = _compare_texts(open_model(source.folder), checkpoint, snapshot.model)
+    warnings = _compare_texts(open_model(source.folder), checkpoint, snapshot.model)
+    warnings += [f"In the candidate: {warning}" for warning in weight_warnings(folder)]
     if earlier and earlier.provenance.recipe and not earlier.provenance.export:
         provenance = earlier.provenance
         producer = f"nibbleflow {provenance.libraries.get('nibbleflow', '')}".strip()
@@ -86,9 +88,8 @@ def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
             source=source.model, source_commit=source.commit, lineage=source.lineage, recipe=tool
         )
     origin = Origin(model=snapshot.model, commit=snapshot.commit, version=content_version(files))
-    export = Export(origin=origin, producer=producer, format=checkpoint.summary.format)
-    all_notes = list(dict.fromkeys([*provenance.notes, *notes]))
-    provenance = provenance.model_copy(update={"export": export, "notes": all_notes})
+    export = Export(origin=origin, producer=producer, format=checkpoint.summary.format, warnings=warnings)
+    provenance = provenance.model_copy(update={"export": export})
     return GivenCandidate(folder, manifest_of(checkpoint, files, provenance))
 
 
@@ -100,10 +101,10 @@ def _compare_texts(source: AnyCheckpoint, candidate: AnyCheckpoint, name: str) -
     expected = read_tokenizer(source.folder)
     found = read_tokenizer(candidate.folder)
     remedy = f"Copy the source's tokenizer, chat template and {GENERATION_CONFIG} into it."
-    notes = []
+    warnings = []
     if found.identity != expected.identity:  # the gate fails it
-        notes.append(
-            f"Its tokenizer is not the source's: {show_difference(expected.backend, found.backend)}."
+        warnings.append(
+            f"The candidate has another tokenizer: {show_difference(expected.backend, found.backend)}."
         )
     elif lost := set(stop_token_ids(source.summary, expected)) - set(
         stop_token_ids(candidate.summary, found)
@@ -115,8 +116,10 @@ def _compare_texts(source: AnyCheckpoint, candidate: AnyCheckpoint, name: str) -
             raise NibbleflowError(
                 f"The chat template of the candidate {name} cannot be used: {cause}. {remedy}"
             )
-        notes.append("Its chat template is not the source's, and only --protocol chat judges that.")
-    return notes
+        warnings.append(
+            "The candidate's chat template is not the source's, and only --protocol chat judges that."
+        )
+    return warnings
 
 
 def _architecture(model: Configuration) -> dict[str, Any]:

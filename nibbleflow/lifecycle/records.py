@@ -23,6 +23,7 @@ class Source(BaseModel):
     weight_version: str
     size: int
     lineage: Lineage | None = None
+    warnings: list[str] = []  # about files that are passed over, and its tokenizer
     folder: Path | None = Field(None, exclude=True)  # on the host that fetched it
 
 

@@ -91,6 +91,12 @@ def judge_candidate(
         evaluations["production"] = production.evaluation
     with_fidelity = options.fidelity_texts != 0
     files = candidate.manifest.files
+    provenance = candidate.manifest.provenance
+    warnings = (
+        *production.warnings,
+        *(f"In the source: {warning}" for warning in source.warnings),
+        *(provenance.export.warnings if provenance.export else ()),
+    )
     return Result(
         time=datetime.now(UTC),
         name=options.name,
@@ -102,7 +108,7 @@ def judge_candidate(
         source_bytes=source.size,
         candidate_bytes=sum(file.size for name, file in files.items() if name.endswith(".safetensors")),
         reload=candidate.reload.model_copy(update={"production": job.production}),
-        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, production.warnings),
+        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, warnings),
         source=references.source_evaluation,
         production=production.evaluation,
         candidate=candidate.evaluation,
@@ -111,7 +117,7 @@ def judge_candidate(
         source_version=source.version,
         parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
         lineage=source.lineage,
-        export=candidate.manifest.provenance.export,
+        export=provenance.export,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nibbleflow.checkpoint.any_model import open_model
+from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.evaluate.task import EvalTask, load_task
@@ -54,6 +55,7 @@ def snapshot(options: ReleaseOptions) -> Source:
         weight_version=manifest.weight_version,
         size=checkpoint.size,
         lineage=located.lineage,
+        warnings=checkpoint_warnings(checkpoint),
         folder=located.path,
     )
 

@@ -171,7 +171,9 @@ def test_a_candidate_that_has_lost_its_template_or_a_stop_token_is_refused(
     for folder in folders:
         (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
     source = Source(model="source", commit=None, version="v", weight_version="w", size=1, folder=folders[0])
-    assert describe_candidate(Snapshot("export", folders[1]), source).manifest.provenance.notes == []
+    assert (
+        describe_candidate(Snapshot("export", folders[1]), source).manifest.provenance.export.warnings == []
+    )
     (folders[1] / name).write_text(content)
     with pytest.raises(NibbleflowError, match=cause):
         describe_candidate(Snapshot("export", folders[1]), source)
