@@ -97,8 +97,8 @@ def test_named_templates_code_and_processors_are_carried_along(folder, store, tm
     quantize(
         Snapshot("source", folder), tmp_path / "out", Recipe("max", (), True), load_calibration(None), "cpu"
     )
-    cli("push", tmp_path / "out", "--name", "named", "--store", store)
-    cli("pull", "named@latest", tmp_path / "pulled", "--store", store)
+    version = cli("push", tmp_path / "out", "--name", "named", "--store", store, "--json")["version"]
+    cli("pull", f"named@{version}", tmp_path / "pulled", "--store", store)
     for name in (
         "additional_chat_templates/tool_use.jinja",
         "tokenization_own.py",

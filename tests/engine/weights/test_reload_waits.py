@@ -142,7 +142,11 @@ def test_a_read_that_never_returns_fails_and_does_no_harm_when_it_does(judge, dr
         original = getattr(module, name)
         with monkeypatch.context() as patch:
             patch.setattr(stall, "STALL_SECONDS", 0.5)
-            patch.setattr(module, name, lambda *given, read=original: storage_is_back.wait() and read(*given))
+            patch.setattr(
+                module,
+                name,
+                lambda *given, read=original, **named: storage_is_back.wait() and read(*given, **named),
+            )
             assert "made no progress for 0.5 s" in driver.reply(judge.reload(driver, "B")).message
     assert driver.reply(judge.reload(driver, "A")).success
     storage_is_back.set()
