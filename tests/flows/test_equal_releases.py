@@ -7,6 +7,7 @@ from contextvars import copy_context
 import pytest
 
 from nibbleflow.flows.release import release
+from nibbleflow.flows.stages import evaluate_stage
 from nibbleflow.quantize import run
 from nibbleflow.registry.aliases import MoveCause
 from nibbleflow.registry.promotion import move
@@ -35,13 +36,19 @@ def test_the_second_waits_and_reuses(
     source = str(tiny())
     quantize = run.quantize
     builds = []
+    engine_lock = threading.Lock()
 
     def quantize_once_the_other_waits(*arguments):
         builds.append(arguments)
         eventually(lambda: waits_for in caplog.text)
         return quantize(*arguments)
 
+    def evaluate_in_turn(*arguments):
+        with engine_lock:  # there is only one scripted engine
+            return evaluate_stage(*arguments)
+
     monkeypatch.setattr(run, "quantize", quantize_once_the_other_waits)
+    monkeypatch.setattr("nibbleflow.flows.release.evaluate_stage", evaluate_in_turn)
     with ThreadPoolExecutor(2) as pool:
         runs = [
             pool.submit(copy_context().run, release, source, "m", alias=alias, fidelity_texts=0, **options)
