@@ -47,9 +47,7 @@ def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation
     def excerpt(evaluation: Evaluation, places: list[int], other: Evaluation) -> Evaluation:
         answers = [evaluation.answers[place * trials + trial] for place in places for trial in range(trials)]
         probe = _on_shared_texts(evaluation.probe, other.probe)
-        is_comparable = _hash_scheme(evaluation.tokenizer) == _hash_scheme(other.tokenizer)
-        tokenizer = evaluation.tokenizer if is_comparable else None
-        changes = {"exam": current.exam, "probe": probe, "tokenizer": tokenizer, "answers": answers}
+        changes = {"exam": current.exam, "probe": probe, "answers": answers}
         return regraded(evaluation.model_copy(update=changes), shared_task)
 
     current_excerpt = excerpt(current, list(earlier_places), earlier)
@@ -70,11 +68,6 @@ def _find_places(task: EvalTask, earlier: Evaluation) -> dict[int, int]:
 
 def _count_questions(evaluation: Evaluation) -> int:
     return len({answer.question for answer in evaluation.answers})
-
-
-def _hash_scheme(tokenizer_identity: str | None) -> str:
-    """Return the prefix that says how a tokenizer was hashed. Hashes of two schemes never match."""
-    return (tokenizer_identity or "").rpartition(":")[0]
 
 
 def _on_shared_texts(probe: Probe | None, other: Probe | None) -> Probe | None:

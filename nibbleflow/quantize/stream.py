@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
+from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.files.writer import ShardWriter, total_bytes
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.quantize.background import BackgroundWriter, prefetch
@@ -76,7 +77,15 @@ class StreamingRun:
         source = self._source
         files = [(shard, (source.folder / shard.name).stat().st_mtime_ns) for shard in source.shards]
         machine = torch.cuda.get_device_name() if self._device.type == "cuda" else torch.get_num_threads()
-        inputs = (files, source.config, self._recipe, self._sequences, provenance, machine)
+        inputs = (
+            files,
+            source.config,
+            self._recipe,
+            self._sequences,
+            provenance,
+            machine,
+            quantizer_identity(),
+        )
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
     def _resume(self, progress: Progress | None) -> Progress | None:
