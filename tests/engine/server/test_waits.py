@@ -1,5 +1,6 @@
 """Over HTTP, every wait ends or shows its reason, and no request takes much more memory than it may."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -14,7 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nibbleflow import EngineClient, NibbleflowError
+from nibbleflow.checkpoint.chat import ChatConfig
 from nibbleflow.engine.server import bodies, http_server
+from nibbleflow.engine.server.chat_renderer import ChatRenderer
 from nibbleflow.engine.server.pacing import json_pieces
 from tests.support.engine import GREEDY, events, generate, metrics, peak_memory, serving
 from tests.support.models import copy_of, write_model
@@ -164,6 +167,25 @@ def test_a_large_reply_says_what_small_ones_do(server):
     assert "content-length" not in reply.headers
     positions = [position for choice in reply.json()["choices"] for position in choice["logprobs"]["content"]]
     assert [len(position["top_logprobs"]) for position in positions] == [256] * 320
+
+
+@pytest.mark.slow
+def test_chats_that_share_a_process_with_one_that_ends_it_are_rendered():
+    template = "{{ 1 if endless and 9 ** (9 ** messages[0].content) else messages[0].content }}"
+
+    async def render_all():
+        renderer = ChatRenderer()
+        chats = [
+            renderer.render(ChatConfig(template), [{"content": index}], {"endless": index == 9}, False, 0)
+            for index in range(40)
+        ]
+        answers = await asyncio.gather(*chats, return_exceptions=True)
+        await renderer.close()
+        return answers
+
+    answers = asyncio.run(render_all())
+    assert "takes more than 5 s" in str(answers.pop(9))
+    assert answers == [str(index) for index in range(40) if index != 9]
 
 
 texts = st.text('a\\",[{u', max_size=6)
