@@ -164,7 +164,7 @@ def test_an_abort_reaches_a_request_that_is_still_being_tokenized():
         worker = WorkerClient(ServerOptions())
         sent = bytearray()
         worker.info = {"max_running_requests": 2}
-        worker.connection_made(SimpleNamespace(write=sent.extend))
+        worker.connection_made(SimpleNamespace(write=sent.extend, is_closing=lambda: False))
         await worker.admit(tokenize())
         return MessageDecoder().feed(sent)
 

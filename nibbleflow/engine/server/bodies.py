@@ -4,8 +4,10 @@ import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
+import orjson
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 
@@ -14,6 +16,9 @@ from nibbleflow.engine.server.replies import SHUTTING_DOWN, error_reply
 
 LARGE_BODY_BYTES = 1 << 20
 SCAN_BYTES = 1 << 20
+MAX_VALUES_AT_ONCE = 4_000_000  # which take the parser about a third of a second
+MAX_BYTES_AT_ONCE = 32 << 20  # orjson reserves a dozen times as much
+SHARED_INTS = 1 << 18  # as many as the largest vocabularies have
 _PARSER = ThreadPoolExecutor(1, "parse")  # one at a time, since a parsed body is many times its size
 
 
@@ -36,8 +41,15 @@ class _BoundedRequest(Request):
     async def json(self) -> Any:
         body = await self.body()
         if len(body) < LARGE_BODY_BYTES:
-            return json.loads(body)
+            return _parse_at_once(body)
         return await asyncio.get_running_loop().run_in_executor(_PARSER, _parse_large, body)
+
+
+def _parse_at_once(body: bytes) -> Any:
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError:  # Python's slower parser also takes Infinity and lone surrogates
+        return json.loads(body)
 
 
 def _parse_large(body: bytes) -> Any:
@@ -48,11 +60,13 @@ def _parse_large(body: bytes) -> Any:
             f"A body may hold {MAX_JSON_VALUES:,} JSON values, of which {MAX_JSON_NON_NUMBERS:,} may be "
             "other than numbers. Divide it among several requests.",
         )
+    if num_values <= MAX_VALUES_AT_ONCE and len(body) <= MAX_BYTES_AT_ONCE:
+        return _parse_at_once(body)
+    text = body.decode("utf-8-sig", "surrogatepass")
+    shared_int = lru_cache(SHARED_INTS)(int)  # millions of objects would take long to collect and to free
     # The parser would hold the GIL to its end, but each call of a Python function lets the event loop run.
     return json.loads(
-        body.decode("utf-8-sig", "surrogatepass"),
-        parse_int=lambda text: int(text),
-        parse_float=lambda text: float(text),
+        text, parse_int=lambda digits: shared_int(digits), parse_float=lambda digits: float(digits)
     )
 
 

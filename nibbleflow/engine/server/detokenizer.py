@@ -97,7 +97,7 @@ class StopChecker:
         self._last_characters = {stop[-1] for stop in stops} | {REPLACEMENT_CHARACTER}
         self._can_complete: dict[int, bool] = {}  # by token id
 
-    def find_completed_stop(self, prompt_tail: Sequence[int], tokens: list[int]) -> str | None:
+    def find_completed_stop(self, prompt_tail: Sequence[int], tokens: Sequence[int]) -> str | None:
         """Return the stop string that the last token completes. Most tokens are ruled out undecoded."""
         can_complete = self._can_complete.get(tokens[-1])
         if can_complete is None:

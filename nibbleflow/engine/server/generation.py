@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ FAILURES = {  # by the reason for which the worker ended a request
     "out_of_memory": "The device has too little memory for this request.",
 }
 WEIGHTS_REPLACED = "The weights were replaced after part of this answer had been streamed."
+ROWS_FREED_AT_ONCE = 64
 TokenLogprob = tuple[float | None, int, str | None]  # the log-probability, the token id, the token's text
 # One position's log-probabilities: of its token, of the top tokens, and of those in token_ids_logprob.
 # It is tuples throughout, because the garbage collector would walk millions of lists.
@@ -71,7 +73,7 @@ class Generation:
         return not self._ended_by_reload
 
     def _clear_output(self) -> None:
-        self.tokens: list[int] = []
+        self.tokens = array("i")  # millions of objects would take long to collect and to free
         self._matched_stop: str | None = None
         self._prompt_logprobs: list[LogprobRow] = []
         self._output_logprobs: list[LogprobRow] = []
@@ -97,6 +99,12 @@ class Generation:
         picked = tuple(map(self._token_logprob, message.picked_logprobs[row], self.request.picked_token_ids))
         rows = self._prompt_logprobs if message.of_prompt else self._output_logprobs
         rows.append((message.logprobs[row], top, picked))
+
+    def discard_some_logprobs(self) -> bool:
+        """Free a few positions' log-probabilities after the reply. Return whether any are left."""
+        del self._prompt_logprobs[-ROWS_FREED_AT_ONCE:]
+        del self._output_logprobs[-ROWS_FREED_AT_ONCE:]
+        return bool(self._prompt_logprobs or self._output_logprobs)
 
     def end(self, outcome: RequestFinished | Exception) -> None:
         """Resolve `done` with the worker's last message, or with an error."""
@@ -171,7 +179,7 @@ class Generation:
         return worker_reason
 
     @property
-    def _visible_tokens(self) -> list[int]:
+    def _visible_tokens(self) -> Sequence[int]:
         """The tokens whose text is returned, which leaves out a final stop token."""
         ends_in_stop_token = self._finish_type == "stop" and self._matched_stop is None
         if ends_in_stop_token and not self._options.sampling.no_stop_trim:
@@ -200,7 +208,7 @@ class Generation:
         }
         if self.done.done():
             meta["e2e_latency"] = time.perf_counter() - self.arrived_at
-        output_ids = self.tokens[token_offset:]
+        output_ids = self.tokens[token_offset:].tolist()
         if self.request.logprobs:
             start = self.request.logprob_start
             input_ids = self.request.prompt[start:] if start >= 0 and token_offset == 0 else []

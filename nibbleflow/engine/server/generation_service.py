@@ -8,12 +8,13 @@ from typing import Any
 
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
 from starlette.types import Receive, Scope, Send
 
 from nibbleflow.engine.server.chat_renderer import ChatRenderer
 from nibbleflow.engine.server.generation import Generation
 from nibbleflow.engine.server.input_processor import InputProcessor
-from nibbleflow.engine.server.pacing import paced_chunks
+from nibbleflow.engine.server.pacing import Pacer, paced_chunks
 from nibbleflow.engine.server.replies import (
     DONE_EVENT,
     EVENT_STREAM_TYPE,
@@ -60,11 +61,9 @@ class GenerationService:
 
     def reply(self, generations: list[Generation], content: Any) -> Response:
         """Return the response whose content describes these finished generations."""
-        num_values = sum(
-            len(generation.request.prompt) + len(generation.tokens) + generation.num_logprob_entries
-            for generation in generations
-        )
-        return large_json_reply(content) if num_values > LARGE_REPLY_VALUES else json_reply(content)
+        if not _is_large(generations):
+            return json_reply(content)
+        return large_json_reply(content, BackgroundTask(_free, generations))
 
     def stream(
         self,
@@ -81,6 +80,24 @@ async def client_leaves(receive: Receive) -> None:
     """Wait until the client disconnects. Its request's body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def _is_large(generations: list[Generation]) -> bool:
+    num_values = sum(
+        len(generation.request.prompt) + len(generation.tokens) + generation.num_logprob_entries
+        for generation in generations
+    )
+    return num_values > LARGE_REPLY_VALUES
+
+
+async def _free(generations: list[Generation]) -> None:
+    """Empty the list a slice at a time, since freeing millions of objects at once takes over a second."""
+    pacer = Pacer()
+    while generations:
+        if not generations[-1].discard_some_logprobs():
+            generations.pop()
+        if pacer.is_due:
+            await pacer.pause()
 
 
 @contextmanager
@@ -114,6 +131,8 @@ class _EventStream(StreamingResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with _abort_on_disconnect(self._worker, self._generations, receive):
             await self.stream_response(send)
+        if _is_large(self._generations):
+            await _free(self._generations)
 
 
 async def _stream_events(

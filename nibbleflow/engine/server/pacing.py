@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 SLICE_SECONDS = 0.02
+REST_SECONDS = 0.002
 CHUNK_BYTES = 1 << 20
 ITEMS_PER_PIECE = 64
 
@@ -23,9 +24,14 @@ class Pacer:
     def is_due(self) -> bool:
         return time.monotonic() > self._slice_end
 
+    @property
+    def rest_seconds(self) -> float:
+        """How long to pause. After an overlong slice, another request gets all of the turns that it needs."""
+        return REST_SECONDS if time.monotonic() > self._slice_end + SLICE_SECONDS else 0
+
     async def pause(self) -> None:
         """Let the event loop do whatever else is ready, and begin the next slice."""
-        await asyncio.sleep(0)
+        await asyncio.sleep(self.rest_seconds)
         self._slice_end = time.monotonic() + SLICE_SECONDS
 
 
@@ -64,11 +70,14 @@ def json_pieces(value: Any) -> Iterator[bytes]:
 
 
 def _item_pieces(items: Iterator[Any]) -> Iterator[bytes]:
-    """Encode a list's items. Replies and choices are taken apart, and the rows in them go in groups."""
+    """Encode a list's items. Replies with log-probabilities are taken apart, and their rows go in groups."""
     for index, item in enumerate(items):
         if index:
             yield b","
-        if isinstance(item, dict) and ("meta_info" in item or "finish_reason" in item):
+        is_reply = isinstance(item, dict) and ("meta_info" in item or "finish_reason" in item)
+        if not is_reply:
+            yield orjson.dumps([item, *islice(items, ITEMS_PER_PIECE - 1)])[1:-1]
+        elif item.get("logprobs") or "output_token_logprobs" in item.get("meta_info", ()):
             yield from json_pieces(item)
         else:
-            yield orjson.dumps([item, *islice(items, ITEMS_PER_PIECE - 1)])[1:-1]
+            yield orjson.dumps(item)

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
 
 from nibbleflow.engine.server.pacing import json_pieces, paced_chunks
 
@@ -19,9 +20,10 @@ def json_reply(content: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(content, default=list), status, media_type="application/json")
 
 
-def large_json_reply(content: Any) -> Response:
+def large_json_reply(content: Any, afterwards: BackgroundTask) -> Response:
     """Return a JSON response that is built piece by piece, as its client reads it."""
-    return StreamingResponse(paced_chunks(json_pieces(content)), media_type="application/json")
+    chunks = paced_chunks(json_pieces(content))
+    return StreamingResponse(chunks, media_type="application/json", background=afterwards)
 
 
 def encode_event(content: Any) -> bytes:

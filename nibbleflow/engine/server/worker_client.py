@@ -29,6 +29,7 @@ CPU_HEALTH_TIMEOUT_SECONDS = 300  # on a CPU, one step of a long prompt can take
 MIN_STUCK_SECONDS = 600
 HEALTH_TIMEOUTS_UNTIL_STUCK = 10
 REQUESTS_PER_LINE = 8
+WRITE_BYTES = 4 << 20
 STEP_OUTPUTS = (messages.TokenOutputs, messages.LogprobOutputs)
 
 
@@ -51,6 +52,8 @@ class WorkerClient(asyncio.Protocol):
         self.is_stopping = False
         self._decoder = messages.MessageDecoder()
         self._unhandled: deque[WorkerMessage] = deque()
+        self._unsent: deque[bytes] = deque()  # the transport would copy a large request all at once
+        self._can_write = True
         self._generations: dict[int, Generation] = {}
         # For each request that is still being tokenized: the rids that have been aborted meanwhile.
         self._early_aborts: list[set[str | None]] = []
@@ -120,16 +123,29 @@ class WorkerClient(asyncio.Protocol):
             )
 
     def send(self, outgoing: Iterable[FrontMessage]) -> None:
-        """Send messages in one write, unless the worker has failed."""
+        """Send messages as one line, unless the worker has failed."""
         if not self.failure.done():
-            self._transport.write(messages.encode(*outgoing))
+            self._write([messages.encode(*outgoing)])
 
-    def _submit(self, generations: list[Generation], encoded: bytearray) -> None:
+    def _write(self, pieces: Iterable[bytes]) -> None:
+        """Queue bytes for the worker, and hand the transport as many as it has room for."""
+        self._unsent += pieces
+        while self._unsent and self._can_write and not self._transport.is_closing():
+            self._transport.write(self._unsent.popleft())
+
+    def pause_writing(self) -> None:
+        self._can_write = False
+
+    def resume_writing(self) -> None:
+        self._can_write = True
+        self._write([])
+
+    def _submit(self, generations: list[Generation], pieces: list[bytes]) -> None:
         """Send the generations' encoded requests to the worker, and track them until they finish."""
         self.require_capacity(len(generations))
         if not self.has_work:
             self._silent_since = time.monotonic()
-        self._transport.write(encoded)
+        self._write(pieces)
         self._generations.update((generation.request.id, generation) for generation in generations)
 
     def abort(self, generations: Iterable[Generation]) -> None:
@@ -154,10 +170,10 @@ class WorkerClient(asyncio.Protocol):
         self._early_aborts.append(aborted_rids)
         try:
             generations, as_list = await tokenizing
-            encoded = await _encode_requests(generations)
+            pieces = await _encode_requests(generations)
         finally:
             self._early_aborts = [other for other in self._early_aborts if other is not aborted_rids]
-        self._submit(generations, encoded)
+        self._submit(generations, pieces)
         self.abort(generation for generation in generations if aborted_rids & {None, generation.rid})
         return generations, as_list
 
@@ -202,7 +218,7 @@ class WorkerClient(asyncio.Protocol):
             if is_at_break and pacer.is_due:
                 self._silent_since = time.monotonic()
                 self._transport.pause_reading()
-                asyncio.get_running_loop().call_soon(self._handle_received)
+                asyncio.get_running_loop().call_later(pacer.rest_seconds, self._handle_received)
                 return
         self._transport.resume_reading()
 
@@ -267,12 +283,17 @@ class WorkerClient(asyncio.Protocol):
                 self.fail(message.message)
 
 
-async def _encode_requests(generations: list[Generation]) -> bytearray:
-    encoded = bytearray()
+async def _encode_requests(generations: list[Generation]) -> list[bytes]:
+    """Encode requests in pieces. Up to WRITE_BYTES stay in one, so that they start in the same step."""
+    pieces = []
+    piece = bytearray()
     pacer = Pacer()
     for start in range(0, len(generations), REQUESTS_PER_LINE):
+        if len(piece) > WRITE_BYTES:
+            pieces.append(bytes(piece))
+            piece.clear()
         group = generations[start : start + REQUESTS_PER_LINE]
-        encoded += messages.encode(*(generation.request for generation in group))
+        piece += messages.encode(*(generation.request for generation in group))
         if pacer.is_due:
             await pacer.pause()
-    return encoded
+    return [*pieces, bytes(piece)]
