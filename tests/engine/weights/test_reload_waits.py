@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -154,14 +155,14 @@ def test_a_read_that_never_returns_fails_and_does_no_harm_when_it_does(judge, dr
 
 def test_slow_work_is_not_taken_for_a_stall(monkeypatch):
     def work():
-        deadline = time.monotonic() + 0.8
+        deadline = time.monotonic() + 1.3
         while time.monotonic() < deadline:
             pass
         return "done"
 
-    monkeypatch.setattr(stall, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(stall, "STALL_SECONDS", 1)
     assert stall.unless_stalled("it", work) == "done"
-    busy_child = [sys.executable, "-c", "import time\nwhile time.process_time() < 0.8: pass"]
+    busy_child = [sys.executable, "-c", "import time\nwhile time.process_time() < 1.3: pass"]
     assert stall.unless_stalled("it", lambda: subprocess.call(busy_child)) == 0
     with pytest.raises(NibbleflowError, match="Reading it made no progress"):
         stall.unless_stalled("it", lambda: time.sleep(5))
@@ -177,11 +178,11 @@ def test_reading_processes_that_hang_are_replaced(tiny, device, monkeypatch, kil
     for process in frozen:
         process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(stall, "STALL_SECONDS", 0.5)
+        patch.setattr(read_pool, "stall", SimpleNamespace(**vars(stall) | {"STALL_SECONDS": 0.5}))
         if not killable:  # as in an uninterruptible read
             patch.setattr(read_pool, "EXIT_SECONDS", 0.1)
             patch.setattr("subprocess.Popen.kill", lambda _: None)
-        assert "made no progress" in driver.reload(tiny(seed=1)).message
+        assert "the weights made no progress" in driver.reload(tiny(seed=1)).message
     for process in frozen:
         process.kill()
     assert (pool.memory is memory) == killable and driver.reload(tiny(seed=1)).success
@@ -205,6 +206,7 @@ if "nibbleflow.engine.follower" in sys.orig_argv:
 """
 
 
+@pytest.mark.slow
 def test_with_two_ranks(judge, tmp_path, monkeypatch, let_a_hold_pass):
     (tmp_path / "sitecustomize.py").write_text(STALL_ON_REQUEST)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
