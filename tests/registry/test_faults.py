@@ -15,7 +15,9 @@ from nibbleflow.registry.aliases import AliasMovedError
 from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
+from nibbleflow.registry.storage.location import open_storage
 from tests.support.faulty import killed_at, proxy_to, random_version, run_operation
+from tests.support.scripted import serving
 
 KILLS = {"folder": 50, "s3": 20}
 
@@ -105,6 +107,13 @@ def test_s3_that_drops_connections_and_answers_500_and_503(bucket, s3_server, tm
             assert (tmp_path / f"out{iteration}" / "a.bin").exists()
             assert assert_intact(registry, tmp_path / "out") == [manifest.version]
     assert len(set(faults)) == 6 and len(registry.aliases("m").history()) == 4
+
+
+def test_a_404_that_lost_its_body_may_be_tried_again(monkeypatch):
+    with serving(lambda *_: (404, None)) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        with pytest.raises(UnreachableError, match="404"):
+            open_storage("s3://bucket").read("key")
 
 
 def test_transfers_resume_and_send_nothing_twice(bucket, s3_server, tmp_path, monkeypatch):

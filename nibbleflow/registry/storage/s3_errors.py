@@ -61,7 +61,9 @@ def _translate(error: Exception, url: str) -> NibbleflowError:
         return NibbleflowError(f"The credentials for {url} are wrong, or have expired: {error} {RENEW}")
     if status == 507:
         return NibbleflowError(f"S3 has no room for {url}: {error}")
-    if _is_transient(status) or isinstance(error, CONNECTION_ERRORS):
+    # Without its body, a 404 does not say whether the object or the whole bucket is missing.
+    lacks_body = code == "404" and getattr(error, "operation_name", None) == "GetObject"
+    if _is_transient(status) or lacks_body or isinstance(error, CONNECTION_ERRORS):
         return UnreachableError(f"S3 did not answer for {url}: {error}")
     return NibbleflowError(f"S3 failed for {url}: {error}. Check the bucket, the keys and AWS_ENDPOINT_URL.")
 
