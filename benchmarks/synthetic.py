@@ -15,7 +15,7 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.files.writer import ShardWriter
-from nibbleflow.formats.declaration import declare
+from nibbleflow.formats.declaring import declare
 from nibbleflow.formats.quantization import W4A4, Nvfp4, TensorSpec
 from nibbleflow.quantize.background import BoundedExecutor
 
@@ -36,7 +36,7 @@ CONFIG: dict[str, Any] = {
     "max_position_embeddings": 40_960,
     "rope_theta": 1e6,
 }
-NVFP4, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {"name": "modelopt"})
+NVFP4, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {}, {"name": "modelopt"})
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 PREFIX_TOKENS = 1486
 REQUESTS = 1209

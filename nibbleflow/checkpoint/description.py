@@ -1,6 +1,6 @@
 """Reads a model's configuration files, which say enough to refuse it before any weight is fetched."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -65,7 +65,7 @@ class ModelDescription:
     """All that the built-in engine needs to know from a model's configuration files."""
 
     architecture: Architecture
-    quantization: Quantization | None
+    quantization: Declaration | None
     stop_token_ids: tuple[int, ...] = field(default=(), compare=False)
 
     @property
@@ -85,19 +85,24 @@ class ModelDescription:
         )
 
     @property
-    def packed_modules(self) -> frozenset[str]:
-        """The modules that the configuration promises in 4 bits."""
-        return _packed_modules(self)
+    def module_formats(self) -> Mapping[str, Quantization]:
+        """The format of each module that the configuration promises to be quantized."""
+        return _module_formats(self)
+
+    @property
+    def packed_modules(self) -> Set[str]:
+        """The modules that the configuration promises to be quantized."""
+        return self.module_formats.keys()
 
 
 @lru_cache(maxsize=4)
-def _packed_modules(description: ModelDescription) -> frozenset[str]:
+def _module_formats(description: ModelDescription) -> Mapping[str, Quantization]:
     quantization = description.quantization
     if not quantization:
-        return frozenset()
+        return {}
     quantizable = (parameter for parameter in parameters(description.architecture) if parameter.quantizable)
     modules = (module for parameter in quantizable for module, _ in parameter.modules())
-    return frozenset(module for module in modules if not quantization.excludes_module(module))
+    return {module: found for module in modules if (found := quantization.format_of(module))}
 
 
 def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:
@@ -106,7 +111,7 @@ def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:
     with config_errors(folder):
         architecture = read_architecture(config)
         quantization = read_declaration(folder, config)
-    if quantization is not None and not isinstance(quantization, Quantization):
+    if quantization is not None and not quantization.module_formats:
         raise NotBuiltInError(f"{quantization.algorithm} weights are not supported by the built-in engine.")
     return ModelDescription(
         architecture, quantization, read_stop_token_ids(folder, config, architecture.vocab_size)

@@ -31,7 +31,7 @@ from nibbleflow.files.shards import (
 )
 from nibbleflow.files.small import read_json
 from nibbleflow.files.weight_files import select_partial_weights, select_weights
-from nibbleflow.formats.quantization import Awq, Quantization
+from nibbleflow.formats.quantization import FP8, Awq, Declaration
 from nibbleflow.models.parameters import HEAD
 
 NAMED_WEIGHTS = "transformers_weights"
@@ -169,7 +169,7 @@ def _check_tensors(
     index: bytes | None,
     all_read: bool,
     partial: bool,
-) -> tuple[Quantization | None, dict[str, StoredTensor], list[Fault]]:
+) -> tuple[Declaration | None, dict[str, StoredTensor], list[Fault]]:
     """Return the quantization as it is stored, the tensors under their usual names, and their faults.
 
     It is cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor.
@@ -194,13 +194,10 @@ def _check_tensors(
 
 def _refuse_if_not_built_in(description: ModelDescription, tensors: dict[str, StoredTensor]) -> None:
     """Raise NotBuiltInError for a sound checkpoint that only its tensors show to be beyond that engine."""
-    quantization = description.quantization
-    if (
-        quantization
-        and not quantization.excludes_module(HEAD)
-        and any(f"{HEAD}.{suffix}" in tensors for suffix in quantization.suffixes[1:])
-    ):
-        raise NotBuiltInError("A 4-bit head is not supported by the built-in engine.")
+    head_format = description.quantization.format_of(HEAD) if description.quantization else None
+    if head_format and any(f"{HEAD}.{suffix}" in tensors for suffix in head_format.suffixes[1:]):
+        size = "An 8-bit" if head_format.kind == FP8 else "A 4-bit"
+        raise NotBuiltInError(f"{size} head is not supported by the built-in engine.")
 
 
 def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:

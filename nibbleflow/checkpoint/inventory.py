@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.errors import Fault
@@ -17,12 +18,11 @@ PACKED_DTYPES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 
 def expected_tensors(description: ModelDescription) -> Iterator[tuple[str, TensorSpec]]:
     """Yield the name and spec of every tensor that the configuration calls for, in forward order."""
-    packed_modules = description.packed_modules
-    quantization = description.quantization
+    module_formats = description.module_formats
     for parameter in parameters(description.architecture):
         for module, shape in parameter.modules():
-            if quantization and parameter.quantizable and module in packed_modules:
-                for suffix, spec in quantization.tensor_specs(*shape).items():
+            if parameter.quantizable and module in module_formats:
+                for suffix, spec in module_formats[module].tensor_specs(*shape).items():
                     yield f"{module}.{suffix}", spec
             else:
                 stored_shape = shape[::-1] if parameter.transposed else shape
@@ -78,19 +78,19 @@ def inventory_faults(
 
 def _shape_errors(description: ModelDescription) -> Iterator[Fault]:
     """Yield a fault for each quantized module whose shape the format cannot hold."""
-    quantization = description.quantization
-    if not quantization:
+    if not description.quantization:
         return
+    module_formats = description.module_formats
     for parameter in parameters(description.architecture):
         if not parameter.quantizable:
             continue
-        for part, rows in parameter.parts:
-            problem = quantization.shape_error(rows, parameter.columns or 0)
+        for (part, rows), module_format in product(parameter.parts, description.quantization.module_formats):
+            problem = module_format.shape_error(rows, parameter.columns or 0)
             if not problem:
                 continue
             for module in parameter.modules_of(part):
-                if module in description.packed_modules:
-                    yield Fault(module, f"declared {description.format}, but {problem}")
+                if module_formats.get(module) == module_format:
+                    yield Fault(module, f"declared {module_format.algorithm}, but {problem}")
 
 
 def _partial_update_faults(description: ModelDescription, used: list[str]) -> list[Fault]:
@@ -99,10 +99,11 @@ def _partial_update_faults(description: ModelDescription, used: list[str]) -> li
         return [Fault("the partial update", "none of its tensors is one of the model's weights")]
     # New codes under old scales would be garbage that no later check could notice.
     given = set(used)
-    suffixes = description.quantization.suffixes if description.quantization else ()
-    modules = sorted(description.packed_modules.intersection(name.rpartition(".")[0] for name in used))
+    module_formats = description.module_formats
+    modules = sorted(module_formats.keys() & {name.rpartition(".")[0] for name in used})
     faults = []
     for module in modules:
+        suffixes = module_formats[module].suffixes
         missing = [f"{module}.{suffix}" for suffix in suffixes if f"{module}.{suffix}" not in given]
         if len(missing) < len(suffixes):  # otherwise the update brings only its bias
             faults += [Fault(name, "missing; a quantized module is replaced whole") for name in missing]

@@ -1,4 +1,4 @@
-"""Reads and writes the sections in which a checkpoint's configuration declares its quantization."""
+"""Reads the sections in which a checkpoint's configuration declares its quantization."""
 
 import re
 from dataclasses import replace
@@ -20,8 +20,10 @@ from nibbleflow.formats.quantization import (
     W4A16,
     Awq,
     Declaration,
+    Fp8,
     Nvfp4,
     PerModule,
+    Quantization,
 )
 
 SUPPORTED_FORMATS = (
@@ -30,6 +32,10 @@ SUPPORTED_FORMATS = (
 PACKED_NVFP4 = "nvfp4-pack-quantized"
 PACKED_FP8 = ("float-quantized", "naive-quantized")
 MODELOPT_KINDS = {W4A4: NVFP4, W4A16: NVFP4, "FP8": FP8, "FP8_PER_CHANNEL_PER_TOKEN": FP8, "FP8_PB_WO": FP8}
+MODELOPT_FP8_FORMATS = {
+    "FP8": Fp8(FP8, ()),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8(FP8, (), is_scaled_by_row=True, has_static_inputs=False),
+}
 FP8_ARGUMENTS = {"num_bits": 8, "type": "float"}
 FP4_ARGUMENTS = {"num_bits": 4, "type": "float", "group_size": BLOCK}
 
@@ -146,15 +152,24 @@ def _read_mixed_precision(config: _ModelOpt) -> PerModule:
     modules: dict[str, list[str]] = {NVFP4: [], FP8: []}
     for module, layer in config.quantized_layers.items():
         modules[_modelopt_kind(layer.quant_algo.upper(), layer.group_size)].append(module)
+    algorithms = {layer.quant_algo.upper() for layer in config.quantized_layers.values()}
+    nvfp4_formats = [Nvfp4(algorithm, ()) for algorithm in (W4A4, W4A16) if algorithm in algorithms]
+    fp8_formats = [MODELOPT_FP8_FORMATS.get(name) for name in algorithms - {W4A4, W4A16}]
     return PerModule(
         MIXED_PRECISION,
         (),
         tuple((kind, tuple(names)) for kind, names in modules.items()),
         config.weight_block_size,
-        has_4_bit_activations=any(
-            layer.quant_algo.upper() == W4A4 for layer in config.quantized_layers.values()
-        ),
+        has_4_bit_activations=W4A4 in algorithms,
+        formats=_built_in_formats(nvfp4_formats, fp8_formats),
     )
+
+
+def _built_in_formats(nvfp4_formats: list[Nvfp4], fp8_formats: list[Fp8 | None]) -> tuple[Quantization, ...]:
+    """Return a mixture's formats if it has one of NVFP4, and at most one of FP8 that is not by block."""
+    if len(set(nvfp4_formats)) != 1 or len(set(fp8_formats)) > 1 or None in fp8_formats:
+        return ()
+    return nvfp4_formats[0], *filter(None, fp8_formats[:1])
 
 
 def _modelopt_kind(algorithm: str, group_size: int | None) -> str:
@@ -187,6 +202,12 @@ def _read_compressed_tensors(config: _CompressedTensors) -> Declaration:
         only_targets = None if "Linear" in targets else targets
         return Nvfp4(W4A4 if all(is_w4a4) else W4A16, excludes, COMPRESSED_TENSORS, only_targets)
     blocks = [(scheme.weights or {}).get("block_structure") for scheme in schemes]
+    nvfp4_formats = [
+        Nvfp4(W4A4 if has_4_bit_inputs else W4A16, (), COMPRESSED_TENSORS)
+        for has_4_bit_inputs, kind in zip(is_w4a4, kinds, strict=True)
+        if kind == NVFP4
+    ]
+    fp8_formats = [_fp8_format(scheme) for scheme, kind in zip(schemes, kinds, strict=True) if kind == FP8]
     return PerModule(
         MIXED_PRECISION if NVFP4 in kinds else FP8,
         excludes,
@@ -196,7 +217,17 @@ def _read_compressed_tensors(config: _CompressedTensors) -> Declaration:
         ),
         _Fp8(weight_block_size=next(filter(None, blocks), None)).weight_block_size,
         has_4_bit_activations=any(is_w4a4),
+        formats=_built_in_formats(nvfp4_formats, fp8_formats),
     )
+
+
+def _fp8_format(scheme: _Scheme) -> Fp8 | None:
+    """Describe a scheme of FP8 weights, unless they are scaled by block or by group."""
+    strategy = (scheme.weights or {}).get("strategy") or "tensor"
+    if strategy not in ("tensor", "channel"):
+        return None
+    has_static_inputs = scheme.input_activations is not None and not scheme.input_activations.get("dynamic")
+    return Fp8(FP8, (), COMPRESSED_TENSORS, strategy == "channel", has_static_inputs)
 
 
 def _has_arguments(arguments: dict[str, Any] | None, expected: dict[str, Any]) -> bool:
@@ -220,45 +251,3 @@ def _read_awq(config: _Awq) -> Awq:
 
 def _unsupported(feature: str) -> UnsupportedError:
     return UnsupportedError(f"{feature} is not supported. {SUPPORTED_FORMATS}")
-
-
-def declare(quantization: Nvfp4, producer: dict[str, str]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Return config.json's `quantization_config`, and hf_quant_config.json if the dialect has one."""
-    if quantization.dialect == COMPRESSED_TENSORS:
-        return _declare_compressed_tensors(quantization), None
-    fp4_arguments = {"dynamic": False} | FP4_ARGUMENTS
-    scheme: dict[str, Any] = {}
-    if quantization.has_input_scales:
-        scheme["input_activations"] = fp4_arguments
-    scheme["weights"] = fp4_arguments
-    scheme["targets"] = ["Linear"]
-    common = {"quant_algo": quantization.algorithm, "group_size": BLOCK}
-    quantization_config = common | {
-        "config_groups": {"group_0": scheme},
-        "ignore": list(quantization.excludes),
-        "producer": producer,
-        "quant_method": MODELOPT,
-    }
-    section = common | {"kv_cache_quant_algo": None, "exclude_modules": list(quantization.excludes)}
-    return quantization_config, {"producer": producer, "quantization": section}
-
-
-def _declare_compressed_tensors(quantization: Nvfp4) -> dict[str, Any]:
-    fp4_arguments = FP4_ARGUMENTS | {
-        "strategy": "tensor_group",
-        "symmetric": True,
-        "scale_dtype": "torch.float8_e4m3fn",
-    }
-    scheme = {
-        "format": PACKED_NVFP4,
-        "targets": ["Linear"],
-        "weights": fp4_arguments | {"dynamic": False},
-        "input_activations": fp4_arguments | {"dynamic": "local"} if quantization.has_input_scales else None,
-    }
-    return {
-        "quant_method": COMPRESSED_TENSORS,
-        "format": PACKED_NVFP4,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": list(quantization.excludes),
-    }

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 BLOCK = 16  # weights that share one FP8 scale
 W4A4 = "NVFP4"
@@ -83,9 +83,19 @@ class Declaration(ABC):
         """The rows and columns of an FP8 weight that share a scale, if it is scaled by block."""
         return None
 
+    @property
+    @abstractmethod
+    def module_formats(self) -> "tuple[Quantization, ...]":
+        """The format of each kind of weight, or none if the built-in engine cannot hold them all."""
+
     def kind_of(self, module: str) -> str | None:
         """Return the kind of weight that a linear module is declared to have, or None for 16 bits."""
         return None if self.excludes_module(module) else min(self.kinds)
+
+    def format_of(self, module: str) -> "Quantization | None":
+        """Return the format that a linear module is declared to have, or None for 16 bits."""
+        kind = self.kind_of(module)
+        return next((entry for entry in self.module_formats if entry.kind == kind), None)
 
     def excludes_module(self, module: str) -> bool:
         """Return whether the named module stays in 16 bits."""
@@ -98,13 +108,18 @@ class Declaration(ABC):
 
 @dataclass(frozen=True)
 class PerModule(Declaration):
-    """FP8, MXFP4 or a mixture of formats. The built-in engine reads none of these."""
+    """FP8, MXFP4 or a mixture of formats. The built-in engine reads some mixtures of NVFP4 and FP8."""
 
     # A kind, and the patterns of the modules that have it. None stands for all that no other rule names.
     rules: tuple[tuple[str, tuple[str, ...] | None], ...]
     block: tuple[int, int] | None = None
     is_exact: bool = True
     has_4_bit_activations: bool = False
+    formats: "tuple[Quantization, ...]" = ()
+
+    @property
+    def module_formats(self) -> "tuple[Quantization, ...]":
+        return self.formats
 
     @property
     def has_input_scales(self) -> bool:
@@ -146,7 +161,20 @@ class PerModule(Declaration):
 
 @dataclass(frozen=True)
 class Quantization(Declaration):
-    """One 4-bit format for every module that is not excluded, which the built-in engine can hold."""
+    """One format for every module that is not excluded, which the built-in engine can hold."""
+
+    kind: ClassVar[str]
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        return frozenset([self.kind])
+
+    @property
+    def module_formats(self) -> "tuple[Quantization, ...]":
+        return (self,)
+
+    def format_of(self, module: str) -> "Quantization | None":
+        return None if self.excludes_module(module) else self
 
     @property
     @abstractmethod
@@ -168,10 +196,7 @@ class Nvfp4(Quantization):
 
     dialect: str = MODELOPT  # whose tensor names and configuration it uses
     targets: tuple[str, ...] | None = None  # patterns of the only modules that are quantized; None is all
-
-    @property
-    def kinds(self) -> frozenset[str]:
-        return frozenset([NVFP4])
+    kind = NVFP4
 
     @property
     def tensor_names(self) -> TensorNames:
@@ -205,14 +230,43 @@ class Nvfp4(Quantization):
 
 
 @dataclass(frozen=True)
+class Fp8(Quantization):
+    """E4M3 weights with a scale for the tensor or for each row, as a mixed checkpoint has them."""
+
+    dialect: str = MODELOPT
+    is_scaled_by_row: bool = False
+    has_static_inputs: bool = True  # whether activations have a stored scale, and not one for each token
+    kind = FP8
+
+    @property
+    def has_input_scales(self) -> bool:
+        return self.has_static_inputs
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return "weight", "weight_scale"
+
+    def tensor_specs(self, rows: int, columns: int) -> dict[str, TensorSpec]:
+        extra_dim = (1,) if self.dialect == COMPRESSED_TENSORS else ()
+        scalar = TensorSpec(("F32", "BF16", "F16"), extra_dim)
+        specs = {
+            "weight": TensorSpec(("F8_E4M3",), (rows, columns)),
+            "weight_scale": scalar._replace(shape=(rows, *extra_dim)) if self.is_scaled_by_row else scalar,
+        }
+        if self.has_static_inputs:
+            specs[INPUT_SCALE] = scalar
+        return specs
+
+    def shape_error(self, rows: int, columns: int) -> str | None:
+        return None
+
+
+@dataclass(frozen=True)
 class Awq(Quantization):
     """AWQ's 4-bit integers, in its GEMM layout."""
 
     group: int  # inputs that share a scale and a zero point
-
-    @property
-    def kinds(self) -> frozenset[str]:
-        return frozenset([AWQ])
+    kind = AWQ
 
     @property
     def lists_modules(self) -> bool:

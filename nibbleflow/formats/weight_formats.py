@@ -20,6 +20,7 @@ from nibbleflow.formats.quantization import (
     COMPRESSED_TENSORS,
     FLOATS,
     FP8,
+    INPUT_SCALE,
     MODELOPT,
     MXFP4,
     NVFP4,
@@ -184,7 +185,14 @@ class Fp8Format:
         elif not self._block_size(header.shape, headers[scales].shape):
             problem = f"shape {list(headers[scales].shape)} does not tile a weight of {list(header.shape)}"
             weight.faults.append(Fault(scales, problem))
+        input_scale = companion_name(name, INPUT_SCALE)
+        if input_scale in headers and math.prod(headers[input_scale].shape) == 1:
+            weight.parts[INPUT_SCALE] = input_scale
         return weight
+
+    def scale(self, stored: torch.Tensor) -> torch.Tensor:
+        """Read the scale of the inputs."""
+        return stored.float().reshape(())
 
     def dequantize(self, parts: Parts) -> torch.Tensor:
         """Multiply each value by the scale of its block."""

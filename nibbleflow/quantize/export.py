@@ -16,7 +16,7 @@ from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.files.hashing import FileRecord
 from nibbleflow.files.small import read_json
-from nibbleflow.formats.declaration import declare
+from nibbleflow.formats.declaring import declare
 from nibbleflow.formats.quantization import MODELOPT, Nvfp4
 from nibbleflow.formats.weight_formats import find_weights
 from nibbleflow.quantize.exclusions import list_exclusions
@@ -42,12 +42,13 @@ def finish_export(
     """
     files = open_weights(folder)
     weights = find_weights(files.tensors, None)
-    if not any(weight.format.kind for weight in weights.values()):
+    module_kinds = {weight.module: weight.format.kind for weight in weights.values() if weight.format.kind}
+    if not module_kinds:
         raise NibbleflowError(f"The recipe {provenance.recipe} quantizes nothing in this model.")
     quantization = Nvfp4(algorithm, list_exclusions(weights, dialect), dialect)
     modelopt_version = provenance.libraries.get("nvidia-modelopt")
     quantization_config, hf_quant_config = declare(
-        quantization, {"name": "modelopt", "version": modelopt_version or "0"}
+        quantization, module_kinds, {"name": "modelopt", "version": modelopt_version or "0"}
     )
     # The source's config.json is kept as it is, because older engines do not know transformers' newest keys.
     config = read_json(source, CONFIG) or {}

@@ -146,6 +146,19 @@ def test_triton_gemms_in_sixteen_bits_and_awq(tokens, rows, group):
     )
 
 
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 72, 256), (40, 136, 80), (150, 264, 576)])
+def test_triton_gemms_in_fp8(tokens, rows, columns):
+    codes = (100 * normal(3, rows, columns)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.rand(3, rows, device=DEVICE) / 100
+    inputs = normal(tokens, columns)
+    routing = TRITON.route(normal(tokens, 3, dtype=torch.float32), 1, True)
+    layer = TritonLinear(codes, scales=scales)
+    weights = (codes.float() * scales[..., None]).cpu()
+    assert_close(layer.forward(inputs), to_reference(inputs) @ weights[0].T)
+    expected = TorchLinear(weights).forward_experts(to_reference(inputs), to_reference(routing))
+    assert_close(layer.forward_experts(inputs, routing), expected)
+
+
 @pytest.mark.gpu
 def test_every_tile_gives_a_row_the_same_bits():
     inputs = normal(2500, 2048)

@@ -1,4 +1,4 @@
-"""The 4-bit formats, written from their definitions."""
+"""The quantized formats, written from their definitions."""
 
 import torch
 
@@ -53,6 +53,12 @@ def pop_quantized(tensors):
             yield module, decode_awq(*pop("qweight", "qzeros", "scales"))
         elif suffix == "weight_scale_2":
             yield module, decode_nvfp4(*pop("weight", "weight_scale", "weight_scale_2", "input_scale")[:3])
+        elif (
+            suffix == "weight"
+            and getattr(tensors.get(f"{module}.weight"), "dtype", None) == torch.float8_e4m3fn
+        ):
+            codes, scale, _ = pop("weight", "weight_scale", "input_scale")
+            yield module, codes.float() * scale.float().reshape(-1, 1)
         elif suffix == "weight_packed":
             codes, scales, divisor, _ = pop(
                 suffix, "weight_scale", "weight_global_scale", "input_global_scale"

@@ -53,5 +53,6 @@ def fit_limits(
 
 
 def format_name(checkpoint: Checkpoint) -> str:
-    """Return the checkpoint's format without its prefix: NVFP4 for W4A16_NVFP4."""
-    return checkpoint.description.format.rpartition("_")[2]
+    """Name the kinds of weight that a quantized checkpoint has, such as NVFP4 and FP8."""
+    quantization = checkpoint.description.quantization
+    return " and ".join(entry.kind for entry in quantization.module_formats) if quantization else "16-bit"

@@ -94,9 +94,11 @@ def _describe_kernels(checkpoint: Checkpoint, layout: Layout, deterministic: boo
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
     gemms = "Triton" if deterministic else "cuBLAS and Triton"
-    if layout.packed or layout.awq_group_sizes:
+    if layout.packed or layout.awq_group_sizes or layout.fp8_names:
         weights = format_name(checkpoint)
         gemms = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
+    if layout.fp8_names:
+        gemms += ", and own Triton kernels (W8A16)"
     if layout.dequantized_names:
         weights += f"; {len(layout.dequantized_names)} partly quantized or oddly sized matrices in bf16"
     if deterministic:
@@ -160,6 +162,9 @@ def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear
         return Nvfp4Linear(shape, weights.nvfp4(name), deterministic)
     if name in weights.layout.awq_group_sizes:
         return TritonLinear(*weights.awq(name))
+    if name in weights.layout.fp8_names:
+        codes, row_scales = weights.fp8(name)
+        return TritonLinear(codes, scales=row_scales)
     if deterministic:
         return TritonLinear(weights.tensors[name])
     return CublasLinear(weights.tensors[name])

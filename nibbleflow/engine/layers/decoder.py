@@ -8,10 +8,11 @@ import torch
 
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.weights.layout import input_scale_name
 from nibbleflow.engine.weights.sharding import ModelShard
-from nibbleflow.formats.quantization import INPUT_SCALE
+from nibbleflow.formats.quantization import FP8, NVFP4
 from nibbleflow.kernels.activation import gelu
-from nibbleflow.kernels.fp4.input_rounding import W4A4Linear
+from nibbleflow.kernels.fp4.input_rounding import W4A4Linear, round_inputs_to_fp8
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.norm import combine_experts
 from nibbleflow.kernels.rope import LayerCache, QkvEpilogue
@@ -148,6 +149,11 @@ class DecoderLayer:
         self.post_attention_layernorm = Norm(resources, f"{layer_index}.mlp_norm")
         self.self_attn = SelfAttention(resources, layer_index)
         router = resources.tensors.get(f"{layer_index}.router")
+        self._weight_dtypes = tuple(
+            (name.partition(".")[2], tensor.dtype)
+            for name, tensor in resources.tensors.items()
+            if name.startswith(f"{layer_index}.")
+        )
         self.mlp: MLP | MoE
         if self.experts is None or router is None:
             self.mlp = MLP(resources, layer_index)
@@ -157,13 +163,7 @@ class DecoderLayer:
     @property
     def kernel_key(self) -> tuple[object, ...]:
         """A key that is equal for layers that launch the same kernels."""
-        return (
-            self.experts,
-            type(self.self_attn.qkv_proj),
-            type(self.self_attn.o_proj),
-            type(self.mlp.gate_up_proj),
-            type(self.mlp.down_proj),
-        )
+        return self.experts, self._weight_dtypes
 
     def forward(
         self,
@@ -245,10 +245,10 @@ class Decoder:
 def _build_linear(resources: ModelResources, name: str) -> Linear:
     """Build a linear layer. The arena holds activation scales only where 4-bit activations are emulated."""
     linear = resources.make_linear(name)
-    input_scales = resources.tensors.get(f"{name}.{INPUT_SCALE}")
-    if input_scales is None:
-        return linear
-    return W4A4Linear(linear, input_scales, resources.kernels.round_inputs)
+    for kind, round_inputs in ((NVFP4, resources.kernels.round_inputs), (FP8, round_inputs_to_fp8)):
+        if (input_scales := resources.tensors.get(input_scale_name(name, kind))) is not None:
+            return W4A4Linear(linear, input_scales, round_inputs)
+    return linear
 
 
 def _add_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

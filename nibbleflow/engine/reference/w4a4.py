@@ -11,9 +11,9 @@ from nibbleflow.checkpoint.pretrained.loading import read_stored
 from nibbleflow.checkpoint.pretrained.skeleton import Model, is_stacked_experts
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError
 from nibbleflow.formats.bits import BAD_SCALE
-from nibbleflow.formats.quantization import INPUT_SCALE
-from nibbleflow.formats.weight_formats import Nvfp4Format
-from nibbleflow.kernels.fp4.input_rounding import round_inputs
+from nibbleflow.formats.quantization import FP8, INPUT_SCALE
+from nibbleflow.formats.weight_formats import Fp8Format, Nvfp4Format
+from nibbleflow.kernels.fp4.input_rounding import round_inputs, round_inputs_to_fp8
 
 # Where each of torch's GEMMs takes its inputs. The weight is the argument after them.
 INPUTS_POSITION = {
@@ -32,11 +32,14 @@ class InputRounding(TorchFunctionMode):
     def __init__(self, model: Model, checkpoint: PretrainedCheckpoint) -> None:
         super().__init__()
         self.scales: dict[int, torch.Tensor] = {}  # by the address of a weight's memory
+        self._fp8_addresses: set[int] = set()
         self._unseen_experts: dict[int, str] = {}
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        for name, scale in _read_input_scales(checkpoint):
+        for name, kind, scale in _read_input_scales(checkpoint):
             address = _address(parameters[name])
             self.scales[address] = scale.to(parameters[name].device)
+            if kind == FP8:
+                self._fp8_addresses.add(address)
             module = model.get_submodule(name.rpartition(".")[0])
             if not is_stacked_experts(module):
                 continue
@@ -55,7 +58,8 @@ class InputRounding(TorchFunctionMode):
             address = _address(args[position + 1])
             if address in self.scales:
                 self._unseen_experts.pop(address, None)
-                rounded = round_inputs(inputs.reshape(-1, inputs.shape[-1]), self.scales[address])
+                rounding = round_inputs_to_fp8 if address in self._fp8_addresses else round_inputs
+                rounded = rounding(inputs.reshape(-1, inputs.shape[-1]), self.scales[address])
                 args = (*args[:position], rounded.view(inputs.shape), *args[position + 1 :])
         return func(*args, **(kwargs or {}))
 
@@ -66,18 +70,18 @@ class InputRounding(TorchFunctionMode):
             raise UnsupportedError(f"--emulate-w4a4 cannot reach the inputs of {name} in this model.")
 
 
-def _read_input_scales(checkpoint: PretrainedCheckpoint) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each parameter that is stored in NVFP4 with input scales, and the largest of them."""
+def _read_input_scales(checkpoint: PretrainedCheckpoint) -> Iterator[tuple[str, str | None, torch.Tensor]]:
+    """Yield each parameter that is stored with input scales, its kind of weight, and the largest of them."""
     for parameter, binding in checkpoint.bindings.by_parameter.items():
         weights = [checkpoint.weights[name] for name in binding.weight_names]
         formats = {
             weight.parts[INPUT_SCALE]: weight.format
             for weight in weights
-            if isinstance(weight.format, Nvfp4Format) and INPUT_SCALE in weight.parts
+            if isinstance(weight.format, Nvfp4Format | Fp8Format) and INPUT_SCALE in weight.parts
         }
         if not formats:
             continue
-        if len(formats) < len(weights):
+        if len(formats) < len(weights) or len({weight.format.kind for weight in weights}) > 1:
             raise UnsupportedError(
                 f"--emulate-w4a4 needs whole matrices in 4 bits, and only some parts of {parameter} are."
             )
@@ -85,7 +89,7 @@ def _read_input_scales(checkpoint: PretrainedCheckpoint) -> Iterator[tuple[str, 
         scales = {name: formats[name].scale(value) for name, value in stored.items()}
         if faults := [Fault(name, BAD_SCALE) for name, scale in scales.items() if not 0 < scale < torch.inf]:
             raise CheckpointError(checkpoint.folder, faults)
-        yield parameter, torch.stack(list(scales.values())).amax()
+        yield parameter, weights[0].format.kind, torch.stack(list(scales.values())).amax()
 
 
 def _address(tensor: torch.Tensor) -> int:

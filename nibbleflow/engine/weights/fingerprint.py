@@ -5,7 +5,7 @@ from dataclasses import fields
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.formats.quantization import Awq
+from nibbleflow.formats.quantization import FP8, Awq, Quantization
 
 
 class Fingerprint:
@@ -25,18 +25,38 @@ class Fingerprint:
             new_value = getattr(new.architecture, field.name)
             if old_value != new_value:
                 differences.append(f"{field.name} is {new_value!r}, not {old_value!r}")
-        lacks_scales = self._needs_input_scales and old.format != new.format
-        if lacks_scales or type(old.quantization) is not type(new.quantization):
+        lacks_scales = self._needs_input_scales and _scaled_kinds(old) != _scaled_kinds(new)
+        if lacks_scales or _kinds(old) != _kinds(new):
             differences.append(f"its format is {new.format}, not {old.format}")
         elif _awq_group_size(old) != _awq_group_size(new):
             differences.append(f"its group_size is {_awq_group_size(new)}, not {_awq_group_size(old)}")
-        elif not differences and (modules := old.packed_modules ^ new.packed_modules):
-            differences.append(f"other modules are quantized, such as {min(modules)}")
+        elif not differences and old.quantization != new.quantization:
+            if modules := old.packed_modules ^ new.packed_modules:
+                differences.append(f"other modules are quantized, such as {min(modules)}")
+            elif modules := _fp8_modules(old) ^ _fp8_modules(new):
+                differences.append(f"other modules are in FP8, such as {min(modules)}")
         if differences:
             raise RestartNeededError(
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
                 f"{'; '.join(differences)}."
             )
+
+
+def _formats(description: ModelDescription) -> tuple[Quantization, ...]:
+    return description.quantization.module_formats if description.quantization else ()
+
+
+def _kinds(description: ModelDescription) -> set[str]:
+    return {entry.kind for entry in _formats(description)}
+
+
+def _scaled_kinds(description: ModelDescription) -> set[str]:
+    """Return the kinds of weight that come with activation scales."""
+    return {entry.kind for entry in _formats(description) if entry.has_input_scales}
+
+
+def _fp8_modules(description: ModelDescription) -> set[str]:
+    return {module for module, entry in description.module_formats.items() if entry.kind == FP8}
 
 
 def _awq_group_size(description: ModelDescription) -> int | None:

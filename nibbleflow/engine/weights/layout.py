@@ -1,7 +1,7 @@
 """Decides where each runtime tensor lies in the arena, from the configuration alone and never from values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,8 @@ from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.engine.weights.sharding import MLP_WIDTH_MULTIPLE, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
-from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4, Quantization
+from nibbleflow.formats.fp8 import PackedFp8
+from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, FP8, INPUT_SCALE, Awq, Fp8, Nvfp4, Quantization
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.models.parameters import Parameter, parameters
 
@@ -33,7 +34,7 @@ class Slot(NamedTuple):
 class Layout:
     """The slots of all of one rank's tensors, and the format in which each matrix is held.
 
-    With `keep_packed`, a matrix stays in 4 bits if all of its parts are stored so. The others are in `dtype`.
+    With `keep_packed`, a matrix stays quantized if all of its parts have one format. Others are in `dtype`.
     """
 
     def __init__(
@@ -51,23 +52,17 @@ class Layout:
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}  # the matrices that are held in NVFP4
         self.awq_group_sizes: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
-        self.dequantized_names: list[str] = []  # stored at least partly in 4 bits, but held dequantized
+        self.fp8_names: set[str] = set()  # the matrices that are held in FP8
+        self.dequantized_names: list[str] = []  # stored at least partly quantized, but held dequantized
         self._end = 0
-        quantized_modules = description.packed_modules
+        module_formats = description.module_formats
         if emulate_w4a4:
             self.parameters = list(_with_input_scales(description, self.parameters))
         for parameter in self.parameters:
-            is_quantized = {
-                parameter.quantizable and module in quantized_modules for module, _ in parameter.modules()
-            }
-            is_fully_quantized = is_quantized == {True}
-            if (
-                keep_packed
-                and is_fully_quantized
-                and self._try_add_quantized(parameter, description.quantization)
-            ):
+            formats = _formats_of(parameter, module_formats)
+            if keep_packed and len(formats) == 1 and self._try_add_quantized(parameter, *formats):
                 continue
-            if any(is_quantized):
+            if any(formats):
                 self.dequantized_names.append(parameter.name)
             shape = tuple(size for size in (parameter.experts, parameter.rows, parameter.columns) if size)
             slot_dtype = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
@@ -75,7 +70,10 @@ class Layout:
         self.size = _round_up(self._end, STRIPE_BYTES)
 
     def _try_add_quantized(self, parameter: Parameter, quantization: Quantization | None) -> bool:
-        """Add a 4-bit matrix's slots if a kernel can read it in 4 bits, and return whether one can."""
+        """Add a quantized matrix's slots if a kernel can read it as it is, and return whether one can."""
+        if isinstance(quantization, Fp8):
+            self._add_fp8(parameter)
+            return True
         if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA
             group_size = quantization.group
             if self.shard.is_sharded:
@@ -88,6 +86,13 @@ class Layout:
             self._add_nvfp4(parameter)
             return True
         return False
+
+    def _add_fp8(self, parameter: Parameter) -> None:
+        assert parameter.columns is not None
+        shape = (parameter.experts or 1, parameter.rows)
+        self.fp8_names.add(parameter.name)
+        self._add_slot(f"{parameter.name}.codes", torch.float8_e4m3fn, (*shape, parameter.columns))
+        self._add_slot(f"{parameter.name}.row_scales", torch.float32, shape)
 
     def _add_awq(self, parameter: Parameter, group_size: int) -> None:
         assert parameter.columns is not None
@@ -122,6 +127,16 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
+def _formats_of(
+    parameter: Parameter, module_formats: Mapping[str, Quantization]
+) -> list[Quantization | None]:
+    """List the formats in which a parameter's parts are stored, with None for 16 bits."""
+    if not parameter.quantizable:
+        return [None]
+    formats = (module_formats.get(module) for module, _ in parameter.modules())
+    return list({entry.kind if entry else None: entry for entry in formats}.values())
+
+
 def _with_input_scales(description: ModelDescription, weights: list[Parameter]) -> Iterator[Parameter]:
     """Yield each parameter, and after each quantized matrix one for its activation scales."""
     if not (description.quantization and description.quantization.has_input_scales):
@@ -130,17 +145,21 @@ def _with_input_scales(description: ModelDescription, weights: list[Parameter]) 
         )
     for parameter in weights:
         yield parameter
-        modules = [module for module, _ in parameter.modules()]
-        excluded = [module for module in modules if module not in description.packed_modules]
-        if not parameter.quantizable or excluded == modules:
-            continue
-        if excluded:
+        first_format, *other_formats = _formats_of(parameter, description.module_formats)
+        if other_formats:
             raise UnsupportedError(
-                f"--emulate-w4a4 needs whole matrices in 4 bits, and {excluded[0]} "
-                "is excluded from a group that is multiplied as one."
+                f"--emulate-w4a4 needs whole matrices in 4 bits, and {parameter.parts[0][0].format(0)} "
+                "is multiplied as one with a module that is excluded or in another format."
             )
-        parts = tuple((part, 1) for part, _ in parameter.parts)
-        yield Parameter(f"{parameter.name}.{INPUT_SCALE}", parts, None, parameter.experts, INPUT_SCALE)
+        if first_format and first_format.has_input_scales:
+            parts = tuple((part, 1) for part, _ in parameter.parts)
+            name = input_scale_name(parameter.name, first_format.kind)
+            yield Parameter(name, parts, None, parameter.experts, INPUT_SCALE)
+
+
+def input_scale_name(matrix: str, kind: str) -> str:
+    """Name the slot of the activation scales of a matrix that is stored in NVFP4 or in FP8."""
+    return f"{matrix}.fp8.{INPUT_SCALE}" if kind == FP8 else f"{matrix}.{INPUT_SCALE}"
 
 
 class WeightImage:
@@ -157,6 +176,10 @@ class WeightImage:
     def nvfp4(self, name: str) -> Nvfp4Tensors:
         """Return the views that make up a matrix held in NVFP4."""
         return Nvfp4Tensors(*(self.tensors[f"{name}.{field}"] for field in Nvfp4Tensors._fields))
+
+    def fp8(self, name: str) -> PackedFp8:
+        """Return the views that make up a matrix held in FP8."""
+        return PackedFp8(self.tensors[f"{name}.codes"], self.tensors[f"{name}.row_scales"])
 
     def awq(self, name: str) -> AwqTensors:
         """Return the views that make up a matrix held in AWQ."""

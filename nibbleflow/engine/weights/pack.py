@@ -17,8 +17,9 @@ from nibbleflow.engine.weights.unfilled import require_filled, require_meant
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
 from nibbleflow.formats.awq import AwqTensors, dequantize_awq
+from nibbleflow.formats.fp8 import PackedFp8, dequantize_fp8
 from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
-from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Nvfp4
+from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Fp8, Nvfp4
 from nibbleflow.formats.values import find_unusable
 from nibbleflow.models.parameters import Parameter
 
@@ -101,12 +102,9 @@ class _ImageWriter:
     """
 
     def __init__(self, image: WeightImage, device: torch.device, checkpoint: Checkpoint) -> None:
-        quantization = checkpoint.description.quantization
         self._image = image
         self._device = device
         self._is_partial = checkpoint.partial
-        self._quantization = quantization
-        self._has_reciprocal_scales = isinstance(quantization, Nvfp4) and quantization.tensor_names.reciprocal
         # Each check is a list of tensor names, a flag for each on the device, and what a raised flag means.
         self._checks: list[tuple[list[str], torch.Tensor, str]] = []
 
@@ -117,6 +115,8 @@ class _ImageWriter:
                 self._write_nvfp4(parameter, parts, raw)
             elif parameter.name in self._image.layout.awq_group_sizes:
                 self._write_awq(parameter, parts, raw)
+            elif parameter.name in self._image.layout.fp8_names:
+                self._write_fp8(parameter, parts, raw)
             else:
                 self._write_dense(parameter, parts, raw)
         if unit.tied_head:
@@ -144,17 +144,23 @@ class _ImageWriter:
         self._checks.append((stack.names, flags, problem))
         return values
 
-    def _gather_global_scales(self, stack: TensorStack, raw: torch.Tensor) -> torch.Tensor:
-        scales = self._gather_and_check(stack, raw).view(-1)
-        return scales.reciprocal() if self._has_reciprocal_scales else scales
+    def _gather_global_scales(self, part: StoredPart, raw: torch.Tensor) -> torch.Tensor:
+        """Gather a part's last stack, which has one scale for each expert."""
+        scales = self._gather_and_check(part.stacks[-1], raw).view(-1)
+        is_reciprocal = isinstance(part.format, Nvfp4) and part.format.tensor_names.reciprocal
+        return scales.reciprocal() if is_reciprocal else scales
 
     def _gather_nvfp4(self, part: StoredPart, raw: torch.Tensor) -> PackedNvfp4:
-        codes, block_scales, global_scale = part.stacks
+        codes, block_scales, _ = part.stacks
         return PackedNvfp4(
             codes.gather(raw),
             self._gather_and_check(block_scales, raw),
-            self._gather_global_scales(global_scale, raw),
+            self._gather_global_scales(part, raw),
         )
+
+    def _gather_fp8(self, part: StoredPart, raw: torch.Tensor) -> PackedFp8:
+        codes, scales = (self._gather_and_check(stack, raw) for stack in part.stacks)
+        return PackedFp8(codes, scales.float().reshape(len(codes), -1).expand(codes.shape[:2]))
 
     def _gather_awq(self, part: StoredPart, raw: torch.Tensor) -> AwqTensors:
         codes, zeros, scales = part.stacks
@@ -163,22 +169,24 @@ class _ImageWriter:
     def _gather_dense(self, parameter: Parameter, part: StoredPart, raw: torch.Tensor) -> torch.Tensor:
         """Return a part, dequantized if need be, as [experts, rows, columns] or as [experts, rows]."""
         is_quantized = len(part.stacks) > 1
-        if is_quantized and isinstance(self._quantization, Awq):
+        if is_quantized and isinstance(part.format, Awq):
             return dequantize_awq(self._gather_awq(part, raw))
+        if is_quantized and isinstance(part.format, Fp8):
+            return dequantize_fp8(self._gather_fp8(part, raw))
         if is_quantized:
             return dequantize(self._gather_nvfp4(part, raw))
         if parameter.suffix == INPUT_SCALE:
-            return self._gather_global_scales(part.stacks[0], raw)[:, None]
+            return self._gather_global_scales(part, raw)[:, None]
         values = self._gather_and_check(part.stacks[0], raw)
         return values.mT if parameter.transposed else values
 
     def _write_awq(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
         """Write a matrix that stays in AWQ, whose tensors have columns along dim 1 and rows along dim 2."""
-        assert isinstance(self._quantization, Awq)
         group_size = self._image.layout.awq_group_sizes[parameter.name]
-        repeats = self._quantization.group // group_size  # the arena's groups may be smaller than stored ones
         slots = self._image.awq(parameter.name)
         for part in parts:
+            assert isinstance(part.format, Awq)
+            repeats = part.format.group // group_size  # the arena's groups may be smaller than stored ones
             stored = self._gather_awq(part, raw)
             # Each tensor, with the numbers of columns and of rows that one of its elements stands for.
             tensors = (
@@ -191,6 +199,16 @@ class _ImageWriter:
                 local = take_slices(local, 2, part.row_slices, rows_per_element)
                 rows = slice(part.rows.start // rows_per_element, part.rows.stop // rows_per_element)
                 slot[part.experts, :, rows] = local.to(slot.dtype).to(slot.device)
+
+    def _write_fp8(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
+        """Write a matrix that stays in FP8. Each row gets a scale, so its parts need not share one."""
+        slots = self._image.fp8(parameter.name)
+        for part in parts:
+            stored = self._gather_fp8(part, raw)
+            codes = _local_shard(stored.codes.view(torch.uint8), part)
+            row_scales = take_slices(stored.row_scales, 1, part.row_slices)
+            slots.codes.view(torch.uint8)[part.experts, part.rows] = codes.to(slots.codes.device)
+            slots.row_scales[part.experts, part.rows] = row_scales.to(slots.row_scales.device)
 
     def _write_dense(self, parameter: Parameter, parts: list[StoredPart], raw: torch.Tensor) -> None:
         slot = self._image.tensors[parameter.name]

@@ -12,7 +12,7 @@ from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.sharding import ModelShard, Slices
 from nibbleflow.files.hashing import HASH_BLOCK
 from nibbleflow.files.shards import StoredTensor
-from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4
+from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4, Quantization
 from nibbleflow.formats.values import DTYPES
 from nibbleflow.models.parameters import HEAD, Parameter
 
@@ -59,6 +59,7 @@ class StoredPart(NamedTuple):
     part_index: int
     rows: slice  # where it goes among the parameter's rows
     experts: slice | list[int]
+    format: Quantization | None  # of its module's weight
     stacks: list[TensorStack]  # one, or those that the format's `suffixes` name
     row_slices: Slices  # which of its stored rows this rank takes
     column_slices: Slices
@@ -119,29 +120,32 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
 def _stored_parts(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
     """Yield those parts of a parameter that the checkpoint holds."""
     stored = checkpoint.tensors
-    quantization = checkpoint.description.quantization
-    quantized_modules = checkpoint.description.packed_modules if parameter.quantizable else frozenset()
-    dense_suffix = parameter.suffix
-    if parameter.suffix == INPUT_SCALE and isinstance(quantization, Nvfp4):
-        dense_suffix = quantization.tensor_names.input_scale
+    module_formats = checkpoint.description.module_formats
     for part_index, (part, rows) in enumerate(parameter.part_rows()):
         modules = parameter.modules_of(part)
-        experts_by_format = defaultdict(list)
+        groups: dict[tuple[tuple[str, ...], str], list[int]] = defaultdict(list)
         for expert, module in enumerate(modules):
-            suffixes = (
-                quantization.suffixes if quantization and module in quantized_modules else (dense_suffix,)
-            )
+            suffixes = _suffixes(parameter, module_formats.get(module))
             if f"{module}.{suffixes[0]}" in stored:
-                dtype = stored[f"{module}.{suffixes[-1]}"].dtype
-                experts_by_format[suffixes, dtype].append(expert)
-        for (suffixes, _), experts in experts_by_format.items():
+                groups[suffixes, stored[f"{module}.{suffixes[-1]}"].dtype].append(expert)
+        for (suffixes, _), experts in groups.items():
             stacks = [
                 TensorStack([f"{modules[expert]}.{suffix}" for expert in experts], stored)
                 for suffix in suffixes
             ]
+            module_format = module_formats.get(modules[experts[0]])
             expert_index = slice(None) if len(experts) == len(modules) else experts
             row_slices, column_slices = shard.slices(parameter, part_index)
-            yield StoredPart(part_index, rows, expert_index, stacks, row_slices, column_slices)
+            yield StoredPart(part_index, rows, expert_index, module_format, stacks, row_slices, column_slices)
+
+
+def _suffixes(parameter: Parameter, module_format: Quantization | None) -> tuple[str, ...]:
+    """Name the tensors of one module that a parameter is made from."""
+    if module_format and parameter.quantizable:
+        return module_format.suffixes
+    if parameter.suffix == INPUT_SCALE and isinstance(module_format, Nvfp4):
+        return (module_format.tensor_names.input_scale,)
+    return (parameter.suffix,)
 
 
 def _make_unit(group: list[StoredParameter], tied_head: TensorStack | None, device: torch.device) -> LoadUnit:

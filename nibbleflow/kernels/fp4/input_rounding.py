@@ -21,8 +21,14 @@ def round_inputs(inputs: torch.Tensor, global_scale: torch.Tensor) -> torch.Tens
     return round_to_e2m1(blocks / scales.where(scales > 0, 1)).mul_(scales).flatten(1).to(inputs.dtype)
 
 
+def round_inputs_to_fp8(inputs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Quantize `inputs` to FP8 under a fixed scale, and dequantize them, as for an FP8 weight's GEMM."""
+    codes = (inputs.float() / scale).clamp_(-MAX_SCALE, MAX_SCALE).to(torch.float8_e4m3fn)
+    return codes.float().mul_(scale).to(inputs.dtype)
+
+
 class W4A4Linear:
-    """A linear layer whose inputs are first rounded to NVFP4.
+    """A linear layer whose inputs are first rounded to NVFP4, or to FP8 if its weight is in FP8.
 
     Fused projections and experts all use the largest of their `input_scales`.
     """

@@ -1,4 +1,4 @@
-"""Triton GEMMs for 16-bit and AWQ weights. Each sum runs along K in order, whatever the tile size."""
+"""Triton GEMMs for 16-bit, FP8 and AWQ weights. Each sum runs along K in order, whatever the tile size."""
 
 import math
 from collections.abc import Sequence
@@ -64,7 +64,8 @@ def _gemm_tile(
 ) -> tl.tensor:
     """Compute one float32 output tile.
 
-    `input_rows` points at each row's first input. With `scales`, `weight` holds AWQ's codes.
+    `input_rows` points at each row's first input. With `zeros`, `weight` holds AWQ's codes. With
+    `scales` alone it is in FP8, which widens exactly, so its rows' scales are applied to the sums.
     """
     column = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     k_offsets = tl.arange(0, BLOCK_K)
@@ -73,9 +74,9 @@ def _gemm_tile(
     for k_start in range(0, K, BLOCK_K):
         k = k_start + k_offsets
         a = tl.load(input_rows + k[None, :], row_mask & (k[None, :] < K), 0)
-        if scales is None:
+        if zeros is None:
             weight_pointers = weight + (expert * N + column) * K + k[:, None]
-            b = tl.load(weight_pointers, (column < N) & (k[:, None] < K), 0)
+            b = tl.load(weight_pointers, (column < N) & (k[:, None] < K), 0.0).to(a.dtype)
         else:
             group = expert * (K // GROUP_SIZE) + k_start // GROUP_SIZE
             codes = tl.load(weight + (expert * K + k[:, None]) * (N // 8) + word, word < N // 8, 0)
@@ -84,6 +85,8 @@ def _gemm_tile(
             )
             b = (quantized.to(tl.float32) * tl.load(scales + group * N + column, column < N, 0)).to(a.dtype)
         acc = tl.dot(a, b, acc)
+    if zeros is None and scales is not None:
+        acc *= tl.load(scales + expert * N + column, column < N, 0)
     return acc
 
 
@@ -178,8 +181,8 @@ def _moe_gemm(
 class TritonLinear:
     """A `Linear` on the Triton GEMMs, which give a row the same bits in any batch.
 
-    `weight` alone is [..., out_features, in_features]. With `zeros` and `scales`, the three are as AWQ
-    stores them.
+    `weight` alone is [..., out_features, in_features]. With `scales` [..., out_features] it is in FP8. With
+    `zeros` too, the three are as AWQ stores them.
     """
 
     relative_scales = None
@@ -190,7 +193,7 @@ class TritonLinear:
         self._weight = weight
         self._zeros = zeros
         self._scales = scales
-        if scales is None:
+        if zeros is None or scales is None:
             self._out_features, self._in_features = weight.shape[-2:]
             self._group_size = 0
         else:
