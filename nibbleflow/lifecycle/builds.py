@@ -23,15 +23,14 @@ class Build:
     source: Source
     recipe: Recipe
     calibration: Calibration
+    is_on_gpu: bool = False  # where a small model also samples calibration text
 
     @cached_property
     def key(self) -> str:
         """Hash all that decides the candidate, so that an equal build can reuse it."""
-        texts = self.calibration.texts
-        max_tokens = self.calibration.max_tokens
-        return content_key(
-            self.name, self.source.version, asdict(self.recipe), texts, max_tokens, quantizer_identity()
-        )
+        calibration = self.calibration
+        tokens = (calibration.texts, calibration.max_tokens, calibration.sampled_tokens, self.is_on_gpu)
+        return content_key(self.name, self.source.version, asdict(self.recipe), *tokens, quantizer_identity())
 
     @property
     def folder(self) -> Path:

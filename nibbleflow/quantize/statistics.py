@@ -23,6 +23,7 @@ class InputStatistics:
         rows, columns = weight.shape
         self.input_amax = weight.new_zeros(())  # on the 16-bit path
         self.hessian_diagonal = weight.new_zeros(columns)
+        self.num_tokens = 0
         self._weight = weight
         self._with_hessian = with_hessian
         if with_hessian:
@@ -34,6 +35,7 @@ class InputStatistics:
         """Take in more tokens."""
         inputs, importance, residual_error = chunk
         self.input_amax = self.input_amax.maximum(inputs[0].abs().amax())
+        self.num_tokens += len(importance)
         weighted = inputs[-1] * importance[:, None]
         self.hessian_diagonal += (weighted * inputs[-1]).sum(dim=0)
         if self._with_hessian:

@@ -75,6 +75,7 @@ def test_modelopts_recipe_files(tiny, tmp_path):
     assert "cannot serve the format W4A16_NVFP4 in blocks of 32" in note
 
 
+@pytest.mark.slow
 def test_an_architecture_that_only_transformers_knows(hub, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "olmo2", {"pad_token_id": None})
     source = write_model(tmp_path / "source", "olmo2", intermediate_size=100)
@@ -148,7 +149,11 @@ def test_calibration_files(tmp_path):
         {"question": "q", "answer": 3},
     ]
     (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert load_calibration(tmp_path / "c.jsonl").texts == ["one", "user: two", "Question: q\nAnswer: 3"]
+    assert load_calibration(tmp_path / "c.jsonl").plain_texts() == [
+        "one",
+        "user: two",
+        "Question: q\nAnswer: 3",
+    ]
     (tmp_path / "c.txt").write_bytes(b"\xef\xbb\xbfone\r\nmore\r\n\r\ntwo\r\n")
     assert load_calibration(tmp_path / "c.txt").texts == ["one\nmore", "two"]
     (tmp_path / "c.txt").write_text(" \n\n")

@@ -1,6 +1,7 @@
 """GPTQ: rounding with error propagation, for a batch of weights [matrices, rows, columns]."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -8,20 +9,45 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.fp4.gptq_panel import PANEL, PanelColumns
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK
 
-# Far above GPTQ's usual 0.01: a few thousand tokens say little about the directions that they rarely take.
+# For up to FEW_TOKENS. These say little about the directions that they rarely take, so the damping is far
+# above GPTQ's usual 0.01.
+FEW_TOKENS = 16_000
 DAMPING = 0.5
 REFIT_DAMPING = 2.0
-REFIT_STEP = 0.7  # the fraction of the least-squares update that is applied; all of it would fit noise
+REFIT_STEP = 0.7
 
 
-def refit(weight: torch.Tensor, hessian: torch.Tensor, error_correlation: torch.Tensor) -> torch.Tensor:
+class Regularization(NamedTuple):
+    """How little a Hessian is trusted."""
+
+    damping: float
+    refit_damping: float
+    refit_step: float  # the fraction of the least-squares update that is applied; all of it would fit noise
+
+
+def regularization_for(num_tokens: float) -> Regularization:
+    """Relax the regularization as the Hessian's noise falls, which is with the root of the tokens."""
+    noise = (FEW_TOKENS / max(num_tokens, FEW_TOKENS)) ** 0.5
+    return Regularization(DAMPING * noise, REFIT_DAMPING * noise, 1 - (1 - REFIT_STEP) * noise**0.5)
+
+
+def refit(
+    weight: torch.Tensor,
+    hessian: torch.Tensor,
+    error_correlation: torch.Tensor,
+    regularization: Regularization,
+) -> torch.Tensor:
     """Move the weights towards the least-squares correction of the error that earlier layers left."""
-    update = torch.cholesky_solve(error_correlation, _cholesky(hessian, REFIT_DAMPING)).mT
-    return weight + REFIT_STEP * update
+    update = torch.cholesky_solve(error_correlation, _cholesky(hessian, regularization.refit_damping)).mT
+    return weight + regularization.refit_step * update
 
 
 def round_with_error_propagation(
-    weight: torch.Tensor, hessian: torch.Tensor, scales: torch.Tensor, round_panel: Callable[..., None]
+    weight: torch.Tensor,
+    hessian: torch.Tensor,
+    scales: torch.Tensor,
+    round_panel: Callable[..., None],
+    regularization: Regularization,
 ) -> torch.Tensor:
     """Round the weights to the grid of `scales` [matrices, rows, blocks], and return them dequantized.
 
@@ -32,7 +58,9 @@ def round_with_error_propagation(
     batch = torch.arange(num_matrices, device=weight.device)[:, None]
     # Factoring in reverse order and flipping gives an upper triangular R with hessian = R Rᵀ.
     reverse = act_order.flip(1)
-    upper = _cholesky(hessian[batch[..., None], reverse[..., None], reverse[:, None]], DAMPING).flip(1, 2)
+    reversed_hessian = hessian[batch[..., None], reverse[..., None], reverse[:, None]]
+    upper = _cholesky(reversed_hessian, regularization.damping).flip(1, 2)
+    del reversed_hessian
     # Column j takes R[i, j] / R[j, j] of column i's error.
     propagation = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
     # These four are [matrices, columns, rows], in act-order.

@@ -60,7 +60,7 @@ def test_the_search_beats_max_scaling_in_every_block_and_nearly_matches_all_126_
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("columns", [16, 576, 4304])
+@pytest.mark.parametrize("columns", [16, 576, pytest.param(4304, marks=pytest.mark.slow)])
 def test_the_gpu_kernel(columns):
     packing_gpu = pytest.importorskip("nibbleflow.kernels.fp4.packing_gpu")
     weight, global_scale, importance = awkward_weights(columns)
@@ -101,6 +101,10 @@ def test_error_propagation_is_gptq_as_published(kernel, kernel_device):
             inverse -= inverse[:, column, None] * inverse[column] / inverse[column, column]
     round_panel = pytest.importorskip(f"nibbleflow.kernels.fp4.{kernel}").round_panel
     actual = gptq.round_with_error_propagation(
-        weight.to(kernel_device), hessian.to(kernel_device), scales.to(kernel_device), round_panel
+        weight.to(kernel_device),
+        hessian.to(kernel_device),
+        scales.to(kernel_device),
+        round_panel,
+        gptq.regularization_for(300),
     )
     torch.testing.assert_close(actual.cpu(), expected.float())
