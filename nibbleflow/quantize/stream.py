@@ -19,7 +19,9 @@ from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.files.writer import ShardWriter, total_bytes
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.quantize.background import BackgroundWriter, prefetch
-from nibbleflow.quantize.calibrate.streamed_model import Parameters, StreamedModel
+from nibbleflow.quantize.calibrate.layer_loader import Parameters
+from nibbleflow.quantize.calibrate.smoothing import Smoothing, foldable_parameters
+from nibbleflow.quantize.calibrate.streamed_model import StreamedModel
 from nibbleflow.quantize.export import finish_export
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.options import Recipe
@@ -49,10 +51,11 @@ class StreamingRun:
         self._sequences = sequences
         self._device = torch.device(device)
         self._layout = plan_output(source, selection, recipe)
+        self._foldable = foldable_parameters(source, selection, self._layout) if recipe.smooths else {}
         self._model = StreamedModel(source, sequences, 2 if recipe.is_sequential else 1, self._device)
 
-    def write(self, out: Path, provenance: Provenance) -> Manifest:
-        """Quantize into the folder `out`, resuming an interrupted run that had the same inputs."""
+    def write(self, out: Path, provenance: Provenance, report: QuantizationReport) -> Manifest:
+        """Quantize into `out` and complete `report`, resuming an interrupted run with the same inputs."""
         headers = self._layout.headers
         with open_staging_folder(out, self._resume_key(provenance), total_bytes(headers)) as staging:
             with (
@@ -61,13 +64,13 @@ class StreamingRun:
                 closing(self._model),
                 BackgroundWriter(ShardWriter(staging.path, headers)) as writer,
             ):
-                report = self._quantize_layers(staging, writer)
+                report = self._quantize_layers(staging, writer, report)
             (staging.path / REPORT).write_text(report.model_dump_json(indent=1) + "\n")
             return finish_export(
                 staging.path,
                 self._source.folder,
                 W4A16 if self._recipe.weight_only else W4A4,
-                self._note_unreached(provenance, report),
+                self._with_notes(provenance, report),
                 writer.shard_hashes,
                 self._recipe.format,
             )
@@ -77,15 +80,8 @@ class StreamingRun:
         source = self._source
         files = [(shard, (source.folder / shard.name).stat().st_mtime_ns) for shard in source.shards]
         machine = torch.cuda.get_device_name() if self._device.type == "cuda" else torch.get_num_threads()
-        inputs = (
-            files,
-            source.config,
-            self._recipe,
-            self._sequences,
-            provenance,
-            machine,
-            quantizer_identity(),
-        )
+        choices = (self._recipe, self._selection, self._sequences)
+        inputs = (files, source.config, choices, provenance, machine, quantizer_identity())
         return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
     def _resume(self, progress: Progress | None) -> Progress | None:
@@ -101,15 +97,19 @@ class StreamingRun:
         self._model.start()
         return None
 
-    def _quantize_layers(self, staging: StagingFolder, writer: BackgroundWriter) -> QuantizationReport:
+    def _quantize_layers(
+        self, staging: StagingFolder, writer: BackgroundWriter, report: QuantizationReport
+    ) -> QuantizationReport:
         """Quantize the layers that no earlier run reached, saving progress at intervals."""
         if not staging.saved_progress:  # or they are on the disk already
-            carried = list(self._layout.carried.items())
+            written_later = set(self._foldable.values())
+            carried = [names for names in self._layout.carried.items() if names[0] not in written_later]
             middle = len(carried) // 2  # one half holds the embedding, and the other the head
             for half in (carried[:middle], carried[middle:]):
                 writer.submit(partial(copy_weights, self._source, dict(half), writer))
         progress = self._resume(staging.saved_progress)
-        report = progress.report if progress else QuantizationReport()
+        report = progress.report if progress else report
+        smoothing = Smoothing(self._foldable, self._layout, writer, report) if self._recipe.smooths else None
         first_layer = progress.layers_done if progress else 0
         num_layers = len(self._model.layer_paths)
         indices = range(first_layer, num_layers)
@@ -120,7 +120,7 @@ class StreamingRun:
         )
         with prefetch(self._model.read_layer, indices) as layers:
             for index in bar:
-                self._quantize_layer(index, next(layers), writer, report)
+                self._quantize_layer(index, next(layers), writer, report, smoothing)
                 _release_free_memory()
                 now = time.monotonic()
                 if now - saved_at < SAVE_INTERVAL_SECONDS:
@@ -138,17 +138,22 @@ class StreamingRun:
         return report
 
     def _quantize_layer(
-        self, index: int, parameters: Parameters, writer: BackgroundWriter, report: QuantizationReport
+        self,
+        index: int,
+        parameters: Parameters,
+        writer: BackgroundWriter,
+        report: QuantizationReport,
+        smoothing: Smoothing | None,
     ) -> None:
         quantizer = LayerQuantizer(self._recipe, writer, report)
         targets = self._selection.targets[self._model.layer_paths[index]]
-        self._model.quantize_layer(index, parameters, targets, quantizer)
+        self._model.quantize_layer(index, parameters, targets, quantizer, smoothing)
         quantizer.write_input_scales()
         drift = self._model.drift()
         if drift is not None:
             report.drift.append(round(drift, 5))
 
-    def _note_unreached(self, provenance: Provenance, report: QuantizationReport) -> Provenance:
+    def _with_notes(self, provenance: Provenance, report: QuantizationReport) -> Provenance:
         if not self._sequences:
             return provenance
         notes = list(provenance.notes)
@@ -161,6 +166,11 @@ class StreamingRun:
                     f"{len(unreached)} {kind} got no calibration token, such as {unreached[0]}; "
                     f"{REPORT} lists them"
                 )
+        if skipped := report.not_smoothed:
+            notes.append(
+                f"The inputs of {len(skipped)} of {len(skipped) + len(report.smoothed)} GEMMs, such as "
+                f"{skipped[0]}, could not be smoothed without changing the model"
+            )
         return provenance.model_copy(update={"notes": notes})
 
 

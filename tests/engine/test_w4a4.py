@@ -23,7 +23,7 @@ def round_with_modelopt(inputs, scale):
 
 
 def calibrated(source, out, recipe="max"):
-    quantize(Snapshot("m", source), out, Recipe(recipe), load_calibration(None, 600), "cpu")
+    quantize(Snapshot("m", source), out, Recipe(recipe, smoothing=False), load_calibration(None, 600), "cpu")
     return out
 
 

@@ -163,13 +163,18 @@ def load_plain(config_folder, tensors):
     return model.eval().requires_grad_(False)
 
 
-def dequantized_model(export, source):
-    """transformers' model of an NVFP4 export, put back into the tensors that its 16-bit `source` has."""
-    stored = all_tensors(export)
+def dequantized_model(export, source, replaced=None):
+    """transformers' model of an export, put back into the tensors that its 16-bit `source` has.
+
+    `replaced` has plain tensors that take the place of the export's.
+    """
+    stored = all_tensors(export) | (replaced or {})
 
     def matrix(name):
         """[outputs, inputs], or [experts, inputs, outputs] for a stack."""
         scales = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+        if stored[name].dtype == torch.float8_e4m3fn:
+            return stored[name].float() * stored[f"{scales}weight_scale"]
         if stored[name].dtype != torch.uint8:
             return stored[name].float()
         parts = stored[name], stored[f"{scales}weight_scale"], stored[f"{scales}weight_scale_2"]

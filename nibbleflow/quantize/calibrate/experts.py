@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from nibbleflow.checkpoint.pretrained.skeleton import is_transposed
+from nibbleflow.quantize.calibrate.balance import probe_factors, smoothing_factors
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.selection import Target, expert_projections
 from nibbleflow.quantize.statistics import InputChunk, InputStatistics
@@ -16,6 +18,8 @@ CHUNK_TOKENS = 2048
 EXPERT_BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Hessians
 MIN_EXPERT_TOKENS = {"max": 0, "search": 256, "gptq": 1024}  # by recipe; unrouted tokens fill the gap
 UNROUTED_IMPORTANCE = 0.25  # of a token that calibrates an expert though it was not routed there
+SMOOTHING_TOKENS = 1024  # for each expert
+Operands = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -46,8 +50,10 @@ class StackedExperts:
         self._module = module
         self._up, self._down = [stack.mT if is_transposed(module) else stack for stack in stacks]
         self._up_target = targets[0] if targets else None
-        self._down_target = targets[1] if targets else None
+        self.down_target = targets[1] if targets else None
         self._router = router
+        self.input_factors = torch.ones(self._up.shape[2], device=self._up.device)  # folded in by smoothing
+        self._smooths_activations = False
         # Llama 4 hands every expert every token, already multiplied by its weight or by zero.
         self._takes_all_tokens = not hasattr(module, "has_gate")
 
@@ -68,6 +74,58 @@ class StackedExperts:
         if not self._takes_all_tokens:
             return output
         return torch.cat([output, output.new_zeros((len(self._up) - 1) * len(output), output.shape[1])])
+
+    def stand_in(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Return the first expert's output, times a number that changes with each token's routing."""
+        hidden_states, topk_ids, topk_weights = self.read_call(*args, **kwargs)
+        routing = (topk_weights * (1 + topk_ids / len(self._up))).sum(dim=1, keepdim=True)
+        activations = self._activate(0, self._up_weights(0), hidden_states[None])
+        output = self._project_down(0, self._down[0].float(), activations)[0]
+        return self.as_returned(output * routing)
+
+    def column_squares(self) -> torch.Tensor:
+        """Sum the squares in each column of all experts' first matrices."""
+        return torch.stack([chunk.float().square().sum(dim=(0, 1)) for chunk in self._up.split(8)]).sum(dim=0)
+
+    def enable_smoothing(self, hidden_states: torch.Tensor) -> bool:
+        """Have each expert's activations smoothed if that keeps its function, and say whether it does."""
+        width = self._down.shape[2]
+        inputs = hidden_states.reshape(1, -1, hidden_states.shape[-1])[:, :SMOOTHING_TOKENS]
+        # Experts that are written as one stack share a scale, which must be known before the first is solved.
+        is_one_stack = self.down_target is not None and self.down_target.stack_name is not None
+        if is_one_stack or inputs.shape[2] != len(self.input_factors):
+            return False
+        weight = self._up_weights(0)
+        expected = self._activate(0, weight, inputs)
+        factors = probe_factors(width, inputs.device)
+        weight[-width:] /= factors[:, None]
+        error = (self._activate(0, weight, inputs) * factors - expected).norm()
+        self._smooths_activations = bool(error <= 1e-4 * expected.norm())
+        return self._smooths_activations
+
+    def forward(
+        self, tokens: RoutedTokens, operands: Operands = lambda *unchanged: unchanged
+    ) -> torch.Tensor:
+        """Compute the output [tokens, hidden]. `operands` may change each GEMM's inputs and weight."""
+
+        def run_expert(expert: int, inputs: torch.Tensor) -> torch.Tensor:
+            inputs, weight = operands(inputs, self._up_weights(expert))
+            activations = self._activate(expert, weight, inputs[None])[0]
+            activations, weight = operands(activations, self._down[expert].float())
+            return self._project_down(expert, weight, activations[None])[0]
+
+        output = tokens.hidden_states.new_zeros(len(tokens.hidden_states), self._down.shape[1])
+        for expert in range(len(self._up)):
+            indices, places = (tokens.topk_ids == expert).nonzero(as_tuple=True)
+            if len(indices):
+                # A backward pass would otherwise keep every expert in float32.
+                expert_output = checkpoint(
+                    run_expert, expert, tokens.hidden_states[indices], use_reentrant=False
+                )
+                output = output.index_add(
+                    0, indices, expert_output * tokens.topk_weights[indices, places, None]
+                )
+        return output
 
     def no_tokens(self, num_paths: int) -> RoutedTokens:
         """Return the call of a layer that no calibration token reached."""
@@ -99,9 +157,10 @@ class StackedExperts:
     ) -> None:
         """Quantize consecutive experts, and add their outputs to `output`."""
 
-        def quantize(target: Target | None, stack: torch.Tensor, transforms: list[Transform]) -> torch.Tensor:
+        def quantize(
+            target: Target | None, weights: torch.Tensor, transforms: list[Transform]
+        ) -> torch.Tensor:
             """Return the weights [experts, paths, rows, columns] that each path goes on with."""
-            weights = stack[first : first + len(experts)].float().contiguous()
             dequantized = weights
             if target:
                 statistics = [InputStatistics(weight, quantizer.is_sequential) for weight in weights]
@@ -109,24 +168,56 @@ class StackedExperts:
                     for indices, importance in _chunks(expert.indices, expert.importance):
                         entry.add(InputChunk(transform(hidden_states[:, indices]), importance))
                 token_counts = [expert.num_routed for expert in experts]
-                shared_amax = stack.abs().amax().float() if target.stack_name else None
+                shared_amax = self._amax(target) if target.stack_name else None
                 dequantized = quantizer.quantize(
                     target, weights, statistics, token_counts, first, shared_amax
                 )
             return torch.stack([weights, dequantized], dim=1) if len(hidden_states) == 2 else weights[:, None]
 
-        up_weights = quantize(self._up_target, self._up, [lambda inputs: inputs] * len(experts))
+        up = self._up_weights(slice(first, first + len(experts)))
+        down = self._down[first : first + len(experts)].to(torch.float32, copy=True).contiguous()
+        if self._smooths_activations:
+            self._smooth(first, experts, hidden_states, up, down)
+        up_weights = quantize(self._up_target, up, [lambda inputs: inputs] * len(experts))
         # The activations are computed again for each use, because they are too wide to keep.
         activations: list[Transform] = [
             partial(self._activate, first + index, weight) for index, weight in enumerate(up_weights)
         ]
-        down_weights = quantize(self._down_target, self._down, activations)
+        down_weights = quantize(self.down_target, down, activations)
         for index, (expert, activate, weight) in enumerate(
             zip(experts, activations, down_weights, strict=True)
         ):
             for indices, topk_weights in _chunks(expert.indices[: expert.num_routed], expert.topk_weights):
                 expert_output = self._project_down(first + index, weight, activate(hidden_states[:, indices]))
                 output[:, indices] += expert_output * topk_weights[:, None]
+
+    def _smooth(
+        self,
+        first: int,
+        experts: list[ExpertTokens],
+        hidden_states: torch.Tensor,
+        up: torch.Tensor,
+        down: torch.Tensor,
+    ) -> None:
+        """Move size from each expert's activations into the columns of `down`, changing both weights."""
+        input_squares = []
+        for index, expert in enumerate(experts):
+            inputs = hidden_states[:1, expert.indices[:SMOOTHING_TOKENS]]
+            activations = self._activate(first + index, up[index], inputs)[0]
+            input_squares.append(expert.importance[:SMOOTHING_TOKENS] @ activations.square())
+        factors = smoothing_factors(torch.stack(input_squares), down.square().sum(dim=1))
+        up[:, -down.shape[2] :] /= factors[:, :, None]
+        down *= factors[:, None]
+
+    def _up_weights(self, experts: int | slice) -> torch.Tensor:
+        """Return a float32 copy of some experts' first matrices."""
+        return (self._up[experts] * self.input_factors).contiguous()
+
+    def _amax(self, target: Target) -> torch.Tensor:
+        """Return the largest magnitude in a projection of all experts."""
+        if target is self.down_target:
+            return self._down.abs().amax().float()
+        return (self._up.abs().amax(dim=(0, 1)) * self.input_factors).amax()
 
     def _activate(self, expert: int, weight: torch.Tensor, hidden_states: torch.Tensor) -> torch.Tensor:
         """Apply an expert's first GEMM and the module's activation, giving [paths, tokens, width]."""

@@ -85,7 +85,7 @@ class LayerCalibration:
             norm.forward = partial(self._forward_norm, norm)
         try:
             importance = [
-                _token_importance(batch, paths[0]) for batch, paths in zip(batches, calls, strict=True)
+                token_importance(batch, paths[0]) for batch, paths in zip(batches, calls, strict=True)
             ]
             outputs = None
             while outputs is None:
@@ -232,7 +232,7 @@ def _is_residual(inputs: torch.Tensor, batch: Batch, call: LayerCall) -> bool:
     return residual is not None and torch.equal(inputs, residual)
 
 
-def _token_importance(batch: Batch, call: LayerCall) -> torch.Tensor:
+def token_importance(batch: Batch, call: LayerCall) -> torch.Tensor:
     """Weight each token by its residual's inverse mean square, because the next norm divides by that."""
     residual = batch.by_token(call.hidden_states)
     if residual is None:

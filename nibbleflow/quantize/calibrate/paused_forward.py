@@ -28,10 +28,14 @@ class LayerCall(NamedTuple):
 
     def run(self, layer: torch.nn.Module) -> Any:
         """Run the layer on a copy of its input, which it may change in place."""
-        hidden_states = self.hidden_states.clone()
+        call = self.with_hidden_states(self.hidden_states.clone())
+        return type(layer).forward(layer, *call.args, **call.kwargs)
+
+    def with_hidden_states(self, hidden_states: torch.Tensor) -> "LayerCall":
+        """Return the same call with another input."""
         if self.args:
-            return type(layer).forward(layer, hidden_states, *self.args[1:], **self.kwargs)
-        return type(layer).forward(layer, **self.kwargs | {"hidden_states": hidden_states})
+            return self._replace(args=(hidden_states, *self.args[1:]))
+        return self._replace(kwargs=self.kwargs | {"hidden_states": hidden_states})
 
     def fingerprint(self) -> list[float]:
         """Sum each tensor among the arguments, to tell whether a resumed run has reached the same state."""
@@ -71,8 +75,17 @@ def pause_at_layers(model: Model) -> None:
     layers = decoder_layers(model)
     for index, layer in enumerate(layers.values()):
         layer.forward = partial(_pause, index)
-    decoder_path = next(iter(layers)).rsplit(".", 2)[0]
-    model.get_submodule(decoder_path).register_forward_hook(_end)
+    text_decoder(model).register_forward_hook(_end)
+
+
+def text_decoder(model: Model) -> torch.nn.Module:
+    """Return the module that runs the decoder layers and the final norm."""
+    return model.get_submodule(next(iter(decoder_layers(model))).rsplit(".", 2)[0])
+
+
+def hidden_states_of(output: Any) -> Any:
+    """Take the hidden states from what a layer returns."""
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 def _pause(layer_index: int, *args: Any, **kwargs: Any) -> Any:
