@@ -89,11 +89,13 @@ def quantize(
     from nibbleflow.quantize.report import REPORT, read_report
     from nibbleflow.registry.locate import locate_source
 
-    recipe = options.recipe_named(options.recipe)
+    recipe = options.recipe_named(options.recipe, options.fp8_share)
     require_empty_or_absent(out)
     use_token(token)
     hub = source.only(HubOptions)
-    calibration = load_calibration(options.calibration, options.calibration_tokens, hub)
+    calibration = load_calibration(
+        options.calibration, options.calibration_tokens, hub, options.sampled_tokens
+    )
     snapshot = locate_source(source.model, source.store, hub, source.base_model)
 
     from nibbleflow.quantize import run  # imports torch, so bad input is refused first

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from nibbleflow.checkpoint.tensors import as_bytes
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.formats.fp8 import PackedFp8
 from nibbleflow.formats.nvfp4 import PackedNvfp4
-from nibbleflow.formats.quantization import TENSOR_NAMES
+from nibbleflow.formats.quantization import FP8, INPUT_SCALE, NVFP4, TENSOR_NAMES
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
 from nibbleflow.quantize.background import BackgroundWriter
 from nibbleflow.quantize.options import Recipe
-from nibbleflow.quantize.recipes.solve import Solution, global_scale_for, solve
+from nibbleflow.quantize.recipes.solve import Solution, fp8_scale_for, global_scale_for, solve
 from nibbleflow.quantize.report import QuantizationReport, TensorError
 from nibbleflow.quantize.selection import Target
 from nibbleflow.quantize.statistics import InputStatistics
@@ -54,8 +55,10 @@ class LayerQuantizer:
         self._input_amax[target] += [entry.input_amax for entry in statistics]
         if any(token_counts):
             self._reached.add(target)
-        solution = solve(self.recipe.name, weights, statistics, shared_amax)
-        if target.stack_name:
+        solution = solve(self.recipe.name, weights, statistics, shared_amax, target.kind)
+        if isinstance(solution.packed, PackedFp8):
+            self._write_fp8(target, first_expert, solution.packed)
+        elif target.stack_name:
             self._write_stack(target.stack_name, first_expert, solution.packed)
         else:
             self._write_modules(target, first_expert, solution.packed)
@@ -64,14 +67,18 @@ class LayerQuantizer:
 
     def write_input_scales(self) -> None:
         """Write the activation scales. Engines take one for a fused weight and all of a layer's experts."""
-        if self.recipe.weight_only:
-            return
         headroom = 1 if self.recipe.name == "max" else INPUT_HEADROOM  # max is ModelOpt's recipe
         suffix = self._tensor_names.input_scale
         for target, amaxes in self._input_amax.items():
+            if self.recipe.weight_only and target.kind == NVFP4:  # engines cannot run FP8 without them
+                continue
             input_amax = torch.stack(amaxes).amax() * headroom
             if target not in self._reached:  # a scale of 1 takes any ordinary activation
                 input_amax = torch.full_like(input_amax, E2M1_MAX * MAX_SCALE)
+            if target.kind == FP8:
+                names = [f"{module}.{INPUT_SCALE}" for module in target.modules]
+                self._writer.write(dict.fromkeys(names, as_bytes(fp8_scale_for(input_amax).cpu())))
+                continue
             scale = as_bytes(self._as_stored(global_scale_for(input_amax)).cpu())
             names = [f"{module}.{suffix}" for module in target.modules]
             if target.stack_name:
@@ -95,6 +102,18 @@ class LayerQuantizer:
                 tensors[f"{module}.{names.codes}"] = codes[index, rows]
                 tensors[f"{module}.{names.block_scales}"] = block_scales[index, rows]
                 tensors[f"{module}.{names.global_scale}"] = global_scales[index]
+        self._writer.write(tensors)
+
+    def _write_fp8(self, target: Target, first_expert: int, packed: PackedFp8) -> None:
+        """Write FP8 modules, each with one scale. Fused ones share it, or engines would round them again."""
+        codes = _host_bytes(packed.codes)
+        scales = _host_bytes(packed.row_scales[:, :1])
+        tensors = {}
+        for part, rows in target.layout.part_rows():
+            for index in range(len(codes)):
+                module = part.format(first_expert + index)
+                tensors[f"{module}.weight"] = codes[index, rows]
+                tensors[f"{module}.weight_scale"] = scales[index]
         self._writer.write(tensors)
 
     def _write_stack(self, name: str, first_expert: int, packed: PackedNvfp4) -> None:

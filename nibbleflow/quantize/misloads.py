@@ -5,7 +5,7 @@ docs/engines.md has the table.
 
 from collections.abc import Iterator
 
-from nibbleflow.formats.quantization import COMPRESSED_TENSORS
+from nibbleflow.formats.quantization import COMPRESSED_TENSORS, NVFP4
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.selection import Selection
 
@@ -15,7 +15,7 @@ MARLIN_TILE = 64
 
 def known_misloads(model_type: str, recipe: Recipe, selection: Selection) -> Iterator[str]:
     """Yield a note for each known way in which another engine goes wrong on this export."""
-    targets = [target for layer in selection.targets.values() for target in layer]
+    targets = selection.all_targets
     if any(target.layout.transposed for target in targets):
         yield (
             "Neither SGLang nor vLLM loads this export: they transpose every weight of GPT-2's kind, "
@@ -30,7 +30,7 @@ def known_misloads(model_type: str, recipe: Recipe, selection: Selection) -> Ite
         yield "SGLang 0.5.17 refuses a weight-only export; vLLM 0.26 loads it"
     if recipe.format == COMPRESSED_TENSORS:
         yield "SGLang 0.5.17 refuses compressed-tensors' NVFP4 on Hopper; vLLM 0.26 loads it"
-    for target in targets:
+    for target in (target for target in targets if target.kind == NVFP4):
         rows = target.layout.rows
         columns = target.layout.columns or 0
         if (

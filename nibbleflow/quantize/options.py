@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import TENSOR_NAMES
+from nibbleflow.formats.quantization import FP8, TENSOR_NAMES, W4A4, W4A16, Fp8, Nvfp4, Quantization
 from nibbleflow.options.base import Options, option
 
 STREAMING = ("max", "search", "gptq")
 MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*|nvfp4[\w-]*)")
-
-
+DEFAULT_SAMPLED_TOKENS = 65_536
+FP8_SHARE_HELP = "Share of the weights, the most sensitive first, that stay in FP8."
 RECIPE_HELP = f"How weights are rounded: {', '.join(STREAMING)} or modelopt:CONFIG."
 
 
@@ -29,13 +29,26 @@ class QuantizeOptions(Options):
     calibration_tokens: int | None = option(
         None, "Calibrate on only this many tokens.", default_text="all", ge=1
     )
+    sampled_tokens: int | None = option(
+        None,
+        "Also calibrate on this many tokens that the model samples, for which all of it is in memory.",
+        default_text=f"{DEFAULT_SAMPLED_TOKENS:,} for a small model on a GPU, else 0",
+        ge=0,
+        le=1 << 20,
+    )
+    smoothing: bool = option(
+        True, "Even out the activations' channels before search or gptq rounds the weights."
+    )
+    fp8_share: float = option(0.0, FP8_SHARE_HELP, ge=0, lt=1)
     exclude: list[str] | None = option(None, "Modules to keep in 16 bits, each a name, a glob or re:PATTERN.")
     weight_only: bool = option(False, "Write no activation scales.")
     format: str = option("modelopt", f"The format to write: {' or '.join(TENSOR_NAMES)}.")
 
-    def recipe_named(self, name: str) -> "Recipe":
+    def recipe_named(self, name: str, fp8_share: float) -> "Recipe":
         """Combine a recipe's name with the options that every recipe takes."""
-        return Recipe(name, tuple(self.exclude or ()), self.weight_only, self.format)
+        return Recipe(
+            name, tuple(self.exclude or ()), self.weight_only, self.format, self.smoothing, fp8_share
+        )
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,8 @@ class Recipe:
     exclude: tuple[str, ...] = ()
     weight_only: bool = False
     format: str = QuantizeOptions.format
+    smoothing: bool = True
+    fp8_share: float = 0
 
     def __post_init__(self) -> None:
         if self.name not in STREAMING and not self.modelopt_config:
@@ -53,9 +68,9 @@ class Recipe:
                 f"Unknown recipe {self.name!r}. Use {', '.join(STREAMING)}, or modelopt:CONFIG with one of "
                 "ModelOpt's NVFP4 configurations, such as modelopt:NVFP4_DEFAULT_CFG."
             )
-        if self.modelopt_config and (self.exclude or self.weight_only):
+        if self.modelopt_config and (self.exclude or self.weight_only or self.fp8_share):
             raise UsageError(
-                f"--exclude and --weight-only are for the recipes {', '.join(STREAMING)}. "
+                f"--exclude, --fp8-share and --weight-only are for the recipes {', '.join(STREAMING)}. "
                 "ModelOpt's weight-only recipe is modelopt:W4A16_NVFP4_CFG."
             )
         if self.format not in TENSOR_NAMES:
@@ -74,6 +89,21 @@ class Recipe:
     def is_sequential(self) -> bool:
         """Whether each matrix is fitted, by its Hessian, to inputs that the quantized ones before it gave."""
         return self.name == "gptq"
+
+    @property
+    def smooths(self) -> bool:
+        """Whether activations are smoothed. That helps only 4-bit ones, and max stays ModelOpt's recipe."""
+        return self.smoothing and self.name in ("search", "gptq") and not self.weight_only
+
+    @property
+    def needs_calibration(self) -> bool:
+        return bool(self.name != "max" or self.fp8_share or not self.weight_only)
+
+    def module_format(self, kind: str) -> Quantization:
+        """Return the format in which it writes a module of this kind."""
+        if kind == FP8:
+            return Fp8(FP8, (), self.format)
+        return Nvfp4(W4A16 if self.weight_only else W4A4, (), self.format)
 
     @property
     def modelopt_config(self) -> str | None:

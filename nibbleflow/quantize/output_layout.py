@@ -8,7 +8,7 @@ from nibbleflow.checkpoint.pretrained.folder import DISPOSABLE, PretrainedCheckp
 from nibbleflow.checkpoint.pretrained.loading import load_weight
 from nibbleflow.checkpoint.tensors import as_bytes, read_chunks
 from nibbleflow.files.writer import TensorHeader
-from nibbleflow.formats.quantization import BLOCK, W4A4, W4A16, Nvfp4
+from nibbleflow.formats.quantization import BLOCK, Nvfp4, Quantization
 from nibbleflow.quantize.background import BackgroundWriter
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.selection import OutputNames, Selection, Target
@@ -23,11 +23,10 @@ class OutputLayout:
 
 
 def plan_output(source: PretrainedCheckpoint, selection: Selection, recipe: Recipe) -> OutputLayout:
-    """Lay out the targets in NVFP4, and the rest as it is, or in bf16 if the source has it quantized."""
-    quantization = Nvfp4(W4A16 if recipe.weight_only else W4A4, (), recipe.format)
+    """Lay out the targets, and the rest as it is, or in bf16 if the source has it quantized."""
     output_name = OutputNames(source)
     bindings = source.bindings.by_parameter
-    targets = [target for layer in selection.targets.values() for target in layer]
+    targets = selection.all_targets
     target_of = {parameter: target for target in targets for parameter in target.parameters}
     tied = tied_parameters(source.skeleton)
     layout = OutputLayout({}, {})
@@ -41,7 +40,8 @@ def plan_output(source: PretrainedCheckpoint, selection: Selection, recipe: Reci
     for parameter in source.skeleton.state_dict():
         if parameter in target_of:
             if parameter == target_of[parameter].parameters[0]:
-                layout.headers.update(_packed_headers(target_of[parameter], quantization))
+                target = target_of[parameter]
+                layout.headers.update(_packed_headers(target, recipe.module_format(target.kind)))
         elif parameter in bindings and tied.get(parameter) not in bindings:  # a tied head is left out
             for name in bindings[parameter].weight_names:
                 carry(name)
@@ -64,7 +64,7 @@ def copy_weights(source: PretrainedCheckpoint, carried: dict[str, str], writer: 
             byte_offset += chunk.nbytes
 
 
-def _packed_headers(target: Target, quantization: Nvfp4) -> dict[str, TensorHeader]:
+def _packed_headers(target: Target, quantization: Quantization) -> dict[str, TensorHeader]:
     layout = target.layout
     if not target.stack_name:
         return {
@@ -72,7 +72,7 @@ def _packed_headers(target: Target, quantization: Nvfp4) -> dict[str, TensorHead
             for module, shape in layout.modules()
             for suffix, spec in quantization.tensor_specs(*shape).items()
         }
-    assert layout.columns is not None
+    assert layout.columns is not None and isinstance(quantization, Nvfp4)
     names = quantization.tensor_names
     headers: dict[str, TensorHeader] = {
         target.stack_name: ("U8", (layout.experts, layout.columns // 2, layout.rows)),

@@ -12,6 +12,11 @@ REPORT = "quantization_report.json"
 Block = Literal["attention", "MLP"]  # what takes attention's place, such as a state-space mixer, counts as it
 
 
+def bits_per_weight(fp8_share: float) -> float:
+    """Return the bits that a quantized weight takes on average, NVFP4's block scales included."""
+    return 4.5 * (1 - fp8_share) + 8 * fp8_share
+
+
 class TensorError(BaseModel):
     """One module's quantization error."""
 
@@ -35,12 +40,30 @@ class TensorError(BaseModel):
         }
 
 
+class GroupSensitivity(BaseModel):
+    """What a fused matrix, or a layer's experts, would cost in NVFP4."""
+
+    group: str  # its first module, by transformers' name
+    weights: int
+    kl: float  # an estimate, for each token
+    fp8: bool  # whether it was kept in FP8
+
+
 class QuantizationReport(BaseModel):
     """The quantization errors of a checkpoint's modules and layers."""
 
     format_version: Literal[1, 2] = 2
     tensors: list[TensorError] = []
     drift: list[float] = []  # after each layer, the hidden states' relative error; measured by gptq
+    smoothed: list[str] = []  # the GEMMs whose inputs were smoothed
+    not_smoothed: list[str] = []  # those for which that would have changed the model's function
+    sensitivity: list[GroupSensitivity] = []  # measured for --fp8-share, the most sensitive first
+
+    @property
+    def fp8_share(self) -> float:
+        """The share of the quantized weights that are in FP8."""
+        total = sum(entry.weights for entry in self.sensitivity)
+        return sum(entry.weights for entry in self.sensitivity if entry.fp8) / total if total else 0
 
     def worst(self, count: int) -> dict[str, float]:
         """Return the largest `count` of the output errors that were measured, by module."""

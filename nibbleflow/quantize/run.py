@@ -1,23 +1,32 @@
 """Quantizes a model folder into another."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from nibbleflow.checkpoint.chat import read_chat
 from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
+from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnsupportedError
 from nibbleflow.files.atomic import new_folder, require_empty_or_absent
 from nibbleflow.formats.quantization import W4A4, W4A16
 from nibbleflow.options.common import Device
+from nibbleflow.quantize.calibrate.sensitivity import measure_sensitivity
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
 from nibbleflow.quantize.misloads import known_misloads
-from nibbleflow.quantize.options import Recipe
+from nibbleflow.quantize.options import DEFAULT_SAMPLED_TOKENS, Recipe
+from nibbleflow.quantize.precision import choose_fp8
 from nibbleflow.quantize.recipes.modelopt import run_modelopt
+from nibbleflow.quantize.report import QuantizationReport, bits_per_weight
+from nibbleflow.quantize.sampling import is_cheap_to_sample, sample_sequences
 from nibbleflow.quantize.selection import select_targets
 from nibbleflow.quantize.source import open_source
 from nibbleflow.quantize.stream import StreamingRun
@@ -42,18 +51,26 @@ def quantize(
             "Use gptq, search or max."
         )
     selection = select_targets(source, recipe)
-    context_length = source.summary.context_length
-    needs_calibration = not (recipe.name == "max" and recipe.weight_only)
-    sequences = (
-        calibration.tokenize(load_tokenizer(source.folder), context_length) if needs_calibration else []
+    sequences, calibration_record = _calibration_sequences(
+        source, recipe, calibration, torch.device(device_type)
     )
+    report = QuantizationReport()
+    if recipe.fp8_share:
+        log.info("Measuring each matrix's sensitivity")
+        with _explaining_full_gpu():
+            kl = measure_sensitivity(source, selection, recipe, sequences, torch.device(device_type))
+        selection, report.sensitivity = choose_fp8(selection, kl, recipe.fp8_share)
+        selection.notes.append(
+            f"{report.fp8_share:.1%} of the quantized weights are in FP8, "
+            f"which makes {bits_per_weight(report.fp8_share):.2f} bits a weight"
+        )
     libraries = ["transformers", "nvidia-modelopt"] if recipe.modelopt_config else ["transformers"]
     provenance = Provenance(
         source=snapshot.model,
         source_commit=snapshot.commit,
         lineage=snapshot.lineage,
         recipe=recipe.name,
-        calibration=calibration.provenance(sequences) if needs_calibration else None,
+        calibration=calibration_record,
         libraries=library_versions(*libraries),
         notes=[
             *(f"in the source: {warning}" for warning in checkpoint_warnings(source)),
@@ -67,10 +84,39 @@ def quantize(
         with new_folder(out, source.size // 2) as staging:
             algorithm = run_modelopt(source, recipe.modelopt_config, sequences, device_type, staging)
             return _finish_modelopt(staging, source.folder, algorithm, provenance)
+    with _explaining_full_gpu():
+        return StreamingRun(source, recipe, selection, sequences, device_type).write(out, provenance, report)
+
+
+def _calibration_sequences(
+    source: PretrainedCheckpoint, recipe: Recipe, calibration: Calibration, device: torch.device
+) -> tuple[list[list[int]], dict[str, Any] | None]:
+    """Return the tokens to calibrate on, with those that the model samples, and their provenance."""
+    if not recipe.needs_calibration:
+        return [], None
+    folder = source.folder
+    sequences = calibration.tokenize(load_tokenizer(folder), source.summary.context_length, read_chat(folder))
+    num_sampled = calibration.sampled_tokens
+    if (
+        num_sampled is None
+        and recipe.is_sequential
+        and calibration.is_default
+        and is_cheap_to_sample(source, device)
+    ):
+        num_sampled = DEFAULT_SAMPLED_TOKENS
+    sampled = []
+    if num_sampled:
+        with _explaining_full_gpu("The model and its samples", "--sampled-tokens 0"):
+            sampled = sample_sequences(source, sequences, num_sampled, device)
+    return sequences + sampled, calibration.provenance(sequences, sampled)
+
+
+@contextmanager
+def _explaining_full_gpu(subject: str = "One layer", remedy: str = "--device cpu") -> Iterator[None]:
     try:
-        return StreamingRun(source, recipe, selection, sequences, device_type).write(out, provenance)
+        yield
     except torch.OutOfMemoryError:
-        raise NibbleflowError("One layer did not fit in the GPU's free memory. Use --device cpu.") from None
+        raise NibbleflowError(f"{subject} did not fit in the GPU's free memory. Use {remedy}.") from None
     finally:
         torch.cuda.empty_cache()  # an engine needs the GPU next
 

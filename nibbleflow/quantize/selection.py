@@ -16,7 +16,7 @@ from nibbleflow.checkpoint.pretrained.skeleton import (
     is_transposed,
 )
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import BLOCK, MODELOPT, W4A16, Nvfp4
+from nibbleflow.formats.quantization import BLOCK, MODELOPT, NVFP4, W4A16, Nvfp4
 from nibbleflow.models.parameters import HEAD, Parameter
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.report import Block
@@ -58,6 +58,16 @@ class Target:
     layer: int
     block: Block
     stack_name: str | None = None  # where engines want the experts as one [experts, inputs, outputs]
+    kind: str = NVFP4  # or FP8
+
+    @property
+    def group(self) -> str:
+        """A name that it shares with the targets that engines run in the same format."""
+        return self.parameters[0].rpartition(".")[0]
+
+    @property
+    def num_weights(self) -> int:
+        return (self.layout.experts or 1) * self.layout.rows * (self.layout.columns or 1)
 
     @property
     def modules(self) -> list[str]:
@@ -78,6 +88,10 @@ class Selection:
 
     targets: dict[str, list[Target]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def all_targets(self) -> list[Target]:
+        return [target for targets in self.targets.values() for target in targets]
 
 
 class OutputNames:
@@ -123,7 +137,7 @@ def select_targets(source: PretrainedCheckpoint, recipe: Recipe) -> Selection:
                     f"{fused} all stay in 16 bits: engines fuse them, and {excluded[0]} is excluded"
                 )
 
-    selected = [target for targets in selection.targets.values() for target in targets]
+    selected = selection.all_targets
     if not selected:
         raise UsageError("Nothing is left to quantize.")
     if recipe.format != MODELOPT and any(target.stack_name for target in selected):
