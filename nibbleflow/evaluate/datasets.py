@@ -18,7 +18,6 @@ from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
 
 HUB_DATASETS = {"gsm8k": "openai/gsm8k", "gsm8k-platinum": "madrylab/gsm8k-platinum"}
-DEFAULT_SHOTS_REPO = HUB_DATASETS["gsm8k"]
 GENERATED_QUESTIONS = 1000
 GENERATED_SHOTS = 50
 
@@ -71,7 +70,7 @@ def load_problems(
     if not num_shots:
         shot_rows = []
     elif shots_file:
-        shot_rows = _from_file(shots_file)
+        shot_rows = file_rows(shots_file)
     elif as_sglang:
         shot_rows = question_rows
     else:
@@ -97,7 +96,7 @@ def _question_rows(dataset: str, hub: HubOptions) -> list[TableRow]:
         remedy = "Give the questions as a file with --dataset FILE."
         return _from_hub(HUB_DATASETS[dataset], "test", hub, remedy)
     if is_bucket(dataset) or Path(dataset).expanduser().exists():
-        return _from_file(dataset)
+        return file_rows(dataset)
     names = ", ".join(NAMED_SETS)
     raise NibbleflowError(f"The data set {dataset!r} is neither a file nor one of {names}.")
 
@@ -106,7 +105,12 @@ def _default_shot_rows(dataset: str, hub: HubOptions) -> list[TableRow]:
     if dataset == word_problems.NAME:
         return _generated_rows(0, GENERATED_SHOTS)
     remedy = "Shots come from its train split; give others with --shots FILE, or none with --num-shots 0."
-    return _from_hub(DEFAULT_SHOTS_REPO, "train", hub, remedy)
+    return gsm8k_train_rows(hub, remedy)
+
+
+def gsm8k_train_rows(hub: HubOptions, remedy: str) -> list[TableRow]:
+    """Download GSM8K's train split. `remedy` is added to an error from the download."""
+    return _from_hub(HUB_DATASETS["gsm8k"], "train", replace(hub, revision=None), remedy)
 
 
 def _generated_rows(start: int, stop: int) -> list[TableRow]:
@@ -131,6 +135,7 @@ def _from_hub(repo_id: str, split: str, hub: HubOptions, remedy: str) -> list[Ta
     return [row for name in names for row in read_table(repository.folder / name)]
 
 
-def _from_file(location: str) -> list[TableRow]:
+def file_rows(location: str) -> list[TableRow]:
+    """Read a local or s3:// table."""
     with local_file(location) as path:
         return read_table(path)

@@ -1,18 +1,27 @@
 """Decides whether a candidate may be promoted."""
 
 from collections.abc import Iterator
-from operator import attrgetter
-from typing import Literal
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from nibbleflow.checkpoint.tokenizer_identity import identity_difference
 from nibbleflow.evaluate import fidelity
-from nibbleflow.evaluate.evaluation import Evaluation, require_comparable
+from nibbleflow.evaluate.comparison import (
+    Comparison,
+    EvaluationPair,
+    Outcome,
+    compare,
+    compare_with_limit,
+    differences,
+    in_points,
+)
+from nibbleflow.evaluate.evaluation import Evaluation, Precision, require_comparable
 from nibbleflow.evaluate.options import GateOptions
-from nibbleflow.evaluate.statistics import Estimate, PairedCounts, exact_p_value
+from nibbleflow.evaluate.sequential import Look, plan_looks
+from nibbleflow.evaluate.statistics import PairedCounts
 
-Outcome = Literal["pass", "fail", "inconclusive"]
+ACCURACY = "accuracy against "  # begins the name of each accuracy check
 MAX_REFERENCE_TRUNCATION = 0.5  # with more of the reference's answers cut off, accuracy says little
 
 
@@ -24,14 +33,12 @@ class Check(BaseModel):
     reason: str
 
 
-class Comparison(BaseModel):
-    """A candidate's accuracy against one reference's, question by question."""
+class ReserveEvidence(NamedTuple):
+    """A reserve's name and looks, and the answers to its questions so far."""
 
-    drop: Estimate  # in points; each bound is one-sided
-    lost: int
-    gained: int
-    p_value: float
-    more_questions: int | None = None  # how many more would decide an inconclusive comparison
+    name: str
+    looks: list[Look]
+    pairs: dict[str, list[EvaluationPair]]  # by the name of the reference, one for each further look
 
 
 class Verdict(BaseModel):
@@ -48,6 +55,21 @@ class Verdict(BaseModel):
     checks: list[Check] = []
     comparisons: dict[str, Comparison] = {}  # by the name of the reference
     divergences: dict[str, fidelity.Divergence] = {}  # by kind of text
+    precision: Precision | None = None  # at which the candidate was served, and so the verdict holds
+    reserve: str | None = None  # its name, whether or not it was needed
+    looks: list[Look] = []  # as they were fixed beforehand, if there is a reserve
+    next_command: str | None = None  # what to try, unless it is a pass
+    next_reason: str | None = None
+
+    @property
+    def undecided_references(self) -> list[str]:
+        """The references against which more questions could still lead to a pass."""
+        undecided = [name for name in self.comparisons if self.outcome_of(ACCURACY + name) == "inconclusive"]
+        return undecided if sum(check.outcome != "pass" for check in self.checks) == len(undecided) else []
+
+    def outcome_of(self, check_name: str) -> Outcome | None:
+        """Return a check's outcome, or None if it was not made."""
+        return next((check.outcome for check in self.checks if check.name == check_name), None)
 
     @property
     def kl(self) -> float | None:
@@ -62,15 +84,20 @@ def judge(
     options: GateOptions,
     with_fidelity: bool = True,
     warnings: tuple[str, ...] = (),
+    reserve: ReserveEvidence | None = None,
 ) -> Verdict:
     """Judge a candidate's accuracy against each reference, and its fidelity and truncation against the first.
 
     The keys of `references` are what the verdict calls them.
     """
-    for reference in references.values():
-        require_comparable(reference.conditions, candidate.conditions)
+    looks = reserve.looks if reserve else plan_looks(candidate.total, 0, options.confidence)
+    comparisons = {}
+    for name, reference in references.items():
+        pairs = [EvaluationPair(reference, candidate), *(reserve.pairs.get(name, []) if reserve else [])]
+        for pair in pairs:
+            require_comparable(pair.reference.conditions, pair.candidate.conditions)
+        comparisons[name] = compare(pairs, looks, options.margin)
     source_name, source = next(iter(references.items()))
-    comparisons = {name: _compare(reference, candidate, options) for name, reference in references.items()}
     measured = fidelity.measure_fidelity(source.probe, candidate.probe, options.confidence)
 
     accuracy_checks = [_accuracy_check(name, comparison, options) for name, comparison in comparisons.items()]
@@ -94,6 +121,10 @@ def judge(
         if check.outcome == outcome
     ]
     all_warnings = [*warnings, *_warnings(source_name, source, candidate, measured, options, with_fidelity)]
+    if reserve and any(reserve.pairs.values()):
+        all_warnings.append(
+            f"The model may have trained on the reserve, {reserve.name}, which can hide some of the drop."
+        )
     return Verdict(
         outcome=outcome,
         reason="; ".join(check.reason for check in deciding_checks),
@@ -105,16 +136,10 @@ def judge(
         checks=checks,
         comparisons=comparisons,
         divergences=measured.kinds,
+        precision=candidate.precision,
+        reserve=reserve.name if reserve else None,
+        looks=reserve.looks if reserve else [],
     )
-
-
-def compare_with_limit(estimate: Estimate, limit: float) -> Outcome:
-    """Pass if the whole interval is within the limit, and fail if all of it is beyond."""
-    if estimate.high <= limit:
-        return "pass"
-    if estimate.low > limit:
-        return "fail"
-    return "inconclusive"
 
 
 def _worst_outcome(checks: list[Check]) -> Outcome:
@@ -136,35 +161,6 @@ def _more_questions(comparisons: list[Comparison]) -> int | None:
     return max(counts, default=None)
 
 
-def _differences(left: Evaluation, right: Evaluation, field: Literal["correct", "truncated"]) -> list[float]:
-    """Return left minus right for each question, in the mean of one field of its answers."""
-    left_means = left.mean_by_question(attrgetter(field))
-    right_means = right.mean_by_question(attrgetter(field))
-    return [left_mean - right_mean for left_mean, right_mean in zip(left_means, right_means, strict=True)]
-
-
-def _in_points(estimate: Estimate) -> Estimate:
-    return Estimate(**{name: round(100 * value, 9) for name, value in estimate})
-
-
-def _compare(reference: Evaluation, candidate: Evaluation, options: GateOptions) -> Comparison:
-    drops = _differences(reference, candidate, "correct")
-    counts = PairedCounts.from_drops(drops)
-    lost = sum(question_drop > 0 for question_drop in drops)
-    gained = sum(question_drop < 0 for question_drop in drops)
-    drop = _in_points(counts.drop(options.confidence))
-    more_questions = None
-    if compare_with_limit(drop, options.margin) == "inconclusive":
-        more_questions = counts.more_questions_to_decide(options.margin / 100, options.confidence)
-    return Comparison(
-        drop=drop,
-        lost=lost,
-        gained=gained,
-        p_value=exact_p_value(lost, gained),
-        more_questions=more_questions,
-    )
-
-
 def _accuracy_check(reference_name: str, comparison: Comparison, options: GateOptions) -> Check:
     drop = comparison.drop
     change = "level with"
@@ -172,6 +168,9 @@ def _accuracy_check(reference_name: str, comparison: Comparison, options: GateOp
         direction = "below" if drop.value > 0 else "above"
         change = f"{abs(drop.value):.1f} points {direction}"
 
+    scope = (
+        f"with {comparison.reserve.questions:,} questions from the reserve, " if comparison.reserve else ""
+    )
     outcome = compare_with_limit(drop, options.margin)
     margin = f"the {options.margin:g}-point margin"
     if outcome == "pass":
@@ -184,9 +183,9 @@ def _accuracy_check(reference_name: str, comparison: Comparison, options: GateOp
             remedy = f"about {comparison.more_questions:,} more questions would decide it"
         bound = f"but the drop may be {drop.low:.1f} to {drop.high:.1f}, across {margin}: {remedy}"
     return Check(
-        name=f"accuracy against {reference_name}",
+        name=ACCURACY + reference_name,
         outcome=outcome,
-        reason=f"accuracy is {change} {reference_name}'s, {bound}",
+        reason=f"{scope}accuracy is {change} {reference_name}'s, {bound}",
     )
 
 
@@ -218,8 +217,8 @@ def _truncation_check(
     source_name: str, source: Evaluation, candidate: Evaluation, options: GateOptions
 ) -> Check:
     """Fail only on a proved rise in cut-off answers, because what they cost is in the accuracy already."""
-    rises = _differences(candidate, source, "truncated")
-    rise = _in_points(PairedCounts.from_drops(rises).drop(options.confidence))
+    rises = differences(candidate, source, "truncated")
+    rise = in_points(PairedCounts.from_drops(rises).drop(options.confidence))
     candidate_rate = candidate.truncated / candidate.total
     source_rate = source.truncated / source.total
     reason = f"{candidate_rate:.1%} of answers were cut off, and {source_rate:.1%} of {source_name}'s"

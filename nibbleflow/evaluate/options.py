@@ -8,6 +8,9 @@ from nibbleflow.options.base import Options, option
 
 ProtocolName = Literal["completion", "chat", "sglang"]
 NAMED_SETS = ("gsm8k", "gsm8k-platinum", "word-problems")
+AUTO_RESERVE = "auto"
+NO_RESERVE = "none"
+GSM8K_TRAIN = "gsm8k-train"
 DEFAULT_NUM_SHOTS = 8
 DEFAULT_MAX_NEW_TOKENS = 512
 THINKING_MAX_NEW_TOKENS = 4096
@@ -64,6 +67,22 @@ class TaskOptions(Options):
             raise UsageError("top-p, top-k and trials are for sampling, so they need a temperature above 0.")
         if self.fidelity_texts == 1:
             raise UsageError("An interval needs at least 2 fidelity texts; 0 measures no fidelity.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReserveOptions(TaskOptions):
+    """A task, and the questions with which a release goes on if that does not decide."""
+
+    help_panel = "Gate"
+
+    reserve: str = option(
+        AUTO_RESERVE,
+        f"More questions for an inconclusive accuracy check: a file, {GSM8K_TRAIN} or {NO_RESERVE}. "
+        f"{AUTO_RESERVE} takes {GSM8K_TRAIN} when all of GSM8K is asked on a GPU.",
+    )
+    reserve_questions: int | None = option(
+        None, "Use at most this many of the reserve's questions.", default_text="all", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

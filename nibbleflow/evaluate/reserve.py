@@ -1,0 +1,95 @@
+"""The reserve: more questions, with which an inconclusive accuracy check goes on."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.datasets import file_rows, gsm8k_train_rows
+from nibbleflow.evaluate.options import AUTO_RESERVE, GSM8K_TRAIN, NO_RESERVE, ReserveOptions
+from nibbleflow.evaluate.protocols import Problem
+from nibbleflow.evaluate.rows import distinct_problems, question_key
+from nibbleflow.evaluate.sequential import Look, plan_looks
+from nibbleflow.evaluate.task import EvalTask
+from nibbleflow.options.common import HubOptions
+
+# Hashes of the splits' questions, by which they are known in any file.
+GSM8K_TEST_DIGEST = "6b09f9e30502e4ee"
+GSM8K_TRAIN_DIGEST = "0f94c9d6f7cab0bb"
+GSM8K_TRAIN_NAME = "GSM8K's train split"
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """The looks of one release, and the questions that each look after the first adds."""
+
+    name: str
+    looks: list[Look]
+    tasks: list[EvalTask]
+
+
+def is_gsm8k(task: EvalTask) -> bool:
+    """Say whether a task asks GSM8K's test questions, by their name or from a copy."""
+    return task.name in ("gsm8k", "gsm8k-platinum") or _digest(task.problems) == GSM8K_TEST_DIGEST
+
+
+def load_reserve(
+    options: ReserveOptions,
+    task: EvalTask,
+    hub: HubOptions,
+    confidence: float,
+    calibration_texts: Sequence[str],
+    is_on_gpu: bool,
+) -> Reserve | None:
+    """Load the reserve, less the questions, shots and calibration text, or return None if there is none."""
+    is_auto = options.reserve == AUTO_RESERVE
+    # Whoever asks on a CPU, or for only some questions, has not asked for a run that is several times longer.
+    is_wanted = (is_on_gpu and options.num_questions is None) or options.reserve_questions is not None
+    is_suitable = is_gsm8k(task) and task.protocol.name != "sglang"
+    if options.reserve == NO_RESERVE or (is_auto and not (is_wanted and is_suitable)):
+        return None
+    name, problems = _read_problems(options, hub)
+    if any(problem.choices for problem in problems) != any(problem.choices for problem in task.problems):
+        raise NibbleflowError(f"Only one of {task.name} and its reserve, {name}, is multiple choice.")
+
+    asked = {question_key(problem.question) for problem in (*task.problems, *task.shots)}
+    calibration = question_key(" ".join(calibration_texts))
+    by_key = {question_key(problem.question): problem for problem in problems}
+    # A file may be sorted by topic or difficulty, and every look needs a fair sample.
+    keys = sorted((key for key in by_key if key not in asked and key not in calibration), key=_hash)
+    unseen = [by_key[key] for key in keys][: options.reserve_questions]
+    if not unseen:
+        raise NibbleflowError(
+            f"Every question of the reserve, {name}, is also asked, a shot or calibration text."
+        )
+
+    looks = plan_looks(len(task.problems), len(unseen), confidence)
+    starts = [look.questions - len(task.problems) for look in looks]
+    tasks = [
+        replace(task, name=name, problems=unseen[start:stop], texts={}, warnings=[])
+        for start, stop in pairwise(starts)
+    ]
+    return Reserve(name, looks, tasks)
+
+
+def _read_problems(options: ReserveOptions, hub: HubOptions) -> tuple[str, list[Problem]]:
+    if options.reserve not in (AUTO_RESERVE, GSM8K_TRAIN):
+        problems = distinct_problems(file_rows(options.reserve), verbatim=False)
+        is_train = _digest(problems) == GSM8K_TRAIN_DIGEST
+        return GSM8K_TRAIN_NAME if is_train else Path(options.reserve).name, problems
+    if options.shots:  # a host without the hub has the split as its file of shots
+        problems = distinct_problems(file_rows(options.shots), verbatim=False)
+        if _digest(problems) == GSM8K_TRAIN_DIGEST:
+            return GSM8K_TRAIN_NAME, problems
+    remedy = "The reserve is its train split; give that as a file with --reserve FILE, or use --reserve none."
+    return GSM8K_TRAIN_NAME, distinct_problems(gsm8k_train_rows(hub, remedy), verbatim=False)
+
+
+def _digest(problems: list[Problem]) -> str:
+    return _hash("\n".join(question_key(problem.question) for problem in problems))[:16]
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
