@@ -10,10 +10,13 @@ from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.options import GateOptions, RemoteOptions, TaskOptions
+from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.options.commands import command_line
 from nibbleflow.options.common import MODEL_HELP, HubOptions, LaunchOptions, StoreOptions
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.evaluation import Evaluation
+    from nibbleflow.evaluate.gate import Verdict
     from nibbleflow.evaluate.task import EvalTask
 
 SIDE_HELP = "A file of `eval --json`, a server's URL, or a model."
@@ -97,6 +100,8 @@ def compare(
         before = before or _evaluate(reference, task, replace(options, emulate_w4a4=False))
         after = after or _evaluate(candidate, task, options)
     verdict = judge(after, {REFERENCE: before}, gate, with_fidelity=options.fidelity_texts != 0)
+    if verdict.outcome != "pass":
+        verdict.next_reason, verdict.next_command = _next_step(verdict, before, after, options, gate)
     judgement = Judgement(verdict=verdict, source=before, candidate=after)
     paired = verdict.comparisons[REFERENCE]
     facts = [
@@ -109,10 +114,26 @@ def compare(
     rows = judgement.verdict_rows() + facts
     if report:
         rows.append(("Report", str(report.absolute())))
-    show(as_json, judgement.brief(), rows)
+    show(as_json, judgement.brief(), rows + judgement.advice_rows())
     if report:
         report.write_text(report_page(judgement, f"{after.model} against {before.model}", facts), "utf-8")
     raise typer.Exit(0 if verdict.outcome == "pass" else 1)
+
+
+def _next_step(
+    verdict: "Verdict", before: "Evaluation", after: "Evaluation", options: EvalOptions, gate: GateOptions
+) -> tuple[str, str]:
+    """Return the reason for the next command after a comparison that did not pass, and the command."""
+    from nibbleflow.evaluate.advice import more_evidence
+
+    models = [str(before.model), str(after.model)]
+    values = options.to_values() | gate.to_values() | {"api_key": None}
+    if advice := more_evidence(verdict, after, options, has_gsm8k_reserve=False):
+        flags = command_line([], GateOptions, values).removeprefix("nibbleflow")
+        return advice.reason, command_line(["compare", *models], EvalOptions, values | advice.changes) + flags
+    reason = "B is not proved close enough. A release makes a closer checkpoint of A, and has more questions."
+    values |= {"model": "SOURCE" if _is_url(models[0]) else models[0], "name": "NAME", "fp8_share": "auto"}
+    return reason, command_line(["release"], ReleaseOptions, values)
 
 
 def _is_url(name: str) -> bool:

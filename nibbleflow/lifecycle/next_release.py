@@ -1,0 +1,73 @@
+"""Gives a release that did not pass the next command to try."""
+
+import shlex
+
+from nibbleflow.evaluate.advice import Advice, more_evidence
+from nibbleflow.evaluate.results import Result
+from nibbleflow.lifecycle.options import AUTO_SHARE, FP8_SHARES, ReleaseOptions
+from nibbleflow.options.commands import command_line
+
+MAX_SHARE = 0.9
+
+
+def with_next_command(result: Result, has_gsm8k_reserve: bool) -> Result:
+    """Add the advice to a result's verdict, unless that is a pass."""
+    verdict = result.verdict
+    if verdict.outcome == "pass":
+        return result
+    options = ReleaseOptions.from_values(result.parameters)
+    advice = more_evidence(verdict, result.candidate, options, has_gsm8k_reserve) or _better_candidate(
+        result, options
+    )
+    if advice:
+        reason = advice.reason
+        command = command_line(["release"], ReleaseOptions, result.parameters | advice.changes)
+    else:
+        reason = "No other candidate is likely to pass. Force it only if the report's lost answers are fine."
+        store = ["--store", options.store] if options.store else []
+        reference = f"{result.name}@{result.version}"
+        command = shlex.join(
+            [
+                "nibbleflow",
+                "promote",
+                reference,
+                "--alias",
+                result.alias,
+                *store,
+                "--force",
+                "--reason",
+                "WHY",
+            ]
+        )
+    update = {"next_reason": reason, "next_command": command}
+    return result.model_copy(update={"verdict": verdict.model_copy(update=update)})
+
+
+def _better_candidate(result: Result, options: ReleaseOptions) -> Advice | None:
+    """Name the cheapest change that makes a candidate which is closer to its source."""
+    if options.candidate is not None:
+        return Advice(
+            "That checkpoint is not close enough to its source, so let nibbleflow make one.",
+            {"candidate": None},
+        )
+    if _only_production_is_better(result):
+        return None
+    if result.recipe != "gptq" or options.calibration_tokens or not options.smoothing:
+        changes = {"recipe": "gptq", "calibration_tokens": None, "smoothing": True}
+        return Advice("gptq on the whole calibration text loses the least at the same size.", changes)
+    if options.fp8_share == 0:
+        changes = {"recipe": "gptq", "fp8_share": AUTO_SHARE}
+        return Advice(
+            "Plain NVFP4 cannot be proved here, so keep the most sensitive weights in FP8.", changes
+        )
+    share = result.repair.steps[-1].fp8_share if result.repair else float(options.fp8_share)
+    larger = next((step for step in (*FP8_SHARES, 0.6, MAX_SHARE) if step >= 1.25 * share and step > 0), None)
+    if larger is None:
+        return None
+    return Advice(f"An FP8 share of {share:g} is not enough.", {"recipe": "gptq", "fp8_share": larger})
+
+
+def _only_production_is_better(result: Result) -> bool:
+    """Say whether the candidate is as good as its source, which is itself worse than production."""
+    not_passed = [check for check in result.verdict.checks if check.outcome != "pass"]
+    return all(check.name.endswith("production") and check.outcome == "fail" for check in not_passed)
