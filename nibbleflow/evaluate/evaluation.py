@@ -16,6 +16,7 @@ from nibbleflow.evaluate.task import EvalTask, task_conditions
 from nibbleflow.files.tables import read_text
 
 BULKY_FIELDS = {"answers", "probe"}
+Precision = Literal["W4A16", "W4A4"]
 
 
 class Answer(BaseModel):
@@ -51,6 +52,7 @@ class Evaluation(BaseModel):
     server_kind: str | None = None  # a ServerKind
     deterministic: bool = False  # whether the same engine would give the same answers again
     emulate_w4a4: bool = False
+    precision: Precision | None = None  # of weights and activations, if the weights are known to have 4 bits
     accuracy: float
     interval: tuple[float, float] | None = None
     correct: int

@@ -23,7 +23,12 @@ def report_page(judgement: Judgement, title: str, facts: LabelledRows) -> str:
     drop_bounds = []
     for comparison in verdict.comparisons.values():
         drop_bounds += [comparison.drop.low, comparison.drop.high]
-    kl_bounds = [divergence.kl.high for divergence in verdict.divergences.values()]
+        if comparison.reserve:
+            drop_bounds += [comparison.reserve.drop_without.low, comparison.reserve.drop_without.high]
+    w4a4 = judgement.w4a4.kinds if judgement.w4a4 else {}
+    kl_bounds = [divergence.kl.high for divergence in (*verdict.divergences.values(), *w4a4.values())]
+    repair = judgement.repair
+    repair_bounds = [repair.kl_limit, *(step.kl.high for step in repair.steps)] if repair else []
     max_kl = verdict.policy.max_kl if verdict.policy else 0
     layer_axes = {}
     for part, errors in judgement.layer_errors.items():
@@ -40,6 +45,8 @@ def report_page(judgement: Judgement, title: str, facts: LabelledRows) -> str:
         evaluations=judgement.references | {"the candidate": judgement.candidate},
         drop_axis=Axis.covering([0, verdict.margin, *drop_bounds]),
         kl_axis=Axis.covering([0, max_kl, *kl_bounds]),
+        w4a4=w4a4,
+        repair_axis=Axis.covering([0, *repair_bounds]),
         layer_axes=layer_axes,
         flips=flips,
         max_flips_shown=MAX_FLIPS_SHOWN,

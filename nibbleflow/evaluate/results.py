@@ -1,14 +1,17 @@
 """The record of a judgement, and of the release that it decided."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from nibbleflow.checkpoint.lineage import Export, Lineage
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.comparison import Outcome
 from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
-from nibbleflow.evaluate.gate import Outcome, Verdict
+from nibbleflow.evaluate.fidelity import Fidelity
+from nibbleflow.evaluate.gate import Verdict
+from nibbleflow.evaluate.statistics import Estimate
 from nibbleflow.registry.promotion import ResultFormat
 
 LabelledRows = list[tuple[str, str]]
@@ -34,6 +37,27 @@ class CandidateSummary(BaseModel):
     kl: float | None
 
 
+class RepairStep(BaseModel):
+    """One FP8 share that `--fp8-share auto` tried."""
+
+    format_version: Literal[1] = 1
+    fp8_share: float  # as it was asked for
+    bits_per_weight: float  # of the quantized weights
+    size: int  # of the shards, in bytes
+    kl: Estimate  # on held-out text
+
+
+class Repair(BaseModel):
+    """The climb of `--fp8-share auto`. Its last step is the candidate."""
+
+    steps: list[RepairStep]
+    kl_limit: float  # under which a pass is expected
+
+    @property
+    def predicts_pass(self) -> bool:
+        return self.steps[-1].kl.high <= self.kl_limit
+
+
 class Judgement(BaseModel):
     """A verdict, with the evaluations that it rests on."""
 
@@ -44,6 +68,8 @@ class Judgement(BaseModel):
     rivals: list[CandidateSummary] = []  # every candidate of the release, the chosen one first
     layer_errors: dict[str, list[float]] = {}  # by part of a layer
     worst_tensors: dict[str, float] = {}
+    w4a4: Fidelity | None = None  # with 4-bit activations, if the candidate has scales but was served without
+    repair: Repair | None = None
 
     @property
     def references(self) -> dict[str, Evaluation]:
@@ -67,9 +93,48 @@ class Judgement(BaseModel):
                 f"{divergence.top1.value:.1%} on {kind}" for kind, divergence in verdict.divergences.items()
             ]
             rows.append(("Same top token", ", ".join(agreements)))
+        rows += self.precision_rows() + self.reserve_rows()
         if verdict.warning:
             rows.append(("Warning", verdict.warning))
         return rows
+
+    def precision_rows(self) -> LabelledRows:
+        """Say for which precision the verdict holds, and what is known of W4A4 if that is another."""
+        rows = []
+        if self.verdict.precision == "W4A4":
+            origin = "emulated" if self.candidate.emulate_w4a4 else "computed"
+            rows.append(("Holds for", f"W4A4: 4-bit activations, {origin} as Blackwell serves them"))
+        elif self.verdict.precision == "W4A16":
+            rows.append(("Holds for", "W4A16: 16-bit activations, as Hopper serves them"))
+        if self.w4a4:
+            figures = ", ".join(f"{entry.kl.value:.3f} on {kind}" for kind, entry in self.w4a4.kinds.items())
+            kl = f"is {figures}" if figures else f"was not measured, because {self.w4a4.unmeasured_reason}"
+            rows.append(
+                (
+                    "W4A4",
+                    f"not judged. With Blackwell's 4-bit activations KL {kl}; --emulate-w4a4 judges that",
+                )
+            )
+        return rows
+
+    def reserve_rows(self) -> LabelledRows:
+        """Give the reserve's scores apart from those of the data set's own questions."""
+        rows = []
+        for name, comparison in self.verdict.comparisons.items():
+            if scores := comparison.reserve:
+                drop = scores.drop_without
+                text = (
+                    f"{scores.candidate_accuracy:.1%} against {name}'s {scores.reference_accuracy:.1%}, on "
+                    f"{scores.questions:,} questions of {self.verdict.reserve}. On {self.candidate.dataset} "
+                    f"alone the drop is {drop.value:.1f} ({drop.low:.1f} to {drop.high:.1f})"
+                )
+                rows.append(("Reserve", text))
+        return rows
+
+    def advice_rows(self) -> LabelledRows:
+        """Return the next command to try and the reason for it, unless the verdict is a pass."""
+        rows = [("Advice", self.verdict.next_reason), ("Next", self.verdict.next_command)]
+        return [(label, text) for label, text in rows if text]
 
 
 class Result(Judgement):
@@ -90,6 +155,7 @@ class Result(Judgement):
     parameters: dict[str, Any] = {}  # of the release flow
     lineage: Lineage | None = None  # of the source
     export: Export | None = None  # set if the candidate was given, not made
+    fp8_share: float = 0  # of the quantized weights
 
     def stored(self) -> dict[str, Any]:
         """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
@@ -119,6 +185,13 @@ class Result(Judgement):
             ("Engine", self.candidate.engine),
             ("Reload", self._describe_reload()),
         ]
+        if self.fp8_share:
+            rows.append(("In FP8", f"{self.fp8_share:.1%} of the quantized weights"))
+        if self.repair:
+            steps = [f"{step.kl.value:.3f} at {step.bits_per_weight:.2f} bits" for step in self.repair.steps]
+            rows.append(
+                ("Held-out KL", f"{', '.join(steps)}; a pass is expected below {self.repair.kl_limit:.3f}")
+            )
         return rows
 
     def _describe_reload(self) -> str:
@@ -161,7 +234,7 @@ class Release(BaseModel):
             ("Results", self.result_url),
             ("Report", self.report_url),
         ]
-        return rows
+        return rows + result.advice_rows()
 
 
 class RejectedError(NibbleflowError):
@@ -173,7 +246,8 @@ class RejectedError(NibbleflowError):
 
     def __str__(self) -> str:
         result = self.release.result
-        return f"{result.name}@{result.version} was not promoted: {result.verdict.reason}."
+        advice = f" Next, try: {result.verdict.next_command}" if result.verdict.next_command else ""
+        return f"{result.name}@{result.version} was not promoted: {result.verdict.reason}.{advice}"
 
 
 def best_first(candidates: list[CandidateSummary]) -> list[CandidateSummary]:

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
-from nibbleflow.evaluate.evaluation import Answer, Evaluation, tally
+from nibbleflow.evaluate.evaluation import Answer, Evaluation, Precision, tally
 from nibbleflow.evaluate.fidelity import Probe, TextLogprobs
 from nibbleflow.evaluate.protocols import Problem, prompt_digest
 from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinking
 from nibbleflow.evaluate.servers import Completion, ModelServer, Query
 from nibbleflow.evaluate.task import EvalTask
+from nibbleflow.formats.quantization import FP8
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +49,9 @@ def evaluate(
         for prompt in task.prompts()
         for trial in range(protocol.trials)
     ]
-    log.info(
+    level = logging.DEBUG if task.is_fidelity_only else logging.INFO
+    log.log(
+        level,
         "Asking %d questions of %s with %d shots (%s)",
         len(task.problems),
         task.name,
@@ -71,7 +74,7 @@ def evaluate(
 
     answers = grade(task, queries, completions)
     num_correct = sum(answer.correct for answer in answers)
-    log.info("%d of %d correct, in %.1f s", num_correct, len(answers), seconds)
+    log.log(level, "%d of %d correct, in %.1f s", num_correct, len(answers), seconds)
     probe = None
     if task.texts:
         probe = _collect_logprobs(server, task, weights, min(parallel, PARALLEL_FIDELITY_TEXTS))
@@ -92,6 +95,7 @@ def evaluate(
         server_kind=server.identity.kind,
         deterministic=bool(server.info.get("enable_deterministic_inference")),
         emulate_w4a4=bool(server.info.get("emulate_w4a4")),
+        precision=_precision(server.info),
         output_tokens=sum(completion.num_tokens for completion in completions),
         seconds=round(seconds, 3),
         latency={"median": median, "p95": p95},
@@ -101,6 +105,13 @@ def evaluate(
     )
     evaluation.interval = (evaluation.estimate.low, evaluation.estimate.high)
     return evaluation
+
+
+def _precision(info: dict[str, Any]) -> Precision | None:
+    """Name the precision at which one of nibbleflow's engines serves 4-bit weights."""
+    if "execution" not in info or info.get("quantization") in (None, "16-bit", FP8):
+        return None
+    return "W4A4" if info.get("emulate_w4a4") else "W4A16"
 
 
 class _WeightVersionGuard:

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 
 from nibbleflow.errors import NibbleflowError
@@ -20,6 +21,7 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 
 OTHER_TEXT = Path(__file__).with_name("other_text.txt")  # model-written; shares nothing with calibration
+HELD_OUT_TEXT = Path(__file__).with_name("held_out_text.txt")  # model-written too
 SGLANG_NUM_SHOTS = 5
 SGLANG_NUM_QUESTIONS = 200
 
@@ -35,10 +37,22 @@ class EvalTask:
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
     texts: dict[str, list[str]] = field(default_factory=dict)  # on which fidelity is measured, by kind
     warnings: list[str] = field(default_factory=list)  # about the data set
+    is_fidelity_only: bool = False
 
     def prompts(self) -> list[Prompt]:
         """Build the prompt of each question."""
         return [self.protocol.prompt(self.shots, problem) for problem in self.problems]
+
+    def for_fidelity(self, texts: dict[str, list[str]]) -> "EvalTask":
+        """Return a task that only reads `texts`. An evaluation needs an answer, so one token is asked for."""
+        return replace(
+            self,
+            problems=self.problems[:1],
+            max_new_tokens=1,
+            texts=texts,
+            warnings=[],
+            is_fidelity_only=True,
+        )
 
     @property
     def identity(self) -> str:
@@ -80,6 +94,18 @@ def load_task(options: TaskOptions, hub: HubOptions) -> EvalTask:
     )
 
 
+def held_out_task() -> EvalTask:
+    """Return the task on which a release chooses its FP8 share. The gate and calibration see none of it."""
+    passages = _read_passages(HELD_OUT_TEXT)
+    task = EvalTask("held-out text", [], [Problem("What is 1 + 1?", "2", Fraction(2))])
+    return task.for_fidelity({"held-out text": passages})
+
+
+def _read_passages(path: Path) -> list[str]:
+    parts = re.split(r"\n[ \t]*\n", read_text(path))
+    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
 def _build_protocol(options: TaskOptions) -> EvalProtocol:
     name = options.protocol or ("completion" if options.thinking is None else "chat")
     if not options.temperature:
@@ -111,8 +137,7 @@ def _fidelity_texts(
     if not count:
         return {}
     with local_file(options.other_text or OTHER_TEXT) as path:
-        parts = re.split(r"\n[ \t]*\n", read_text(path))
-    passages = list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+        passages = _read_passages(path)
     if len(passages) < 2:
         raise NibbleflowError(f"{path} needs at least 2 different passages, with a blank line between them.")
     solved = [f"Question: {problem.question}\nAnswer: {problem.solution}" for problem in problems[:count]]

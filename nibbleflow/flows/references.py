@@ -15,11 +15,13 @@ from nibbleflow.tasks import engines, evaluation, lookups
 def evaluate_reference(
     options: ReleaseOptions, engine: EngineSlot, task: EvalTask, model: ModelUnderTest
 ) -> Evaluation:
-    """Reuse the model's stored evaluation, or else launch an engine on it and evaluate it."""
+    """Reuse the model's stored evaluation, or else evaluate it, on a new engine unless it is being served."""
     if answers := evaluation.find_evaluation(options, task, model):
         return answers
     folder = engines.pull(options, model)
-    served = engines.launch(engine, model.role, folder)
+    served = engine.served
+    if not (served and served.folder == folder):
+        served = engines.launch(engine, model.role, folder)
     answers = evaluation.evaluate(served, task, model)
     evaluation.store_evaluation(options, task, model, answers)
     return answers
@@ -47,12 +49,11 @@ def launch_production(options: ReleaseOptions, engine: EngineSlot, production: P
 
     It is started only to be reloaded, so an engine that never is stays off.
     """
-    if not (production.model and engine.can_reload):
+    if not (production.model and engine.can_reload) or production.problem:
         return None
     try:
         folder = engines.pull(options, production.model)
         return engines.launch(engine, production.model.role, folder)
     except NibbleflowError as error:
-        production.model = None
         production.problem = str(error)
         return None

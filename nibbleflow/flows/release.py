@@ -41,6 +41,7 @@ def _run_release(options: ReleaseOptions) -> Release:
     if options.candidate is not None:
         exports.check_candidate(options)
     inputs.check_questions(options, task)
+    reserve = inputs.load_reserve(options, task)
     job = Job(
         plan=inputs.share_inputs(options) if options.quantize_on or options.evaluate_on else options,
         upstream=options.model,
@@ -57,11 +58,11 @@ def _run_release(options: ReleaseOptions) -> Release:
     else:
         candidates = quantize_stage(job.plan)
 
-    # Launch, reload, evaluate, gate and store.
+    # Launch, reload, evaluate, gate, go on with the reserve, measure W4A4 and store.
     if options.evaluate_on:
         key = evaluate_remotely(options.evaluate_on, job, candidates)
     else:
-        key = evaluate_stage(job, task, candidates)
+        key = evaluate_stage(job, task, reserve, candidates)
 
     result = lookups.read_result(options, key)
     move = storage.promote_candidate(job, key, result) if result.verdict.outcome == "pass" else None

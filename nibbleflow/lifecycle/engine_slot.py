@@ -23,6 +23,7 @@ class Served:
     process: ServerProcess
     flags: list[str]
     reload: ReloadRecord
+    folder: Path
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class EngineSlot:
             self.stop()
             raise
         record = ReloadRecord(cold_start_reason=self._launcher.restart_reason or cold_start_reason)
-        self.served = Served(process, flags, record)
+        self.served = Served(process, flags, record, folder)
         return self.served
 
     def reload(self, served: Served, folder: Path) -> Served | ColdStart:
@@ -89,7 +90,7 @@ class EngineSlot:
         if reloaded.kept_chat_template:  # it would be judged with another model's
             return ColdStart("restart needed: it has no sound chat template")
         record = ReloadRecord(from_weights=old_weights, seconds=round(reloaded.seconds, 3))
-        self.served = Served(served.process, served.flags, record)
+        self.served = Served(served.process, served.flags, record, folder)
         return self.served
 
     def stop(self) -> None:

@@ -1,12 +1,19 @@
 """Each flow's parameters, which are also the flags of the command that runs it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.options import NAMED_SETS, GateOptions, TaskOptions
+from nibbleflow.evaluate.options import (
+    AUTO_RESERVE,
+    GSM8K_TRAIN,
+    NAMED_SETS,
+    NO_RESERVE,
+    GateOptions,
+    ReserveOptions,
+)
 from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, declared_options, option, overrides
 from nibbleflow.options.common import (
     AliasOptions,
@@ -16,15 +23,29 @@ from nibbleflow.options.common import (
     ReferenceOptions,
     StoreOptions,
 )
-from nibbleflow.quantize.options import RECIPE_HELP, QuantizeOptions, Recipe
+from nibbleflow.quantize.options import FP8_SHARE_HELP, RECIPE_HELP, QuantizeOptions, Recipe
 from nibbleflow.registry.names import check_alias, check_name
 from nibbleflow.settings import PRODUCTION
 
 NAME_HELP = "The model's name in the store."
-INPUT_FILES = ("calibration", "dataset", "shots", "other_text")
+INPUT_FILES = ("calibration", "dataset", "shots", "other_text", "reserve")
+INPUT_NAMES = {"dataset": NAMED_SETS, "reserve": (AUTO_RESERVE, NO_RESERVE, GSM8K_TRAIN)}  # that are no files
+AUTO_SHARE = "auto"
+FP8_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.42)  # that auto tries; the last stays under 6 bits a weight
 # What a nightly run or a rollout may ask or judge differently from the release.
 OVERRIDABLE = ("dataset", "shots", "num_shots", "max_new_tokens", "margin", "max_kl")
 AS_RELEASED = "as in the release"
+
+
+def _read_share(share: float | str) -> float | str:
+    if share == AUTO_SHARE:
+        return share
+    try:
+        number = float(share)
+    except ValueError:
+        raise UsageError(f"fp8_share must be a number or {AUTO_SHARE}, not {share!r}.") from None
+    declared_options(QuantizeOptions)["fp8_share"].check(number)
+    return number
 
 
 def _join_recipes(names: list[str] | None) -> str:
@@ -41,7 +62,9 @@ class SourceOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, AliasOptions, SourceOptions):
+class ReleaseOptions(
+    LaunchOptions, GateOptions, ReserveOptions, QuantizeOptions, AliasOptions, SourceOptions
+):
     """The release flow's parameters. A result stores them, so that later flows ask the same questions."""
 
     name: str = option(REQUIRED, NAME_HELP)
@@ -50,6 +73,11 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
         f"{RECIPE_HELP} Of several, separated by commas, the best is put forward.",
         default_text=QuantizeOptions.recipe,
         command_line=CommandLineForm(list[str] | None, None, _join_recipes),
+    )
+    fp8_share: float | str = option(  # type: ignore[assignment]
+        QuantizeOptions.fp8_share,
+        f"{FP8_SHARE_HELP} {AUTO_SHARE} takes the smallest share that is likely to pass.",
+        command_line=CommandLineForm(str, "0", _read_share),
     )
     quantize_on: str | None = option(
         None, "A deployment that quantizes, such as quantize/default.", default_text="this worker"
@@ -65,6 +93,7 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
         super().__post_init__()
         check_name(self.name)
         check_alias(self.alias)
+        object.__setattr__(self, "fp8_share", _read_share(self.fp8_share))
         if self.candidate is not None:
             self._refuse_quantization_options()
         if len(self.recipes) > 1 and self.fidelity_texts == 0:
@@ -77,9 +106,15 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
 
     @property
     def recipes(self) -> list[Recipe]:
-        """List the recipes to try, each once."""
+        """List the recipes to try, each once. Under `auto` they have the largest FP8 share."""
         names = dict.fromkeys(name.strip() for name in self.recipe.split(","))
-        return [self.recipe_named(name) for name in names]
+        share = FP8_SHARES[-1] if self.fp8_share == AUTO_SHARE else float(self.fp8_share)
+        return [self.recipe_named(name, share) for name in names]
+
+    def on_own_engine(self, emulate_w4a4: bool) -> Self:
+        """Return the options for measuring KL on nibbleflow's own engine, whichever judges the release."""
+        engine = "auto" if self.launches_peer else self.engine
+        return replace(self, engine=engine, engine_python=None, engine_arg=None, emulate_w4a4=emulate_w4a4)
 
     def _refuse_quantization_options(self) -> None:
         declared = declared_options(ReleaseOptions)
@@ -92,7 +127,7 @@ class ReleaseOptions(LaunchOptions, GateOptions, TaskOptions, QuantizeOptions, A
         """Anchor local paths, because a nightly run repeats them from another working folder."""
         for name in ("model", "base_model", "candidate", "cache_dir", *INPUT_FILES):
             where = getattr(self, name)
-            if not where or (name == "dataset" and where in NAMED_SETS):
+            if not where or where in INPUT_NAMES.get(name, ()):
                 continue
             if os.path.exists(os.path.expanduser(where)):  # noqa: PTH110, PTH111
                 object.__setattr__(self, name, str(Path(where).expanduser().absolute()))

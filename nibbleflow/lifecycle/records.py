@@ -1,7 +1,7 @@
 """What a release's stages hand on, in memory or through the store."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.evaluate.results import Repair
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.registry.aliases import Move
 
@@ -32,6 +33,7 @@ class Candidates(BaseModel):
 
     source: Source
     manifests: list[Manifest]
+    repairs: dict[str, Repair] = {}  # by recipe, under `--fp8-share auto`
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,19 @@ class PendingCandidates:
 
     source: Source
     uploads: list[Callable[[], Manifest]]
+    repairs: dict[str, Repair] = field(default_factory=dict)
 
     @classmethod
     def from_uploaded(cls, candidates: Candidates) -> Self:
         """Wrap candidates that are in the store already."""
-        return cls(candidates.source, [already_uploaded(manifest) for manifest in candidates.manifests])
+        uploads = [already_uploaded(manifest) for manifest in candidates.manifests]
+        return cls(candidates.source, uploads, candidates.repairs)
 
     def wait(self) -> Candidates:
         """Return once every upload has ended."""
-        return Candidates(source=self.source, manifests=[upload() for upload in self.uploads])
+        return Candidates(
+            source=self.source, manifests=[upload() for upload in self.uploads], repairs=self.repairs
+        )
 
 
 def already_uploaded(manifest: Manifest) -> Callable[[], Manifest]:

@@ -1,28 +1,32 @@
 """Turns a release's evaluations into a result for each candidate, and ranks them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
+from nibbleflow.evaluate.comparison import EvaluationPair
 from nibbleflow.evaluate.evaluation import Evaluation
-from nibbleflow.evaluate.gate import judge
-from nibbleflow.evaluate.results import CandidateSummary, ReloadRecord, Result, best_first
+from nibbleflow.evaluate.gate import ReserveEvidence, judge
+from nibbleflow.evaluate.reserve import Reserve
+from nibbleflow.evaluate.results import CandidateSummary, ReloadRecord, Repair, Result, best_first
 from nibbleflow.lifecycle.engine_slot import ColdStart
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
+from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.records import Job, Source
 from nibbleflow.quantize.report import QuantizationReport
 from nibbleflow.registry.registry import Registry
 
 WORST_TENSORS = 3
+SOURCE = "the source"
 
 
 @dataclass
 class Production:
     """What became of the version that the alias names. It is empty at a first release."""
 
-    model: ModelUnderTest | None = None  # set only while it is believed that an engine can serve it
+    model: ModelUnderTest | None = None  # set if it has been evaluated
     evaluation: Evaluation | None = None
     problem: str | None = None  # why no engine can serve it
 
@@ -48,6 +52,15 @@ class References:
     source: Source
     source_evaluation: Evaluation
     production: Production
+    reserve: Reserve | None = None
+    is_gsm8k: bool = False  # whether its train split could be the reserve
+
+    def model_named(self, name: str) -> ModelUnderTest:
+        """Return a reference by the verdict's name for it."""
+        if name == SOURCE:
+            return ModelUnderTest.from_source(self.source)
+        assert self.production.model is not None
+        return self.production.model
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,9 @@ class EvaluatedCandidate:
     manifest: Manifest
     evaluation: Evaluation
     reload: ReloadRecord
+    repair: Repair | None = None
+    # For each look after the first, by the verdict's name for the reference.
+    reserve_pairs: dict[str, list[EvaluationPair]] = field(default_factory=dict)
 
     @property
     def recipe(self) -> str:
@@ -86,7 +102,7 @@ def judge_candidate(
     options = job.plan
     source = references.source
     production = references.production
-    evaluations = {"the source": references.source_evaluation}
+    evaluations = {SOURCE: references.source_evaluation}
     if production.evaluation:
         evaluations["production"] = production.evaluation
     with_fidelity = options.fidelity_texts != 0
@@ -97,7 +113,9 @@ def judge_candidate(
         *(f"In the source: {warning}" for warning in source.warnings),
         *(provenance.export.warnings if provenance.export else ()),
     )
-    return Result(
+    reserve = references.reserve
+    evidence = ReserveEvidence(reserve.name, reserve.looks, candidate.reserve_pairs) if reserve else None
+    result = Result(
         time=datetime.now(UTC),
         name=options.name,
         version=candidate.manifest.version,
@@ -108,7 +126,7 @@ def judge_candidate(
         source_bytes=source.size,
         candidate_bytes=sum(file.size for name, file in files.items() if name.endswith(".safetensors")),
         reload=candidate.reload.model_copy(update={"production": job.production}),
-        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, warnings),
+        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, warnings, evidence),
         source=references.source_evaluation,
         production=production.evaluation,
         candidate=candidate.evaluation,
@@ -118,7 +136,10 @@ def judge_candidate(
         parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
         lineage=source.lineage,
         export=provenance.export,
+        fp8_share=report.fp8_share,
+        repair=candidate.repair,
     )
+    return with_next_command(result, references.is_gsm8k)
 
 
 def rank(results: list[Result]) -> list[Result]:

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.fidelity import Fidelity, measure_fidelity
 from nibbleflow.evaluate.launched import evaluate_launched, served_weight_version
 from nibbleflow.evaluate.results import Result
 from nibbleflow.evaluate.task import EvalTask
@@ -62,3 +63,13 @@ def gate(job: Job, references: References, candidate: EvaluatedCandidate) -> Res
         log.warning("The candidate's %s is damaged, or from a later nibbleflow. It is passed over.", REPORT)
         report = QuantizationReport()
     return judge_candidate(job, references, candidate, report)
+
+
+@step("record W4A4", "of candidate {result.recipe}")
+def record_w4a4(options: ReleaseOptions, result: Result, emulated: Evaluation | str) -> Result:
+    """Add to a result the candidate's KL with 4-bit activations, or the reason why there is none."""
+    if isinstance(emulated, str):
+        fidelity = Fidelity(unmeasured_reason=emulated)
+    else:
+        fidelity = measure_fidelity(result.source.probe, emulated.probe, options.confidence)
+    return result.model_copy(update={"w4a4": fidelity})

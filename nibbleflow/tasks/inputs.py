@@ -1,5 +1,6 @@
 """The steps that read a release's inputs: questions, calibration text and the source."""
 
+import heapq
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from nibbleflow.checkpoint.any_model import open_model
 from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest
 from nibbleflow.checkpoint.verify import manifest_for
+from nibbleflow.client.launchers import has_gpu
+from nibbleflow.evaluate import reserve
 from nibbleflow.evaluate.task import EvalTask, load_task
 from nibbleflow.files.hub import HubRepository
 from nibbleflow.lifecycle.context_check import require_fitting_questions
@@ -19,6 +22,8 @@ from nibbleflow.registry.locate import find_model, locate_source
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
+
+LONGEST_CHECKED = 64  # tokenizing every prompt of a large reserve would take longer than answering it
 
 
 @step("load questions", retry=True)
@@ -34,11 +39,27 @@ def check_questions(options: ReleaseOptions, task: EvalTask) -> None:
     require_fitting_questions(options, task, found)
 
 
+@step("load reserve", retry=True)
+def load_reserve(options: ReleaseOptions, task: EvalTask) -> reserve.Reserve | None:
+    """Read the reserve, fix the looks at it, and refuse it if its longest questions do not fit the source."""
+    hub = options.only(HubOptions)
+    texts = calibration.load_calibration(options.calibration, hub=hub).plain_texts()
+    found = reserve.load_reserve(options, task, hub, options.confidence, texts, has_gpu(options.device))
+    if found:
+        problems = [problem for part in found.tasks for problem in part.problems]
+        longest = heapq.nlargest(LONGEST_CHECKED, problems, key=lambda problem: len(problem.question))
+        source = find_model(options.model, options.store, hub, options.base_model)
+        require_fitting_questions(
+            options, replace(task, name=f"the reserve ({found.name})", problems=longest), source
+        )
+    return found
+
+
 @step("load calibration", retry=True)
 def load_calibration(options: ReleaseOptions) -> calibration.Calibration:
     """Read the calibration text."""
     return calibration.load_calibration(
-        options.calibration, options.calibration_tokens, options.only(HubOptions)
+        options.calibration, options.calibration_tokens, options.only(HubOptions), options.sampled_tokens
     )
 
 

@@ -1,11 +1,14 @@
 """The steps that only read the store."""
 
 import logging
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
+from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.results import Result
+from nibbleflow.files.small import parse_json
+from nibbleflow.formats.declaration import read_quantization
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job, ResultKey, Source
 from nibbleflow.registry.aliases import Move
@@ -33,6 +36,18 @@ def read_production(job: Job) -> Manifest:
 def read_manifest(store: str | None, name: str, selector: str) -> Manifest:
     """Read the manifest of a version or an alias."""
     return Registry(store).resolve(name, selector)
+
+
+@step("read format", "of candidate {manifest.provenance.recipe}", retry=True)
+def has_activation_scales(options: ReleaseOptions, manifest: Manifest) -> bool:
+    """Say whether a candidate's configuration declares scales for 4-bit activations."""
+    registry = Registry(options.store)
+    config, quant_config = (
+        parse_json(Path(), name, registry.read_file(options.name, manifest, name) or b"{}")
+        for name in (CONFIG, QUANT_CONFIG)
+    )
+    declaration = read_quantization(config, quant_config)
+    return bool(declaration and declaration.has_input_scales)
 
 
 @step("read result", retry=True)

@@ -15,7 +15,7 @@ from tests.support.sources import as_fp8, as_mxfp4
 
 pytestmark = WITH_PREFECT
 ENCODINGS = {"deepseek_v3": as_fp8, "gpt_oss": as_mxfp4}  # as their makers publish them
-QUICK = {"deepseek_v3", "qwen3_5_moe"}
+QUICK = {"deepseek_v3"}
 PROMPT = list(range(5, 200, 9))
 
 
@@ -33,6 +33,8 @@ def test_a_release_is_served_as_its_dequantization(prefect, tmp_path, model_type
     short = ["--max-new-tokens", 4, "--device", "cpu", "--margin", 100, "--max-kl", 1]
     release = cli("release", source, "--name", "m", *store, *questions, *short, "--json")
     assert release["promoted"] and "NVFP4" in release["candidate"]["engine"]
+
+    assert release["w4a4"]["kinds"], release["w4a4"]
 
     cli("pull", "m@production", tmp_path / "pulled", *store)
     with EngineProcess(tmp_path / "pulled", "cpu") as engine:

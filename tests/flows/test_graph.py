@@ -34,16 +34,19 @@ def candidate_steps(recipe, engine_came_from):
         f"evaluate {candidate}": {*model, f"reload {candidate}"},
         f"store evaluation of {candidate}": {*model, f"evaluate {candidate}"},
         f"gate {candidate}": {*references, f"upload {candidate}", f"evaluate {candidate}"},
+        f"read format of {candidate}": {f"upload {candidate}"},
+        **reference_steps(f"{candidate} in W4A4", f"upload {candidate}", questions=()),
+        f"record W4A4 of {candidate}": {f"gate {candidate}", f"evaluate {candidate} in W4A4"},
     }
 
 
-def reference_steps(role, origin):
+def reference_steps(role, origin, questions=("load questions",)):
     return {
-        f"find evaluation of {role}": {"load questions", origin},
+        f"find evaluation of {role}": {*questions, origin},
         f"pull {role}": {origin},
         f"launch {role}": {f"pull {role}"},
-        f"evaluate {role}": {"load questions", origin, f"launch {role}"},
-        f"store evaluation of {role}": {"load questions", origin, f"evaluate {role}"},
+        f"evaluate {role}": {*questions, origin, f"launch {role}"},
+        f"store evaluation of {role}": {*questions, origin, f"evaluate {role}"},
     }
 
 
@@ -52,6 +55,7 @@ EXPECTED = {
     "find production": set(),
     "load questions": set(),
     "check questions": {"load questions"},
+    "load reserve": {"load questions"},
     "load calibration": set(),
     "snapshot source": set(),
     "read manifest of production": {"find production"},
@@ -61,7 +65,11 @@ EXPECTED = {
     **candidate_steps("gptq", "reload candidate max"),
     "store results": {
         "snapshot source",
-        *(f"{step} candidate {recipe}" for step in ("upload", "gate") for recipe in ("max", "gptq")),
+        *(
+            f"{step} candidate {recipe}"
+            for step in ("upload", "record W4A4 of")
+            for recipe in ("max", "gptq")
+        ),
     },
     "read result": {"store results"},
     "promote candidate gptq": {"find production", "store results", "read result"},

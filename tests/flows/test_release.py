@@ -21,6 +21,7 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
     store = f"s3://{bucket.name}/team"
     releases = []
     flags = ["--name", "Moe.v1", "--store", store, "--margin", 100, "--max-kl", 1, *SHORT, "--json"]
+    flags.append("--weight-only")  # spares an engine for each candidate's W4A4
     for seed, recipes in ((0, ["--recipe", "search"]), (1, ["--recipe", "max", "--recipe", "gptq"])):
         commit = hub.publish("owner/moe", tiny("qwen3_moe", seed))
         releases.append(cli("release", "owner/moe", *flags, *recipes))

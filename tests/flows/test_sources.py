@@ -87,6 +87,8 @@ def test_a_given_candidate(prefect, scripted, other_worker, hub, tiny, tmp_path)
         },
         "check store": set(),
         "check questions": {"load questions"},
+        "load reserve": {"load questions"},
+        f"read format of {name}": {uploaded},
         "snapshot candidate": {"snapshot source"},
         uploaded: {"snapshot candidate"},
         **reference_steps("source", "snapshot source"),

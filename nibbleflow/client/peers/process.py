@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
+from nibbleflow.checkpoint.description import read_config, read_declaration
 from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest, hash_mismatch, read_manifest
 from nibbleflow.checkpoint.tokenizer import tokenizer_identity
@@ -47,6 +48,7 @@ class PeerProcess(ServerProcess):
         self.description = description
         self.weight_version = _checked_weight_version(folder)
         self.tokenizer = tokenizer_identity(folder)
+        self.quantization = read_declaration(folder, read_config(folder))
         self.served_name = f"{self.weight_version}-{uuid4().hex[:8]}"
         self._folder = folder.absolute()
         port = _free_port()
