@@ -10,61 +10,63 @@ import torch
 
 from benchmarks.fidelity import Judge
 from benchmarks.report import print_table
+from nibbleflow.checkpoint.any_model import summarize_model
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
-from nibbleflow.evaluate.datasets import load_problems
-from nibbleflow.files.tables import read_text
+from nibbleflow.evaluate.options import TaskOptions
+from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.calibration import load_calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
 from nibbleflow.quantize.run import quantize
 from nibbleflow.registry.locate import locate
 
-PROBLEMS = 20
-PASSAGES = 12
-PASSAGE_CHARACTERS = 1200
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def judge_for(model: Path, dataset: str, prose: list[Path]) -> Judge:
-    """Build a judge of KL divergence from `model`, on GSM8K problems and on passages of the prose files."""
-    problems = load_problems(dataset, None, 0, HubOptions())[1][:PROBLEMS]
-    texts = {"GSM8K": [f"Question: {p.question}\nAnswer: {p.solution}" for p in problems], "prose": []}
-    for text in (" ".join(read_text(path).split()) for path in prose):
-        count = PASSAGES // len(prose)
-        starts = (len(text) * number // (count + 1) for number in range(1, count + 1))
-        texts["prose"] += [text[start : start + PASSAGE_CHARACTERS].partition(" ")[2] for start in starts]
+def judge_for(model: Path, dataset: str, prose: str | None, num_texts: int) -> Judge:
+    """Build a judge of KL divergence from `model`, on the gate's two kinds of text."""
+    options = TaskOptions(dataset=dataset, num_shots=0, fidelity_texts=num_texts, other_text=prose)
     encode = load_tokenizer(model).encode
-    token_ids = {name: [encode(text).ids for text in group] for name, group in texts.items()}
-    return Judge(model, token_ids, DEVICE)
+    texts = load_task(options, HubOptions()).texts
+    return Judge(model, {kind: [encode(text).ids for text in group] for kind, group in texts.items()}, DEVICE)
+
+
+def _figures(judge: Judge, folder: Path) -> list[str]:
+    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+    kls = list(judge.divergence(folder).values())
+    if summarize_model(folder).has_input_scales:
+        kls += judge.divergence(folder, w4a4=True).values()
+    return [f"{size / 1e6:.0f}", *(f"{kl:.4f}" for kl in kls), *[""] * (4 - len(kls))]
 
 
 def _rows(arguments: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     source = locate(arguments.model)
-    judge = judge_for(source.path, arguments.dataset, arguments.prose)
-    for recipe in arguments.recipes:
+    judge = judge_for(source.path, arguments.dataset, arguments.prose, arguments.texts)
+    recipes = {name: Recipe(name) for name in arguments.recipes}
+    recipes |= {
+        f"gptq, {share:.0%} in FP8": Recipe("gptq", fp8_share=share) for share in arguments.fp8_shares
+    }
+    for label, recipe in recipes.items():
         with TemporaryDirectory() as scratch:
             out = Path(scratch) / "out"
             started = time.perf_counter()
-            quantize(source, out, Recipe(recipe), load_calibration(None), "auto")
+            quantize(source, out, recipe, load_calibration(None), "auto")
             seconds = time.perf_counter() - started
-            yield recipe, *(f"{value:.4f}" for value in judge.divergence(out).values()), seconds
+            yield label, *_figures(judge, out), seconds
     for folder in arguments.others:
-        yield folder.name, *(f"{value:.4f}" for value in judge.divergence(folder).values()), None
+        yield folder.name, *_figures(judge, folder), None
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recipes", description=__doc__)
-    parser.add_argument(
-        "prose", nargs="+", type=Path, help="long text files, unrelated to the calibration text"
-    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dataset", default="gsm8k")
+    parser.add_argument("--prose", help="passages with blank lines between them; by default the gate's")
+    parser.add_argument("--texts", type=int, default=48, help="the most texts of each kind")
     parser.add_argument("--recipes", nargs="*", default=["modelopt:NVFP4_DEFAULT_CFG", *STREAMING])
+    parser.add_argument("--fp8-shares", nargs="*", type=float, default=[], help="for further runs of gptq")
     parser.add_argument(
         "--others", nargs="*", type=Path, default=[], help="checkpoints that other tools made"
     )
-    print_table(
-        f"Recipes on the {DEVICE}",
-        ["Recipe", "KL, GSM8K", "KL, prose", "Seconds"],
-        _rows(parser.parse_args()),
-    )
+    columns = [f"{precision} {kind}" for precision in ("W4A16", "W4A4") for kind in ("questions", "prose")]
+    print_table(f"KL on the {DEVICE}", ["Recipe", "MB", *columns, "Seconds"], _rows(parser.parse_args()))
