@@ -50,7 +50,7 @@ def evaluate(
     rows = [
         ("Accuracy", result.describe_score()),
         ("Questions", result.describe_task()),
-        ("Answers", f"{invalid:.1%} without a number, {truncated:.1%} cut off"),
+        ("Answers", f"{invalid:.1%} without an answer, {truncated:.1%} cut off"),
         ("Speed", f"{result.speed:,.0f} output tokens/s, {result.seconds:.1f} s"),
         (
             "Latency",

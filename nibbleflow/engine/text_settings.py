@@ -105,6 +105,6 @@ class TextSettings:
             chat=replace(self.chat, sampling=new.chat.sampling),
             tokenizer=self.tokenizer,
             stop_token_ids=stop_token_ids(checkpoint.summary, self.tokenizer),
-            warnings=(*new.warnings, warning),
+            warnings=(*weight_warnings(checkpoint.folder), warning),
             kept_chat_template=True,
         )
