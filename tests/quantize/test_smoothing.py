@@ -6,7 +6,7 @@ import torch
 from nibbleflow.checkpoint.pretrained.folder import open_pretrained
 from nibbleflow.checkpoint.pretrained.loading import load_model
 from nibbleflow.engine.reference.w4a4 import InputRounding
-from nibbleflow.quantize.calibration import load_calibration
+from nibbleflow.quantize.calibration import Calibration, load_calibration
 from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.report import read_report
 from tests.quantize.test_streaming import quantize
@@ -14,7 +14,8 @@ from tests.support.architectures import ARCHITECTURES, dequantized_model, load_p
 from tests.support.driver import random_tokens
 from tests.support.models import all_tensors, editing_tensors, reference_logprobs, write_model
 
-TEXT = load_calibration(None, 400)
+# The text of one token makes a batch in which attention ignores queries and keys.
+TEXT = Calibration("uneven", ["a", *load_calibration(None).texts], 400)
 TOKENS = random_tokens(60)
 # The ends of the names of the GEMMs that no fold can reach. All others must be smoothed.
 UNREACHABLE = {

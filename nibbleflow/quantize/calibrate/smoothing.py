@@ -25,6 +25,7 @@ from nibbleflow.quantize.report import QuantizationReport
 from nibbleflow.quantize.selection import OutputNames, Selection, Target
 
 MAX_BATCHES = 6  # on which the channels' sizes are measured
+MIN_PROBE_LENGTH = 32
 
 
 def foldable_parameters(
@@ -77,7 +78,16 @@ class Smoothing:
         self, layer: LoadedLayer, targets: list[Target], batches: list[Batch], calls: list[LayerCall]
     ) -> None:
         wanted = {name for target in targets for name in _modules_of(layer, target)}
-        probe = min(calls, key=lambda call: call.hidden_states.numel())
+        # Among a few tokens, attention hardly depends on queries and keys, so a false fold could pass.
+        probes = [
+            call
+            for batch, call in zip(batches, calls, strict=True)
+            if batch.input_ids.shape[1] >= MIN_PROBE_LENGTH
+        ]
+        if not probes:
+            self._report.not_smoothed += [target.label for target in targets]
+            return
+        probe = min(probes, key=lambda call: call.hidden_states.numel())
         folds = self._finder.find(layer, probe, wanted, partial(self._may_change, layer))
         for fold, input_squares in _measure_inputs(layer, folds, batches, calls).items():
             weight_squares = sum(_column_squares(layer, name) for name in fold.consumers if name in wanted)
