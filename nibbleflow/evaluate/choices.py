@@ -7,10 +7,10 @@ from string import ascii_uppercase
 from nibbleflow.evaluate.replies import boxes, final_part
 
 LETTERS = ascii_uppercase
-# "A" and "I" are also words, so a letter that lower-case text follows is a choice only if it is neither.
-_LETTER = r"[\s(\[]*([A-Z])(?![\w'])(?!(?<=[AI]) [a-z])"
+# "A" and "I" are also words. Before other words, they are a choice only if a reason follows.
+_LETTER = r"[\s(\[]*([A-Z])(?![\w'])(?!(?<=[AI]) (?!(?:because|since|as|and|which|so)\b)[a-z])"
 _STATED = re.compile(
-    rf"(?:####|(?i:\b(?:answer(?: is)?|(?:choice|option) is))):?(?i: option| choice)?{_LETTER}"
+    rf"(?:####|(?i:\b(?:answer|choice|option) is\b:?|\banswer ?:))(?i: option| choice)?{_LETTER}"
 )
 _LEADING = re.compile(_LETTER)
 _FORMATTING = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm))|[*${}]")

@@ -14,7 +14,8 @@ _INTEGER = r"""
 """
 NUMBER = re.compile(
     rf"""
-    (?P<sign> (?<![\w)]) - )?  # after a word or a number, a hyphen is a dash or a subtraction
+    # After a word or a number, a hyphen is a dash or a subtraction. Chinese and Japanese have no spaces.
+    (?P<sign> (?: (?<![\w)]) | (?<=[\u3040-\u9fff]) ) - )?
     (?P<digits> 0,\d+ | (?:{_INTEGER}) (?:\.\d+)? | (?<![\w.]) \.\d+ )
     (?:
         \ (?P<numerator>\d+) / (?P<denominator>[1-9]\d*) (?![\d/]|\.\d)
@@ -46,7 +47,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"(?<=\d)[{_SUPERSCRIPTS}]+", lambda match: f"^{_spelt_out(match)}"),
     (r"\^\{(-?\d+)\}", r"^\1"),
     (r"(?<=\d) ?(?:\\times|\\cdot|[x*\u00d7\u00b7]) ?10\^(?=-?\d)", "e"),
-    (r"\^\{?\\circ\}?|\^\{(?:st|nd|rd|th)\}", " "),
+    (r"\^\\circ|\^\{(?:\\circ|st|nd|rd|th)\}", " "),
     (r"(?<=[^\W\d])(?:\^-?\d|_\d+|_\{\d+\})|(?:(?<=\d[ ]m)|(?<=[ \d][ckm]m)|(?<=[ \d]ft))[23]\b", ""),  # m^2
     (r"\{,\}", ","),
     (r"(?<=\d)(?:\\[,;: ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),

@@ -7,7 +7,8 @@ from nibbleflow.evaluate.numbers import NUMBER, SYMBOL, only_number, plain_text,
 from nibbleflow.evaluate.replies import boxes, final_part
 
 MARKER = "####"
-_NUMBERED_HEADING = re.compile(r"#### ?\d\d?[.)](?= +[^\W\d].*\n\s*\S)")
+# Like "#### Step 1", it is Markdown and no marker.
+_NUMBERED_HEADING = re.compile(r"#### ?\d\d?(?:[.):]|st|nd|rd|th)(?= +\S.*\n\s*\S)")
 # After a number, this shows that it only begins an expression, a list or a time.
 _CONTINUATION = re.compile(
     rf" ?(?:[-+*/x\u00d7\u00f7]|\\times|\\cdot|\\div) ?[\d(]|[,:]\d| ?(?:{SYMBOL.pattern})"
@@ -27,7 +28,7 @@ def extract_answer(reply: str) -> Fraction | None:
     text = final_part(reply)
     if text is None:
         return None
-    text = _NUMBERED_HEADING.sub("", plain_text(text))  # like "#### Step 1", it is Markdown and no marker
+    text = _NUMBERED_HEADING.sub("", plain_text(text))
     if line := _marked_line(text):
         number = _leading_number(line)
     elif box := _last_box(text):
@@ -42,7 +43,7 @@ def gold_answer(solution: str) -> Fraction | None:
 
     This is stricter than for a model: the text must mark its result, or be nothing but the number.
     """
-    text = plain_text(solution)
+    text = _NUMBERED_HEADING.sub("", plain_text(solution))
     if MARKER in text:
         result = text.rpartition(MARKER)[2].lstrip(" :\n").partition("\n")[0]
         result = _last_box(result) or result

@@ -24,6 +24,8 @@ PROMPT = "Question: Where?\nA. Paris\nB. Rome\nC. A village\nD. Oslo\nAnswer:"
         ("<think>The answer is A</think>Answer: B", "B"),
         (" B\n\nQuestion: And?\nAnswer: C", "B"),
         ("A village", "C"),
+        ("The answer is A because it is a capital", "A"),
+        ("B. Rome\n\nAnswer A is wrong. Answer C is wrong too.", "B"),
         *[(reply, None) for reply in ("A city, I think", "I cannot say", "E", "1", "Both", "<think>B")],
     ],
 )

@@ -58,7 +58,12 @@ def load_questions(dataset, shots, num_shots, num_questions, hub):
         (r"\boxed{36\text{ m}^2}", 36),
         *[(f"The area is 36 {unit}.", 36) for unit in ("m^2", "cm^{2}", "m²", "km2", r"\mathrm{ft}^3")],
         ("36 kg of CO_2", 36),
-        (r"\boxed{90^\circ}", 90),
+        (r"\boxed{90^\circ} for each of the 4 corners", 90),
+        ("答案是-5", -5),
+        *[
+            (f"#### {heading}\nSo \\boxed{{12}}", 12)
+            for heading in ("1: Find the cost", "1st day", "1. $5 items")
+        ],
         ("#### 1 000 000", 1000000),
         ("Rs 1,00,000", 100000),
         ("#### 2.5e6", 2500000),
@@ -196,7 +201,13 @@ def test_a_real_model_answers_easy_problems(smollm):
         *[("$1,205.50", 1205.5), ("1.205E+03", 1205), ("\u22123", -3), ("3/4", 0.75), ("18.", 18)],
         *[(cell, None) for cell in ("(3)", "3-", "#DIV/0!", "4,5", "5k", "2 million", "12%")],
         *[("#### 1 000 000", 1e6), ("#### 2.5e6", 2.5e6), ("#### 2 1/2", 2.5), (r"\boxed{36\text{m}^2}", 36)],
-        *[("#### $18 a day", 18), ("#### 50%", 50), (r"#### \boxed{7}", 7), ("1e-07", Fraction(1, 10**7))],
+        *[
+            ("#### $18 a day", 18),
+            ("#### 50%", 50),
+            ("#### 1. Cost\n5\n#### 2. Add\nSo \\boxed{12}", 12),
+            (r"#### \boxed{7}", 7),
+            ("1e-07", Fraction(1, 10**7)),
+        ],
         *[(cell, None) for cell in (r"\boxed{2\sqrt{3}}", "0,125", "#### 0,125", "#### 1.234,5", "#### 1,5")],
         *[
             (f"#### {cell}", None)
