@@ -18,6 +18,8 @@ from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
 
 HUB_DATASETS = {"gsm8k": "openai/gsm8k", "gsm8k-platinum": "madrylab/gsm8k-platinum"}
+GSM8K_TEST_DIGEST = "6b09f9e30502e4ee"
+GSM8K_TRAIN_DIGEST = "0f94c9d6f7cab0bb"
 GENERATED_QUESTIONS = 1000
 GENERATED_SHOTS = 50
 

@@ -6,18 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.datasets import file_rows, gsm8k_train_rows
+from nibbleflow.errors import NibbleflowError, UsageError
+from nibbleflow.evaluate.datasets import GSM8K_TRAIN_DIGEST, file_rows, gsm8k_train_rows
 from nibbleflow.evaluate.options import AUTO_RESERVE, GSM8K_TRAIN, NO_RESERVE, ReserveOptions
 from nibbleflow.evaluate.protocols import Problem
-from nibbleflow.evaluate.rows import distinct_problems, question_key
+from nibbleflow.evaluate.rows import distinct_problems, question_key, questions_digest
 from nibbleflow.evaluate.sequential import Look, plan_looks
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.options.common import HubOptions
 
-# Hashes of the splits' questions, by which they are known in any file.
-GSM8K_TEST_DIGEST = "6b09f9e30502e4ee"
-GSM8K_TRAIN_DIGEST = "0f94c9d6f7cab0bb"
 GSM8K_TRAIN_NAME = "GSM8K's train split"
 
 
@@ -28,11 +25,6 @@ class Reserve:
     name: str
     looks: list[Look]
     tasks: list[EvalTask]
-
-
-def is_gsm8k(task: EvalTask) -> bool:
-    """Say whether a task asks GSM8K's test questions, by their name or from a copy."""
-    return task.name in ("gsm8k", "gsm8k-platinum") or _digest(task.problems) == GSM8K_TEST_DIGEST
 
 
 def load_reserve(
@@ -47,7 +39,11 @@ def load_reserve(
     is_auto = options.reserve == AUTO_RESERVE
     # Whoever asks on a CPU, or for only some questions, has not asked for a run that is several times longer.
     is_wanted = (is_on_gpu and options.num_questions is None) or options.reserve_questions is not None
-    is_suitable = is_gsm8k(task) and task.protocol.name != "sglang"
+    is_suitable = task.is_gsm8k and task.protocol.name != "sglang"
+    if is_auto and options.reserve_questions and not is_suitable:
+        raise UsageError(
+            f"--reserve-questions needs a reserve, and {task.name} has none. Give --reserve FILE."
+        )
     if options.reserve == NO_RESERVE or (is_auto and not (is_wanted and is_suitable)):
         return None
     name, problems = _read_problems(options, hub)
@@ -77,18 +73,14 @@ def load_reserve(
 def _read_problems(options: ReserveOptions, hub: HubOptions) -> tuple[str, list[Problem]]:
     if options.reserve not in (AUTO_RESERVE, GSM8K_TRAIN):
         problems = distinct_problems(file_rows(options.reserve), verbatim=False)
-        is_train = _digest(problems) == GSM8K_TRAIN_DIGEST
+        is_train = questions_digest(problems) == GSM8K_TRAIN_DIGEST
         return GSM8K_TRAIN_NAME if is_train else Path(options.reserve).name, problems
     if options.shots:  # a host without the hub has the split as its file of shots
         problems = distinct_problems(file_rows(options.shots), verbatim=False)
-        if _digest(problems) == GSM8K_TRAIN_DIGEST:
+        if questions_digest(problems) == GSM8K_TRAIN_DIGEST:
             return GSM8K_TRAIN_NAME, problems
     remedy = "The reserve is its train split; give that as a file with --reserve FILE, or use --reserve none."
     return GSM8K_TRAIN_NAME, distinct_problems(gsm8k_train_rows(hub, remedy), verbatim=False)
-
-
-def _digest(problems: list[Problem]) -> str:
-    return _hash("\n".join(question_key(problem.question) for problem in problems))[:16]
 
 
 def _hash(text: str) -> str:

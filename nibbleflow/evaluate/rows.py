@@ -1,6 +1,7 @@
 """Turns a table's rows into questions, each of which counts once."""
 
 import ast
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -59,6 +60,12 @@ def distinct_problems(rows: list[TableRow], verbatim: bool) -> list[Problem]:
 def question_key(question: str) -> str:
     """Return what copies of a question share, though their spaces or letter case differ."""
     return " ".join(unicodedata.normalize("NFC", question).casefold().split())
+
+
+def questions_digest(problems: list[Problem]) -> str:
+    """Hash the questions, by which a public data set is known in any file."""
+    keys = "\n".join(question_key(problem.question) for problem in problems)
+    return hashlib.sha256(keys.encode()).hexdigest()[:16]
 
 
 def unread_column_warnings(rows: list[TableRow]) -> Iterator[str]:

@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.datasets import load_problems
+from nibbleflow.evaluate.datasets import GSM8K_TEST_DIGEST, HUB_DATASETS, load_problems
 from nibbleflow.evaluate.options import (
     DEFAULT_FIDELITY_TEXTS,
     DEFAULT_MAX_NEW_TOKENS,
@@ -16,6 +16,7 @@ from nibbleflow.evaluate.options import (
     TaskOptions,
 )
 from nibbleflow.evaluate.protocols import EvalProtocol, Problem, Prompt, prompt_text
+from nibbleflow.evaluate.rows import questions_digest
 from nibbleflow.files.tables import read_text
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
@@ -38,6 +39,7 @@ class EvalTask:
     texts: dict[str, list[str]] = field(default_factory=dict)  # on which fidelity is measured, by kind
     warnings: list[str] = field(default_factory=list)  # about the data set
     is_fidelity_only: bool = False
+    is_gsm8k: bool = field(default=False, compare=False)  # by its name or as a copy, whole or in part
 
     def prompts(self) -> list[Prompt]:
         """Build the prompt of each question."""
@@ -91,6 +93,7 @@ def load_task(options: TaskOptions, hub: HubOptions) -> EvalTask:
         max_new_tokens=options.max_new_tokens or default_max_new_tokens,
         texts=_fidelity_texts(options, problems, len(selected)),
         warnings=warnings,
+        is_gsm8k=options.dataset in HUB_DATASETS or questions_digest(problems) == GSM8K_TEST_DIGEST,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.client.launchers import has_gpu
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.reserve import Reserve, is_gsm8k
+from nibbleflow.evaluate.reserve import Reserve
 from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.flows.definition import flow
@@ -61,7 +61,7 @@ def evaluate_stage(
         source = evaluate_reference(options, engine, task, ModelUnderTest.from_source(candidates.source))
         engine.stop()
         production = evaluate_production(job, engine, task)
-        references = References(candidates.source, source, production, reserve, is_gsm8k(task))
+        references = References(candidates.source, source, production, reserve, task.is_gsm8k)
         evaluated = []
         for wait_for_upload in candidates.uploads:
             candidate = _evaluate_candidate(options, engine, task, production, wait_for_upload())

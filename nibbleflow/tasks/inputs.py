@@ -1,6 +1,7 @@
 """The steps that read a release's inputs: questions, calibration text and the source."""
 
 import heapq
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.manifest import Provenance, build_manifest
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.client.launchers import has_gpu
+from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import reserve
+from nibbleflow.evaluate.options import AUTO_RESERVE
 from nibbleflow.evaluate.task import EvalTask, load_task
 from nibbleflow.files.hub import HubRepository
 from nibbleflow.lifecycle.context_check import require_fitting_questions
@@ -23,6 +26,7 @@ from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
 
+log = logging.getLogger(__name__)
 LONGEST_CHECKED = 64  # tokenizing every prompt of a large reserve would take longer than answering it
 
 
@@ -41,7 +45,17 @@ def check_questions(options: ReleaseOptions, task: EvalTask) -> None:
 
 @step("load reserve", retry=True)
 def load_reserve(options: ReleaseOptions, task: EvalTask) -> reserve.Reserve | None:
-    """Read the reserve, fix the looks at it, and refuse it if its longest questions do not fit the source."""
+    """Read the reserve and fix the looks at it. One that nobody asked for may be missing, with a warning."""
+    try:
+        return _fitting_reserve(options, task)
+    except NibbleflowError as error:
+        if options.reserve != AUTO_RESERVE or options.reserve_questions:
+            raise
+        log.warning("The gate has no reserve, because it cannot be used. %s", error)
+        return None
+
+
+def _fitting_reserve(options: ReleaseOptions, task: EvalTask) -> reserve.Reserve | None:
     hub = options.only(HubOptions)
     texts = calibration.load_calibration(options.calibration, hub=hub).plain_texts()
     found = reserve.load_reserve(options, task, hub, options.confidence, texts, has_gpu(options.device))

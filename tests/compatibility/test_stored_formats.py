@@ -12,7 +12,7 @@ from nibbleflow.checkpoint.manifest import Manifest
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.nights import Night
-from nibbleflow.evaluate.results import Result
+from nibbleflow.evaluate.results import RepairStep, Result
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.lifecycle.as_released import options_as_released
 from nibbleflow.lifecycle.records import Job, Source
@@ -119,6 +119,11 @@ def test_an_old_store_says_where_an_adapter_and_a_given_candidate_came_from(tmp_
     ]
     assert [label for label, _ in merged.lineage.rows()] == ["Adapter", "Merged into"]
     assert given.export.producer == "ModelOpt 0.49.0"
+
+
+def test_a_stored_step_of_the_climb_opens_whole():
+    content = (Path(__file__).with_name("fixtures") / "repair-step-1.json").read_bytes()
+    assert holds(RepairStep.model_validate_json(content).model_dump(mode="json"), json.loads(content))
 
 
 def test_a_rollback_continues_an_old_history(tmp_path):

@@ -60,6 +60,8 @@ def test_gsm8ks_reserve_is_its_train_split_less_shots_and_calibration_text(hub, 
 def test_copies_of_gsm8k_are_known_without_the_hub(shared):
     reserve = reserve_for(dataset=str(shared / "gsm8k/test.jsonl"), shots=str(shared / "gsm8k/train.jsonl"))
     assert [look.questions for look in reserve.looks] == [1319, 3404, 1319 + GSM8K_RESERVE]
+    files = {"dataset": str(shared / "gsm8k/test.jsonl"), "shots": str(shared / "gsm8k/train.jsonl")}
+    assert reserve_for(num_questions=200, reserve_questions=500, **files).looks[-1].questions == 700
 
 
 def test_a_users_own_set_has_a_reserve_only_if_one_is_named(tmp_path):
@@ -67,6 +69,8 @@ def test_a_users_own_set_has_a_reserve_only_if_one_is_named(tmp_path):
     more = str(write_jsonl(tmp_path / "more.jsonl", sums(5, 9) * 2))
     assert reserve_for(dataset=dataset, num_shots=0) is None
     assert reserve_for(False, dataset=dataset, num_shots=0, reserve=more).looks[-1].questions == 14
+    with pytest.raises(NibbleflowError, match="needs a reserve"):
+        reserve_for(dataset=dataset, num_shots=0, reserve_questions=5)
     with pytest.raises(NibbleflowError, match="Every question of the reserve"):
         reserve_for(dataset=dataset, num_shots=0, reserve=dataset)
 
