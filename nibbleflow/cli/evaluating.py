@@ -9,14 +9,15 @@ import typer
 from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.options import GateOptions, RemoteOptions, TaskOptions
+from nibbleflow.evaluate.options import NAMED_SETS, GateOptions, RemoteOptions, TaskOptions
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.options.base import declared_options
 from nibbleflow.options.commands import command_line
 from nibbleflow.options.common import MODEL_HELP, HubOptions, LaunchOptions, StoreOptions
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.evaluation import Evaluation
-    from nibbleflow.evaluate.gate import Verdict
+    from nibbleflow.evaluate.results import Judgement
     from nibbleflow.evaluate.task import EvalTask
 
 SIDE_HELP = "A file of `eval --json`, a server's URL, or a model."
@@ -80,6 +81,7 @@ def compare(
     """Judge B against A, question by question; exit 0 only on a pass."""
     from nibbleflow.evaluate.evaluation import read_evaluation, require_comparable
     from nibbleflow.evaluate.gate import judge
+    from nibbleflow.evaluate.regrading import regraded_without_task
     from nibbleflow.evaluate.report import report_page
     from nibbleflow.evaluate.results import Judgement
     from nibbleflow.evaluate.task import load_task
@@ -91,8 +93,8 @@ def compare(
     will_launch = any(not (_is_url(side) or _is_saved(side)) for side in (reference, candidate))
     _check_engine(options, will_launch)
     use_token(token)
-    before = read_evaluation(Path(reference)) if _is_saved(reference) else None
-    after = read_evaluation(Path(candidate)) if _is_saved(candidate) else None
+    before = regraded_without_task(read_evaluation(Path(reference))) if _is_saved(reference) else None
+    after = regraded_without_task(read_evaluation(Path(candidate))) if _is_saved(candidate) else None
     if before is None or after is None:
         task = load_task(options, options.only(HubOptions))
         if saved := before or after:
@@ -100,9 +102,11 @@ def compare(
         before = before or _evaluate(reference, task, replace(options, emulate_w4a4=False))
         after = after or _evaluate(candidate, task, options)
     verdict = judge(after, {REFERENCE: before}, gate, with_fidelity=options.fidelity_texts != 0)
-    if verdict.outcome != "pass":
-        verdict.next_reason, verdict.next_command = _next_step(verdict, before, after, options, gate)
     judgement = Judgement(verdict=verdict, source=before, candidate=after)
+    if verdict.outcome != "pass":
+        verdict.next_reason, verdict.next_command = _next_step(
+            judgement, [reference, candidate], options, gate
+        )
     paired = verdict.comparisons[REFERENCE]
     facts = [
         ("Questions", before.describe_task()),
@@ -121,16 +125,34 @@ def compare(
 
 
 def _next_step(
-    verdict: "Verdict", before: "Evaluation", after: "Evaluation", options: EvalOptions, gate: GateOptions
+    judgement: "Judgement", sides: list[str], options: EvalOptions, gate: GateOptions
 ) -> tuple[str, str]:
     """Return the reason for the next command after a comparison that did not pass, and the command."""
-    from nibbleflow.evaluate.advice import more_evidence
+    from nibbleflow.evaluate.advice import Advice, more_evidence
 
-    models = [str(before.model), str(after.model)]
+    source = judgement.source
+    models = [str(source.model), str(judgement.candidate.model)]
     values = options.to_values() | gate.to_values() | {"api_key": None}
-    if advice := more_evidence(verdict, after, options, has_gsm8k_reserve=False):
-        flags = command_line([], GateOptions, values).removeprefix("nibbleflow")
-        return advice.reason, command_line(["compare", *models], EvalOptions, values | advice.changes) + flags
+    if all(map(_is_saved, sides)):  # the options given here then say nothing of what was asked
+        protocol = source.protocol.model_dump()
+        values |= protocol | {
+            "dataset": source.dataset,
+            "num_shots": source.num_shots,
+            "num_questions": source.total // source.protocol.trials,
+            "max_new_tokens": source.max_new_tokens,
+            "protocol": protocol["name"],
+            "top_k": max(protocol["top_k"], 0) or None,
+        }
+    task = TaskOptions.from_values({name: values[name] for name in declared_options(TaskOptions)})
+    more = Advice("Put these and further ones into FILE.", {"dataset": "FILE"})
+    if advice := more_evidence(
+        judgement.verdict, judgement.candidate, task, None if source.dataset in NAMED_SETS else more
+    ):
+        needs_new_answers = advice.changes != {"fidelity_texts": 0}
+        command = command_line(
+            ["compare", *(models if needs_new_answers else sides)], EvalOptions, values | advice.changes
+        )
+        return advice.reason, command + command_line([], GateOptions, values).removeprefix("nibbleflow")
     reason = "B is not proved close enough. A release makes a closer checkpoint of A, and has more questions."
     values |= {"model": "SOURCE" if _is_url(models[0]) else models[0], "name": "NAME", "fp8_share": "auto"}
     return reason, command_line(["release"], ReleaseOptions, values)

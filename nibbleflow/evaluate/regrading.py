@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from nibbleflow.evaluate.choices import LETTERS
 from nibbleflow.evaluate.evaluation import Evaluation, tally
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import prompt_digest
@@ -28,6 +29,20 @@ def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
         for answer in evaluation.answers
     ]
     return evaluation.model_copy(update=tally(grade(task, queries, completions)))
+
+
+def regraded_without_task(evaluation: Evaluation) -> Evaluation:
+    """Mark a saved evaluation's numbers by today's scorer, against the right answers that it has stored."""
+    answers = []
+    for answer in evaluation.answers:
+        if answer.expected not in tuple(LETTERS):  # the choices are not stored
+            number = evaluation.protocol.given_answer(answer.output, answer.truncated)
+            given = None if number is None else str(number)
+            answer = answer.model_copy(update={"given": given, "correct": given == answer.expected})
+        answers.append(answer)
+    marked = evaluation.model_copy(update=tally(answers))
+    marked.interval = (marked.estimate.low, marked.estimate.high)
+    return marked
 
 
 def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation) -> SharedQuestions | None:

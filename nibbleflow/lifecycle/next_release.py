@@ -2,7 +2,9 @@
 
 import shlex
 
-from nibbleflow.evaluate.advice import Advice, more_evidence
+from nibbleflow.evaluate.advice import HEADROOM, Advice, more_evidence
+from nibbleflow.evaluate.options import AUTO_RESERVE, GSM8K_TRAIN
+from nibbleflow.evaluate.reserve import GSM8K_TRAIN_NAME
 from nibbleflow.evaluate.results import Result
 from nibbleflow.lifecycle.options import AUTO_SHARE, FP8_SHARES, ReleaseOptions
 from nibbleflow.options.commands import command_line
@@ -10,15 +12,15 @@ from nibbleflow.options.commands import command_line
 MAX_SHARE = 0.9
 
 
-def with_next_command(result: Result, has_gsm8k_reserve: bool) -> Result:
+def with_next_command(result: Result, is_gsm8k: bool) -> Result:
     """Add the advice to a result's verdict, unless that is a pass."""
     verdict = result.verdict
     if verdict.outcome == "pass":
         return result
     options = ReleaseOptions.from_values(result.parameters)
-    advice = more_evidence(verdict, result.candidate, options, has_gsm8k_reserve) or _better_candidate(
-        result, options
-    )
+    beyond_dataset = _larger_reserve(result, options, is_gsm8k)
+    advice = more_evidence(verdict, result.candidate, options, beyond_dataset)
+    advice = advice or _better_candidate(result, options)
     if advice:
         reason = advice.reason
         command = command_line(["release"], ReleaseOptions, result.parameters | advice.changes)
@@ -41,6 +43,29 @@ def with_next_command(result: Result, has_gsm8k_reserve: bool) -> Result:
         )
     update = {"next_reason": reason, "next_command": command}
     return result.model_copy(update={"verdict": verdict.model_copy(update=update)})
+
+
+def _larger_reserve(result: Result, options: ReleaseOptions, is_gsm8k: bool) -> Advice | None:
+    """Say how to get a reserve, or more of it. After GSM8K's train split there is nothing more."""
+    verdict = result.verdict
+    if (
+        verdict.looks
+        and verdict.looks[-1].questions - verdict.looks[0].questions == options.reserve_questions
+    ):
+        return Advice(
+            "Use the whole reserve.", {"reserve_questions": None, "reserve": _named(options.reserve)}
+        )
+    if verdict.reserve == GSM8K_TRAIN_NAME:
+        return None
+    if is_gsm8k and result.candidate.protocol.name != "sglang":
+        return Advice("GSM8K's train split has over 7,000 more.", {"reserve": GSM8K_TRAIN})
+    wanted = HEADROOM * (verdict.more_questions or 0)
+    source = "your reserve's and " if verdict.reserve else ""
+    return Advice(f"Put {source}about {wanted:,} further ones into FILE.", {"reserve": "FILE"})
+
+
+def _named(reserve: str) -> str:
+    return GSM8K_TRAIN if reserve == AUTO_RESERVE else reserve
 
 
 def _better_candidate(result: Result, options: ReleaseOptions) -> Advice | None:

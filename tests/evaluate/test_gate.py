@@ -129,6 +129,19 @@ def test_ten_questions_pasted_twenty_times_are_ten_questions(tmp_path):
     assert verdict.outcome == "inconclusive" and "asked again 190 times" in verdict.warning
 
 
+def test_compare_marks_a_saved_file_by_todays_scorer_and_advises_the_same_questions(
+    evaluate_script, tmp_path
+):
+    source = evaluate_script(lambda n: rf"\boxed{{{n + 1}\text{{ m}}^2}}", protocol="chat")
+    misread = [answer.model_copy(update={"given": "2", "correct": False}) for answer in source.answers[:40]]
+    as_0_3_marked_it = source.model_copy(update=tally(misread + source.answers[40:]))
+    (tmp_path / "a.json").write_text(as_0_3_marked_it.model_dump_json())
+    (tmp_path / "b.json").write_text(evaluate_script(range(40, 400), protocol="chat").model_dump_json())
+    printed = cli("compare", tmp_path / "a.json", tmp_path / "b.json", "--fidelity-texts", 0, status=1)
+    assert "10.0 points below" in printed
+    assert "--dataset q.jsonl --num-shots 0" in printed and "--protocol chat" in printed.splitlines()[-1]
+
+
 def test_production_is_a_reference_too(evaluate_script):
     verdict = verdict_on(
         evaluate_script(range(200)), evaluate_script(range(200)), evaluate_script(range(260))

@@ -10,13 +10,16 @@ from typer.testing import CliRunner
 from nibbleflow.checkpoint.verify import manifest_for
 from nibbleflow.cli import releasing
 from nibbleflow.cli.main import app
-from nibbleflow.errors import UsageError
+from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.evaluate.results import RejectedError
+from nibbleflow.evaluate.task import load_task
 from nibbleflow.flows import repair
 from nibbleflow.flows.release import release
 from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.registry import Registry
+from nibbleflow.tasks import inputs
 from tests.support.questions import sums, write_jsonl
 from tests.support.services import WITH_PREFECT
 
@@ -99,6 +102,8 @@ def test_what_does_not_pass_ends_with_a_command_that_runs(run, monkeypatch):
     assert suggested == replace(released, num_questions=suggested.num_questions)
     assert suggested.num_questions > 100 + outcome.result.verdict.more_questions
 
+    assert options_of(run(lost=20, gained=22)[0].result.verdict.next_command, monkeypatch).reserve == "FILE"
+
     failed = run(lost=4, gained=1000)[0].result
     assert options_of(failed.verdict.next_command, monkeypatch).recipe == "gptq"
     changes = {"recipe": "gptq", "parameters": failed.parameters | {"recipe": "gptq"}}
@@ -106,6 +111,17 @@ def test_what_does_not_pass_ends_with_a_command_that_runs(run, monkeypatch):
         changes["parameters"]["fp8_share"] = share
         command = with_next_command(failed.model_copy(update=changes), False).verdict.next_command
         assert options_of(command, monkeypatch).fp8_share == larger
+
+
+def test_a_reserve_that_nobody_asked_for_may_be_missing(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "has_gpu", lambda _: True)
+    options = ReleaseOptions(
+        model="m", name="m", dataset=str(write_jsonl(tmp_path / "q.jsonl", sums(0, 3))), num_shots=0
+    )
+    task = replace(load_task(options, HubOptions()), is_gsm8k=True)
+    assert inputs.load_reserve._task.fn(options, task).value is None
+    with pytest.raises(NibbleflowError, match="openai/gsm8k"):
+        inputs.load_reserve._task.fn(replace(options, reserve="gsm8k-train"), task)
 
 
 @pytest.mark.parametrize("share", ["most", 1, -0.1, "nan"])
