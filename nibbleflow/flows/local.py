@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+from prefect.client.base import PrefectHttpxSyncClient
 from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
 
@@ -57,7 +58,9 @@ def create_pool(api: str, name: str) -> None:
         "type": "process",
         "base_job_template": ProcessWorker.get_default_base_job_template(),
     }
-    reply = httpx.post(f"{api}/work_pools/", json=pool, timeout=60, trust_env=False)
+    # Prefect's client tries again when the server's database is busy.
+    with PrefectHttpxSyncClient(raise_on_all_errors=False, timeout=60, trust_env=False) as client:
+        reply = client.post(f"{api}/work_pools/", json=pool)
     if reply.status_code not in (201, 409):
         raise NibbleflowError(
             f"Prefect's server made no work pool (HTTP {reply.status_code}): {reply.text[:300]}"

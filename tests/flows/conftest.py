@@ -45,6 +45,15 @@ def prefect(service, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def api(prefect):
+    """Prefect's own client, which tries again after the 503 that a busy SQLite database causes."""
+    from prefect.client.base import PrefectHttpxSyncClient
+
+    with PrefectHttpxSyncClient(base_url=prefect, trust_env=False, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
 def scripted_engine(monkeypatch):
     """In place of real engines, a server that names a folder's weights and knows what the test says."""
     script = Script(lambda n: {"text": knowing(state["knows"])(n), "version": state["version"]})

@@ -2,7 +2,6 @@
 
 import threading
 
-import httpx
 import pytest
 
 from nibbleflow.checkpoint.verify import manifest_for
@@ -77,12 +76,12 @@ EXPECTED = {
 }
 
 
-def recorded_runs(url, flow_run_name):
+def recorded_runs(api, flow_run_name):
     """Task runs reach the server as events, a moment after they end."""
 
     def completed():
         query = {"flow_runs": {"name": {"any_": [flow_run_name]}}}
-        runs = httpx.post(f"{url}/task_runs/filter", json=query, trust_env=False).json()
+        runs = api.post("/task_runs/filter", json=query).json()
         has_ended = "finish release" in [task_run["name"] for task_run in runs]
         return has_ended and all(task_run["state_type"] == "COMPLETED" for task_run in runs) and runs
 
@@ -97,7 +96,7 @@ def graph_of(runs):
     }
 
 
-def test_the_graph_of_a_release_with_two_recipes(prefect, tiny, tmp_path, monkeypatch):
+def test_the_graph_of_a_release_with_two_recipes(api, tiny, tmp_path, monkeypatch):
     store = str(tmp_path / "store")
     registry = Registry(store)
     production = tiny(nvfp4=True)
@@ -131,7 +130,7 @@ def test_the_graph_of_a_release_with_two_recipes(prefect, tiny, tmp_path, monkey
         str(tiny()), "graph", store=store, recipe="max,gptq", calibration_tokens=1000, **SHORT, **LAX
     )
 
-    runs = recorded_runs(prefect, "release-graph")
+    runs = recorded_runs(api, "release-graph")
     assert graph_of(runs) == EXPECTED
     assert len(runs) == len(EXPECTED)
 

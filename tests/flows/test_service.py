@@ -7,7 +7,6 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
-import httpx
 import pytest
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.deployments import run_deployment
@@ -25,10 +24,11 @@ pytestmark = WITH_PREFECT
 SHORT = {"num_shots": 0, "max_new_tokens": 4, "margin": 100, "device": "cpu"}
 
 
-@pytest.fixture
-def api(prefect):
-    with httpx.Client(base_url=prefect, trust_env=False, timeout=60) as client:
-        yield client
+def test_a_pool_is_made_though_the_servers_database_is_busy_at_first():
+    statuses = [201, 503]
+    with serving(lambda *_: (statuses.pop(), {})) as url:
+        create_pool(url, "evaluators")
+    assert not statuses
 
 
 def deployment(api, flow):
