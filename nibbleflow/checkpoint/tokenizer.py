@@ -5,12 +5,10 @@ import json
 import subprocess
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from uuid import uuid4
 
 import xxhash
 from pydantic import ValidationError
@@ -20,6 +18,7 @@ from nibbleflow.checkpoint.contents import TOKENIZER, TOKENIZER_FILES, VOCABULAR
 from nibbleflow.checkpoint.description import CONFIG, ModelSummary
 from nibbleflow.checkpoint.tokenizer_record import ModelTokenizer
 from nibbleflow.errors import CheckpointError, Fault
+from nibbleflow.files.atomic import write_to_cache
 from nibbleflow.files.small import parse_json, read_json, read_small_file
 from nibbleflow.settings import cache_folder, child_environment
 
@@ -103,7 +102,7 @@ def _resolve(files: Files) -> ModelTokenizer:
         tokenizer = ModelTokenizer.model_validate_json(entry.read_bytes())
     except (OSError, ValidationError):
         record = _run_reader(files)
-        _keep(entry, record)
+        write_to_cache(entry, record)
         tokenizer = ModelTokenizer.model_validate_json(record)
     return tokenizer
 
@@ -144,12 +143,3 @@ def _run_reader(files: Files) -> bytes:
         cause = f"it needs code from the folder, which never runs; if {TOKENIZER} suffices, remove auto_map"
     cause = " ".join(cause.replace(str(folder), "the folder").split())[:CAUSE_CHARACTERS]
     raise CheckpointError(folder, [Fault(subject, f"transformers cannot load the tokenizer ({cause})")])
-
-
-def _keep(entry: Path, record: bytes) -> None:
-    """Cache a reading, unless the cache cannot be written, as in a read-only container."""
-    with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        draft = entry.with_name(f".{uuid4().hex}")
-        draft.write_bytes(record)
-        draft.replace(entry)

@@ -1,4 +1,4 @@
-"""Creates folders atomically: each is filled under a hidden name, and renamed once it is whole."""
+"""Creates files and folders atomically: each is filled under a hidden name, and renamed once it is whole."""
 
 import fcntl
 import logging
@@ -27,6 +27,15 @@ def require_disk_space(target: Path, size: int) -> None:
         raise NibbleflowError(
             f"{target} needs {size / 1e9:.1f} GB, and its disk has {free_bytes / 1e9:.1f} GB free."
         )
+
+
+def write_to_cache(path: Path, content: bytes) -> None:
+    """Write a small file atomically, ignoring failure: a read-only cache still serves what it has."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{uuid4().hex}")
+        draft.write_bytes(content)
+        draft.replace(path)
 
 
 @contextmanager

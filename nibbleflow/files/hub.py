@@ -5,10 +5,8 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
-from uuid import uuid4
 
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
@@ -16,6 +14,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import BaseModel, ValidationError
 
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
+from nibbleflow.files.atomic import write_to_cache
 from nibbleflow.files.hub_requests import ACCESS_REMEDY, REPLY_SECONDS, ask_hub, list_tree
 from nibbleflow.files.small import why_unreadable
 from nibbleflow.options.common import HubOptions
@@ -115,7 +114,7 @@ class HubRepository:
         if not COMMIT.fullmatch(commit):
             raise NibbleflowError(f"The hub named no commit for {self.repo_id} at {revision}.")
         # Moved before any download, so that a partial snapshot is never taken for the older, whole one.
-        _write_to_cache(reference, commit)
+        write_to_cache(reference, commit.encode())
         return commit
 
     def _load_listing(self) -> Listing:
@@ -152,7 +151,7 @@ class HubRepository:
         listing = Listing(files=files, has_subfolders=True)
         if not listing.has_hashes:
             raise NibbleflowError(f"The hub withholds the hashes of {self.repo_id}: {ACCESS_REMEDY}.")
-        _write_to_cache(self._own_listing, listing.model_dump_json())
+        write_to_cache(self._own_listing, listing.model_dump_json().encode())
         return listing
 
     def _listing_from_links(self) -> Listing:
@@ -236,12 +235,3 @@ def _read_listing(path: Path) -> Listing | None:
     except (OSError, ValidationError):
         return None
     return listing if listing.has_hashes else None
-
-
-def _write_to_cache(path: Path, text: str) -> None:
-    """Write a small file atomically, ignoring failure: a read-only cache still serves what it has."""
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{uuid4().hex}")
-        temporary.write_text(text)
-        temporary.replace(path)
