@@ -33,7 +33,7 @@ INPUT_NAMES = {"dataset": NAMED_SETS, "reserve": (AUTO_RESERVE, NO_RESERVE, GSM8
 AUTO_SHARE = "auto"
 FP8_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.42)  # that auto tries; the last stays under 6 bits a weight
 # What a nightly run or a rollout may ask or judge differently from the release.
-OVERRIDABLE = ("dataset", "shots", "num_shots", "max_new_tokens", "margin", "max_kl")
+OVERRIDABLE = ("dataset", "scorer", "shots", "num_shots", "max_new_tokens", "margin", "max_kl")
 AS_RELEASED = "as in the release"
 
 

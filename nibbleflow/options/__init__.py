@@ -1,1 +1,1 @@
-"""Declares each option once, for the command line and the flows. Only the standard library is imported."""
+"""Declares each option once, for the command line and the flows. Importing this costs next to nothing."""

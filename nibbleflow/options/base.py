@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from difflib import get_close_matches
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args, get_origin
@@ -94,18 +94,29 @@ class Options:
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Build the set from flat names and values. A name that it does not know is refused."""
-        known = declared_options(cls)
-        for name in values:
-            if name not in known:
-                similar = get_close_matches(name, known, n=1)
-                hint = f" Did you mean {similar[0]}?" if similar else ""
-                raise UsageError(f"There is no option {name!r}.{hint}")
+        _require_known(values, declared_options(cls))
         remaining = dict(values)
         for entry in fields(cls):
             if "overrides" in entry.metadata:
                 given = {each.name: remaining.pop(each.name, None) for each in entry.metadata["overrides"]}
                 remaining[entry.name] = {name: value for name, value in given.items() if value is not None}
         return cls(**remaining)
+
+    @classmethod
+    def checked_values(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Refuse unknown names and wrong types among values that a user wrote into a file."""
+        from pydantic import TypeAdapter, ValidationError
+
+        known = declared_options(cls)
+        _require_known(values, known)
+        checked = {}
+        for name, value in values.items():
+            try:
+                checked[name] = TypeAdapter(known[name].type).validate_python(value, strict=True)
+            except ValidationError as error:
+                raise UsageError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
+            known[name].check(checked[name])
+        return checked
 
     def to_values(self) -> dict[str, Any]:
         """Return the flat names and values that `from_values` takes."""
@@ -135,6 +146,14 @@ def declared_options(kind: type[Options]) -> dict[str, Option]:
         for override in entry.metadata.get("overrides", ()):
             found[override.name] = override
     return found
+
+
+def _require_known(names: Iterable[str], known: Mapping[str, Option]) -> None:
+    for name in names:
+        if name not in known:
+            similar = get_close_matches(name, known, n=1)
+            hint = f" Did you mean {similar[0]}?" if similar else ""
+            raise UsageError(f"There is no option {name!r}.{hint}")
 
 
 def _choices(annotation: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Writes a set of options as the command line that gives them."""
 
+import json
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +22,10 @@ def command_line(words: Sequence[str], kind: type[Options], values: Mapping[str,
         elif isinstance(value, bool):
             flags.append(flag if value else flag.replace("--", "--no-", 1))
         else:
-            for item in map(str, value if isinstance(value, list) else [value]):
+            for item in map(_as_text, value if isinstance(value, list) else [value]):
                 flags += [f"{flag}={item}"] if item.startswith("-") else [flag, item]
     return shlex.join(["nibbleflow", *words, *arguments, *flags])
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
