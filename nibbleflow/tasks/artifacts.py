@@ -4,6 +4,7 @@ import re
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
+from nibbleflow.evaluate import markdown
 from nibbleflow.evaluate.gate import Verdict
 from nibbleflow.evaluate.results import LabelledRows
 
@@ -13,16 +14,9 @@ def publish_summary(name: str, verdict: Verdict | None, rows: LabelledRows) -> N
     key = re.sub("[^a-z0-9]", "-", name.lower())
     create_table_artifact([{"item": label.strip(), "value": value} for label, value in rows], key=key)
     if verdict:
-        checks = (f"- **{check.outcome}**: {_escape_markdown(check.reason)}" for check in verdict.checks)
-        lines = [
+        blocks = [
             f"# {verdict.outcome.capitalize()}",
-            "",
-            *checks,
-            "",
-            _escape_markdown(verdict.warning or ""),
+            markdown.checks_table(verdict),
+            markdown.escape(verdict.warning or ""),
         ]
-        create_markdown_artifact("\n".join(lines), key=f"{key}-verdict")
-
-
-def _escape_markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>&!#|~]", r"\\\g<0>", " ".join(text.split()))
+        create_markdown_artifact(markdown.document(blocks), key=f"{key}-verdict")
