@@ -153,6 +153,7 @@ class Result(Judgement):
     reload: ReloadRecord
     source_version: str | None = None  # of the source's content
     parameters: dict[str, Any] = {}  # of the release flow
+    stored_files: dict[str, str] = {}  # from a data file in `parameters` to the key of its copy in the store
     lineage: Lineage | None = None  # of the source
     export: Export | None = None  # set if the candidate was given, not made
     fp8_share: float = 0  # of the quantized weights
@@ -210,6 +211,7 @@ class Release(BaseModel):
     checkpoint_url: str
     result_url: str
     report_url: str
+    promote_command: str | None = None  # set if the candidate passed under --no-promote
 
     def brief(self) -> dict[str, Any]:
         """Return one flat JSON object, without answers and logprobs."""
@@ -234,6 +236,8 @@ class Release(BaseModel):
             ("Results", self.result_url),
             ("Report", self.report_url),
         ]
+        if self.promote_command:
+            rows.append(("To promote it", self.promote_command))
         return rows + result.advice_rows()
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
@@ -75,7 +75,8 @@ class Job(BaseModel):
     format_version: Literal[1] = 1
     plan: ReleaseOptions
     upstream: str  # the model as it was named, which the plan may name by a copy in the store
-    upstream_options: dict[str, str | None] = {}  # how it was found, which does not apply to such a copy
+    upstream_options: dict[str, Any] = {}  # as the user gave them, where the plan has copies instead
+    stored_files: dict[str, str] = {}  # from each data file to the key of its copy in the store
     production: str | None  # the version that the alias named when the release began
     last_move: Move | None = Field(None, exclude=True)  # that put it there; known to the release flow only
     candidates: Candidates | None = None

@@ -134,6 +134,7 @@ def judge_candidate(
         worst_tensors=report.worst(WORST_TENSORS),
         source_version=source.version,
         parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
+        stored_files=job.stored_files,
         lineage=source.lineage,
         export=provenance.export,
         fp8_share=report.fp8_share,
