@@ -9,10 +9,10 @@ from fractions import Fraction
 
 from pydantic import BaseModel
 
-from nibbleflow.evaluate.choices import extract_choice
 from nibbleflow.evaluate.options import ProtocolName
 from nibbleflow.evaluate.replies import NEXT_QUESTION, THINKING_CLOSES
-from nibbleflow.evaluate.scoring import extract_answer
+from nibbleflow.evaluate.scorers.choice import extract_choice
+from nibbleflow.evaluate.scorers.number import extract_answer
 
 Prompt = str | list[dict[str, str]]
 STOP_STRINGS = {

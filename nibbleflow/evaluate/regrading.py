@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from nibbleflow.evaluate.choices import LETTERS
 from nibbleflow.evaluate.evaluation import Evaluation, tally
 from nibbleflow.evaluate.fidelity import Probe
 from nibbleflow.evaluate.protocols import prompt_digest
 from nibbleflow.evaluate.run import grade
+from nibbleflow.evaluate.scorers.choice import LETTERS
 from nibbleflow.evaluate.servers import Completion, Query
 from nibbleflow.evaluate.task import EvalTask
 

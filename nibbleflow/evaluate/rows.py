@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.choices import LETTERS, with_choices
 from nibbleflow.evaluate.protocols import Problem
-from nibbleflow.evaluate.scoring import gold_answer
+from nibbleflow.evaluate.scorers.choice import LETTERS, with_choices
+from nibbleflow.evaluate.scorers.number import gold_answer
 from nibbleflow.files.tables import TableRow
 
 LIST_COLUMNS = ("choices", "options")

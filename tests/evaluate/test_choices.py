@@ -3,8 +3,8 @@
 import pytest
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.choices import extract_choice
 from nibbleflow.evaluate.options import TaskOptions
+from nibbleflow.evaluate.scorers.choice import extract_choice
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
 from tests.support.questions import write_jsonl

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.options import TaskOptions
-from nibbleflow.evaluate.scoring import extract_answer, gold_answer
+from nibbleflow.evaluate.scorers.number import extract_answer, gold_answer
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
 from tests.support.questions import publish_questions, sums, write_jsonl

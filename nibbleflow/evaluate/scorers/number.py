@@ -3,8 +3,8 @@
 import re
 from fractions import Fraction
 
-from nibbleflow.evaluate.numbers import NUMBER, SYMBOL, only_number, plain_text, value_of
 from nibbleflow.evaluate.replies import boxes, final_part
+from nibbleflow.evaluate.scorers.numerals import NUMBER, SYMBOL, only_number, plain_text, value_of
 
 MARKER = "####"
 # Like "#### Step 1", it is Markdown and no marker.
