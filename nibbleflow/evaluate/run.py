@@ -9,7 +9,6 @@ from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
@@ -20,6 +19,7 @@ from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinkin
 from nibbleflow.evaluate.servers import Completion, ModelServer, Query
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.formats.quantization import FP8
+from nibbleflow.progress import show_progress
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -65,11 +65,11 @@ def evaluate(
     batches = (queries[start : start + batch_size] for start in range(0, len(queries), batch_size))
     started = time.perf_counter()
     completions: list[Completion] = []
-    with tqdm(total=len(queries), desc="Evaluating", disable=None, leave=False) as bar:
+    with show_progress("Evaluating", len(queries), "answers") as advance:
         for batch in _parallel_map(partial(server.complete, task=task), batches, parallel // batch_size):
             completions += batch
             weights.require_same_version(completion.weight_version for completion in batch)
-            bar.update(len(batch))
+            advance(len(batch))
     seconds = time.perf_counter() - started
 
     answers = grade(task, queries, completions)

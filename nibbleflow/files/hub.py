@@ -5,19 +5,22 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from pydantic import BaseModel, ValidationError
+from tqdm import tqdm
 
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.atomic import write_to_cache
 from nibbleflow.files.hub_requests import ACCESS_REMEDY, REPLY_SECONDS, ask_hub, list_tree
 from nibbleflow.files.small import why_unreadable
 from nibbleflow.options.common import HubOptions
+from nibbleflow.progress import BYTES, Advance, show_progress
 from nibbleflow.settings import bypass_proxy_for_loopback
 
 log = logging.getLogger(__name__)
@@ -84,8 +87,8 @@ class HubRepository:
         size = sum(self.files[fault.subject].size or 0 for fault in faults)
         log.info("Downloading %d file(s), %.1f MB, from %s", len(faults), size / 1e6, self.repo_id)
         faulty_names = [fault.subject for fault in faults]
-        with ThreadPoolExecutor(PARALLEL_FILES) as pool:
-            list(pool.map(self._download, faulty_names))
+        with show_progress("Downloading", size, BYTES) as advance, ThreadPoolExecutor(PARALLEL_FILES) as pool:
+            list(pool.map(partial(self._download, advance=advance), faulty_names))
         if self._find_faults(faulty_names):
             self.files = self._fetch_listing().files  # or a damaged listing in the cache would fail every run
             if faults := self._find_faults(faulty_names):
@@ -201,8 +204,9 @@ class HubRepository:
             actual = hashlib.file_digest(file, lambda: digest).hexdigest()
         return None if actual == (expected.lfs_sha256 or expected.blob_id) else "its hash is not the hub's"
 
-    def _download(self, name: str) -> None:
+    def _download(self, name: str, advance: Advance) -> None:
         """Download a file, replacing a damaged copy or blob."""
+        bar_class = _counting_bar(advance)
 
         def download(force: bool) -> None:
             self._ask(
@@ -213,6 +217,7 @@ class HubRepository:
                     revision=self.commit,
                     cache_dir=self._cache,
                     force_download=force,
+                    tqdm_class=bar_class,
                 )
             )
 
@@ -226,6 +231,26 @@ class HubRepository:
 
     def _ask(self, request: Callable[[], T]) -> T:
         return ask_hub(f"{self._repo_type} {self.repo_id}", request)
+
+
+def _counting_bar(advance: Advance) -> type:
+    """Return a class for the hub client's bars of one file, which draws nothing and counts each byte once.
+
+    The client makes a new bar for each attempt, and two at once for a file that comes through Xet.
+    """
+    counted = 0
+
+    class CountingBar(tqdm):  # type: ignore[misc]
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings | {"disable": True})
+
+        def update(self, n: int = 1) -> None:
+            nonlocal counted
+            self.n += n
+            advance(max(0, self.n - counted))
+            counted = max(counted, self.n)
+
+    return CountingBar
 
 
 def _read_listing(path: Path) -> Listing | None:

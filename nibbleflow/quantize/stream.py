@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 from nibbleflow.checkpoint.manifest import Manifest, Provenance
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
 from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.files.writer import ShardWriter, total_bytes
 from nibbleflow.formats.quantization import W4A4, W4A16
+from nibbleflow.progress import show_progress
 from nibbleflow.quantize.background import BackgroundWriter, prefetch
 from nibbleflow.quantize.calibrate.layer_loader import Parameters
 from nibbleflow.quantize.calibrate.smoothing import Smoothing, foldable_parameters
@@ -113,17 +113,16 @@ class StreamingRun:
         first_layer = progress.layers_done if progress else 0
         num_layers = len(self._model.layer_paths)
         indices = range(first_layer, num_layers)
-        started_at = time.monotonic()
-        saved_at = started_at
-        bar = tqdm(
-            indices, desc="Quantizing", total=num_layers, leave=False, disable=None, initial=first_layer
-        )
-        with prefetch(self._model.read_layer, indices) as layers:
-            for index in bar:
+        saved_at = time.monotonic()
+        with (
+            show_progress("Quantizing", num_layers, "layers", first_layer) as advance,
+            prefetch(self._model.read_layer, indices) as layers,
+        ):
+            for index in indices:
                 self._quantize_layer(index, next(layers), writer, report, smoothing)
                 _release_free_memory()
-                now = time.monotonic()
-                if now - saved_at < SAVE_INTERVAL_SECONDS:
+                advance(1)
+                if time.monotonic() - saved_at < SAVE_INTERVAL_SECONDS:
                     continue
                 layers_done = index + 1
                 writer.fsync()
@@ -131,10 +130,6 @@ class StreamingRun:
                     Progress(layers_done, self._model.last_outputs(), self._model.fingerprint(), report)
                 )
                 saved_at = time.monotonic()
-                if bar.disable:
-                    seconds_per_layer = (now - started_at) / (layers_done - first_layer)
-                    time_left = tqdm.format_interval(seconds_per_layer * (num_layers - layers_done))
-                    log.info("Layer %d of %d is done; about %s left", layers_done, num_layers, time_left)
         return report
 
     def _quantize_layer(

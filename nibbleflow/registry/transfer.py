@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from nibbleflow.checkpoint.manifest import MANIFEST, Manifest
 from nibbleflow.errors import CheckpointError, Fault, UsageError
 from nibbleflow.files.atomic import require_disk_space, resumable_folder
 from nibbleflow.files.hashing import HASH_BLOCK, FileHasher, FileRecord
+from nibbleflow.progress import BYTES, show_progress
 from nibbleflow.registry.storage.interface import PART_BYTES, ObjectInfo, Storage
 
 PARALLEL_FILES = 4
@@ -35,9 +34,9 @@ def transfer_pools(label: str, size: int) -> Iterator[TransferPools]:
     """Yield the pools for a transfer of `size` bytes. After a failure, work that has not begun is dropped."""
     files = ThreadPoolExecutor(PARALLEL_FILES)
     parts = ThreadPoolExecutor(PARALLEL_PARTS)
-    with tqdm(desc=label, total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
+    with show_progress(label, size, BYTES) as advance:
         try:
-            yield TransferPools(files, parts, bar.update)
+            yield TransferPools(files, parts, advance)
         finally:
             # A file's worker waits for its parts, so it is joined only after they are cancelled.
             files.shutdown(wait=False, cancel_futures=True)

@@ -13,7 +13,6 @@ from typing import Any
 
 import psutil
 import torch
-from tqdm import tqdm
 
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
@@ -23,6 +22,7 @@ from nibbleflow.files.shards import INDEX
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import BLOCK
 from nibbleflow.formats.values import DTYPES
+from nibbleflow.progress import show_progress
 from nibbleflow.quantize.recipes.solve import MIN_AMAX
 
 log = logging.getLogger(__name__)
@@ -159,8 +159,10 @@ def _calibrate_and_export(
     config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in _unaligned_patterns(model)]
 
     def forward_loop(model: Any) -> None:
-        for token_ids in tqdm(sequences, "Calibrating", disable=None, leave=False):
-            model(torch.tensor([token_ids], device=device), use_cache=False, logits_to_keep=1)
+        with show_progress("Calibrating", len(sequences), "sequences") as advance:
+            for token_ids in sequences:
+                model(torch.tensor([token_ids], device=device), use_cache=False, logits_to_keep=1)
+                advance(1)
 
     with torch.no_grad():
         mtq.quantize(model, config, forward_loop)
