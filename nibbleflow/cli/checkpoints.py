@@ -16,7 +16,10 @@ WORST_TENSORS_SHOWN = 3
 
 
 def fetch(source: SourceOptions, token: Token = None, as_json: Json = False) -> None:
-    """Download a model and verify it; only what is absent or damaged is fetched."""
+    """Download a model and check its files.
+
+    Only the files that are missing or damaged are downloaded. A LoRA adapter is merged into its base model.
+    """
     from nibbleflow.checkpoint.any_model import open_model
     from nibbleflow.registry.locate import locate
 
@@ -37,8 +40,13 @@ def fetch(source: SourceOptions, token: Token = None, as_json: Json = False) -> 
     show(as_json, document | {"bytes": size, "downloaded": snapshot.fetched}, rows)
 
 
-def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_json: Json = False) -> None:
-    """Name every fault in a model folder; exit 1 if there is one."""
+def verify(
+    folder: Annotated[Path, typer.Argument(help="The model folder to check.")], as_json: Json = False
+) -> None:
+    """Check that a model folder is complete and undamaged.
+
+    Every fault is listed, and the exit status is 1 if there is any.
+    """
     from nibbleflow.checkpoint import verify as verification
     from nibbleflow.checkpoint.doubts import checkpoint_warnings
     from nibbleflow.checkpoint.manifest import MANIFEST
@@ -77,13 +85,17 @@ def verify(folder: Annotated[Path, typer.Argument(help="A model folder.")], as_j
 
 def quantize(
     source: SourceOptions,
-    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write. It must be new or empty.")],
     options: QuantizeOptions,
     compute: DeviceOptions,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
-    """Write a verified, self-contained NVFP4 checkpoint."""
+    """Quantize a model to 4 bits (NVFP4), and write it to a folder.
+
+    The folder is verified, and holds all that an engine needs. Its accuracy is not measured: use `release`
+    or `compare` for that.
+    """
     from nibbleflow.files.atomic import require_empty_or_absent
     from nibbleflow.quantize.calibration import load_calibration
     from nibbleflow.quantize.report import REPORT, read_report

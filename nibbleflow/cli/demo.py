@@ -30,11 +30,19 @@ GENERATED = {"dataset": "word-problems", "num_shots": 5, "num_questions": 20, "m
 def demo(
     compute: DeviceOptions,
     store: Annotated[
-        str | None, typer.Option(help="A folder or s3://BUCKET/PREFIX.", show_default="~/.nibbleflow/demo")
+        str | None,
+        typer.Option(
+            help="Keep the demo's versions in this folder or s3://BUCKET/PREFIX.",
+            show_default="~/.nibbleflow/demo",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run the whole lifecycle on a small real model, with no set-up."""
+    """Try the whole lifecycle on a small real model, with no set-up.
+
+    The demo downloads SmolLM2-360M-Instruct (0.7 GB), quantizes it, and judges it on a few questions. It
+    takes a few minutes on a CPU.
+    """
     started = time.monotonic()
     store = store or str(settings.home() / "demo")
     questions, note = _choose_questions()

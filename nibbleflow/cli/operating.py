@@ -16,7 +16,11 @@ from nibbleflow.lifecycle.rollout_options import RolloutOptions
 
 
 def nightly(options: NightlyOptions, token: Token = None, as_json: Json = False) -> None:
-    """Release a new upstream revision and evaluate production again; exit 1 on a regression."""
+    """Check that the models in production are still as good as they were.
+
+    If a model's source has changed, it is released again first. Production is then evaluated, and compared
+    with earlier nights. The exit status is 1 after a regression or an error.
+    """
     use_token(token)
     start_prefect()
 
@@ -37,7 +41,11 @@ def nightly(options: NightlyOptions, token: Token = None, as_json: Json = False)
 
 
 def rollout(options: RolloutOptions, as_json: Json = False) -> None:
-    """Reload running engines to a version: a canary first, then the rest. On a failure all go back."""
+    """Load a stored version into running servers, without restarting them.
+
+    One server, the canary, is reloaded and tested before the others. If anything fails, every server goes
+    back to the weights that it had.
+    """
     from nibbleflow.client.fleet import check_urls
     from nibbleflow.registry.names import split_reference
 
@@ -56,10 +64,13 @@ def rollout(options: RolloutOptions, as_json: Json = False) -> None:
 def up(
     options: NoticeOptions,
     port: Annotated[
-        int, typer.Option(min=1, max=65535, help="The port of Prefect's server and pages.")
+        int, typer.Option(min=1, max=65535, help="Serve Prefect's API and web pages on this port.")
     ] = 4200,
 ) -> None:
-    """Run a local Prefect server and worker with the flows deployed, until interrupted."""
+    """Run nibbleflow as a service, which takes releases and runs the nightly check.
+
+    This starts a local Prefect server and a worker, deploys every flow, and runs until it is interrupted.
+    """
     from nibbleflow.flows.local import run_locally
     from nibbleflow.registry.registry import Registry
 

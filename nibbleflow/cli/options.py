@@ -11,11 +11,13 @@ from nibbleflow.options.base import REQUIRED, Option
 from nibbleflow.options.common import HubOptions
 from nibbleflow.options.signatures import flatten
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document, for scripts.")]
 Token = Annotated[
     str | None,
     typer.Option(
-        help="A hub token, if not HF_TOKEN or the saved login.", rich_help_panel=HubOptions.help_panel
+        help="The token for a private or gated repository.",
+        show_default="$HF_TOKEN, or your saved login",
+        rich_help_panel=HubOptions.help_panel,
     ),
 ]
 

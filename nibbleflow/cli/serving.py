@@ -4,8 +4,8 @@ from contextlib import closing
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from nibbleflow.cli.help import PlainCommand
 from nibbleflow.cli.options import Token, use_token
 from nibbleflow.cli.sglang_flags import accept_or_refuse, accepted_flags
 from nibbleflow.engine.options import EngineOptions
@@ -15,16 +15,15 @@ from nibbleflow.formats.quantization import QUANTIZATIONS
 from nibbleflow.options.common import MODEL_HELP
 
 
-class ServeCommand(TyperCommand):
-    """A command that hands on unknown flags. Its help is plain, since panels would cut the long names."""
+class ServeCommand(PlainCommand):
+    """A command that hands on unknown flags, which may be SGLang's."""
 
     allow_extra_args = True
     ignore_unknown_options = True
 
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        """Write the usual help, and then the flags that are accepted for SGLang's sake."""
-        self.rich_markup_mode = None
-        super().format_help(ctx, formatter)
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Write the usual options, and then the flags that are accepted for SGLang's sake."""
+        super().format_options(ctx, formatter)
         with formatter.section("SGLang's flags that are accepted and change nothing"):
             for flag in accepted_flags():
                 formatter.write_text(flag)
@@ -32,15 +31,25 @@ class ServeCommand(TyperCommand):
 
 def serve(
     context: typer.Context,
-    model_path: Annotated[str, typer.Option("--model-path", "--model", help=MODEL_HELP, show_default=False)],
+    model_path: Annotated[
+        str,
+        typer.Option("--model-path", "--model", help=f"The model to serve. {MODEL_HELP}", show_default=False),
+    ],
     server: ServerOptions,
     engine: EngineOptions,
     quantization: Annotated[
-        str | None, typer.Option(help="The format to expect. It is checked against the checkpoint's own.")
+        str | None,
+        typer.Option(
+            help="Refuse to start unless the checkpoint is in this format, such as modelopt_fp4. "
+            "The format is always read from the checkpoint, so you can leave this out."
+        ),
     ] = None,
     token: Token = None,
 ) -> None:
-    """Run the engine behind SGLang's HTTP routes."""
+    """Serve a model over HTTP, with SGLang's routes and OpenAI's.
+
+    The server runs until it is interrupted, and can load new weights while it runs.
+    """
     from nibbleflow.engine.server.worker_process import WorkerProcess
 
     accept_or_refuse(context.args)

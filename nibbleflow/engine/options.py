@@ -35,56 +35,70 @@ def _parse_chunk_size(size: int | None) -> int | None:
 class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
     """The worker's options. None leaves a choice to the engine, which makes it by device and free memory."""
 
-    engine: OwnEngine = option("auto", f"The engine that serves the model. {ENGINE_HELP}")
+    engine: OwnEngine = option("auto", f"Run the model on this engine. {ENGINE_HELP}")
     deterministic: bool = option(
         False,
-        "Make a request's output independent of all others.",
+        "Give a request the same output, bit for bit, whatever else is in the batch. This is slower.",
         flags=("--enable-deterministic-inference",),
     )
     kv_cache_dtype: CacheType = option(
         "auto",
-        "Type of the KV cache. auto is bf16 on a GPU and fp32 on a CPU.",
+        "Hold the KV cache in this number type. auto is bf16 on a GPU and fp32 on a CPU.",
         command_line=CommandLineForm(
             Literal[CacheType, "bfloat16"], "auto", lambda name: name.replace("bfloat16", "bf16")
         ),
     )
     model_overrides: dict[str, Any] | None = option(
         None,
-        "A JSON object whose entries replace those of config.json.",
+        "Replace entries of the model's config.json with those of this JSON object.",
         flags=("--json-model-override-args",),
         command_line=CommandLineForm(str, "{}", _parse_overrides),
     )
-    context_length: int | None = option(None, "Most tokens in a request.", default_text="the model's", ge=1)
+    context_length: int | None = option(
+        None,
+        "Allow this many tokens in a request, counting its prompt and its reply.",
+        default_text="the model's own limit",
+        ge=1,
+    )
     max_running_requests: int | None = option(
-        None, "Most requests in a batch.", default_text="2048; 256 on a CPU", ge=1
+        None, "Run at most this many requests at once.", default_text="2048, or 256 on a CPU", ge=1
     )
     max_total_tokens: int | None = option(
-        None, "Size of the KV cache, in tokens.", default_text="by free memory", ge=1
+        None, "Make the KV cache hold this many tokens.", default_text="as many as fit in memory", ge=1
     )
     chunked_prefill_size: int | None = option(
         None,
-        "Most prompt tokens in a step. -1 is for whole prompts.",
-        default_text="8192; 1024 on a CPU",
+        "Process at most this many prompt tokens in one step. "
+        f"-1, with which SGLang asks for whole prompts, stands for {UNCHUNKED_PREFILL_TOKENS}.",
+        default_text="8192, or 1024 on a CPU",
         command_line=CommandLineForm(int | None, None, _parse_chunk_size),
     )
     cuda_graph_max_bs: int | None = option(
         None,
-        "Largest batch for which a CUDA graph is captured.",
+        "Capture CUDA graphs for batches of up to this many requests.",
         default_text="the largest batch",
         flags=("--cuda-graph-max-bs", "--cuda-graph-max-bs-decode"),
         ge=1,
     )
     mem_fraction_static: float = option(
-        0.85, "Share of the GPU's memory for weights, staging and the KV cache.", ge=0.01, le=1
+        0.85, "Use this share of the GPU's memory for the weights, reloads and the KV cache.", ge=0.01, le=1
     )
-    staging: Staging = option("auto", "Where a reload is prepared on a GPU host.")
+    staging: Staging = option(
+        "auto",
+        "Prepare a reload's new weights in the GPU's memory (device) or in the host's. "
+        "auto takes the GPU's if it has room.",
+    )
     reload_hold_timeout: float = option(
-        30.0, "Most seconds for which a reload holds new requests while running ones finish.", gt=0
+        30.0,
+        "Let a reload hold new requests back for at most this many seconds while running ones finish.",
+        gt=0,
     )
     disable_cuda_graph: bool = option(
         False,
-        "Launch every kernel from Python.",
+        "Use no CUDA graphs, and launch every kernel from Python. This is slower.",
         flags=("--disable-cuda-graph", "--disable-decode-cuda-graph"),
     )
-    disable_radix_cache: bool = option(False, "Share no prefixes between requests.")
+    disable_radix_cache: bool = option(
+        False, "Compute every prompt in full, even if it begins like an earlier one."
+    )
     share_gpu: bool = False  # all ranks on one card, over gloo, so that one card can test their kernels

@@ -14,15 +14,18 @@ class RolloutOptions(ReferenceOptions):
 
     urls: list[str] = option(
         REQUIRED,
-        "The engines, ours or SGLang. The first that is not on the version yet is the canary.",
+        "The URLs of the nibbleflow or SGLang servers. "
+        "The first one that does not serve the version yet is the canary.",
         argument="URL...",
     )
     shared_folder: str | None = option(
-        None, "For SGLang: a folder to pull the version into, which its hosts can see."
+        None, "Copy the version into this folder, from which SGLang's hosts can read it."
     )
-    server_folder: str | None = option(None, "That folder's path on those hosts, if it differs.")
-    num_questions: int = option(50, "Number of questions that the canary is asked.", ge=1)
+    server_folder: str | None = option(
+        None, "The path under which SGLang's hosts see the shared folder.", default_text="the same path"
+    )
+    num_questions: int = option(50, "Test the canary with this many questions.", ge=1)
     allow_unsafe_reload: bool = option(
-        False, "Reload an SGLang even if that is not known to be safe. It may die, and need a restart."
+        False, "Reload SGLang even with quantized weights, which can crash it and force a restart."
     )
     overrides: dict[str, Any] = overrides(ReleaseOptions, *OVERRIDABLE, default_text=AS_RELEASED)

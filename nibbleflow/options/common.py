@@ -12,8 +12,14 @@ from nibbleflow.settings import PRODUCTION
 Device = Literal["auto", "cpu", "cuda"]
 OwnEngine = Literal["auto", "builtin", "reference"]
 EngineName = Literal[OwnEngine, "sglang", "vllm"]
-ENGINE_HELP = "auto takes the built-in engine where it runs the model, and else transformers' reference."
-MODEL_HELP = "A hub id, a folder, an s3:// prefix, or NAME@ALIAS or NAME@VERSION in the store."
+ENGINE_HELP = (
+    "auto takes the fast built-in engine if it can run the model on this machine, "
+    "and otherwise the reference engine, which runs it with transformers."
+)
+MODEL_HELP = (
+    "A model is given as a Hugging Face id, a folder, an s3:// prefix, "
+    "or NAME@ALIAS or NAME@VERSION in the store."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +28,8 @@ class StoreOptions(Options):
 
     store: str | None = option(
         None,
-        "The store: a folder or s3://BUCKET/PREFIX.",
-        default_text="$NIBBLEFLOW_STORE or ~/.nibbleflow/store",
+        "The store that keeps versions and their results. It is a folder or s3://BUCKET/PREFIX.",
+        default_text="$NIBBLEFLOW_STORE, or else ~/.nibbleflow/store",
     )
 
 
@@ -31,41 +37,46 @@ class StoreOptions(Options):
 class AliasOptions(StoreOptions):
     """An alias in a store."""
 
-    alias: str = option(PRODUCTION, "The alias to move.")
+    alias: str = option(PRODUCTION, "The alias to move. An alias is a name that points at one version.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceOptions(StoreOptions):
     """A version in a store."""
 
-    reference: str = option(REQUIRED, "A stored version, as NAME@VERSION or NAME@ALIAS.", argument="NAME@REF")
+    reference: str = option(
+        REQUIRED, "The stored version, given as NAME@VERSION or NAME@ALIAS.", argument="NAME@REF"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class HubOptions(Options):
     """How the hub is read. The token comes from HF_TOKEN or the saved login, and so stays out of logs."""
 
-    help_panel = "Hub"
+    help_panel = "Hugging Face Hub"
 
-    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    revision: str | None = option(None, "Use this branch, tag or commit of the model.", default_text="main")
     cache_dir: str | None = option(
-        None, "The hub cache, if not the standard one.", flags=("--cache-dir", "--download-dir")
+        None,
+        "Keep downloads in this folder.",
+        default_text="the standard Hugging Face cache",
+        flags=("--cache-dir", "--download-dir"),
     )
-    offline: bool = option(False, "Use only what is cached.")
+    offline: bool = option(False, "Use only files that are already in the cache, and never contact the hub.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(HubOptions, StoreOptions):
     """A model, and where to look for it."""
 
-    model: str = option(REQUIRED, MODEL_HELP, argument="MODEL")
+    model: str = option(REQUIRED, f"The model to read. {MODEL_HELP}", argument="MODEL")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions(Options):
     """The kind of device to compute on."""
 
-    device: Device = option("auto", "Where to compute. auto takes a GPU if there is one.")
+    device: Device = option("auto", "Compute on this device. auto takes a GPU if there is one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,24 +85,30 @@ class ExecutionOptions(DeviceOptions):
 
     tp_size: int = option(
         1,
-        "Number of GPUs that share the model.",
+        "Split the model across this many GPUs (tensor parallelism).",
         flags=("--tp", "--tp-size", "--tensor-parallel-size"),
         ge=1,
         le=64,
     )
-    emulate_w4a4: bool = option(False, "Round activations to 4 bits too, as Blackwell serves them.")
+    emulate_w4a4: bool = option(
+        False, "Round the activations to 4 bits as well as the weights, as a Blackwell GPU does."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions(ExecutionOptions):
     """Which engine is launched to evaluate a model."""
 
-    engine: EngineName = option("auto", f"The engine that serves the model. {ENGINE_HELP}")
+    engine: EngineName = option(
+        "auto", f"Run the model on this engine. {ENGINE_HELP} sglang and vllm start your own installation."
+    )
     engine_python: str | None = option(
-        None, "The Python in which SGLang or vLLM is installed.", default_text="this one"
+        None,
+        "Start SGLang or vLLM with this Python interpreter.",
+        default_text="the one that runs nibbleflow",
     )
     engine_arg: list[str] | None = option(
-        None, "Further arguments for SGLang or vLLM, each as --engine-arg=ARG."
+        None, "Pass one more argument to SGLang or vLLM. Write it as --engine-arg=ARG, once for each."
     )
 
     def __post_init__(self) -> None:

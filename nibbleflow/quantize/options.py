@@ -10,8 +10,11 @@ from nibbleflow.options.base import Options, option
 STREAMING = ("max", "search", "gptq")
 MODELOPT = re.compile(r"modelopt:(\w*NVFP4\w*|nvfp4[\w-]*)")
 DEFAULT_SAMPLED_TOKENS = 65_536
-FP8_SHARE_HELP = "Share of the weights, the most sensitive first, that stay in FP8."
-RECIPE_HELP = f"How weights are rounded: {', '.join(STREAMING)} or modelopt:CONFIG."
+FP8_SHARE_HELP = "Keep this share of the weights, such as 0.1, in 8 bits (FP8). The most sensitive go first."
+RECIPE_HELP = (
+    f"Round the weights by this method: {', '.join(STREAMING)} or modelopt:CONFIG. "
+    "gptq takes longer than max and search, and loses less."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,26 +26,37 @@ class QuantizeOptions(Options):
     recipe: str = option("gptq", RECIPE_HELP)
     calibration: str | None = option(
         None,
-        "The calibration text: a text, JSONL or Parquet file, or hf://datasets/OWNER/NAME.",
-        default_text="built-in text",
+        "Run the model on this text to learn which weights matter. "
+        "It is a text, JSONL or Parquet file, or hf://datasets/OWNER/NAME.",
+        default_text="a built-in text",
     )
     calibration_tokens: int | None = option(
-        None, "Calibrate on only this many tokens.", default_text="all", ge=1
+        None, "Use only this many tokens of the calibration text.", default_text="all", ge=1
     )
     sampled_tokens: int | None = option(
         None,
-        "Also calibrate on this many tokens that the model samples, for which all of it is in memory.",
-        default_text=f"{DEFAULT_SAMPLED_TOKENS:,} for a small model on a GPU, else 0",
+        "Also calibrate on this many tokens that the model writes itself. "
+        "The whole model must then fit in memory.",
+        default_text=f"{DEFAULT_SAMPLED_TOKENS:,} for gptq on a small model on a GPU, and otherwise 0",
         ge=0,
         le=1 << 20,
     )
     smoothing: bool = option(
-        True, "Even out the activations' channels before search or gptq rounds the weights."
+        True,
+        "Even out large and small activation channels before search or gptq rounds the weights. "
+        "This helps where activations have 4 bits too.",
     )
     fp8_share: float = option(0.0, FP8_SHARE_HELP, ge=0, lt=1)
-    exclude: list[str] | None = option(None, "Modules to keep in 16 bits, each a name, a glob or re:PATTERN.")
-    weight_only: bool = option(False, "Write no activation scales.")
-    format: str = option("modelopt", f"The format to write: {' or '.join(TENSOR_NAMES)}.")
+    exclude: list[str] | None = option(
+        None,
+        "Keep these modules in 16 bits. Give a name, a glob or re:PATTERN, and repeat the flag for more.",
+    )
+    weight_only: bool = option(
+        False, "Leave out the activation scales, so that engines keep activations in 16 bits."
+    )
+    format: str = option(
+        "modelopt", f"Write the checkpoint in this library's layout: {' or '.join(TENSOR_NAMES)}."
+    )
 
     def recipe_named(self, name: str, fp8_share: float) -> "Recipe":
         """Combine a recipe's name with the options that every recipe takes."""

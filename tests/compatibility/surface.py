@@ -126,7 +126,8 @@ def _plain(value):
 def describe_sglang_flags():
     """Describe the flags that `serve --help` lists as accepted, by what `serve` says to each."""
     serve = typer.main.get_command(app).commands["serve"]
-    for line in _run(serve, "--help").partition(SGLANG_HEADING)[2].strip().splitlines():
+    section = _run(serve, "--help").partition(SGLANG_HEADING)[2].partition("\n\n")[0]
+    for line in section.strip().splitlines():
         flag, _, values = line.strip().partition(" ")
         try:
             # The unknown flag stops it before anything starts.
