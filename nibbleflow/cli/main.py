@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from nibbleflow.cli import checkpoints, demo, evaluating, operating, registry, releasing, serving
+from nibbleflow.cli.help import PlainCommand, PlainGroup
 from nibbleflow.cli.options import with_flags
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.settings import log_to_stderr
@@ -34,9 +35,15 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "up": operating.up,
 }
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=PlainGroup,
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 for name, command in COMMANDS.items():
-    app.command(name, cls=serving.ServeCommand if name == "serve" else None)(with_flags(command))
+    app.command(name, cls=serving.ServeCommand if name == "serve" else PlainCommand)(with_flags(command))
 
 
 def _print_version(wanted: bool) -> None:
