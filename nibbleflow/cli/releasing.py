@@ -22,7 +22,7 @@ def release(options: ReleaseOptions, token: Token = None, as_json: Json = False)
     use_token(token)
     outcome = run_release(options)
     show(as_json, outcome.brief(), outcome.summary())
-    raise typer.Exit(0 if outcome.promoted else 1)
+    raise typer.Exit(0 if outcome.result.verdict.outcome == "pass" else 1)
 
 
 def run_release(options: ReleaseOptions) -> "Release":

@@ -9,11 +9,14 @@ from nibbleflow.flows.deployed_runs import find_deployment
 from nibbleflow.flows.remote import evaluate_remotely, quantize_remotely
 from nibbleflow.flows.stages import evaluate_stage, import_stage, quantize_stage
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.paths import DATA_FILES
 from nibbleflow.lifecycle.records import Job
 from nibbleflow.registry.documents import content_key
 from nibbleflow.registry.registry import Registry
 from nibbleflow.settings import lock_folder
 from nibbleflow.tasks import engines, exports, inputs, lookups, storage
+
+CHANGED_BY_SHARING = ("revision", "base_model", *DATA_FILES, "suite")
 
 
 @flow("release", "release-{name}")
@@ -42,10 +45,14 @@ def _run_release(options: ReleaseOptions) -> Release:
         exports.check_candidate(options)
     inputs.check_questions(options, task)
     reserve = inputs.load_reserve(options, task)
+
+    stored_files = inputs.store_data_files(options)
+    is_shared = options.quantize_on or options.evaluate_on
     job = Job(
-        plan=inputs.share_inputs(options) if options.quantize_on or options.evaluate_on else options,
+        plan=inputs.share_inputs(options, stored_files) if is_shared else options,
         upstream=options.model,
-        upstream_options={"revision": options.revision, "base_model": options.base_model},
+        upstream_options={name: getattr(options, name) for name in CHANGED_BY_SHARING},
+        stored_files=stored_files,
         production=last_move.version if last_move else None,
         last_move=last_move,
     )
@@ -65,8 +72,9 @@ def _run_release(options: ReleaseOptions) -> Release:
         key = evaluate_stage(job, task, reserve, candidates)
 
     result = lookups.read_result(options, key)
-    move = storage.promote_candidate(job, key, result) if result.verdict.outcome == "pass" else None
+    has_passed = result.verdict.outcome == "pass"
+    move = storage.promote_candidate(job, key, result) if has_passed and options.promote else None
     outcome = storage.finish_release(options, key, result, move)
-    if not outcome.promoted:
+    if not has_passed:
         raise RejectedError(outcome)
     return outcome

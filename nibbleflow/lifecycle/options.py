@@ -6,14 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.options import (
-    AUTO_RESERVE,
-    GSM8K_TRAIN,
-    NAMED_SETS,
-    NO_RESERVE,
-    GateOptions,
-    ReserveOptions,
-)
+from nibbleflow.evaluate.options import GateOptions, ReserveOptions
+from nibbleflow.lifecycle.paths import MODELS, anchor_scorers, rewrite_data_files, rewrite_options
 from nibbleflow.options.base import REQUIRED, CommandLineForm, Options, declared_options, option, overrides
 from nibbleflow.options.common import (
     AliasOptions,
@@ -27,9 +21,7 @@ from nibbleflow.quantize.options import FP8_SHARE_HELP, RECIPE_HELP, QuantizeOpt
 from nibbleflow.registry.names import check_alias, check_name
 from nibbleflow.settings import PRODUCTION
 
-NAME_HELP = "The model's name in the store."
-INPUT_FILES = ("calibration", "dataset", "shots", "other_text", "reserve")
-INPUT_NAMES = {"dataset": NAMED_SETS, "reserve": (AUTO_RESERVE, NO_RESERVE, GSM8K_TRAIN)}  # that are no files
+NAME_HELP = "The store keeps the model under this name."
 AUTO_SHARE = "auto"
 FP8_SHARES = (0.0, 0.05, 0.1, 0.2, 0.3, 0.42)  # that auto tries; the last stays under 6 bits a weight
 # What a nightly run or a rollout may ask or judge differently from the release.
@@ -48,6 +40,11 @@ def _read_share(share: float | str) -> float | str:
     return number
 
 
+def _absolute_if_found(where: str) -> str:
+    is_found = os.path.exists(os.path.expanduser(where))  # noqa: PTH110, PTH111
+    return str(Path(where).expanduser().absolute()) if is_found else where
+
+
 def _join_recipes(names: list[str] | None) -> str:
     return ",".join(names or [QuantizeOptions.recipe])
 
@@ -57,7 +54,7 @@ class SourceOptions(ModelOptions):
     """A model, which may be a LoRA adapter or a trainer's output folder."""
 
     base_model: str | None = option(
-        None, "The model into which a LoRA adapter is merged.", default_text="the one that the adapter names"
+        None, "Merge a LoRA adapter into this model.", default_text="the one that the adapter names"
     )
 
 
@@ -70,7 +67,7 @@ class ReleaseOptions(
     name: str = option(REQUIRED, NAME_HELP)
     recipe: str = option(
         QuantizeOptions.recipe,
-        f"{RECIPE_HELP} Of several, separated by commas, the best is put forward.",
+        f"{RECIPE_HELP} If you give several, the one with the lowest KL divergence is put forward.",
         default_text=QuantizeOptions.recipe,
         command_line=CommandLineForm(list[str] | None, None, _join_recipes),
     )
@@ -80,13 +77,16 @@ class ReleaseOptions(
         command_line=CommandLineForm(str, "0", _read_share),
     )
     quantize_on: str | None = option(
-        None, "A deployment that quantizes, such as quantize/default.", default_text="this worker"
+        None, "Let this Prefect deployment quantize, such as quantize/default.", default_text="this worker"
     )
     evaluate_on: str | None = option(
-        None, "A deployment that evaluates, such as evaluate/default.", default_text="this worker"
+        None, "Let this Prefect deployment evaluate, such as evaluate/default.", default_text="this worker"
     )
     candidate: str | None = option(
-        None, "A checkpoint that another tool quantized, which is judged instead of making one."
+        None, "Judge this checkpoint, which another tool quantized, instead of making one."
+    )
+    promote: bool = option(
+        True, "Move the alias if the candidate passes. With --no-promote it is only judged and stored."
     )
 
     def __post_init__(self) -> None:
@@ -125,31 +125,33 @@ class ReleaseOptions(
 
     def _make_paths_absolute(self) -> None:
         """Anchor local paths, because a nightly run repeats them from another working folder."""
-        for name in ("model", "base_model", "candidate", "cache_dir", *INPUT_FILES):
-            where = getattr(self, name)
-            if not where or where in INPUT_NAMES.get(name, ()):
-                continue
-            if os.path.exists(os.path.expanduser(where)):  # noqa: PTH110, PTH111
-                object.__setattr__(self, name, str(Path(where).expanduser().absolute()))
+        values = rewrite_options(self.to_values(), (*MODELS, "cache_dir"), _absolute_if_found)
+        values = anchor_scorers(rewrite_data_files(values, _absolute_if_found), Path())
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageOptions(Options):
     """The parameters with which the release flow starts one of its stages on another worker."""
 
-    store: str = option(REQUIRED, "The store that holds the job.")
+    store: str = option(REQUIRED, "Read the job from this store.")
     name: str = option(REQUIRED, NAME_HELP)
-    job: str = option(REQUIRED, "The name of the job's record, which says what to do.")
+    job: str = option(REQUIRED, "Do the job whose record has this name.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromoteOptions(AliasOptions, ReferenceOptions):
     """The promote flow's parameters."""
 
-    force: bool = option(False, "Promote even without a passing result.")
-    reason: str | None = option(None, "Why the promotion is forced. It is kept in the history.")
+    force: bool = option(
+        False, "Promote the version even if it has not passed the gate. This needs --reason."
+    )
+    reason: str | None = option(None, "Say why you force the promotion. The history keeps the reason.")
     only_from: str | None = option(
-        None, "Move the alias only if it is at this version, or at `none`.", flags=("--from",)
+        None,
+        "Move the alias only if it is at this version now. `none` means that it is not set.",
+        flags=("--from",),
     )
 
 
@@ -158,7 +160,9 @@ class NoticeOptions(StoreOptions):
     """Which store is watched, and who hears of a bad night."""
 
     notify: str | None = option(
-        None, "A Prefect notification block, as TYPE/NAME.", default_text="$NIBBLEFLOW_NOTIFY"
+        None,
+        "Report a bad night to this Prefect notification block, given as TYPE/NAME.",
+        default_text="$NIBBLEFLOW_NOTIFY",
     )
 
 
@@ -167,11 +171,16 @@ class NightlyOptions(DeviceOptions, NoticeOptions):
     """The nightly flow's parameters."""
 
     name: str | None = option(
-        None, NAME_HELP, default_text="every model that has the alias", argument="[NAME]"
+        None,
+        "Check the model that has this name in the store.",
+        default_text="every model that has the alias",
+        argument="[NAME]",
     )
-    alias: str = option(PRODUCTION, "The alias to watch.")
-    release_upstream: bool = option(True, "Release the source if it has changed.")
-    accept: bool = option(False, "Take tonight as the new normal, even if it is a regression.")
+    alias: str = option(PRODUCTION, "Check the version that this alias points to.")
+    release_upstream: bool = option(
+        True, "Release the model again if its source has changed since the last release."
+    )
+    accept: bool = option(False, "Compare later nights with this one, even if it is a regression.")
     overrides: dict[str, Any] = overrides(
         ReleaseOptions,
         *OVERRIDABLE,

@@ -7,8 +7,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
+from nibbleflow.checkpoint.any_model import open_model
+from nibbleflow.checkpoint.doubts import checkpoint_warnings
 from nibbleflow.checkpoint.lineage import Lineage
-from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.checkpoint.manifest import Manifest, Provenance, build_manifest
+from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.evaluate.results import Repair
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.registry.aliases import Move
@@ -26,6 +29,22 @@ class Source(BaseModel):
     lineage: Lineage | None = None
     warnings: list[str] = []  # about files that are passed over, and its tokenizer
     folder: Path | None = Field(None, exclude=True)  # on the host that fetched it
+
+    @classmethod
+    def from_snapshot(cls, snapshot: Snapshot) -> Self:
+        """Check a model's folder, and name it by its content."""
+        checkpoint = open_model(snapshot.path)
+        manifest = build_manifest(checkpoint, Provenance())
+        return cls(
+            model=snapshot.model,
+            commit=snapshot.commit,
+            version=manifest.version,
+            weight_version=manifest.weight_version,
+            size=checkpoint.size,
+            lineage=snapshot.lineage,
+            warnings=checkpoint_warnings(checkpoint),
+            folder=snapshot.path,
+        )
 
 
 class Candidates(BaseModel):

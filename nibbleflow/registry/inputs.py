@@ -1,7 +1,7 @@
-"""Question and calibration files, which may be in a bucket so that every host can read them."""
+"""Reads question and calibration files, and keeps copies in the store so that every host can."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from nibbleflow.registry.registry import Registry, model_key
 from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.settings import work_folder
 
-STORED_INPUT = re.compile(r"/models/[^/]+/inputs/(?P<digest>[0-9a-f]{32})/[^/]+$")
+STORED_INPUT = re.compile(r"/(?P<key>models/[^/]+/inputs/(?P<digest>[0-9a-f]{32})/[^/]+)$")
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def local_file(location: str | Path) -> Iterator[Path]:
         return
     prefix, _, name = str(location).rpartition("/")
     storage = open_storage(prefix)
-    stored = storage.files("").get(name)
+    stored = storage.files("", hidden=True).get(name)
     if not stored:
         raise NibbleflowError(f"{location}: no such file.")
     _require_small(location, stored.size)
@@ -33,14 +33,39 @@ def local_file(location: str | Path) -> Iterator[Path]:
         yield _checked(location, scratch / name)
 
 
-def store_input_file(registry: Registry, name: str, path: Path) -> str:
-    """Copy a local file into the store, unless it is there whole, and return its address."""
+def store_input_files(registry: Registry, name: str, locations: Iterable[str]) -> dict[str, str]:
+    """Copy the local ones among these files into the store, and return the key of each one's copy.
+
+    A file that is such a copy already, as in a nightly run's release, is listed with its own key.
+    """
+    keys = {}
+    for location in locations:
+        stored = STORED_INPUT.search(location)
+        if stored and registry.storage.url(stored["key"]) == location:
+            keys[location] = stored["key"]
+        elif is_local_file(location):
+            keys[location] = _store_file(registry, name, Path(location))
+    return keys
+
+
+def is_local_file(location: str) -> bool:
+    """Say whether a release's option names a file on this host. It has made such paths absolute."""
+    return Path(location).is_absolute() and Path(location).is_file()
+
+
+def copy_urls(registry: Registry, keys: Mapping[str, str]) -> dict[str, str]:
+    """Turn the keys of stored copies into their addresses in the store, wherever that is now."""
+    return {location: registry.storage.url(key) for location, key in keys.items()}
+
+
+def _store_file(registry: Registry, name: str, path: Path) -> str:
+    """Copy a file into the store, unless it is there whole, and return its key."""
     _require_small(path, path.stat().st_size)
     key = model_key(name, "inputs", _digest(path), path.name)
     content = path.read_bytes()
     if registry.storage.read(key) != content:
         registry.storage.write(key, content)
-    return registry.storage.url(key)
+    return key
 
 
 def _checked(location: str | Path, path: Path) -> Path:

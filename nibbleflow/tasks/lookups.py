@@ -65,8 +65,17 @@ def find_source(options: ReleaseOptions, release: Result) -> Source:
 
 @step("list judged revisions", "of {options.name}", retry=True)
 def list_judged_revisions(options: ReleaseOptions) -> list[str]:
-    """List the source's commits and content versions that a release has judged for this alias."""
-    return Registry(options.store).documents(options.name, f"sources/{options.alias}").names()
+    """List the source's commits and content versions that were judged for this alias, or served under it."""
+    registry = Registry(options.store)
+    revisions = registry.documents(options.name, f"sources/{options.alias}").names()
+    # --no-promote leaves no such mark, yet its candidate may have been promoted by hand and rolled back.
+    history = registry.aliases(options.name).history()
+    for version in {move.version for move in history if move.alias == options.alias}:
+        results = registry.results(options.name, version)
+        for key in results.timeline()[-1:]:
+            if result := results.read_if_intact(key, Result):
+                revisions += filter(None, (result.source_version, result.commit))
+    return revisions
 
 
 @step("list models", retry=True)

@@ -7,6 +7,7 @@ from nibbleflow.evaluate.results import Release, Result
 from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOptions
 from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
 from nibbleflow.lifecycle.results import rank
+from nibbleflow.options.commands import command_line
 from nibbleflow.registry import promotion
 from nibbleflow.registry.aliases import Move, MoveCause
 from nibbleflow.registry.names import check_name, split_reference
@@ -56,9 +57,10 @@ def promote_candidate(job: Job, key: ResultKey, result: Result) -> Move:
 def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move: Move | None) -> Release:
     """Mark the source as judged, so that nightly stops trying it, and publish the summary."""
     registry = Registry(options.store)
-    judged = {"format_version": 1, "version": key.version, "result": key.name}
-    for revision in filter(None, (result.source_version, result.commit)):
-        registry.documents(options.name, f"sources/{options.alias}").write(revision, judged)
+    if options.promote:  # or else a nightly run must still release this source
+        judged = {"format_version": 1, "version": key.version, "result": key.name}
+        for revision in filter(None, (result.source_version, result.commit)):
+            registry.documents(options.name, f"sources/{options.alias}").write(revision, judged)
     for candidate in result.rivals:
         registry.end_draft(options.name, candidate.version)
     documents = registry.results(options.name, key.version)
@@ -68,9 +70,18 @@ def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move
         checkpoint_url=registry.location(options.name, key.version),
         result_url=documents.url(f"{key.name}.json"),
         report_url=documents.url(f"{key.name}.html"),
+        promote_command=None if move else _promote_command(options, result),
     )
     publish_summary(f"release-{options.name}", result.verdict, release.summary())
     return release
+
+
+def _promote_command(options: ReleaseOptions, result: Result) -> str | None:
+    """Return the command that promotes a candidate that passed, unless the alias names it already."""
+    if result.verdict.outcome != "pass" or result.reload.production == result.version:
+        return None
+    values = {"reference": f"{result.name}@{result.version}", "alias": options.alias, "store": options.store}
+    return command_line(["promote"], PromoteOptions, values)
 
 
 @step("promote", "{options.reference}", retry=True)

@@ -1,6 +1,7 @@
 """Stores that earlier releases wrote. The fixtures are never rewritten: a new format adds one."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 from typing import Literal
@@ -20,7 +21,7 @@ from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
 from nibbleflow.registry.gc import GarbageCollector
-from nibbleflow.registry.inputs import store_input_file
+from nibbleflow.registry.inputs import store_input_files
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
@@ -102,7 +103,8 @@ def test_an_old_stores_jobs_and_marks_lead_to_what_they_name(tmp_path):
     registry.pull("tiny.source", source, tmp_path / "source")
     verify(tmp_path / "source")
     calibration = tmp_path / "store" / Path(evaluated.plan.calibration).relative_to("/tmp/example/store")
-    assert store_input_file(registry, "tiny", calibration) == str(calibration)
+    original = shutil.copy(calibration, tmp_path)
+    assert registry.storage.url(store_input_files(registry, "tiny", [original])[original]) == str(calibration)
 
     marks = registry.documents("tiny", "sources/production")
     assert marks.names() == [source.version]

@@ -55,6 +55,7 @@ EXPECTED = {
     "load questions": set(),
     "check questions": {"load questions"},
     "load reserve": {"load questions"},
+    "store data files": set(),
     "load calibration": set(),
     "snapshot source": set(),
     "read manifest of production": {"find production"},

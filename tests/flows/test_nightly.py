@@ -9,7 +9,8 @@ from nibbleflow.errors import UsageError
 from nibbleflow.evaluate.nights import BadNightError
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
-from nibbleflow.registry.promotion import rollback
+from nibbleflow.registry.gc import GarbageCollector
+from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
 from tests.support.services import WITH_PREFECT, cli, proxy_for_everything
@@ -34,18 +35,18 @@ def test_nights(prefect, scripted_engine, hub, tiny, tmp_path):
         "num_shots": 0,
         "fidelity_texts": 0,
     }
-    first = release(
-        "owner/m", "m", store=store, recipe="max", weight_only=True, device="cpu", **task
-    ).result.version
-    lax = {
-        "store": store,
-        "recipe": "max",
-        "weight_only": True,
-        "device": "cpu",
-        "margin": 100,
-        "alias": "dev",
-    }
-    assert release("owner/m", "m", **lax, **task).result.version == first
+    quick = {"store": store, "recipe": "max", "weight_only": True, "device": "cpu"}
+    trial = release("owner/m", "m", promote=False, **quick, **task)
+    first = trial.result.version
+    assert not trial.promoted and not Registry(store).aliases("m").history()
+    assert trial.promote_command == f"nibbleflow promote m@{first} --store {store}"
+    assert trial.result.parameters["dataset"] == task["dataset"]
+    assert promote(Registry(store), "m", first, "production").evidence
+    assert release("owner/m", "m", margin=100, alias="dev", **quick, **task).result.version == first
+
+    # The nights run as on another host, which has only the store, and has it in another place.
+    (tmp_path / "q.jsonl").unlink()
+    store = str(shutil.move(store, tmp_path / "moved"))
     assert "below the release's" in night(250).reason
     assert night(300).outcome == (drifted := night(286)).outcome == "ok"
     assert "14 of 400 answers differ" in drifted.reason and scripted_engine["deterministic"]
@@ -55,14 +56,19 @@ def test_nights(prefect, scripted_engine, hub, tiny, tmp_path):
     assert [night(250, accept=accept).outcome for accept in (True, False)] == ["accepted", "ok"]
 
     hub.publish("owner/m", tiny(seed=1))
+    scripted_engine["knows"] = range(300)
+    (copy,) = (tmp_path / "moved/models/m/inputs").glob("*/q.jsonl")
+    release("owner/m", "m", promote=False, **quick | task | {"store": store, "dataset": str(copy)})
     assert (new := night(300)).version != first and new.version in new.upstream
     rollback(Registry(store), "m", "production")
+    shutil.rmtree(tmp_path / "moved/models/m/sources/production")  # as if it had been promoted by hand
+    GarbageCollector(Registry(store), "m", 0, 0).run(dry_run=False)
     assert ((again := night(300)).version, again.upstream) == (first, None)
     hub.status = 403
     assert (
         (down := night(300)).outcome == "error" and down.accuracy.value == 0.75 and "upstream" in down.reason
     )
-    assert (tmp_path / "store/models/m/nights/trend.html").read_text().count("<circle") == 2 * 10
+    assert (tmp_path / "moved/models/m/nights/trend.html").read_text().count("<circle") == 2 * 10
     with pytest.raises(UsageError, match="no notification block"):
         nightly("m", store=store, notify="slack-webhook/misspelt")
 

@@ -227,5 +227,6 @@ def test_an_adapter_on_a_local_base_is_shared_merged(scripted, other_worker, hub
     named = {"revision": "v1", "base_model": str(base), "quantize_on": "quantize/default"}
     result = release("owner/adapter", "m", **named, **QUICK, **scripted).result
     assert result.model.startswith("m.source@") and result.lineage.base.model == str(base)
-    assert result.parameters.items() >= (named | {"model": "owner/adapter"}).items()
+    assert result.parameters.items() >= (named | {"model": "owner/adapter"} | scripted).items()
+    Path(scripted["dataset"]).unlink()
     assert upstream_news("m", scripted) is None

@@ -7,7 +7,7 @@ import pytest
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.registry.gc import GarbageCollector
-from nibbleflow.registry.inputs import local_file, store_input_file
+from nibbleflow.registry.inputs import local_file, store_input_files
 from nibbleflow.registry.promotion import promote, rollback
 from nibbleflow.registry.registry import Registry
 from tests.support.faulty import push_versions, random_version
@@ -113,13 +113,16 @@ def test_a_result_of_a_later_format_is_no_pass(tmp_path):
 
 def test_a_cut_question_file_in_the_store_is_refused_and_mended(store, tmp_path):
     registry = Registry(store)
-    original = tmp_path / "q.jsonl"
+    original = tmp_path / ".q.jsonl"
     original.write_text("".join(json.dumps({"question": n}) + "\n" for n in range(9)))
-    url = store_input_file(registry, "m", original)
-    registry.storage.write(url[url.index("models/m/inputs") :], original.read_bytes().splitlines()[0])
+    (key,) = store_input_files(registry, "m", [str(original), "gsm8k"]).values()
+    url = registry.storage.url(key)
+    assert store_input_files(registry, "m", [url]) == {url: key}
+    registry.storage.write(key, original.read_bytes().splitlines()[0])
     with pytest.raises(NibbleflowError, match="is damaged"), local_file(url):
         pass
-    with local_file(store_input_file(registry, "m", original)) as path:
+    store_input_files(registry, "m", [str(original)])
+    with local_file(url) as path:
         assert path.read_bytes() == original.read_bytes()
 
 
