@@ -30,6 +30,9 @@ class FolderStorage:
     def url(self, key: str) -> str:
         return str(self._root / key)
 
+    def link(self, key: str, signed_seconds: int | None = None) -> str:
+        return (self._root / key).as_uri()
+
     def local_path(self, key: str) -> Path:
         return self._root / key
 

@@ -44,6 +44,12 @@ class Storage(Protocol):
     def url(self, key: str) -> str:
         """Return a key's address, as a user would give it."""
 
+    def link(self, key: str, signed_seconds: int | None = None) -> str:
+        """Return an address that a browser can open.
+
+        On S3, `signed_seconds` makes it work for anybody for that long. Such a link must be kept secret.
+        """
+
     def local_path(self, key: str) -> Path | None:
         """Return where a key can be read without a download, or None if the store is remote."""
 

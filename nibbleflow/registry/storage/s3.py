@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import boto3
 from boto3.s3.transfer import TransferConfig
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
@@ -30,6 +30,7 @@ CLIENT_CONFIG = Config(
 )
 NOT_FOUND_CODES = ("404", "NoSuchKey")
 CONDITION_CODES = ("PreconditionFailed", "ConditionalRequestConflict")
+CONTENT_TYPES = {".html": "text/html; charset=utf-8", ".json": "application/json"}
 
 _probed_buckets: set[tuple[str, str]] = set()  # by endpoint and name, those that honour If-None-Match
 
@@ -52,6 +53,16 @@ class S3Storage:
     def url(self, key: str) -> str:
         return f"{S3_SCHEME}{self._bucket}/{self._full_key(key)}"
 
+    def link(self, key: str, signed_seconds: int | None = None) -> str:
+        # Unless it is told otherwise, boto3 signs links with version 2, which newer buckets refuse.
+        config = CLIENT_CONFIG.merge(Config(signature_version="s3v4" if signed_seconds else UNSIGNED))
+        parameters = self._address(key)
+        if signed_seconds:  # an earlier nibbleflow stored its pages without a type
+            parameters["ResponseContentType"] = _content_type(key)
+        with self._translating_errors(key):
+            client = boto3.session.Session().client("s3", config=config)
+            return client.generate_presigned_url("get_object", parameters, ExpiresIn=signed_seconds)
+
     def local_path(self, key: str) -> None:
         return None
 
@@ -70,7 +81,9 @@ class S3Storage:
         for attempt in range(ATTEMPTS):
             with self._translating_errors(key):
                 try:
-                    self._client.put_object(**self._address(key), Body=content, IfNoneMatch="*")
+                    self._client.put_object(
+                        **self._address(key), Body=content, ContentType=_content_type(key), IfNoneMatch="*"
+                    )
                     return True
                 except exceptions.ClientError as error:
                     if error_code(error) == "PreconditionFailed":
@@ -102,7 +115,7 @@ class S3Storage:
 
     def write(self, key: str, content: bytes) -> None:
         with self._translating_errors(key):
-            self._client.put_object(**self._address(key), Body=content)
+            self._client.put_object(**self._address(key), Body=content, ContentType=_content_type(key))
 
     def delete(self, key: str) -> None:
         with self._translating_errors(key):
@@ -219,3 +232,8 @@ class S3Storage:
 
     def _translating_errors(self, key: str) -> AbstractContextManager[None]:
         return translating_errors(self.url(key))
+
+
+def _content_type(key: str) -> str:
+    """Return the type by which a browser shows a page or a record, instead of saving it."""
+    return CONTENT_TYPES.get(Path(key).suffix, "application/octet-stream")
