@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nibbleflow.cli import checkpoints, demo, evaluating, operating, registry, releasing, serving
+from nibbleflow.cli import checkpoints, demo, evaluating, operating, registry, releasing, serving, sharing
 from nibbleflow.cli.help import PlainCommand, PlainGroup
 from nibbleflow.cli.options import with_flags
 from nibbleflow.errors import NibbleflowError, UsageError
@@ -28,6 +28,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "promote": registry.promote,
     "rollback": registry.rollback,
     "list": registry.list_models,
+    "show": sharing.show_version,
+    "report": sharing.report,
     "history": registry.history,
     "gc": registry.collect_garbage,
     "nightly": operating.nightly,

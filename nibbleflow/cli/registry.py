@@ -1,6 +1,5 @@
 """The commands push, pull, promote, rollback, list, history and gc."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,9 +15,10 @@ if TYPE_CHECKING:
     from nibbleflow.registry.aliases import Move
     from nibbleflow.registry.registry import Registry
 
-log = logging.getLogger(__name__)
 Name = Annotated[str, Argument(help=NAME_HELP)]
-OnlyName = Annotated[str | None, Argument(help="Consider only the model of this name.")]
+OnlyName = Annotated[
+    str | None, Argument(help="The name of one model. Without it, all models in the store are taken.")
+]
 VERSIONING_WARNINGS = {  # by whether the store keeps what is deleted
     True: "The bucket is versioned, so no room is freed until a lifecycle rule expires noncurrent versions.",
     None: "The bucket may be versioned. If so, no room is freed until a lifecycle rule expires old versions.",
@@ -26,15 +26,15 @@ VERSIONING_WARNINGS = {  # by whether the store keeps what is deleted
 
 
 def push(
-    folder: Annotated[Path, Argument(help="A model folder.")],
+    folder: Annotated[Path, Argument(help="The folder that holds the model.")],
     name: Annotated[str, Option(help=NAME_HELP, show_default=False)],
     options: StoreOptions,
     resend: Annotated[
-        bool, Option("--resend", help="Also send the files that the store seems to hold.")
+        bool, Option("--resend", help="Send every file again, even if the store has it. This repairs damage.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Verify a checkpoint and store it as a version."""
+    """Check a model folder and store it as a version. This neither judges nor promotes it."""
     check_name(name)
 
     from nibbleflow.checkpoint.verify import manifest_for
@@ -54,10 +54,10 @@ def push(
 
 def pull(
     options: ReferenceOptions,
-    out: Annotated[Path, Argument(help="The folder to create.")],
+    out: Annotated[Path, Argument(help="The folder to create. It must be empty if it exists.")],
     as_json: Json = False,
 ) -> None:
-    """Copy a stored version into a folder, checking every hash."""
+    """Copy a stored version into a folder, and check every file against its hash."""
     from nibbleflow.registry.registry import Registry
 
     name, selector = split_reference(options.reference)
@@ -70,7 +70,7 @@ def pull(
 
 
 def promote(options: PromoteOptions, as_json: Json = False) -> None:
-    """Point an alias at a version that has passed the gate."""
+    """Point an alias, such as production, at a version that has passed the gate."""
     from nibbleflow.registry import promotion
     from nibbleflow.registry.registry import Registry
 
@@ -85,10 +85,12 @@ def promote(options: PromoteOptions, as_json: Json = False) -> None:
 def rollback(
     name: Name,
     options: AliasOptions,
-    reason: Annotated[str | None, Option(help="Why the alias goes back. It is kept in the history.")] = None,
+    reason: Annotated[
+        str | None, Option(help="Say why the alias goes back. The history keeps this text.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Undo an alias's last promotion. Running engines stay as they are until a rollout."""
+    """Undo an alias's last promotion. Running engines keep their model until you run a rollout."""
     from nibbleflow.registry import promotion
     from nibbleflow.registry.registry import Registry
 
@@ -97,39 +99,34 @@ def rollback(
 
 
 def list_models(options: StoreOptions, name: OnlyName = None, as_json: Json = False) -> None:
-    """List stored versions and their aliases."""
-    from nibbleflow.registry.documents import DamagedRecordError
+    """List the stored versions, the newest first, with their aliases and their latest verdicts."""
+    from nibbleflow.registry.catalog import list_entries
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(options.store)
-    entries = []
-    rows = [["NAME", "VERSION", "SIZE", "RECIPE", "ALIASES"]]
-    for model in [name] if name else registry.names():
-        aliases = registry.aliases(model)
-        moves: list[Move] = []
-        for alias in aliases.names():
-            try:
-                moves += filter(None, [aliases.current(alias)])
-            except DamagedRecordError as error:
-                log.warning("%s", error)
-        for manifest in registry.versions(model):
-            its_aliases = [move.alias for move in moves if move.version == manifest.version]
-            entry = {
-                "name": model,
-                "version": manifest.version,
-                "bytes": manifest.size,
-                "aliases": its_aliases,
-            }
-            entries.append(entry | manifest.model_dump(include={"weight_version", "provenance"}))
-            recipe = manifest.provenance.recipe or ""
-            rows.append([model, manifest.version, megabytes(manifest.size), recipe, ", ".join(its_aliases)])
+    entries = list_entries(registry, [name] if name else registry.names())
+    rows = [["NAME", "VERSION", "DATE (UTC)", "SIZE", "RECIPE", "VERDICT", "ACCURACY", "ALIASES", "SOURCE"]]
+    for entry in entries:
+        manifest = entry.manifest
+        row = [
+            entry.name,
+            manifest.version,
+            f"{entry.time:%Y-%m-%d %H:%M}",
+            megabytes(manifest.size),
+            manifest.provenance.recipe,
+            entry.verdict,
+            None if entry.accuracy is None else f"{entry.accuracy:.1%}",
+            ", ".join(entry.aliases),
+            entry.source,
+        ]
+        rows.append([cell or "-" for cell in row])
     if not entries:
         rows = [[f"Nothing in {registry.url}"]]
-    show(as_json, {"store": registry.url, "versions": entries}, rows)
+    show(as_json, {"store": registry.url, "versions": [entry.brief() for entry in entries]}, rows)
 
 
 def history(name: Name, options: StoreOptions, as_json: Json = False) -> None:
-    """List every move of a model's aliases, oldest first."""
+    """List every move of a model's aliases, the oldest first, with who made it and why."""
     from nibbleflow.registry.registry import Registry
 
     registry = Registry(options.store)
@@ -146,14 +143,18 @@ def history(name: Name, options: StoreOptions, as_json: Json = False) -> None:
 def collect_garbage(
     options: StoreOptions,
     name: OnlyName = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be removed.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Say what would be removed, and remove nothing.")
+    ] = False,
     keep: Annotated[
-        int, Option(min=0, help="Number of rollbacks of each alias that must stay possible.")
+        int, Option(min=0, help="Keep the versions that this many rollbacks of each alias would need.")
     ] = 3,
-    keep_days: Annotated[float, Option(min=0, help="Keep all that was stored or aliased this recently.")] = 7,
+    keep_days: Annotated[
+        float, Option(min=0, help="Keep whatever was stored, or had an alias, within this many days.")
+    ] = 7,
     as_json: Json = False,
 ) -> None:
-    """Remove the versions that nothing needs, and old nights' answers. Results and history stay."""
+    """Remove unused versions and the answers of old nightly runs. Results, reports and history stay."""
     from nibbleflow.registry.gc import GarbageCollector
     from nibbleflow.registry.registry import Registry
 

@@ -25,7 +25,7 @@ from nibbleflow.registry.transfer import (
     size_faults,
     transfer_pools,
 )
-from nibbleflow.settings import default_store
+from nibbleflow.settings import PRODUCTION, default_store
 
 log = logging.getLogger(__name__)
 NIGHTS = "nights"
@@ -233,6 +233,11 @@ class Registry:
 def model_key(name: str, *parts: str) -> str:
     """Return the storage key of something that belongs to a model."""
     return "/".join(["models", check_name(name), *parts])
+
+
+def trend_name(alias: str) -> str:
+    """Return the name of an alias's trend page, which is kept among the model's nights."""
+    return "trend" if alias == PRODUCTION else f"trend-{alias}"
 
 
 def version_key(name: str, version: str) -> str:

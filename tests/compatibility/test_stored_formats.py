@@ -20,6 +20,7 @@ from nibbleflow.lifecycle.records import Job, Source
 from nibbleflow.options.common import HubOptions
 from nibbleflow.quantize.report import read_report
 from nibbleflow.registry.aliases import Move
+from nibbleflow.registry.catalog import StoredHeadline
 from nibbleflow.registry.gc import GarbageCollector
 from nibbleflow.registry.inputs import store_input_files
 from nibbleflow.registry.promotion import promote, rollback
@@ -123,9 +124,12 @@ def test_an_old_store_says_where_an_adapter_and_a_given_candidate_came_from(tmp_
     assert given.export.producer == "ModelOpt 0.49.0"
 
 
-def test_a_stored_step_of_the_climb_opens_whole():
-    content = (Path(__file__).with_name("fixtures") / "repair-step-1.json").read_bytes()
-    assert holds(RepairStep.model_validate_json(content).model_dump(mode="json"), json.loads(content))
+@pytest.mark.parametrize(
+    ("file", "kind"), [("repair-step-1.json", RepairStep), ("headline-1.json", StoredHeadline)]
+)
+def test_a_single_stored_record_opens_whole(file, kind):
+    content = (Path(__file__).with_name("fixtures") / file).read_bytes()
+    assert holds(kind.model_validate_json(content).model_dump(mode="json"), json.loads(content))
 
 
 def test_a_rollback_continues_an_old_history(tmp_path):
