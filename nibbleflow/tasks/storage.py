@@ -8,11 +8,11 @@ from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOp
 from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
 from nibbleflow.lifecycle.results import rank
 from nibbleflow.options.commands import command_line
-from nibbleflow.registry import promotion
+from nibbleflow.registry import catalog, promotion
 from nibbleflow.registry.aliases import Move, MoveCause
 from nibbleflow.registry.names import check_name, split_reference
 from nibbleflow.registry.registry import Registry
-from nibbleflow.tasks.artifacts import publish_summary
+from nibbleflow.tasks.artifacts import publish_summary, publish_verdict
 from nibbleflow.tasks.step import step
 
 JOBS = "jobs"
@@ -36,6 +36,7 @@ def store_results(
         documents = registry.results(options.name, result.version)
         documents.write_page(key, report_page(result, f"{options.name}@{result.version}", result.fact_rows()))
         documents.write(key, result.stored())
+        catalog.store_headline(registry, options.name, result.version, key)
         registry.publish(
             options.name, manifests[result.version].model_copy(update={"results": result.brief()})
         )
@@ -72,6 +73,7 @@ def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move
         report_url=documents.url(f"{key.name}.html"),
         promote_command=None if move else _promote_command(options, result),
     )
+    publish_verdict(result, registry.storage.link(f"{documents.root}/{key.name}.html"))
     publish_summary(f"release-{options.name}", result.verdict, release.summary())
     return release
 

@@ -1,6 +1,7 @@
 """The whole flow, with real engines, a real Prefect server and S3 on loopback."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,9 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
     )
     report = bucket.Object(second["report_url"].split("/", 3)[3]).get()["Body"].read().decode()
     assert "gptq, put forward" in report and "Layer 1: " in report and "Against production" in report
+    assert bucket.Object(
+        f"team/models/Moe.v1/headlines/{second['version']}/{Path(second['result_url']).name}"
+    ).get()
     assert second["commit"] == commit and second["promoted"] and second["candidate"]["total"] == 6
 
     again = cli("release", "owner/moe", *flags, *recipes)

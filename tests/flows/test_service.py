@@ -92,6 +92,8 @@ def test_two_workers_release_and_a_scheduled_nightly_catches_a_planted_regressio
     assert "Regression" in bucket.Object("team/models/m/nights/trend.html").get()["Body"].read().decode()
 
     recorded = [api.post(f"/{kind}/filter").text for kind in ("flow_runs", "logs", "artifacts")]
+    assert "[Open the report](http://127.0.0.1" in recorded[2]
+    assert "X-Amz-" not in recorded[2] and "The verdict on m@" in logs[0]
     recorded += [(service[1] / "log").read_text(), *logs]
     recorded += [entry.get()["Body"].read().decode("latin-1") for entry in bucket.objects.all()]
     assert not [
