@@ -34,11 +34,21 @@ class Night(BaseModel):
     kl: dict[str, Estimate] = {}  # from the source, by kind of text
     speed: float | None = None  # output tokens/s
     trend_url: str | None = None
+    margin: float | None = None  # in points of accuracy; earlier records lack this and the next two
+    max_kl: float | None = None
+    baseline_accuracy: float | None = None  # the best of the baselines that were asked all the same questions
 
     @property
     def is_good(self) -> bool:
         """Whether the night needs nobody's attention."""
         return self.outcome in ("ok", "accepted")
+
+    @property
+    def is_too_low_to_judge(self) -> bool:
+        """Whether the night is "ok" at an accuracy within the margin of zero, which proves nothing."""
+        if self.outcome != "ok" or self.accuracy is None:
+            return False
+        return 100 * self.accuracy.value <= (self.margin or 0)
 
     def summary(self) -> LabelledRows:
         """Return the labelled rows that the command line prints."""
@@ -136,19 +146,51 @@ def changed_answers(version: str, baselines: list[Baseline]) -> str | None:
     return f"{num_changed} of {tonight.total} answers differ from {newest.label}'s"
 
 
-def trend_page(name: str, nights: list[Night]) -> str:
-    """Render the HTML page that plots accuracy, KL and speed over the nights, oldest first."""
-    series = {"Accuracy, in percent": [_in_percent(night.accuracy) for night in nights]}
-    text_kinds = dict.fromkeys(kind for night in nights for kind in night.kl)
-    for kind in text_kinds:
-        series[f"KL from the source, on {kind}"] = [night.kl.get(kind) for night in nights]
-    series["Output tokens/s"] = [_without_interval(night.speed) for night in nights]
-    plots = {}
-    for title, points in series.items():
-        highs = [point.high for point in points if point]
-        if highs:
-            plots[title] = (Axis.covering([0, *highs]), points)
-    return render("trend.html", title=f"{name}, night by night", nights=nights, plots=plots)
+class Plot(NamedTuple):
+    """One figure of each night, with the limit that held for it."""
+
+    axis: Axis
+    points: list[Estimate | None]
+    limits: list[float | None]
+    note: str
+
+
+def trend_page(name: str, nights: list[Night], reports: dict[str, str]) -> str:
+    """Render the HTML page that plots accuracy, KL and speed over the nights, oldest first.
+
+    `reports` maps a version to the address of its report.
+    """
+    accuracies = [_in_percent(night.accuracy) for night in nights]
+    floors = [_accuracy_floor(night) for night in nights]
+    floor_note = "The amber line is the best of the earlier nights that count, less the margin."
+    plots = {"Accuracy, in percent": _plot(accuracies, floors, floor_note)}
+    max_kls = [night.max_kl for night in nights]
+    for kind in dict.fromkeys(kind for night in nights for kind in night.kl):
+        kls = [night.kl.get(kind) for night in nights]
+        plots[f"KL from the source, on {kind}"] = _plot(kls, max_kls, "The amber line is the KL limit.")
+    speeds = [_without_interval(night.speed) for night in nights]
+    plots["Output tokens/s"] = _plot(speeds, [None] * len(nights), "")
+    return render(
+        "trend.html",
+        title=f"{name}, night by night",
+        nights=nights,
+        plots={title: plot for title, plot in plots.items() if plot},
+        reports=reports,
+    )
+
+
+def _plot(points: list[Estimate | None], limits: list[float | None], note: str) -> Plot | None:
+    highs = [point.high for point in points if point]
+    if not highs:
+        return None
+    known_limits = [limit for limit in limits if limit is not None]
+    return Plot(Axis.covering([0, *highs, *known_limits]), points, limits, note if known_limits else "")
+
+
+def _accuracy_floor(night: Night) -> float | None:
+    if night.baseline_accuracy is None or night.margin is None:
+        return None
+    return max(0, 100 * night.baseline_accuracy - night.margin)
 
 
 def _in_percent(fraction: Estimate | None) -> Estimate | None:

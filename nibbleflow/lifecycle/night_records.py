@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from posixpath import relpath
 
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.nights import Night, trend_page
+from nibbleflow.registry.catalog import latest_report
 from nibbleflow.registry.gc import DAY_SECONDS
-from nibbleflow.registry.registry import NIGHT_ANSWERS, NIGHTS, PARALLEL_READS, Registry
-from nibbleflow.settings import PRODUCTION
+from nibbleflow.registry.registry import NIGHT_ANSWERS, NIGHTS, PARALLEL_READS, Registry, trend_name
 
 NIGHTS_IN_TREND = 366
 
@@ -41,7 +42,7 @@ def store_night(registry: Registry, night: Night, answers: Evaluation | None) ->
     """Write the night and the trend page, and return the night with that page's address."""
     key = f"{night.time:%Y%m%dT%H%M%S%fZ}"
     documents = registry.documents(night.name, NIGHTS)
-    trend = "trend" if night.alias == PRODUCTION else f"trend-{night.alias}"
+    trend = trend_name(night.alias)
     if answers:
         registry.documents(night.name, NIGHT_ANSWERS).write(key, answers)
     night = night.model_copy(update={"trend_url": documents.url(f"{trend}.html")})
@@ -49,7 +50,12 @@ def store_night(registry: Registry, night: Night, answers: Evaluation | None) ->
     nights = [
         other for other in read_nights(registry, night.name).values() if other and other.alias == night.alias
     ]
-    documents.write_page(trend, trend_page(night.name, nights[-NIGHTS_IN_TREND:]))
+    nights = nights[-NIGHTS_IN_TREND:]
+    reports = {}
+    for version in {other.version for other in nights if other.version}:
+        if report := latest_report(registry, night.name, version):
+            reports[version] = relpath(report, documents.root)  # so that it holds wherever the store is read
+    documents.write_page(trend, trend_page(night.name, nights, reports))
     return night
 
 

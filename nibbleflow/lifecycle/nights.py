@@ -91,6 +91,9 @@ def judge_night(
         accuracy=tonight.estimate,
         kl={kind: divergence.kl for kind, divergence in measured.kinds.items()},
         speed=round(tonight.speed, 1),
+        margin=options.margin,
+        max_kl=options.max_kl,
+        baseline_accuracy=_best_accuracy(tonight, baselines),
     )
 
 
@@ -162,6 +165,13 @@ def _describe_overlaps(tonight: Evaluation, baselines: list[Baseline]) -> list[s
         for baseline in baselines
         if baseline.shared.coverage < 1 or baseline.shared.current.total < tonight.total
     ]
+
+
+def _best_accuracy(tonight: Evaluation, baselines: list[Baseline]) -> float | None:
+    """Return the highest accuracy among the baselines that were asked all of tonight's questions."""
+    earlier = [baseline.shared.earlier for baseline in baselines]
+    accuracies = [evaluation.accuracy for evaluation in earlier if evaluation.total == tonight.total]
+    return max((accuracy for accuracy in accuracies if accuracy is not None), default=None)
 
 
 def _series(evaluation: Evaluation) -> tuple[str | None, bool]:

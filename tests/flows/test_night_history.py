@@ -1,13 +1,18 @@
 """Which earlier nights a night is compared with, when questions, code or records have changed."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.evaluation import Evaluation, tally
+from nibbleflow.evaluate.nights import Night, trend_page
 from nibbleflow.evaluate.servers import ModelServer
+from nibbleflow.evaluate.statistics import Estimate
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.lifecycle import nights
 from nibbleflow.lifecycle.night_records import store_night
@@ -132,3 +137,26 @@ def test_gc_trims_the_answers_that_no_night_will_need(night):
     assert cli(*command, "--keep-days", 0)["bytes"] > 0
     assert night.answers.names() == [first, last_good]
     assert "7.0 points below" in night(272).reason
+
+
+def test_the_trend_page_shows_the_limits_and_links_to_the_report(night, tmp_path):
+    night.registry.results("m", "0" * 12).write_page("2026 #1", "the report")
+    night(30, QUESTIONS[:40], margin=5)
+    trend = Path(night(30, QUESTIONS[:40], margin=5).trend_url)
+    page = trend.read_text()
+    assert "<h1>OK</h1>" in page and "may fall by 5 points" in page and page.count("Limit: 70<") == 1
+    (link,) = set(re.findall('href="(.*?)"', page))
+    assert (trend.parent / unquote(urlsplit(link).path)).read_text() == "the report"
+
+    stored = night.registry.documents("m", "nights")
+    with_kl = stored.require(stored.names()[0], Night)
+    with_kl.kl = {"replies": Estimate(value=0.01, low=0, high=0.02)}
+    assert f"Limit: {with_kl.max_kl:g}<" in trend_page("m", [with_kl], {})
+
+
+@pytest.mark.parametrize("margin", [0, 100])
+def test_the_trend_page_is_not_green_at_no_accuracy(night, margin):
+    tonight = night(0, QUESTIONS[:10], margin=margin)
+    page = Path(tonight.trend_url).read_text().partition("<body>")[2]
+    assert tonight.outcome == "ok" and "too low to judge" in page
+    assert "OK" not in page and 'class="pass' not in page
