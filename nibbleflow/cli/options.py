@@ -1,13 +1,15 @@
 """Turns declared options into Typer's parameters, and holds the few that only the command line has."""
 
 import os
-from collections.abc import Callable
-from inspect import Parameter
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import Parameter, signature
 from typing import Annotated, Any
 
 import typer
 
-from nibbleflow.options.base import REQUIRED, Option
+from nibbleflow.options.base import REQUIRED, Option, Options, declared_options
+from nibbleflow.options.commands import as_text
 from nibbleflow.options.common import HubOptions
 from nibbleflow.options.signatures import flatten
 
@@ -24,7 +26,19 @@ Token = Annotated[
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give the command a flag for each option of the sets that it takes."""
-    return flatten(command, _to_parameter, _to_value)
+    has_settings_file = "config" in signature(command).parameters
+    return flatten(command, partial(_to_parameter, has_settings_file), _to_value)
+
+
+def as_flag_defaults(kind: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Put a settings file's values into the form in which their flags take them."""
+    options = declared_options(kind)
+    defaults = dict(values)
+    for name, value in values.items():
+        if form := options[name].command_line:
+            texts = [as_text(item) for item in (value if isinstance(value, list) else [value])]
+            defaults[name] = texts[0] if form.type is str else texts
+    return defaults
 
 
 def use_token(token: str | None) -> None:
@@ -33,7 +47,7 @@ def use_token(token: str | None) -> None:
         os.environ["HF_TOKEN"] = token
 
 
-def _to_parameter(option: Option) -> Parameter:
+def _to_parameter(has_settings_file: bool, option: Option) -> Parameter:
     form = option.command_line or option
     if option.argument:
         details = typer.Argument(
@@ -41,7 +55,7 @@ def _to_parameter(option: Option) -> Parameter:
         )
     else:
         details = typer.Option(
-            *_flags(option),
+            *(option.flags if has_settings_file else _flags(option)),
             help=option.help,
             show_default=option.default_text or form.default is not REQUIRED,
             envvar=option.envvar,
@@ -57,7 +71,7 @@ def _to_parameter(option: Option) -> Parameter:
 
 
 def _flags(option: Option) -> tuple[str, ...]:
-    """Name a switch that is off by default, or Typer would add a --no- form that does nothing."""
+    """Name a switch that is off by default, or Typer would add a --no- form, which only undoes a file."""
     if option.default is False and not option.flags:
         return ("--" + option.name.replace("_", "-"),)
     return option.flags

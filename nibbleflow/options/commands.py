@@ -22,10 +22,11 @@ def command_line(words: Sequence[str], kind: type[Options], values: Mapping[str,
         elif isinstance(value, bool):
             flags.append(flag if value else flag.replace("--", "--no-", 1))
         else:
-            for item in map(_as_text, value if isinstance(value, list) else [value]):
+            for item in map(as_text, value if isinstance(value, list) else [value]):
                 flags += [f"{flag}={item}"] if item.startswith("-") else [flag, item]
     return shlex.join(["nibbleflow", *words, *arguments, *flags])
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """Write one value as it is typed after its flag."""
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else str(value)
