@@ -53,6 +53,7 @@ def finish_export(
     # The source's config.json is kept as it is, because older engines do not know transformers' newest keys.
     config = read_json(source, CONFIG) or {}
     config.pop(NAMED_WEIGHTS, None)
+    config.pop("_name_or_path", None)  # often a path on the trainer's machine, which should not be published
     if isinstance(config.get("text_config"), dict):
         config["text_config"].pop("quantization_config", None)  # the source's
     _write_json(folder / CONFIG, config | {"quantization_config": quantization_config})
