@@ -30,6 +30,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "list": registry.list_models,
     "show": sharing.show_version,
     "report": sharing.report,
+    "publish": sharing.publish,
     "history": registry.history,
     "gc": registry.collect_garbage,
     "nightly": operating.nightly,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from nibbleflow.cli.options import Json
+from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import megabytes, show
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.options.common import ReferenceOptions
@@ -88,6 +88,78 @@ def report(
     registry.storage.download(key, out)
     path = str(out.absolute())
     show(as_json, document | {"path": path}, [[path]])
+
+
+def publish(
+    options: ReferenceOptions,
+    repo_id: Annotated[str, Argument(metavar="REPO", help="The repository on the hub, as OWNER/MODEL.")],
+    public: Annotated[
+        bool,
+        Option("--public", help="Let everybody see the model. Without it, the repository must be private."),
+    ] = False,
+    licence: Annotated[
+        str | None,
+        Option(
+            "--license", help="The licence's id on the hub, such as mit. Without it, the source's is taken."
+        ),
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Publish a version that has not passed the gate. Its card will say so.")
+    ] = False,
+    as_is: Annotated[
+        bool,
+        Option("--as-is", help="Publish the version's files even if they seem to hold something private."),
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the version and print its card, but upload nothing.")
+    ] = False,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Upload a stored version to the Hugging Face hub, with a model card of its recipe and its evidence."""
+    name, selector = split_reference(options.reference)
+    use_token(token)
+
+    from nibbleflow.files.hub_upload import check_repo_id, require_token
+
+    check_repo_id(repo_id)
+    if not dry_run:
+        require_token()  # before the version is downloaded and hashed
+
+    from nibbleflow.lifecycle.publishing.publication import Publication, PublishRequest
+    from nibbleflow.registry.registry import Registry
+
+    request = PublishRequest(
+        name=name,
+        selector=selector,
+        repo_id=repo_id,
+        public=public,
+        force=force,
+        as_is=as_is,
+        licence=licence,
+    )
+    publication = Publication(Registry(options.store), request)
+    document = {
+        "name": name,
+        "version": publication.manifest.version,
+        "repo": repo_id,
+        "verdict": publication.verdict,
+        "dry_run": dry_run,
+    }
+    if dry_run:
+        card = publication.card()
+        show(as_json, document | {"card": card}, [[line] for line in card.splitlines()])
+        return
+    upload = publication.upload()
+    rows = [
+        ("Version", publication.reference),
+        ("Verdict", publication.verdict or "none"),
+        ("Repository", f"{upload.url} ({'private' if upload.private else 'public'})"),
+        ("Commit", upload.commit if upload.changed else f"{upload.commit}, which held all of it already"),
+    ]
+    if upload.removed:
+        rows.append(("Removed", ", ".join(upload.removed)))
+    show(as_json, document | upload._asdict(), rows)
 
 
 def _report_key(registry: "Registry", name: str, selector: str) -> str:

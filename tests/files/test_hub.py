@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from contextlib import nullcontext
 from email.utils import formatdate
 from types import SimpleNamespace
 
@@ -44,6 +45,12 @@ def download(name=WEIGHTS, options=ONLINE):
     repository = HubRepository(REPO, options)
     repository.ensure([name])
     return (repository.folder / name).read_text()
+
+
+def test_a_download_counts_its_bytes(hub, listing_path, monkeypatch):
+    amounts = []
+    monkeypatch.setattr("nibbleflow.files.hub.show_progress", lambda *_: nullcontext(amounts.append))
+    assert len(download()) == sum(amounts)
 
 
 def test_a_listing_without_hashes_is_never_kept(hub, listing_path, monkeypatch):
