@@ -76,4 +76,6 @@ def escape(text: str) -> str:
 
 
 def _code_spans(word: str) -> str:
-    return "".join(ENTITIES.get(part, f"`{part}`") for part in re.split("([|`])", word) if part)
+    stem = word.rstrip(",.;") or word  # the sentence's punctuation is no part of a name
+    parts = filter(None, re.split("([|`])", stem))
+    return "".join(ENTITIES.get(part, f"`{part}`") for part in parts) + word[len(stem) :]

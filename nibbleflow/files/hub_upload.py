@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    constants,
+    get_token,
+)
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id  # type: ignore[attr-defined]
 
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
@@ -89,7 +96,7 @@ class WritableRepository:
             for addition in additions:
                 self._api.preupload_lfs_files(self.repo_id, [addition], free_memory=False)
                 advance(addition.upload_info.size)
-            operations = [*additions, *map(CommitOperationDelete, deletions)]
+            operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, deletions)]
             commit = self._api.create_commit(
                 self.repo_id, operations, commit_message=message, parent_commit=self.head
             ).oid
