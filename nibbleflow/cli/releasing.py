@@ -3,13 +3,17 @@
 import logging
 import os
 import signal
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nibbleflow.cli.options import Json, Token, use_token
+from nibbleflow.cli.options import Json, Token, as_flag_defaults, use_token
 from nibbleflow.cli.output import show
+from nibbleflow.cli.release_files import ReleaseFiles
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.lifecycle.paths import list_data_files
+from nibbleflow.lifecycle.settings_file import read_settings
 
 if TYPE_CHECKING:
     from nibbleflow.evaluate.results import Release
@@ -17,10 +21,47 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def release(options: ReleaseOptions, token: Token = None, as_json: Json = False) -> None:
-    """Quantize, evaluate and store a model, and promote it if it passes."""
+def _use_settings(context: typer.Context, path: Path | None) -> Path | None:
+    """Make the file's values the flags' defaults, so that a flag that is given wins."""
+    if path is not None:
+        context.default_map = as_flag_defaults(ReleaseOptions, read_settings(path))
+    return path
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        help="Read settings from this TOML file. Its keys are these flags' names with underscores, "
+        "and its paths are relative to the file. A flag wins over the file.",
+        is_eager=True,
+        callback=_use_settings,
+    ),
+]
+Report = Annotated[Path | None, typer.Option(help="Copy the HTML report to this file, whatever the verdict.")]
+Summary = Annotated[
+    Path | None,
+    typer.Option(help="Write a Markdown summary for a pull request to this file, whatever the verdict."),
+]
+
+
+def release(
+    options: ReleaseOptions,
+    config: Config = None,
+    report: Report = None,
+    summary: Summary = None,
+    token: Token = None,
+    as_json: Json = False,
+) -> None:
+    """Quantize, evaluate and store a model, and promote it if it passes.
+
+    The exit status is 0 if the candidate passed the gate, 1 if it did not or the run failed, and 2 for
+    wrong usage.
+    """
     use_token(token)
+    files = ReleaseFiles(report, summary)
+    files.require_writable([Path(path) for path in (config, *list_data_files(options.to_values())) if path])
     outcome = run_release(options)
+    files.write(outcome)
     show(as_json, outcome.brief(), outcome.summary())
     raise typer.Exit(0 if outcome.result.verdict.outcome == "pass" else 1)
 

@@ -41,7 +41,8 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
     ).get()
     assert second["commit"] == commit and second["promoted"] and second["candidate"]["total"] == 6
 
-    again = cli("release", "owner/moe", *flags, *recipes)
+    again = cli("release", "owner/moe", *flags, *recipes, "--no-promote", "--report", tmp_path / "r.html")
+    assert not again["promoted"] and second["version"] in (tmp_path / "r.html").read_text()
     assert (
         again["candidate"] == second["candidate"]
         and "evaluated before" in again["reload"]["cold_start_reason"]
@@ -84,7 +85,12 @@ def test_a_worse_candidate_is_stored_but_not_promoted(prefect, tiny, tmp_path):
     old = cli("push", tiny(nvfp4=True), "--name", "m", "--store", store, "--json")["version"]
     promote(Registry(str(store)), "m", old, "production", "another architecture")
 
-    release = cli("release", source, "--name", "m", "--store", store, *flags, "--json", status=1)
+    (tmp_path / "release.toml").write_text('model = "source"\nname = "m"\nstore = "store"\n')
+    files = ["--report", tmp_path / "report.html", "--summary", tmp_path / "summary.md"]
+    release = cli("release", "--config", tmp_path / "release.toml", *flags, *files, "--json", status=1)
+    assert (tmp_path / "report.html").read_bytes() == Path(release["report_url"]).read_bytes()
+    assert (tmp_path / "summary.md").read_text().startswith(f"## Fail: `m@{release['version']}`")
+    assert release["promote_command"] is None
     assert (
         release["source"]["accuracy"] == 1
         and release["verdict"]["outcome"] == "fail"

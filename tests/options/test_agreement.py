@@ -20,7 +20,7 @@ OPTIONS = {
     "promote": PromoteOptions,
 }
 COMMANDS = get_command(app).commands
-ONLY_ON_THE_COMMAND_LINE = {"token", "as_json"}
+ONLY_ON_THE_COMMAND_LINE = {"token", "as_json", "config", "dry_run", "report", "summary"}
 
 
 def flow_named(name):
