@@ -18,6 +18,9 @@ EXAMPLES = {
 
         # Release a LoRA fine-tune, judged on your own questions.
         nibbleflow release runs/lora --name support --dataset questions.csv
+
+        # Judge the release that a settings file describes, but promote nothing.
+        nibbleflow release --config release.toml --no-promote --report report.html
     """,
     "fetch": r"""
         # Download a model now, so that later commands can run with --offline.
@@ -84,9 +87,15 @@ EXAMPLES = {
     "report": r"""
         # Save a version's report, to open it in a browser.
         nibbleflow report smol@production report.html
+
+        # Print a link to the page that shows production's nightly runs.
+        nibbleflow report smol@production --trend --link
     """,
     "publish": r"""
-        # Upload the version that is in production to the Hugging Face Hub.
+        # Read the model card first, and upload nothing.
+        nibbleflow publish smol@production my-org/smol-nvfp4 --dry-run
+
+        # Upload the version that is in production to a private repository.
         nibbleflow publish smol@production my-org/smol-nvfp4
     """,
     "history": r"""

@@ -107,6 +107,5 @@ def _write_wrapped(formatter: Any, text: str, extra_indent: int = 0) -> None:
 
 def _write_examples(formatter: Any, name: str) -> None:
     """Write the examples unwrapped, so that they can be pasted into a shell."""
-    if examples := EXAMPLES.get(name):
-        with formatter.section("Examples"):
-            formatter.write(textwrap.indent(textwrap.dedent(examples).strip(), "  "))
+    with formatter.section("Examples"):
+        formatter.write(textwrap.indent(textwrap.dedent(EXAMPLES[name]).strip(), "  "))

@@ -17,7 +17,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 Token = Annotated[
     str | None,
     typer.Option(
-        help="The token for a private or gated repository.",
+        help="Sign in to the hub with this token, as a private or gated repository requires.",
         show_default="$HF_TOKEN, or your saved login",
         rich_help_panel=HubOptions.help_panel,
     ),

@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 from nibbleflow.cli.examples import EXAMPLES
 from nibbleflow.cli.main import app
 
-PROGRAM = get_command(app)
-COMMANDS = PROGRAM.commands
+COMMANDS = get_command(app).commands
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +31,9 @@ def commands_in(examples):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_help_ends_with_examples_that_parse(name):
+def test_the_help_ends_with_examples_that_parse(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "release.toml").write_text('model = "owner/model"\nname = "m"\n')  # read while parsing
     examples = commands_in(help_of(name).partition("\nExamples:\n")[2])
     assert examples == commands_in(EXAMPLES[name]) != []
     for words in examples:
