@@ -162,8 +162,8 @@ def trend_page(name: str, nights: list[Night], reports: dict[str, str]) -> str:
     """
     accuracies = [_in_percent(night.accuracy) for night in nights]
     floors = [_accuracy_floor(night) for night in nights]
-    floor_note = "The amber line is the best of the earlier nights that count, less the margin."
-    plots = {"Accuracy, in percent": _plot(accuracies, floors, floor_note)}
+    floor_note = "The amber line lies one margin below the best run that the night was compared with."
+    plots = {"Accuracy, in percent": _plot(accuracies, floors, floor_note, from_zero=False)}
     max_kls = [night.max_kl for night in nights]
     for kind in dict.fromkeys(kind for night in nights for kind in night.kl):
         kls = [night.kl.get(kind) for night in nights]
@@ -179,12 +179,16 @@ def trend_page(name: str, nights: list[Night], reports: dict[str, str]) -> str:
     )
 
 
-def _plot(points: list[Estimate | None], limits: list[float | None], note: str) -> Plot | None:
+def _plot(
+    points: list[Estimate | None], limits: list[float | None], note: str, from_zero: bool = True
+) -> Plot | None:
     highs = [point.high for point in points if point]
     if not highs:
         return None
     known_limits = [limit for limit in limits if limit is not None]
-    return Plot(Axis.covering([0, *highs, *known_limits]), points, limits, note if known_limits else "")
+    # A margin of a point or two would be invisible on an axis that begins at zero.
+    lowest = 0 if from_zero else max(0, min(point.low for point in points if point))
+    return Plot(Axis.covering([lowest, *highs, *known_limits]), points, limits, note if known_limits else "")
 
 
 def _accuracy_floor(night: Night) -> float | None:
