@@ -63,7 +63,7 @@ def contents(folder):
     return hash_files(folder, [path.name for path in folder.iterdir()])
 
 
-def test_a_given_candidate(prefect, scripted, other_worker, hub, tiny, tmp_path):
+def test_a_given_candidate(api, scripted, other_worker, hub, tiny, tmp_path):
     candidate = copy_of(tiny(nvfp4=True), tmp_path / "export")
     model_files = contents(candidate)
     (candidate / "README.md").write_text("Not part of the model.")
@@ -80,12 +80,13 @@ def test_a_given_candidate(prefect, scripted, other_worker, hub, tiny, tmp_path)
 
     name = "candidate modelopt"
     uploaded = f"upload {name}"
-    assert graph_of(recorded_runs(prefect, "release-given")) == {
+    assert graph_of(recorded_runs(api, "release-given")) == {
         **{
             step: set()
             for step in ("find production", "load questions", "check candidate", "snapshot source")
         },
         "check store": set(),
+        "store data files": set(),
         "check questions": {"load questions"},
         "load reserve": {"load questions"},
         f"read format of {name}": {uploaded},
