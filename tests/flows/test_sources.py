@@ -187,7 +187,7 @@ def test_a_candidate_with_bad_values_is_not_stored(scripted, tiny, tmp_path):
         tensors["model.norm.weight"][0] = float("nan")
     with pytest.raises(NibbleflowError, match=r"model\.norm\.weight"):
         release(str(tiny()), "m", candidate=str(candidate), **scripted)
-    assert not Path(scripted["store"]).exists()
+    assert [path.name for path in Path(scripted["store"], "models/m").iterdir()] == ["inputs"]
 
 
 @pytest.mark.slow
