@@ -24,7 +24,7 @@ def summary_markdown(release: Release) -> str:
     verdict = result.verdict
     # The first rows are the outcome and the checks, which have a heading and a table of their own.
     rows = release.summary()[1 + len(verdict.checks) :]
-    facts = [row for row in rows if row not in result.advice_rows()]
+    facts = [row for row in rows if row not in result.advice_rows() and row[1] != release.promote_command]
     blocks = [
         f"## {verdict.outcome.capitalize()}: {escape(f'{result.name}@{result.version}')}",
         checks_table(verdict),
@@ -34,6 +34,8 @@ def summary_markdown(release: Release) -> str:
         blocks.append(escape(verdict.next_reason))
     if verdict.next_command:
         blocks += ["Try this next:", code_block(verdict.next_command)]
+    if release.promote_command:
+        blocks += ["It has not been promoted. This command does that:", code_block(release.promote_command)]
     return document(blocks)
 
 

@@ -46,6 +46,13 @@ def test_the_summary_gives_the_verdict_each_check_once_and_the_report(tmp_path, 
     assert texts[texts.index("Report") + 1] == "s3://b/r.html"
 
 
+def test_the_command_that_promotes_a_pass_can_be_copied(release):
+    command = "nibbleflow promote tiny@0123456789ab --store 'a store'"
+    summary = markdown.summary_markdown(release.model_copy(update={"promote_command": command}))
+    assert [block.strip() for block in code_blocks(summary)] == [command]
+    assert summary.count("nibbleflow promote") == 1
+
+
 @settings(max_examples=400)
 @given(text=hostile_texts)
 def test_any_text_is_shown_as_it_is(text):
