@@ -19,6 +19,7 @@ from nibbleflow.engine.server.openai import openai_routes
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.replies import error_reply, error_stream
 from nibbleflow.engine.server.schema import GenerateBody
+from nibbleflow.engine.server.tokenization import tokenize_routes
 from nibbleflow.engine.server.worker_client import EngineDownError
 from nibbleflow.errors import UsageError
 from nibbleflow.version import __version__
@@ -65,7 +66,8 @@ def build_app(
         return service.reply(generations, replies if as_list else next(replies))
 
     control_routers = control_routes(service.worker)
-    for router in (information_routes(service, launch_args), openai_routes(service), *control_routers):
+    routers = [information_routes(service, launch_args), openai_routes(service), tokenize_routes(service)]
+    for router in (*routers, *control_routers):
         app.include_router(router)
     _add_error_handlers(app)
     control_paths = {

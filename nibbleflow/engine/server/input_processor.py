@@ -31,7 +31,7 @@ class InputProcessor:
 
     def __init__(self, detokenizer: Detokenizer, options: ServerOptions) -> None:
         self.detokenizer = detokenizer
-        self._encoder = PromptEncoder(detokenizer.tokenizer)
+        self.encoder = PromptEncoder(detokenizer.tokenizer)
         self._seed_rng = random.Random(options.random_seed)
         self._return_original_logprob = options.return_original_logprob
 
@@ -42,7 +42,7 @@ class InputProcessor:
 
         None of them has been submitted, so a UsageError leaves nothing running.
         """
-        prompts, is_batch = await _tokenize(body, info["context_length"], self._encoder, add_special_tokens)
+        prompts, is_batch = await _tokenize(body, info["context_length"], self.encoder, add_special_tokens)
         before_temperature = body.return_original_logprob
         if before_temperature is None:
             before_temperature = self._return_original_logprob
