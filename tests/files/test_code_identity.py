@@ -45,7 +45,7 @@ def changed_since(before):
     ("file", "made_again"),
     [
         ("quantize/recipes/gptq.py", {"candidate"}),
-        ("evaluate/scoring.py", {"evaluation"}),
+        ("evaluate/scorers/number.py", {"evaluation"}),
         ("engine/sampler.py", {"evaluation"}),
         ("formats/nvfp4.py", {"candidate", "evaluation"}),
         ("cli/main.py", set()),
