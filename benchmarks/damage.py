@@ -17,6 +17,7 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.evaluation import Evaluation
+from nibbleflow.evaluate.fidelity import REPLIES
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.run import evaluate
@@ -101,14 +102,24 @@ def _rows(source: Path, sound: Path, task: EvalTask, scratch: Path) -> Iterator[
         verdict = judge(candidate, {"the reference": reference}, GateOptions())
         gate_kl = ", ".join(f"{divergence.kl.value:.4f}" for divergence in verdict.divergences.values())
         full_kl = None
-        if folder:
+        if folder and task.has_labels:
             full_kl = ", ".join(f"{value:.4f}" for value in full_kl_judge.divergence(folder).values())
         failed = ", ".join(check.name for check in verdict.checks if check.outcome == "fail")
-        return name, f"{reference.correct}, {candidate.correct}", gate_kl, full_kl, verdict.outcome, failed
+        scores = f"{reference.correct}, {candidate.correct}"
+        if changes := verdict.replies:
+            scores = (
+                f"same top token {verdict.divergences[REPLIES].top1.value:.1%}, "
+                f"length {changes.length.value:+.0f}%, "
+                f"cut off {changes.cut_off.candidate:.1f}% ({changes.cut_off.reference:.1f}%), "
+                f"repeating {changes.repeating.candidate:.1f}% ({changes.repeating.reference:.1f}%)"
+            )
+        return name, scores, gate_kl, full_kl, verdict.outcome, failed
 
     source_evaluation = _evaluate_checkpoint(source, task)
+    task = task.reading_replies_of(source_evaluation)
     sound_evaluation = _evaluate_checkpoint(sound, task)
-    yield row("Sound, against itself", None, sound_evaluation, _evaluate_checkpoint(sound, task))
+    if task.has_labels:
+        yield row("Sound, against itself", None, sound_evaluation, _evaluate_checkpoint(sound, task))
     yield row("Sound", sound, source_evaluation, sound_evaluation)
     for damage in DAMAGES:
         folder = damaged_copy(sound, scratch / damage.__name__, damage)
@@ -132,7 +143,7 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         header = [
             "Candidate",
-            "Correct: reference, candidate",
+            "Right answers, or replies",
             "The gate's KL",
             "Full KL",
             "Verdict",

@@ -11,7 +11,7 @@ from nibbleflow.cli.options import Json
 from nibbleflow.cli.output import show
 from nibbleflow.cli.releasing import run_release
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.options import GateOptions
+from nibbleflow.evaluate.options import GateOptions, QuestionOptions
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.common import DeviceOptions, HubOptions
 
@@ -83,7 +83,7 @@ def _choose_questions() -> tuple[dict[str, Any], str]:
     from nibbleflow.evaluate.datasets import load_problems
 
     try:
-        load_problems("gsm8k", None, 1, HubOptions())
+        load_problems(QuestionOptions(num_shots=1), HubOptions())
     except NibbleflowError as error:
         log.info(error)
         return GENERATED, "the hub did not serve GSM8K, so these are easy generated word problems"

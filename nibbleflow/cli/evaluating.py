@@ -1,15 +1,16 @@
 """The commands eval and compare."""
 
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nibbleflow.cli.options import Json, Token, use_token
 from nibbleflow.cli.output import show
 from nibbleflow.errors import UsageError
-from nibbleflow.evaluate.options import NAMED_SETS, GateOptions, RemoteOptions, TaskOptions
+from nibbleflow.evaluate.options import AUTO_SCORER, NAMED_SETS, GateOptions, RemoteOptions, TaskOptions
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.base import declared_options
 from nibbleflow.options.commands import command_line
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from nibbleflow.evaluate.results import Judgement
     from nibbleflow.evaluate.task import EvalTask
 
-SIDE_HELP = "A file of `eval --json`, a server's URL, or a model."
+SIDE_HELP = "Give a model, a server's URL, or a file that `eval --json` wrote."
 REFERENCE = "the reference"
 
 
@@ -31,27 +32,26 @@ class EvalOptions(RemoteOptions, HubOptions, StoreOptions, LaunchOptions, TaskOp
 
 def evaluate(
     model_or_url: Annotated[
-        str, typer.Argument(help=f"An SGLang or OpenAI-compatible server's URL, or a model. {MODEL_HELP}")
+        str,
+        typer.Argument(help=f"{MODEL_HELP} It may also be the URL of an SGLang or OpenAI-compatible server."),
     ],
     options: EvalOptions,
     token: Token = None,
     as_json: Json = False,
 ) -> None:
-    """Score a model, or a running server, on GSM8K or your own questions."""
+    """Score a model, or a running server, on GSM8K or on your own questions."""
     from nibbleflow.evaluate.task import load_task
 
     if options.emulate_w4a4 and _is_url(model_or_url):
         raise UsageError("--emulate-w4a4 is for a model. Give it to `serve` instead.")
     _check_engine(options, will_launch=not _is_url(model_or_url))
+    if options.has_logged_suites:
+        raise UsageError("A suite of lm-eval's logs is about two models. Give it to `compare` or `release`.")
     use_token(token)
     task = load_task(options, options.only(HubOptions))
     result = _evaluate(model_or_url, task, options)
-    invalid = result.invalid / result.total
-    truncated = result.truncated / result.total
     rows = [
-        ("Accuracy", result.describe_score()),
-        ("Questions", result.describe_task()),
-        ("Answers", f"{invalid:.1%} without an answer, {truncated:.1%} cut off"),
+        *_score_rows(result),
         ("Speed", f"{result.speed:,.0f} output tokens/s, {result.seconds:.1f} s"),
         (
             "Latency",
@@ -65,8 +65,25 @@ def evaluate(
     ]
     if result.probe and result.probe.problem:
         rows.append(("No fidelity", result.probe.problem))
-    rows += [("Warning", warning) for warning in result.warnings]
+    for name, suite in result.suites.items():
+        rows += [(f"{label} in {name}", text) for label, text in _score_rows(suite)]
+    rows += [("Warning", warning) for each in (result, *result.suites.values()) for warning in each.warnings]
     show(as_json, result.model_dump(mode="json"), rows)
+
+
+def _score_rows(result: "Evaluation") -> list[tuple[str, str]]:
+    from nibbleflow.evaluate.reply_changes import is_repeating
+
+    questions = ("Questions", result.describe_task())
+    cut_off = f"{result.truncated / result.total:.1%} cut off"
+    if not result.has_labels:
+        repeating = sum(map(is_repeating, result.answers)) / result.total
+        return [
+            questions,
+            ("Replies", f"{result.total:,}, with {cut_off} and {repeating:.1%} repeating themselves"),
+        ]
+    answers = f"{result.invalid / result.total:.1%} without an answer, {cut_off}"
+    return [("Accuracy", result.describe_score()), questions, ("Answers", answers)]
 
 
 def compare(
@@ -78,11 +95,13 @@ def compare(
     token: Token = None,
     as_json: Json = False,
 ) -> None:
-    """Judge B against A, question by question; exit 0 only on a pass."""
+    """Judge the candidate B against the reference A, question by question. Only a pass exits with 0."""
+    from nibbleflow.evaluate.comparison import EvaluationPair
     from nibbleflow.evaluate.evaluation import read_evaluation, require_comparable
     from nibbleflow.evaluate.gate import judge
+    from nibbleflow.evaluate.lm_eval_logs import load_logged_suites, with_logged_suites
     from nibbleflow.evaluate.regrading import regraded_without_task
-    from nibbleflow.evaluate.report import report_page
+    from nibbleflow.evaluate.report import Heading, report_page
     from nibbleflow.evaluate.results import Judgement
     from nibbleflow.evaluate.task import load_task
 
@@ -92,6 +111,7 @@ def compare(
         raise UsageError("--emulate-w4a4 is for B, which must then be a model.")
     will_launch = any(not (_is_url(side) or _is_saved(side)) for side in (reference, candidate))
     _check_engine(options, will_launch)
+    load_logged_suites(options)  # so that logs which cannot be paired are refused before any model runs
     use_token(token)
     before = regraded_without_task(read_evaluation(Path(reference))) if _is_saved(reference) else None
     after = regraded_without_task(read_evaluation(Path(candidate))) if _is_saved(candidate) else None
@@ -99,28 +119,36 @@ def compare(
         task = load_task(options, options.only(HubOptions))
         if saved := before or after:
             require_comparable(saved.conditions, task.conditions)
+        if after and not all(each.has_labels for each in task.with_suites):
+            raise UsageError("Without labels B must read A's replies, so give B as a model or a URL.")
         before = before or _evaluate(reference, task, replace(options, emulate_w4a4=False))
-        after = after or _evaluate(candidate, task, options)
-    verdict = judge(after, {REFERENCE: before}, gate, with_fidelity=options.fidelity_texts != 0)
+        after = after or _evaluate(candidate, task.reading_replies_of(before), options)
+    before, after = with_logged_suites(EvaluationPair(before, after), options)
+    with_fidelity = options.fidelity_texts != 0 or not before.has_labels
+    verdict = judge(after, {REFERENCE: before}, gate, with_fidelity, suite_margins=options.suite_margins)
     judgement = Judgement(verdict=verdict, source=before, candidate=after)
     if verdict.outcome != "pass":
         verdict.next_reason, verdict.next_command = _next_step(
             judgement, [reference, candidate], options, gate
         )
-    paired = verdict.comparisons[REFERENCE]
     facts = [
         ("Questions", before.describe_task()),
         ("Reference", f"{before.model}, {before.describe_score()}"),
         ("Candidate", f"{after.model}, {after.describe_score()}"),
         ("Engine", " against ".join(dict.fromkeys([after.engine, before.engine]))),
-        ("Paired", f"{paired.lost} lost, {paired.gained} gained; one-sided exact p = {paired.p_value:.2g}"),
     ]
+    if paired := verdict.comparisons.get(REFERENCE):
+        counts = f"{paired.lost} lost, {paired.gained} gained"
+        facts.append(("Paired", f"{counts}; one-sided exact p = {paired.p_value:.2g}"))
+    facts += judgement.suite_rows()
     rows = judgement.verdict_rows() + facts
     if report:
         rows.append(("Report", str(report.absolute())))
     show(as_json, judgement.brief(), rows + judgement.advice_rows())
     if report:
-        report.write_text(report_page(judgement, f"{after.model} against {before.model}", facts), "utf-8")
+        command = _compare_command([reference, candidate], options.to_values() | gate.to_values())
+        heading = Heading(f"{after.model} against {before.model}", datetime.now(UTC), command)
+        report.write_text(report_page(judgement, heading, facts, REFERENCE), "utf-8")
     raise typer.Exit(0 if verdict.outcome == "pass" else 1)
 
 
@@ -129,14 +157,16 @@ def _next_step(
 ) -> tuple[str, str]:
     """Return the reason for the next command after a comparison that did not pass, and the command."""
     from nibbleflow.evaluate.advice import Advice, more_evidence
+    from nibbleflow.evaluate.task import CLASSIC_SCORERS
 
     source = judgement.source
     models = [str(source.model), str(judgement.candidate.model)]
-    values = options.to_values() | gate.to_values() | {"api_key": None}
+    values = options.to_values() | gate.to_values()
     if all(map(_is_saved, sides)):  # the options given here then say nothing of what was asked
         protocol = source.protocol.model_dump()
         values |= protocol | {
             "dataset": source.dataset,
+            "scorer": AUTO_SCORER if source.scorer in CLASSIC_SCORERS else source.scorer,
             "num_shots": source.num_shots,
             "num_questions": source.total // source.protocol.trials,
             "max_new_tokens": source.max_new_tokens,
@@ -149,13 +179,17 @@ def _next_step(
         judgement.verdict, judgement.candidate, task, None if source.dataset in NAMED_SETS else more
     ):
         needs_new_answers = advice.changes != {"fidelity_texts": 0}
-        command = command_line(
-            ["compare", *(models if needs_new_answers else sides)], EvalOptions, values | advice.changes
+        return advice.reason, _compare_command(
+            models if needs_new_answers else sides, values | advice.changes
         )
-        return advice.reason, command + command_line([], GateOptions, values).removeprefix("nibbleflow")
     reason = "B is not proved close enough. A release makes a closer checkpoint of A, and has more questions."
     values |= {"model": "SOURCE" if _is_url(models[0]) else models[0], "name": "NAME", "fp8_share": "auto"}
     return reason, command_line(["release"], ReleaseOptions, values)
+
+
+def _compare_command(sides: list[str], values: dict[str, Any]) -> str:
+    command = command_line(["compare", *sides], EvalOptions, values | {"api_key": None})
+    return command + command_line([], GateOptions, values).removeprefix("nibbleflow")
 
 
 def _is_url(name: str) -> bool:

@@ -43,7 +43,7 @@ class Comparison(BaseModel):
 
 def compare(pairs: Sequence[EvaluationPair], looks: Sequence[Look], margin: float) -> Comparison:
     """Compare the data set's answers, and any from the reserve. There is a pair for each look so far."""
-    drops_by_look = [differences(*pair, "correct") for pair in pairs]
+    drops_by_look = [_drops(*pair) for pair in pairs]
     drops = [drop for look_drops in drops_by_look for drop in look_drops]
     confidence = looks[len(pairs) - 1].confidence
     counts = PairedCounts.from_drops(drops)
@@ -78,11 +78,11 @@ def compare_with_limit(estimate: Estimate, limit: float) -> Outcome:
     return "inconclusive"
 
 
-def differences(left: Evaluation, right: Evaluation, field: Literal["correct", "truncated"]) -> list[float]:
-    """Return left minus right for each question, in the mean of one field of its answers."""
-    left_means = left.mean_by_question(attrgetter(field))
-    right_means = right.mean_by_question(attrgetter(field))
-    return [left_mean - right_mean for left_mean, right_mean in zip(left_means, right_means, strict=True)]
+def _drops(reference: Evaluation, candidate: Evaluation) -> list[float]:
+    """Return each question's drop in the share of right answers."""
+    before = reference.mean_by_question(attrgetter("correct"))
+    after = candidate.mean_by_question(attrgetter("correct"))
+    return [early - late for early, late in zip(before, after, strict=True)]
 
 
 def in_points(estimate: Estimate) -> Estimate:

@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from nibbleflow.errors import NibbleflowError, summarize_validation_error
-from nibbleflow.evaluate.fidelity import Probe
+from nibbleflow.evaluate.fidelity import REPLIES, Probe
 from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
 from nibbleflow.evaluate.rows import question_key
 from nibbleflow.evaluate.statistics import Estimate, proportion
-from nibbleflow.evaluate.task import EvalTask, task_conditions
+from nibbleflow.evaluate.task import CLASSIC_SCORERS, EvalTask, describe_task, task_conditions
 from nibbleflow.files.tables import read_text
 
-BULKY_FIELDS = {"answers", "probe"}
+BULKY_FIELDS: Any = {"answers": True, "probe": True, "suites": {"__all__": {"answers", "probe"}}}
+LOGPROB_FIELDS: Any = {"probe": True, "suites": {"__all__": {"probe"}}}
+LM_EVAL = "lm-eval"  # the engine of an evaluation that was read from its sample log
 Precision = Literal["W4A16", "W4A4"]
 
 
@@ -23,8 +25,8 @@ class Answer(BaseModel):
     """A model's graded answer to one trial of one question."""
 
     question: str
-    expected: str
-    given: str | None  # the number or letter that was read from the output
+    expected: str | None  # None without labels
+    given: str | None  # the answer that was read from the output
     correct: bool
     truncated: bool
     output: str
@@ -39,13 +41,14 @@ class Evaluation(BaseModel):
     Fields with a default are absent from the evaluations inside a result of format version 1.
     """
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1  # 2 if it has suites, or a scorer other than number and choice
     model: str | None = None
     dataset: str
     exam: str  # EvalTask.identity: a hash of the prompts and their right answers
     num_shots: int
     max_new_tokens: int
     protocol: EvalProtocol = EvalProtocol()
+    scorer: str | None = None  # its name; None in older evaluations, which scored numbers or choices
     weight_version: str | None
     tokenizer: str | None = None
     engine: str
@@ -53,11 +56,11 @@ class Evaluation(BaseModel):
     deterministic: bool = False  # whether the same engine would give the same answers again
     emulate_w4a4: bool = False
     precision: Precision | None = None  # of weights and activations, if the weights are known to have 4 bits
-    accuracy: float
+    accuracy: float | None  # None without labels
     interval: tuple[float, float] | None = None
     correct: int
     total: int = Field(ge=1)  # questions times trials
-    invalid: int  # answers that give no number or letter
+    invalid: int  # replies from which the scorer could read no answer
     truncated: int
     output_tokens: int
     seconds: float
@@ -65,11 +68,40 @@ class Evaluation(BaseModel):
     answers: list[Answer]  # a question's trials are side by side
     probe: Probe | None = None  # the top logprobs on the fidelity texts
     warnings: list[str] = []  # a sentence for each reason why the score may mislead
+    suites: dict[str, "Evaluation"] = {}  # the same model's evaluations on further suites, by name
+
+    @model_validator(mode="after")
+    def _mark_format(self) -> Self:
+        """Keep a version of nibbleflow that knows only the first format from misreading this."""
+        if self.suites or self.scorer not in CLASSIC_SCORERS:
+            self.format_version = 2
+        return self
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the questions have right answers."""
+        return self.accuracy is not None
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the answers agree with the score, in every suite too."""
+        num_correct = sum(answer.correct for answer in self.answers)
+        is_whole = len(self.answers) == self.total and num_correct == self.correct
+        return is_whole and all(suite.adds_up for suite in self.suites.values())
+
+    def with_suites(self, suites: dict[str, "Evaluation"]) -> "Evaluation":
+        """Return a copy that has these suites, and no others."""
+        return Evaluation(**dict(self) | {"suites": suites})
+
+    def first_outputs(self) -> dict[str, str]:
+        """Return the output of each prompt's first trial, by the prompt's hash."""
+        return {answer.prompt_sha256 or "": answer.output for answer in self.answers[:: self.protocol.trials]}
 
     @property
     def conditions(self) -> dict[str, object]:
         """What another evaluation must share with this one to be compared with it."""
-        return task_conditions(self.exam, self.max_new_tokens, self.protocol)
+        suites = {name: suite.conditions for name, suite in self.suites.items()}
+        return task_conditions(self.exam, self.max_new_tokens, self.protocol, self.scorer, suites)
 
     @property
     def speed(self) -> float:
@@ -81,8 +113,8 @@ class Evaluation(BaseModel):
         """The accuracy with its 95% interval."""
         return proportion(self.mean_by_question(lambda answer: answer.correct), self.protocol.trials)
 
-    def mean_by_question(self, flag: Callable[[Answer], bool]) -> list[float]:
-        """Return, for each question, the fraction of its trials for which `flag` holds.
+    def mean_by_question(self, measure: Callable[[Answer], float]) -> list[float]:
+        """Return, for each question, the mean of `measure` over its trials.
 
         A question that was asked again, as nibbleflow 0.3 did with a repeated row, counts once.
         """
@@ -90,7 +122,7 @@ class Evaluation(BaseModel):
         starts: dict[str, int] = {}
         for start in range(0, self.total, trials):
             starts.setdefault(question_key(self.answers[start].question), start)
-        return [fmean(map(flag, self.answers[start : start + trials])) for start in starts.values()]
+        return [fmean(map(measure, self.answers[start : start + trials])) for start in starts.values()]
 
     @property
     def num_repeats(self) -> int:
@@ -104,7 +136,7 @@ class Evaluation(BaseModel):
         """
         trials = task.protocol.trials
         task_questions = [
-            (prompt_digest(prompt), str(task.protocol.expected_answer(problem)))
+            (prompt_digest(prompt), str(problem.answer) if task.has_labels else None)
             for prompt, problem in zip(task.prompts(), task.problems, strict=True)
         ]
         answers = self.answers[: len(task_questions) * trials]
@@ -115,11 +147,24 @@ class Evaluation(BaseModel):
             return None
         probe = self.probe if task.texts else None
         if probe:
-            readings = {kind: texts[: len(task.texts[kind])] for kind, texts in probe.readings.items()}
+            counts = {kind: len(texts) for kind, texts in task.texts.items()} | {
+                REPLIES: task.num_replies_read
+            }
+            readings = {kind: texts[: counts[kind]] for kind, texts in probe.readings.items()}
             probe = probe.model_copy(update={"readings": readings})
-        restricted = self.model_copy(update={"exam": task.identity, "probe": probe, **tally(answers)})
-        restricted.interval = (restricted.estimate.low, restricted.estimate.high)
-        return restricted
+        changes: dict[str, Any] = {
+            "exam": task.identity,
+            "scorer": task.scorer.name,
+            "probe": probe,
+            "suites": {},
+        }
+        return self.model_copy(update=changes).with_answers(answers)
+
+    def with_answers(self, answers: list[Answer]) -> "Evaluation":
+        """Return a copy with other answers, and the score and interval that follow from them."""
+        marked = self.model_copy(update=tally(answers))
+        marked.interval = (marked.estimate.low, marked.estimate.high) if marked.has_labels else None
+        return marked
 
     def brief(self) -> dict[str, Any]:
         """Return the JSON form without the answers and logprobs."""
@@ -127,33 +172,38 @@ class Evaluation(BaseModel):
 
     def describe_score(self) -> str:
         """Describe the accuracy and its interval in one line."""
+        if self.accuracy is None:
+            return f"{self.total:,} replies, without labels"
         estimate = self.estimate
         interval = f"{estimate.low:.1%} to {estimate.high:.1%}"
         return f"{self.accuracy:.1%} ({self.correct} of {self.total}; {interval})"
 
     def describe_task(self) -> str:
-        """Describe the data set, shots and protocol in one line."""
-        return f"{self.dataset}, {self.num_shots} shots, {self.protocol}"
+        """Describe the data set, shots, protocol and scorer in one line."""
+        if self.engine == LM_EVAL:
+            return f"{self.dataset}, {self.scorer}"
+        return describe_task(self.dataset, self.num_shots, self.protocol, self.scorer)
 
 
 def tally(answers: list[Answer]) -> dict[str, Any]:
     """Return the fields of an evaluation that follow from its answers."""
     correct = sum(answer.correct for answer in answers)
+    has_labels = answers[0].expected is not None
     return {
         "answers": answers,
-        "accuracy": correct / len(answers),
+        "accuracy": correct / len(answers) if has_labels else None,
         "correct": correct,
         "total": len(answers),
-        "invalid": sum(answer.given is None for answer in answers),
+        "invalid": sum(answer.given is None for answer in answers) if has_labels else 0,
         "truncated": sum(answer.truncated for answer in answers),
     }
 
 
 def require_comparable(first: dict[str, object], second: dict[str, object]) -> None:
     """Raise NibbleflowError, naming the first difference, if two evaluations' conditions differ."""
-    for name in first:
-        if first[name] != second[name]:
-            difference = f"{name} ({first[name]} and {second[name]})"
+    for name in first | second:
+        if first.get(name) != second.get(name):
+            difference = f"{name} ({first.get(name, 'not set')} and {second.get(name, 'not set')})"
             raise NibbleflowError(f"The two evaluations cannot be compared: they differ in {difference}.")
 
 
@@ -165,7 +215,6 @@ def read_evaluation(path: Path) -> Evaluation:
         raise NibbleflowError(
             f"{path} is not the output of `eval --json` ({summarize_validation_error(error)})."
         ) from None
-    num_correct = sum(answer.correct for answer in evaluation.answers)
-    if len(evaluation.answers) != evaluation.total or num_correct != evaluation.correct:
+    if not evaluation.adds_up:
         raise NibbleflowError(f"{path} is damaged: its answers do not add up to its score.")
     return evaluation.model_copy(update={"model": evaluation.model or path.name})

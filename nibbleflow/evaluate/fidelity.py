@@ -12,6 +12,7 @@ from pydantic import BaseModel, model_validator
 
 from nibbleflow.evaluate.statistics import Estimate, mean_per_token
 
+REPLIES = "replies"  # the kind of text that a reference wrote in reply to the user's prompts
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 TOP_ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])  # "token" is a hash of the token's text
 NO_TOKEN = 0  # pads a position that lists fewer than TOP_TOKENS
@@ -120,7 +121,10 @@ def measure_fidelity(reference: Probe | None, candidate: Probe | None, confidenc
         usable = [pair for pair in pairs if pair[0].tokens == pair[1].tokens]
         num_texts = len(reference_texts | candidate_texts)
         if len(pairs) < MIN_USABLE_SHARE * num_texts:
-            return Fidelity(unmeasured_reason="the two read different fidelity texts")
+            cause = (
+                "each read its own replies" if kind == REPLIES else "the two read different fidelity texts"
+            )
+            return Fidelity(unmeasured_reason=cause)
         if len(usable) < MIN_USABLE_SHARE * num_texts:
             # Two kinds of server may share a tokenizer, and only write a token's text differently.
             same_api = reference.route == candidate.route

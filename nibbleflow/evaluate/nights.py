@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.evaluate.checks import LENGTH
+from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.fidelity import Divergence
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions
@@ -37,6 +39,11 @@ class Night(BaseModel):
     margin: float | None = None  # in points of accuracy; earlier records lack this and the next two
     max_kl: float | None = None
     baseline_accuracy: float | None = None  # the best of the baselines that were asked all the same questions
+
+    @property
+    def was_evaluated(self) -> bool:
+        """Whether the model gave answers that night."""
+        return bool(self.accuracy or self.conditions)
 
     @property
     def is_good(self) -> bool:
@@ -97,6 +104,7 @@ def regressions(
     divergences: dict[str, Divergence],
     baselines: list[Baseline],
     options: GateOptions,
+    suite_margins: dict[str, float],
 ) -> list[str]:
     """Describe each of tonight's losses. Only what is proved counts, so that noise wakes nobody.
 
@@ -106,14 +114,17 @@ def regressions(
         return []
     losses = []
     for baseline in baselines:
-        # Two versions differ by design, so only the same one must keep its distributions and tokenizer.
+        # Two versions differ by design, so only the same one must keep its KL, tokenizer and length.
         is_same_version = baseline.version == version
         tonight = baseline.shared.current
         reference = baseline.shared.earlier
         if not is_same_version:
-            reference = reference.model_copy(update={"probe": None, "tokenizer": None})
-        verdict = judge(tonight, {baseline.label: reference}, options, with_fidelity=is_same_version)
-        losses += [check.reason for check in verdict.checks if check.outcome == "fail"]
+            reference = _without_identity(reference)
+        verdict = judge(
+            tonight, {baseline.label: reference}, options, is_same_version, suite_margins=suite_margins
+        )
+        failed = [check for check in verdict.checks if check.outcome == "fail"]
+        losses += [check.reason for check in failed if is_same_version or not check.name.endswith(LENGTH)]
 
     newest = baselines[0]
     for kind, divergence in divergences.items():
@@ -127,6 +138,11 @@ def regressions(
         elif divergence.is_unrelated and newest.version != version:
             losses.append(f"its top token is the source's on only {divergence.top1.value:.0%} of {kind}")
     return losses
+
+
+def _without_identity(evaluation: Evaluation) -> Evaluation:
+    suites = {name: _without_identity(suite) for name, suite in evaluation.suites.items()}
+    return evaluation.model_copy(update={"probe": None, "tokenizer": None, "suites": suites})
 
 
 def changed_answers(version: str, baselines: list[Baseline]) -> str | None:

@@ -180,6 +180,16 @@ class TaskOptions(QuestionOptions):
                 raise UsageError(f"In suite {number}: {error}") from None
         return suites
 
+    @property
+    def has_logged_suites(self) -> bool:
+        """Whether any suite is a pair of lm-eval's logs."""
+        return any(suite.source_log for suite in self.suites)
+
+    @property
+    def suite_margins(self) -> dict[str, float]:
+        """The margins of the suites that have their own, by name."""
+        return {suite.title: suite.margin for suite in self.suites if suite.margin is not None}
+
     def _read_suite(self, values: dict[str, Any]) -> SuiteOptions:
         inherited = {name: getattr(self, name) for name in INHERITED_BY_SUITES}
         if self.protocol == "sglang":

@@ -1,18 +1,16 @@
-"""How questions are put to a model, and how its answers are read."""
+"""How questions are put to a model."""
 
 import hashlib
 import json
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
 from nibbleflow.evaluate.options import ProtocolName
+from nibbleflow.evaluate.problem import Problem, Turn
 from nibbleflow.evaluate.replies import NEXT_QUESTION, THINKING_CLOSES
-from nibbleflow.evaluate.scorers.choice import extract_choice
-from nibbleflow.evaluate.scorers.number import extract_answer
+from nibbleflow.evaluate.scorers.interface import Scorer
+from nibbleflow.evaluate.scorers.no_labels import NoLabels
 
 Prompt = str | list[dict[str, str]]
 STOP_STRINGS = {
@@ -20,22 +18,10 @@ STOP_STRINGS = {
     "chat": [],
     "sglang": ["Question", "Assistant:", "<|separator|>"],
 }
-ZERO_SHOT_INSTRUCTION = "\n\nWork it out step by step, and end with the final number in \\boxed{}."
-CHOICE_INSTRUCTION = "\n\nEnd with the letter of the right choice in \\boxed{}."
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A question with its worked solution and gold answer."""
-
-    question: str  # with its choices, if it has any
-    solution: str  # the worked answer, as a shot shows it
-    answer: Fraction | str  # a number, or the letter of a choice
-    choices: tuple[str, ...] = ()
 
 
 class EvalProtocol(BaseModel, frozen=True):
-    """The prompt format, sampling parameters and answer extraction of an evaluation."""
+    """The prompt format and the sampling parameters of an evaluation."""
 
     name: ProtocolName = "completion"
     thinking: bool | None = None  # None leaves it to the chat template
@@ -45,37 +31,30 @@ class EvalProtocol(BaseModel, frozen=True):
     seed: int = 0
     trials: int = 1
 
-    def prompt(self, shots: Sequence[Problem], problem: Problem) -> Prompt:
-        """Build the few-shot prompt for a problem: a text, or messages under the chat protocol."""
-        if self.name != "chat":
-            examples = "".join(f"{_format_question(shot)} {shot.solution}\n\n" for shot in shots)
-            return examples + _format_question(problem)
-        messages = []
-        for shot in shots:
-            messages.append({"role": "user", "content": _format_question(shot)})
-            messages.append({"role": "assistant", "content": shot.solution})
-        instruction = CHOICE_INSTRUCTION if problem.choices else ZERO_SHOT_INSTRUCTION
-        question = _format_question(problem) if shots else problem.question + instruction
-        messages.append({"role": "user", "content": question})
-        return messages
+    def prompt(
+        self, shots: Sequence[Problem], problem: Problem, scorer: Scorer, system: str | None = None
+    ) -> Prompt:
+        """Build a problem's prompt: a text, or messages under the chat protocol.
 
-    def expected_answer(self, problem: Problem) -> Fraction | str | None:
-        """Return the number or letter that counts as right."""
-        return _sglang_answer(problem.solution) if self.name == "sglang" else problem.answer
-
-    def given_answer(
-        self, output: str, truncated: bool, choices: Sequence[str] = ()
-    ) -> Fraction | str | None:
-        """Return the number or letter that an output gives, or None if it was cut off while thinking.
-
-        No other reply has a say, so that every model is graded by the same rule.
+        `system` is for a problem that has no system prompt of its own.
         """
-        if self.name == "sglang":
-            return _sglang_answer(output)
-        # The chat template, and not the model, may have opened the thinking.
-        if self.thinking and truncated and not THINKING_CLOSES.search(output):
-            return None
-        return extract_choice(output, choices) if choices else extract_answer(output)
+        turns = list(problem.context)
+        if turns and turns[0].role == "system":
+            system = turns.pop(0).content
+        if self.name == "chat":
+            opening = [Turn("system", system)] if system else []
+            return [turn._asdict() for turn in (*opening, *_chat_turns(shots, turns, problem, scorer))]
+        if turns:
+            raise problem.refusal("a conversation of several turns needs --protocol chat.")
+        text = f"{system}\n\n" if system else ""
+        if isinstance(scorer, NoLabels) and not shots:
+            return text + problem.question
+        text += "".join(f"{_framed(shot)} {shot.solution}\n\n" for shot in shots)
+        return text + _framed(problem)
+
+    def is_unfinished_thinking(self, output: str, truncated: bool) -> bool:
+        """Say whether an output was cut off in a thinking that the chat template had opened."""
+        return bool(self.thinking) and truncated and not THINKING_CLOSES.search(output)
 
     def seed_for(self, prompt: Prompt, trial: int) -> int:
         """Derive a sampling seed. Every model gets the same, so that paired answers share their luck."""
@@ -109,17 +88,22 @@ def prompt_digest(prompt: Prompt) -> str:
     return hashlib.sha256(prompt_text(prompt).encode()).hexdigest()
 
 
-def _format_question(problem: Problem) -> str:
+def _chat_turns(
+    shots: Sequence[Problem], earlier_turns: list[Turn], problem: Problem, scorer: Scorer
+) -> Iterator[Turn]:
+    """Yield the shots as turns, and then the problem. One that came as messages stays as it is."""
+    is_framed = bool(shots) and scorer.has_question_frame and not problem.is_chat
+    for shot in shots:
+        yield Turn("user", _framed(shot) if is_framed else shot.question)
+        yield Turn("assistant", shot.solution)
+    yield from earlier_turns
+    if is_framed:
+        yield Turn("user", _framed(problem))
+    elif shots or problem.is_chat:
+        yield Turn("user", problem.question)
+    else:
+        yield Turn("user", problem.question + scorer.instruction)
+
+
+def _framed(problem: Problem) -> str:
     return f"Question: {problem.question}\nAnswer:"
-
-
-def _sglang_answer(text: str) -> Fraction | None:
-    """Read a number as SGLang's benchmark does.
-
-    That is the last run of digits, if Python would take it as a literal: no sign, no decimals, no 05.
-    """
-    numbers = re.findall(r"\d+", text.replace(",", ""))
-    if not numbers:
-        return None
-    last = numbers[-1]
-    return Fraction(int(last)) if re.fullmatch(r"0{1,4300}|[1-9][0-9]{0,4299}", last) else None

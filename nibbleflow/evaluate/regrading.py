@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from nibbleflow.evaluate.evaluation import Evaluation, tally
+from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.fidelity import Probe
+from nibbleflow.evaluate.problem import LETTERS, Problem
 from nibbleflow.evaluate.protocols import prompt_digest
 from nibbleflow.evaluate.run import grade
-from nibbleflow.evaluate.scorers.choice import LETTERS
+from nibbleflow.evaluate.scorers.number import NumberScorer, SglangScorer
 from nibbleflow.evaluate.servers import Completion, Query
 from nibbleflow.evaluate.task import EvalTask
 
@@ -28,21 +29,27 @@ def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
         Completion(answer.output, answer.truncated, 0, None, answer.seconds or 0)
         for answer in evaluation.answers
     ]
-    return evaluation.model_copy(update=tally(grade(task, queries, completions)))
+    return evaluation.model_copy(update={"scorer": task.scorer.name}).with_answers(
+        grade(task, queries, completions)
+    )
 
 
 def regraded_without_task(evaluation: Evaluation) -> Evaluation:
     """Mark a saved evaluation's numbers by today's scorer, against the right answers that it has stored."""
+    suites = {name: regraded_without_task(suite) for name, suite in evaluation.suites.items()}
+    evaluation = evaluation.with_suites(suites)
+    if evaluation.scorer not in (None, NumberScorer.name):
+        return evaluation
+    scorer = SglangScorer() if evaluation.protocol.name == "sglang" else NumberScorer()
     answers = []
     for answer in evaluation.answers:
         if answer.expected not in tuple(LETTERS):  # the choices are not stored
-            number = evaluation.protocol.given_answer(answer.output, answer.truncated)
-            given = None if number is None else str(number)
+            given = None
+            if not evaluation.protocol.is_unfinished_thinking(answer.output, answer.truncated):
+                given = scorer.mark(Problem(answer.question, solution=""), answer.output).given
             answer = answer.model_copy(update={"given": given, "correct": given == answer.expected})
         answers.append(answer)
-    marked = evaluation.model_copy(update=tally(answers))
-    marked.interval = (marked.estimate.low, marked.estimate.high)
-    return marked
+    return evaluation.with_answers(answers)
 
 
 def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation) -> SharedQuestions | None:
@@ -68,7 +75,17 @@ def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation
     current_excerpt = excerpt(current, list(earlier_places), earlier)
     earlier_excerpt = excerpt(earlier, list(earlier_places.values()), current)
     coverage = _count_questions(earlier_excerpt) / _count_questions(earlier)
-    return SharedQuestions(current_excerpt, earlier_excerpt, coverage)
+    suites = {
+        name: shared
+        for name, suite in task.suites.items()
+        if name in earlier.suites
+        and (shared := on_shared_questions(suite, current.suites[name], earlier.suites[name]))
+    }
+    return SharedQuestions(
+        current_excerpt.with_suites({name: shared.current for name, shared in suites.items()}),
+        earlier_excerpt.with_suites({name: shared.earlier for name, shared in suites.items()}),
+        coverage,
+    )
 
 
 def _find_places(task: EvalTask, earlier: Evaluation) -> dict[int, int]:

@@ -14,12 +14,16 @@ CONTROL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,60}[|\uff5c]>|<[A-Za-z_]{2,30}\
 MAX_BOX_CHARACTERS = 400
 
 
-def final_part(reply: str) -> str | None:
+def after_thinking(reply: str) -> str | None:
     """Return what a reply says after its thinking, or None if it is still thinking."""
     text = THINKING_CLOSES.split(reply)[-1]
-    if THINKING_OPENS.search(text):
-        return None
-    return CONTROL_TOKEN.sub(" ", text.partition(NEXT_QUESTION)[0])
+    return None if THINKING_OPENS.search(text) else CONTROL_TOKEN.sub(" ", text)
+
+
+def final_part(reply: str) -> str | None:
+    """Return what a reply says after its thinking, and before it makes up a next question."""
+    text = after_thinking(reply)
+    return None if text is None else text.partition(NEXT_QUESTION)[0]
 
 
 def closes_unopened_thinking(reply: str) -> bool:

@@ -1,6 +1,5 @@
 """The reserve: more questions, with which an inconclusive accuracy check goes on."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,8 +8,14 @@ from pathlib import Path
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.evaluate.datasets import GSM8K_TRAIN_DIGEST, file_rows, gsm8k_train_rows
 from nibbleflow.evaluate.options import AUTO_RESERVE, GSM8K_TRAIN, NO_RESERVE, ReserveOptions
-from nibbleflow.evaluate.protocols import Problem
-from nibbleflow.evaluate.rows import distinct_problems, question_key, questions_digest
+from nibbleflow.evaluate.problem import Problem
+from nibbleflow.evaluate.rows import (
+    distinct_problems,
+    in_fixed_random_order,
+    question_key,
+    questions_digest,
+    read_problem,
+)
 from nibbleflow.evaluate.sequential import Look, plan_looks
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.options.common import HubOptions
@@ -44,18 +49,22 @@ def load_reserve(
         raise UsageError(
             f"--reserve-questions needs a reserve, and {task.name} has none. Give --reserve FILE."
         )
+    if not task.has_labels and options.reserve not in (AUTO_RESERVE, NO_RESERVE):
+        raise UsageError(f"A reserve is for the accuracy check, and {task.name} has no labels.")
     if options.reserve == NO_RESERVE or (is_auto and not (is_wanted and is_suitable)):
         return None
     name, problems = _read_problems(options, hub)
     if any(problem.choices for problem in problems) != any(problem.choices for problem in task.problems):
         raise NibbleflowError(f"Only one of {task.name} and its reserve, {name}, is multiple choice.")
+    problems = distinct_problems(map(task.scorer.with_gold, problems))
 
     asked = {question_key(problem.question) for problem in (*task.problems, *task.shots)}
     calibration = question_key(" ".join(calibration_texts))
-    by_key = {question_key(problem.question): problem for problem in problems}
-    # A file may be sorted by topic or difficulty, and every look needs a fair sample.
-    keys = sorted((key for key in by_key if key not in asked and key not in calibration), key=_hash)
-    unseen = [by_key[key] for key in keys][: options.reserve_questions]
+    unseen = [
+        problem
+        for problem in in_fixed_random_order(problems)
+        if (key := question_key(problem.question)) not in asked and key not in calibration
+    ][: options.reserve_questions]
     if not unseen:
         raise NibbleflowError(
             f"Every question of the reserve, {name}, is also asked, a shot or calibration text."
@@ -64,7 +73,7 @@ def load_reserve(
     looks = plan_looks(len(task.problems), len(unseen), confidence)
     starts = [look.questions - len(task.problems) for look in looks]
     tasks = [
-        replace(task, name=name, problems=unseen[start:stop], texts={}, warnings=[])
+        replace(task.without_fidelity(), name=name, problems=unseen[start:stop], warnings=[])
         for start, stop in pairwise(starts)
     ]
     return Reserve(name, looks, tasks)
@@ -72,16 +81,12 @@ def load_reserve(
 
 def _read_problems(options: ReserveOptions, hub: HubOptions) -> tuple[str, list[Problem]]:
     if options.reserve not in (AUTO_RESERVE, GSM8K_TRAIN):
-        problems = distinct_problems(file_rows(options.reserve), verbatim=False)
+        problems = list(map(read_problem, file_rows(options.reserve)))
         is_train = questions_digest(problems) == GSM8K_TRAIN_DIGEST
         return GSM8K_TRAIN_NAME if is_train else Path(options.reserve).name, problems
     if options.shots:  # a host without the hub has the split as its file of shots
-        problems = distinct_problems(file_rows(options.shots), verbatim=False)
+        problems = list(map(read_problem, file_rows(options.shots)))
         if questions_digest(problems) == GSM8K_TRAIN_DIGEST:
             return GSM8K_TRAIN_NAME, problems
     remedy = "The reserve is its train split; give that as a file with --reserve FILE, or use --reserve none."
-    return GSM8K_TRAIN_NAME, distinct_problems(gsm8k_train_rows(hub, remedy), verbatim=False)
-
-
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return GSM8K_TRAIN_NAME, list(map(read_problem, gsm8k_train_rows(hub, remedy)))

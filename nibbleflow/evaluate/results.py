@@ -8,13 +8,14 @@ from pydantic import BaseModel
 from nibbleflow.checkpoint.lineage import Export, Lineage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.comparison import Outcome
-from nibbleflow.evaluate.evaluation import BULKY_FIELDS, Evaluation
+from nibbleflow.evaluate.evaluation import BULKY_FIELDS, LOGPROB_FIELDS, Evaluation
 from nibbleflow.evaluate.fidelity import Fidelity
 from nibbleflow.evaluate.gate import Verdict
 from nibbleflow.evaluate.statistics import Estimate
 from nibbleflow.registry.promotion import ResultFormat
 
 LabelledRows = list[tuple[str, str]]
+SOURCE = "the source"
 EVALUATION_FIELDS = ("source", "production", "candidate")
 
 
@@ -33,7 +34,7 @@ class CandidateSummary(BaseModel):
     recipe: str
     version: str
     outcome: Outcome
-    accuracy: float
+    accuracy: float | None
     kl: float | None
 
 
@@ -72,12 +73,27 @@ class Judgement(BaseModel):
     repair: Repair | None = None
 
     @property
-    def references(self) -> dict[str, Evaluation]:
-        """The evaluations that the candidate was compared with, by the verdict's names for them."""
-        evaluations = [self.source]
-        if self.production:
-            evaluations.append(self.production)
-        return dict(zip(self.verdict.comparisons, evaluations, strict=False))
+    def suites(self) -> dict[str, "Judgement"]:
+        """The judgement on each further suite, by its name."""
+        return {
+            name: Judgement(
+                verdict=verdict,
+                source=self.source.suites[name],
+                candidate=self.candidate.suites[name],
+                production=self.production.suites.get(name) if self.production else None,
+            )
+            for name, verdict in self.verdict.suites.items()
+        }
+
+    def suite_rows(self) -> LabelledRows:
+        """Return a row for each further suite, with what was asked and how each model scored."""
+        rows = []
+        for name, suite in self.suites.items():
+            scores = suite.candidate.describe_score()
+            if suite.source.has_labels:
+                scores = f"the source {suite.source.describe_score()}, the candidate {scores}"
+            rows.append((f"Suite {name}", f"{suite.source.describe_task()}: {scores}"))
+        return rows
 
     def brief(self) -> dict[str, Any]:
         """Return the JSON form without the evaluations' answers and logprobs."""
@@ -140,7 +156,7 @@ class Judgement(BaseModel):
 class Result(Judgement):
     """The stored record of one candidate of a release."""
 
-    format_version: ResultFormat = 2
+    format_version: ResultFormat = 2  # 3 if its evaluations have format 2
     time: datetime
     name: str
     version: str
@@ -157,10 +173,11 @@ class Result(Judgement):
     lineage: Lineage | None = None  # of the source
     export: Export | None = None  # set if the candidate was given, not made
     fp8_share: float = 0  # of the quantized weights
+    command: str | None = None  # that repeats the release
 
     def stored(self) -> dict[str, Any]:
         """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
-        return self.model_dump(mode="json", exclude={name: {"probe"} for name in EVALUATION_FIELDS})
+        return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATION_FIELDS, LOGPROB_FIELDS))
 
     def fact_rows(self) -> LabelledRows:
         """Return labelled rows that describe the models, the task and the reload."""
@@ -183,6 +200,7 @@ class Result(Judgement):
                 self.export.format if self.export else "NVFP4",
                 f"{self.recipe}, {self.candidate_bytes / 1e6:,.1f} MB, {self.candidate.describe_score()}",
             ),
+            *self.suite_rows(),
             ("Engine", self.candidate.engine),
             ("Reload", self._describe_reload()),
         ]
@@ -222,7 +240,9 @@ class Release(BaseModel):
         result = self.result
         rows = result.verdict_rows() + result.fact_rows()
         for other in result.rivals[1:]:
-            figures = f"{other.accuracy:.1%}, KL {other.kl or 0:.3f}"
+            figures = f"KL {other.kl or 0:.3f}"
+            if other.accuracy is not None:
+                figures = f"{other.accuracy:.1%}, {figures}"
             rows.append(("Also tried", f"{other.recipe}, {figures}: {other.outcome}"))
         if self.promoted:
             alias_state = f"is now {result.version}"

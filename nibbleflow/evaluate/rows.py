@@ -1,60 +1,72 @@
 """Turns a table's rows into questions, each of which counts once."""
 
-import ast
 import hashlib
+import json
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.evaluate.protocols import Problem
-from nibbleflow.evaluate.scorers.choice import LETTERS, with_choices
-from nibbleflow.evaluate.scorers.number import gold_answer
+from nibbleflow.evaluate.choice_columns import EMPTY, Choices, read_choices, with_choices
+from nibbleflow.evaluate.conversations import read_conversation
+from nibbleflow.evaluate.problem import LETTERS, Problem, Turn
 from nibbleflow.files.tables import TableRow
 
-LIST_COLUMNS = ("choices", "options")
-CHOICE_COLUMN = re.compile(r"(?:choice|option)[ _]?(?:[a-z]|\d)")
-CONTEXT_COLUMNS = ("context", "passage", "body", "input", "system", "table", "image")
+QUESTION_COLUMNS = ("question", "messages", "prompt")  # the first that a row has is asked
+PROMPT_COLUMNS = (*QUESTION_COLUMNS, "system")
+CONTEXT_COLUMNS = ("context", "passage", "body", "input", "instruction", "table", "image", "tools")
 
 
-def parse_problem(row: TableRow, verbatim: bool = False) -> Problem:
-    """Validate a row and read its gold answer. Its texts are stripped unless `verbatim` is set."""
-    question = row.fields.get("question")
-    solution = row.fields.get("answer")
-    if not isinstance(question, str) or not question.strip() or solution in (None, ""):
-        columns = ", ".join(_filled_columns(row)) or "nothing"
-        raise NibbleflowError(f"{row.location}: needs a `question` and an `answer`, but has {columns}.")
-    solution = str(solution)
-    choices = _read_choices(row)
-    if re.search("[\ud800-\udfff]", "".join([question, solution, *choices])):
-        raise NibbleflowError(f"{row.location}: holds half of a surrogate pair, which is not valid Unicode.")
-    if choices:
-        letter = _right_letter(row, solution.strip(), choices)
-        return Problem(with_choices(question.strip(), choices), letter, letter, choices)
-    answer = gold_answer(solution.strip())
-    if answer is None:
-        raise NibbleflowError(
-            f"{row.location}: the answer must be one number such as 1,234.5, or end in `#### NUMBER`; "
-            f"it is {solution[-60:]!r}."
-        )
-    if verbatim:
-        return Problem(question, solution, answer)
-    return Problem(question.strip(), solution.strip(), answer)
+def read_problem(row: TableRow, verbatim: bool = False) -> Problem:
+    """Read a row's question and solution. A scorer reads the gold answer from that.
+
+    Texts are stripped, unless they are messages or `verbatim` is set.
+    """
+    columns = filled_columns(row)
+    column = next((name for name in QUESTION_COLUMNS if name in columns), None)
+    asked = row.fields.get(column or "")
+    is_chat = column == "messages" or isinstance(asked, list)
+    if not (is_chat or (isinstance(asked, str) and asked.strip())):
+        found = ", ".join(columns) or "nothing"
+        raise NibbleflowError(f"{row.location}: needs a `question` or `messages` to ask, but has {found}.")
+    turns = read_conversation(asked, row.location) if is_chat else [Turn("user", str(asked))]
+    logged_reply = turns.pop().content if turns[-1].role == "assistant" else ""
+    question = turns.pop().content
+    if "system" in columns and not any(turn.role == "system" for turn in turns):
+        turns.insert(0, Turn("system", str(row.fields["system"]).strip()))
+    choices = read_choices(row)
+    solution = _read_solution(row, choices) or logged_reply
+    if not verbatim:
+        question = question if is_chat else question.strip()
+        solution = solution.strip()
+    problem = Problem(
+        question=with_choices(question, choices.texts),
+        solution=solution,
+        choices=choices.texts,
+        context=tuple(turns),
+        is_chat=is_chat,
+        row=row,
+    )
+    if re.search("[\ud800-\udfff]", problem.text + solution):
+        raise problem.refusal("holds half of a surrogate pair, which is not valid Unicode.")
+    return problem
 
 
-def distinct_problems(rows: list[TableRow], verbatim: bool) -> list[Problem]:
-    """Parse rows, and keep the first of each question. Copies would pass for independent evidence."""
-    firsts: dict[str, tuple[TableRow, Problem]] = {}
-    for row in rows:
-        problem = parse_problem(row, verbatim)
-        first_row, first = firsts.setdefault(question_key(problem.question), (row, problem))
-        if first.answer != problem.answer:
-            raise NibbleflowError(
-                f"{row.location}: the answer is {problem.answer}, but that of the same question is "
-                f"{first.answer} in {first_row.location}."
+def distinct_problems(problems: Iterable[Problem], keep_first_answer: bool = False) -> list[Problem]:
+    """Keep the first of each question. Copies would pass for independent evidence.
+
+    Copies with different answers are refused, unless `keep_first_answer` is set.
+    """
+    firsts: dict[str, Problem] = {}
+    for problem in problems:
+        first = firsts.setdefault(question_key(problem.text), problem)
+        if first.answer != problem.answer and not keep_first_answer:
+            raise problem.refusal(
+                f"the answer is {problem.answer!s:.60}, but that of the same question is "
+                f"{first.answer!s:.60} in {first.row.location}."
             )
-    return [problem for _, problem in firsts.values()]
+    return list(firsts.values())
 
 
 def question_key(question: str) -> str:
@@ -64,64 +76,40 @@ def question_key(question: str) -> str:
 
 def questions_digest(problems: list[Problem]) -> str:
     """Hash the questions, by which a public data set is known in any file."""
-    keys = "\n".join(question_key(problem.question) for problem in problems)
+    keys = "\n".join(question_key(problem.text) for problem in problems)
     return hashlib.sha256(keys.encode()).hexdigest()[:16]
+
+
+def in_fixed_random_order(problems: Iterable[Problem]) -> list[Problem]:
+    """Shuffle problems that may be sorted by topic or difficulty, so that the first are a fair sample."""
+    return sorted(problems, key=lambda problem: hashlib.sha256(question_key(problem.text).encode()).digest())
 
 
 def unread_column_warnings(rows: list[TableRow]) -> Iterator[str]:
     """Name the columns without which the questions may make no sense."""
-    for column in CONTEXT_COLUMNS:
-        if any(row.fields.get(column) for row in rows):
-            yield f"The column `{column}` is not shown to the model. Put what it needs into `question`."
+    asked = [name for name in QUESTION_COLUMNS if any(row.fields.get(name) for row in rows)]
+    for column in (*CONTEXT_COLUMNS, *asked[1:]):
+        if any(row.fields.get(column) and row.fields.get(asked[0]) for row in rows):
+            yield f"The column `{column}` is not shown to the model. Put what it needs into `{asked[0]}`."
 
 
-def _filled_columns(row: TableRow) -> list[str]:
-    return [name for name, value in row.fields.items() if value not in (None, "", [])]
+def filled_columns(row: TableRow) -> list[str]:
+    """List the columns in which a row has a value."""
+    return [name for name, value in row.fields.items() if value not in EMPTY]
 
 
-def _read_choices(row: TableRow) -> tuple[str, ...]:
-    """Read a row's choices, from a list or from a column for each. A numeric question has none."""
-    filled = _filled_columns(row)
-    lists = [row.fields[name] for name in LIST_COLUMNS if name in filled]
-    columns = sorted(name for name in row.fields if CHOICE_COLUMN.fullmatch(name))
-    if not columns and {"a", "b", "c"} <= row.fields.keys():  # two such columns may be a sum's operands
-        columns = sorted(name for name in row.fields if name.upper() in tuple(LETTERS[:10]))
-    if lists:
-        choices = _parse_list(lists[0]) if isinstance(lists[0], str) else lists[0]
-    elif any(name in filled for name in columns):
-        while columns[-1] not in filled:
-            columns.pop()
-        choices = [row.fields[name] for name in columns]
-    else:
-        return ()
-    is_list = isinstance(choices, list) and all(isinstance(choice, str | int | float) for choice in choices)
-    if not is_list or not 2 <= len(choices) <= len(LETTERS):
-        raise NibbleflowError(
-            f'{row.location}: the choices must be a list of 2 to {len(LETTERS)} texts, such as ["yes", "no"].'
-        )
-    return tuple(str(choice).strip() for choice in choices)
-
-
-def _parse_list(cell: str) -> Any:
-    """Read a list as JSON or pandas writes it into a CSV cell."""
-    try:
-        return ast.literal_eval(cell.strip())
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None
-
-
-def _right_letter(row: TableRow, answer: str, choices: tuple[str, ...]) -> str:
-    """Read the answer as an index from 0, a letter or the text of one choice."""
-    letters = tuple(LETTERS[: len(choices)])
-    # Digits are always an index. Were they a choice's text in some rows, other rows would be misread.
-    if re.fullmatch(r"\d{1,2}(\.0)?", answer):
-        if (index := int(float(answer))) < len(letters):
-            return letters[index]
-    elif answer.upper() in letters:
-        return answer.upper()
-    elif choices.count(answer) == 1 and not answer.isdecimal():
-        return letters[choices.index(answer)]
-    raise NibbleflowError(
-        f"{row.location}: the answer must be a letter from A to {letters[-1]}, or an index from 0 to "
-        f"{len(letters) - 1}; it is {answer[-60:]!r}."
-    )
+def _read_solution(row: TableRow, choices: Choices) -> str:
+    """Return a row's answer as text, which is empty if it has none."""
+    value: Any = row.fields.get("answer", row.fields.get("answerkey"))
+    if value is None:
+        return ""
+    if choices.labels:  # ARC labels some questions' choices from 1
+        if str(value).strip() not in choices.labels:
+            labels = ", ".join(choices.labels)
+            raise NibbleflowError(
+                f"{row.location}: the answer {value!r:.60} is not among the labels {labels}."
+            )
+        return LETTERS[choices.labels.index(str(value).strip())]
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)

@@ -13,10 +13,12 @@ import numpy as np
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, Precision, tally
-from nibbleflow.evaluate.fidelity import Probe, TextLogprobs
-from nibbleflow.evaluate.protocols import Problem, prompt_digest
+from nibbleflow.evaluate.fidelity import REPLIES, Probe, TextLogprobs
+from nibbleflow.evaluate.problem import Problem
+from nibbleflow.evaluate.protocols import prompt_digest, prompt_text
 from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinking
-from nibbleflow.evaluate.servers import Completion, ModelServer, Query
+from nibbleflow.evaluate.scorers.interface import Mark
+from nibbleflow.evaluate.servers import Completion, ModelServer, PromptLogprobs, Query
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.formats.quantization import FP8
 from nibbleflow.progress import show_progress
@@ -38,9 +40,24 @@ def evaluate(
 
     A request that keeps failing, or weights that change meanwhile, fail the run: neither costs a point.
     """
+    weights = _WeightVersionGuard(server)
+    evaluation = _evaluate_alone(server, task, model, parallel, weights)
+    suites = {
+        name: _evaluate_alone(server, suite, model, parallel, weights) for name, suite in task.suites.items()
+    }
+    weights.require_same_model_path()
+    return evaluation.with_suites(suites)
+
+
+def _evaluate_alone(
+    server: ModelServer,
+    task: EvalTask,
+    model: str | None,
+    parallel: int | None,
+    weights: "_WeightVersionGuard",
+) -> Evaluation:
     protocol = task.protocol
     batch_size = server.batch_size(task)
-    weights = _WeightVersionGuard(server)
     if not parallel:
         parallel = PARALLEL_BATCHED if batch_size > 1 else PARALLEL_UNBATCHED
     batch_size = min(batch_size, parallel)
@@ -50,15 +67,7 @@ def evaluate(
         for trial in range(protocol.trials)
     ]
     level = logging.DEBUG if task.is_fidelity_only else logging.INFO
-    log.log(
-        level,
-        "Asking %d questions of %s with %d shots (%s)",
-        len(task.problems),
-        task.name,
-        len(task.shots),
-        protocol,
-    )
-
+    log.log(level, "Asking %s", task.describe())
     for warning in task.warnings:
         log.warning("%s", warning)
 
@@ -73,12 +82,14 @@ def evaluate(
     seconds = time.perf_counter() - started
 
     answers = grade(task, queries, completions)
-    num_correct = sum(answer.correct for answer in answers)
-    log.log(level, "%d of %d correct, in %.1f s", num_correct, len(answers), seconds)
+    outcome = f"{sum(answer.correct for answer in answers)} of {len(answers)} correct"
+    log.log(level, "%s, in %.1f s", outcome if task.has_labels else f"{len(answers)} replies", seconds)
     probe = None
-    if task.texts:
-        probe = _collect_logprobs(server, task, weights, min(parallel, PARALLEL_FIDELITY_TEXTS))
-    weights.require_same_model_path()
+    if task.texts or task.num_replies_read:
+        replies = task.replies or {
+            answer.prompt_sha256 or "": answer.output for answer in answers[:: protocol.trials]
+        }
+        probe = _collect_logprobs(server, task, replies, weights, min(parallel, PARALLEL_FIDELITY_TEXTS))
 
     latencies = [completion.seconds for completion in completions]
     median, p95 = np.quantile(latencies, [0.5, 0.95]).round(3).tolist()
@@ -89,6 +100,7 @@ def evaluate(
         num_shots=len(task.shots),
         max_new_tokens=task.max_new_tokens,
         protocol=protocol,
+        scorer=task.scorer.name,
         weight_version=weights.version,
         tokenizer=server.info.get("tokenizer_identity"),
         engine=server.engine,
@@ -103,8 +115,7 @@ def evaluate(
         warnings=[*task.warnings, *_thinking_warnings(answers, task)],
         **tally(answers),
     )
-    evaluation.interval = (evaluation.estimate.low, evaluation.estimate.high)
-    return evaluation
+    return evaluation.with_answers(answers)
 
 
 def _precision(info: dict[str, Any]) -> Precision | None:
@@ -161,15 +172,17 @@ def _grade_completion(
     query: Query,
     completion: Completion,
 ) -> Answer:
-    given = task.protocol.given_answer(completion.text, completion.truncated, problem.choices)
-    expected = task.protocol.expected_answer(problem)
+    output = completion.text.encode(errors="replace").decode()
+    mark = Mark(None, correct=False)
+    if not task.protocol.is_unfinished_thinking(output, completion.truncated):
+        mark = task.scorer.mark(problem, output)
     return Answer(
-        question=problem.question,
-        expected=str(expected),
-        given=None if given is None else str(given),
-        correct=given is not None and given == expected,
+        question=problem.text,
+        expected=str(problem.answer) if task.has_labels else None,
+        given=mark.given,
+        correct=mark.correct,
         truncated=completion.truncated,
-        output=completion.text.encode(errors="replace").decode(),
+        output=output,
         prompt_sha256=prompt_digest(query.prompt),
         trial=trial,
         seconds=round(completion.seconds, 3),
@@ -193,24 +206,41 @@ def _thinking_warnings(answers: list[Answer], task: EvalTask) -> Iterator[str]:
 
 
 def _collect_logprobs(
-    server: ModelServer, task: EvalTask, weights: _WeightVersionGuard, parallel: int
+    server: ModelServer, task: EvalTask, replies: dict[str, str], weights: _WeightVersionGuard, parallel: int
 ) -> Probe:
-    """Get the top logprobs of the task's fidelity texts. If the server refuses, the probe says why."""
+    """Get the top logprobs of the fidelity texts, and of `replies` by their prompts' hashes.
+
+    If the server refuses, the probe says why.
+    """
     probe = Probe(route="generate" if server.info else "openai")
     # A token has a byte or more, so a text that is cut to this length fits in the context.
     context_length = server.identity.context_length or MAX_FIDELITY_TEXT_BYTES + 2
     max_bytes = min(MAX_FIDELITY_TEXT_BYTES, context_length - 2)
-    log.info("Reading %d texts for fidelity", sum(map(len, task.texts.values())))
+    prompts = task.prompts()[: task.num_replies_read] if task.num_replies_read else []
+    exchanges = [
+        (prompt, replies[digest]) for prompt in prompts if (digest := prompt_digest(prompt)) in replies
+    ]
+
+    def read(kind: str, texts: list[str], scored: Iterable[PromptLogprobs]) -> None:
+        probe.readings[kind] = []
+        for text, logprobs in zip(texts, scored, strict=True):
+            weights.require_same_version([logprobs.weight_version])
+            if logprobs.positions:
+                probe.readings[kind].append(TextLogprobs.from_positions(text, logprobs.positions))
+            advance(1)
+
+    num_texts = len(exchanges) + sum(map(len, task.texts.values()))
+    log.info("Reading %d texts for fidelity", num_texts)
     try:
-        for kind, full_texts in task.texts.items():
-            texts = [text.encode()[:max_bytes].decode(errors="ignore") for text in full_texts]
-            replies = list(_parallel_map(server.prompt_logprobs, texts, parallel))
-            weights.require_same_version(reply.weight_version for reply in replies)
-            probe.readings[kind] = [
-                TextLogprobs.from_positions(text, reply.positions)
-                for text, reply in zip(texts, replies, strict=True)
-                if reply.positions
-            ]
+        with show_progress("Reading", num_texts, "texts") as advance:
+            if exchanges:
+                scored = _parallel_map(
+                    lambda exchange: server.reply_logprobs(*exchange, task), exchanges, parallel
+                )
+                read(REPLIES, [prompt_text(prompt) + reply for prompt, reply in exchanges], scored)
+            for kind, full_texts in task.texts.items():
+                texts = [text.encode()[:max_bytes].decode(errors="ignore") for text in full_texts]
+                read(kind, texts, _parallel_map(server.prompt_logprobs, texts, parallel))
     except RefusedError as error:
         log.warning("No fidelity: %s", error)
         return Probe(route=probe.route, problem=f"the server cannot score a text ({error})")

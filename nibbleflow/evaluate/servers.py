@@ -9,10 +9,11 @@ from nibbleflow.client.identity import fetch_model_info, get_optional, identify_
 from nibbleflow.engine.execution import describe_execution
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate.fidelity import TOP_TOKENS, PositionLogprobs
-from nibbleflow.evaluate.protocols import STOP_STRINGS, Prompt
+from nibbleflow.evaluate.protocols import Prompt
 from nibbleflow.evaluate.task import EvalTask
 
 GENERATE_BATCH_SIZE = 32  # prompts in one /generate request
+MAX_REPLY_TOKENS = 512  # that are read for fidelity
 REPLY_SECONDS = 6 * 3600  # on a CPU, a whole data set may be answered only at its end
 
 
@@ -97,9 +98,29 @@ class ModelServer:
 
     def prompt_logprobs(self, text: str) -> PromptLogprobs:
         """Fetch the top logprobs at each position of `text` but the first."""
+        return self._logprobs_after(text, 0)
+
+    def reply_logprobs(self, prompt: Prompt, reply: str, task: EvalTask) -> PromptLogprobs:
+        """Fetch the top logprobs at each position of a reply to `prompt`, and at the one where it ends."""
+        asked = (
+            {"prompt": prompt} if isinstance(prompt, str) else {"messages": prompt, **_thinking_switch(task)}
+        )
+        prompt_ids = self._tokenize(asked)
+        reply_ids = self._tokenize({"prompt": reply, "add_special_tokens": False}) if reply else []
+        # Any token will do at the end. It only makes the server say how likely the model is to stop there.
+        token_ids = [*prompt_ids, *reply_ids, prompt_ids[-1]][: len(prompt_ids) + MAX_REPLY_TOKENS]
+        if context_length := self.identity.context_length:
+            token_ids = token_ids[: context_length - 2]
+        return self._logprobs_after(token_ids, len(prompt_ids) - 1)
+
+    def _tokenize(self, body: dict[str, Any]) -> list[int]:
+        return self._http.json("POST", "/tokenize", {"model": self._model, **body})["tokens"]
+
+    def _logprobs_after(self, prompt: str | list[int], position: int) -> PromptLogprobs:
         if self.info:
-            return self._prompt_logprobs_sglang(text)
-        return self._prompt_logprobs_openai(text)
+            return self._prompt_logprobs_sglang(prompt, position)
+        logprobs = self._prompt_logprobs_openai(prompt)
+        return logprobs._replace(positions=logprobs.positions[position:])
 
     def _uses_generate(self, task: EvalTask) -> bool:
         return bool(self.info) and task.protocol.name != "chat"
@@ -137,8 +158,7 @@ class ModelServer:
         body = {"model": self._model, "max_tokens": task.max_new_tokens, **self._sampling_params(task)}
         if protocol.temperature:
             body["seed"] = query.seed
-        if protocol.thinking is not None:
-            body["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), protocol.thinking)
+        body |= _thinking_switch(task)
         is_text = isinstance(query.prompt, str)
         if is_text:
             route = "/v1/completions"
@@ -172,18 +192,18 @@ class ModelServer:
                 params["skip_special_tokens"] = False
         elif protocol.top_k > 0:
             params["top_k"] = protocol.top_k
-        if STOP_STRINGS[protocol.name]:
-            params["stop"] = STOP_STRINGS[protocol.name]
+        if task.stop_strings:
+            params["stop"] = task.stop_strings
         return params
 
-    def _prompt_logprobs_sglang(self, text: str) -> PromptLogprobs:
+    def _prompt_logprobs_sglang(self, prompt: str | list[int], position: int) -> PromptLogprobs:
         # With one new token, SGLang takes the path of every other request instead of a special one.
         max_new_tokens = 0 if "execution" in self.info else 1
         body = {
-            "text": text,
+            "text" if isinstance(prompt, str) else "input_ids": prompt,
             "sampling_params": {"max_new_tokens": max_new_tokens, "temperature": 0},
             "return_logprob": True,
-            "logprob_start_len": 0,
+            "logprob_start_len": position,
             "top_logprobs_num": TOP_TOKENS,
             "return_text_in_logprobs": True,
         }
@@ -198,10 +218,10 @@ class ModelServer:
             positions.append(PositionLogprobs(_token_name(token_id, token_text), top_logprobs))
         return PromptLogprobs(positions, meta.get("weight_version"))
 
-    def _prompt_logprobs_openai(self, text: str) -> PromptLogprobs:
+    def _prompt_logprobs_openai(self, prompt: str | list[int]) -> PromptLogprobs:
         body = {
             "model": self._model,
-            "prompt": text,
+            "prompt": prompt,
             "max_tokens": 1,
             "temperature": 0,
             "echo": True,
@@ -237,6 +257,14 @@ class ModelServer:
                 f"{self.url} serves {', '.join(map(str, names[:9]))}. Choose with --served-model."
             )
         return names[0]
+
+
+def _thinking_switch(task: EvalTask) -> dict[str, Any]:
+    """Return the request's field that sets a chat template's thinking, under both of its usual names."""
+    thinking = task.protocol.thinking
+    if thinking is None:
+        return {}
+    return {"chat_template_kwargs": dict.fromkeys(("enable_thinking", "thinking"), thinking)}
 
 
 def _require_finished(finish_reason: str | None) -> None:

@@ -44,7 +44,7 @@ def proportion(scores: Sequence[float], trials: int = 1) -> Estimate:
 
 
 def mean_per_token(
-    sums: Sequence[float], token_counts: Sequence[int], confidence: float, upper_limit: float
+    sums: Sequence[float], token_counts: Sequence[float], confidence: float, upper_limit: float
 ) -> Estimate:
     """Return the mean over all tokens with one-sided bounds, from the sums of two texts or more.
 

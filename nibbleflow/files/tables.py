@@ -1,10 +1,12 @@
 """Reads users' tables (JSONL, JSON, CSV, TSV, Parquet) and text, as people really save them."""
 
+import ast
 import codecs
 import csv
 import io
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +62,15 @@ def read_table(path: Path) -> list[TableRow]:
     if not rows:
         raise NibbleflowError(f"{path} has no rows.")
     return rows
+
+
+def nested_value(cell: Any) -> Any:
+    """Read a list or an object that JSON or pandas wrote into a CSV cell. Other values stay as they are."""
+    if isinstance(cell, str):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return parse(cell.strip())
+    return cell
 
 
 def _require_readable(path: Path) -> None:

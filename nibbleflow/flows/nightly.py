@@ -12,7 +12,7 @@ from nibbleflow.evaluate.results import RejectedError, Result
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.flows.definition import flow
 from nibbleflow.flows.missed_runs import is_superseded
-from nibbleflow.flows.references import evaluate_reference
+from nibbleflow.flows.references import evaluate_reference, with_source_replies
 from nibbleflow.flows.release import release
 from nibbleflow.lifecycle.as_released import options_as_released
 from nibbleflow.lifecycle.engine_slot import EngineSlot
@@ -87,6 +87,8 @@ def _release_upstream(options: NightlyOptions, name: str) -> str | None:
         return "not checked: its candidate was made by another tool, so a new source needs a new --candidate"
     # What is changed for the night must not loosen that gate.
     again = options_as_released(last, _on_this_host(options, name))
+    if again.has_logged_suites:
+        return "not checked: a new source needs new logs of lm-eval's, so release it yourself"
     is_one_commit = last.commit and not last.lineage  # an adapter's commit says nothing of its base
     revision = inputs.find_commit(again) if is_one_commit else inputs.snapshot(again).version
     # A revision that was rejected, or rolled back from, is not new.
@@ -107,6 +109,7 @@ def _evaluate_production(options: NightlyOptions, name: str) -> tuple[Night, Eva
         engines.check_engine(asked)
     task = inputs.load_questions(asked)
     source = _evaluate_source(asked, task, last)
+    task = with_source_replies(task, source)
 
     production = ModelUnderTest.from_store(name, manifest, f"{name}@{options.alias}")
     folder = engines.pull(asked, production)
@@ -121,7 +124,8 @@ def _evaluate_production(options: NightlyOptions, name: str) -> tuple[Night, Eva
 
 def _evaluate_source(options: ReleaseOptions, task: EvalTask, last: Result | None) -> Evaluation | None:
     """Get the source's evaluation, usually from the store. A source that is gone costs only the KL."""
-    if not (task.texts and last and last.source_version):
+    is_needed = any(each.texts or each.num_replies_read for each in task.with_suites)
+    if not (is_needed and last and last.source_version):
         return None
     try:
         source = ModelUnderTest.from_source(lookups.find_source(options, last), f"source of {options.name}")

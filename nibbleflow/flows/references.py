@@ -27,6 +27,13 @@ def evaluate_reference(
     return answers
 
 
+def with_source_replies(task: EvalTask, source: Evaluation | None) -> EvalTask:
+    """Return the task for the other models. Where it has no labels, they read the source's replies."""
+    if source is None or all(each.has_labels for each in task.with_suites):
+        return task
+    return evaluation.take_replies(task, source)
+
+
 def evaluate_production(job: Job, engine: EngineSlot, task: EvalTask) -> Production:
     """Evaluate the version that the alias names. A damaged one must not block its own replacement."""
     if not job.production:
@@ -34,6 +41,8 @@ def evaluate_production(job: Job, engine: EngineSlot, task: EvalTask) -> Product
     options = job.plan
     try:
         model = ModelUnderTest.from_store(options.name, lookups.read_production(job), "production")
+        if not any(each.has_labels for each in task.with_suites):
+            return Production(model)
         return Production(model, evaluate_reference(options, engine, task, model))
     except UnreachableError:
         raise

@@ -2,13 +2,13 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 
 from nibbleflow import settings
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.fleet import Replica, check_urls
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.flows.definition import flow
+from nibbleflow.flows.references import with_source_replies
 from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, canary_options, move_back
 from nibbleflow.registry.names import split_reference
@@ -23,7 +23,8 @@ def rollout(options: RolloutOptions) -> dict[str, str]:
     name, selector = split_reference(options.reference)
     urls = check_urls(options.urls)
     manifest = lookups.read_manifest(options.store, name, selector)
-    asked = canary_options(options, name, lookups.find_release_of(options.store, name, manifest))
+    release = lookups.find_release_of(options.store, name, manifest)
+    asked = canary_options(options, name, release)
     with ExitStack() as connections:
         replicas = [_survey(connections, url) for url in urls]
         target = fleet.check(options, name, manifest, replicas)
@@ -31,14 +32,14 @@ def rollout(options: RolloutOptions) -> dict[str, str]:
         behind = [replica for replica in replicas if not target.is_served_by(replica)]
         canary = (behind or replicas)[0]  # with none behind, a killed run may have left one unchecked
 
-        task = inputs.load_questions(asked)
+        task = with_source_replies(inputs.load_questions(asked), release.source if release else None)
         reference_name = "its release"
         reference = fleet.find_reference(asked, manifest, task, canary)
         if not reference:
             reference_name = "the old version"
-            reference = fleet.evaluate("old version", canary, replace(task, texts={}))
+            reference = fleet.evaluate("old version", canary, task.without_fidelity())
         if not reference.probe:
-            task = replace(task, texts={})
+            task = task.without_fidelity()
 
         outcomes = {"version": manifest.version} | dict.fromkeys(urls, "already there")
         moved: list[Replica] = []

@@ -10,7 +10,12 @@ from nibbleflow.evaluate.results import ReloadRecord
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.flows.definition import flow
 from nibbleflow.flows.proof import go_on_with_reserve, with_w4a4
-from nibbleflow.flows.references import evaluate_production, evaluate_reference, launch_production
+from nibbleflow.flows.references import (
+    evaluate_production,
+    evaluate_reference,
+    launch_production,
+    with_source_replies,
+)
 from nibbleflow.flows.repair import climb
 from nibbleflow.lifecycle.builds import Build
 from nibbleflow.lifecycle.engine_slot import ColdStart, EngineSlot, Served
@@ -60,6 +65,7 @@ def evaluate_stage(
     with EngineSlot(options) as engine:
         source = evaluate_reference(options, engine, task, ModelUnderTest.from_source(candidates.source))
         engine.stop()
+        task = with_source_replies(task, source)
         production = evaluate_production(job, engine, task)
         references = References(candidates.source, source, production, reserve, task.is_gsm8k)
         evaluated = []

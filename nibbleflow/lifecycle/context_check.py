@@ -22,14 +22,21 @@ def require_fitting_questions(
     if options.engine not in ("auto", "builtin"):  # only the built-in engine stops at a sliding window
         context_length = max(context_length, configuration.config.get("max_position_embeddings") or 0)
     tokenizer = source.load_tokenizer()
+    for each in task.with_suites:
+        _require_fit(each, tokenizer, context_length, options.model)
+
+
+def _require_fit(task: EvalTask, tokenizer: Tokenizer, context_length: int, model: str) -> None:
     lengths = [_count_tokens(tokenizer, prompt) for prompt in task.prompts()]
     num_too_long = sum(length + task.max_new_tokens > context_length for length in lengths)
     if num_too_long:
         longest = max(lengths)
+        index = lengths.index(longest)
         raise NibbleflowError(
             f"{num_too_long} of the {len(lengths)} questions of {task.name} exceed the context length of "
-            f"{options.model}, which is {context_length:,} tokens. Question {lengths.index(longest) + 1} "
-            f"has {longest:,} with its shots, and its answer may have {task.max_new_tokens:,}. "
+            f"{model}, which is {context_length:,} tokens. Question {index + 1} has {longest:,} "
+            f"with its shots ({task.problems[index].row.location}), and its answer may have "
+            f"{task.max_new_tokens:,}. "
             "Lower --num-shots or --max-new-tokens, or leave those questions out."
         )
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nibbleflow.client.launchers import has_gpu
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate import reserve
+from nibbleflow.evaluate.lm_eval_logs import load_logged_suites
 from nibbleflow.evaluate.options import AUTO_RESERVE
 from nibbleflow.evaluate.task import EvalTask, load_task
 from nibbleflow.lifecycle.context_check import require_fitting_questions
@@ -47,7 +48,11 @@ def check_candidate(options: ReleaseOptions) -> None:
 
 
 def check_questions(options: ReleaseOptions, task: EvalTask) -> None:
-    """Refuse questions that are too long for the source, from its configuration and tokenizer alone."""
+    """Refuse questions that are too long for the source, from its configuration and tokenizer alone.
+
+    Logs of lm-eval's that cannot be paired are refused too.
+    """
+    load_logged_suites(options)
     require_fitting_questions(options, task, find_source(options))
 
 
@@ -75,6 +80,7 @@ def _fitting_reserve(options: ReleaseOptions, task: EvalTask) -> reserve.Reserve
     found = reserve.load_reserve(options, task, hub, options.confidence, texts, has_gpu(options.device))
     if found:
         problems = [problem for part in found.tasks for problem in part.problems]
-        longest = heapq.nlargest(LONGEST_CHECKED, problems, key=lambda problem: len(problem.question))
-        check_questions(options, replace(task, name=f"the reserve ({found.name})", problems=longest))
+        longest = heapq.nlargest(LONGEST_CHECKED, problems, key=lambda problem: len(problem.text))
+        sample = replace(found.tasks[0], name=f"the reserve ({found.name})", problems=longest)
+        require_fitting_questions(options, sample, find_source(options))
     return found

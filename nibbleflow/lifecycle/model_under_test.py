@@ -34,5 +34,5 @@ class ModelUnderTest:
         """Hash all that decides its answers. Another engine, or other devices, round differently."""
         is_emulated = options.emulate_w4a4 and isinstance(self.origin, Manifest)
         engine = launcher_for(options).identity()
-        conditions = content_key(task.conditions, task.texts, is_emulated, engine, evaluator_identity())
+        conditions = content_key(task.reuse_conditions, is_emulated, engine, evaluator_identity())
         return f"{self.origin.version}/{conditions}"

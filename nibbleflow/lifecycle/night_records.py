@@ -29,7 +29,7 @@ def possible_baselines(nights: Mapping[str, Night | None]) -> dict[str, Night]:
     """Choose, for each alias and set of conditions, the last good night and the first since an acceptance."""
     series = defaultdict[tuple[str, str | None], list[str]](list)
     for key, night in nights.items():
-        if night and night.accuracy and night.outcome != "regression":
+        if night and night.was_evaluated and night.outcome != "regression":
             keys = series[night.alias, night.conditions]
             if night.outcome == "accepted":
                 keys.clear()

@@ -46,7 +46,7 @@ def read_history(
         kl = {kind: divergence.kl for kind, divergence in release.verdict.divergences.items()}
         if baseline := _baseline("the release", release.version, task, tonight, release.candidate, kl):
             baselines = [baseline]
-    evaluated = [night for night in nights.values() if night.accuracy]
+    evaluated = [night for night in nights.values() if night.was_evaluated]
     return History(baselines, evaluated[-1] if evaluated else None, list(records.values()).count(None))
 
 
@@ -62,7 +62,9 @@ def judge_night(
     """Look for proved losses in tonight's evaluation. `accept` makes it the new normal whatever they are."""
     baselines = history.baselines
     measured = fidelity.measure_fidelity(source.probe if source else None, tonight.probe, options.confidence)
-    losses = regressions(version, measured.kinds, baselines, options) or _standing_loss(version, history)
+    losses = regressions(
+        version, measured.kinds, baselines, options, options.suite_margins
+    ) or _standing_loss(version, history)
     outcome: NightOutcome = "regression" if losses else "ok"
     if losses:
         findings = list(dict.fromkeys(losses))
@@ -88,7 +90,7 @@ def judge_night(
         outcome="accepted" if accept else outcome,
         reason=reason,
         conditions=_conditions(options, task),
-        accuracy=tonight.estimate,
+        accuracy=tonight.estimate if tonight.has_labels else None,
         kl={kind: divergence.kl for kind, divergence in measured.kinds.items()},
         speed=round(tonight.speed, 1),
         margin=options.margin,

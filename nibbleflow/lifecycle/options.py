@@ -98,6 +98,8 @@ class ReleaseOptions(
             self._refuse_quantization_options()
         if len(self.recipes) > 1 and self.fidelity_texts == 0:
             raise UsageError("The best of several recipes is chosen by KL, which needs fidelity texts.")
+        if len(self.recipes) > 1 and self.has_logged_suites:
+            raise UsageError("A log of lm-eval's is that of one candidate, so give one --recipe.")
         if self.emulate_w4a4 and (self.weight_only or "W4A16" in self.recipe):
             raise UsageError(
                 "4-bit activations are emulated from the scales that a weight-only recipe leaves out."

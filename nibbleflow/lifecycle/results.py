@@ -9,25 +9,27 @@ from nibbleflow.errors import CheckpointError, UnsupportedError
 from nibbleflow.evaluate.comparison import EvaluationPair
 from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.evaluate.gate import ReserveEvidence, judge
+from nibbleflow.evaluate.lm_eval_logs import with_logged_suites
 from nibbleflow.evaluate.reserve import Reserve
-from nibbleflow.evaluate.results import CandidateSummary, ReloadRecord, Repair, Result, best_first
+from nibbleflow.evaluate.results import SOURCE, CandidateSummary, ReloadRecord, Repair, Result, best_first
 from nibbleflow.lifecycle.engine_slot import ColdStart
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.next_release import with_next_command
+from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job, Source
+from nibbleflow.options.commands import command_line
 from nibbleflow.quantize.report import QuantizationReport
 from nibbleflow.registry.registry import Registry
 
 WORST_TENSORS = 3
-SOURCE = "the source"
 
 
 @dataclass
 class Production:
     """What became of the version that the alias names. It is empty at a first release."""
 
-    model: ModelUnderTest | None = None  # set if it has been evaluated
-    evaluation: Evaluation | None = None
+    model: ModelUnderTest | None = None  # set unless it is damaged
+    evaluation: Evaluation | None = None  # set if there are labels to compare it by
     problem: str | None = None  # why no engine can serve it
 
     @property
@@ -42,6 +44,10 @@ class Production:
         """List what the verdict must say about production."""
         if self.problem and not self.evaluation:
             return (f"Production was not compared, because it cannot be served. {self.problem}",)
+        if self.model and not self.evaluation:
+            return (
+                "Production was not compared, because without labels neither model can be called better.",
+            )
         return ()
 
 
@@ -102,7 +108,8 @@ def judge_candidate(
     options = job.plan
     source = references.source
     production = references.production
-    evaluations = {SOURCE: references.source_evaluation}
+    pair = with_logged_suites(EvaluationPair(references.source_evaluation, candidate.evaluation), options)
+    evaluations = {SOURCE: pair.reference}
     if production.evaluation:
         evaluations["production"] = production.evaluation
     with_fidelity = options.fidelity_texts != 0
@@ -115,7 +122,11 @@ def judge_candidate(
     )
     reserve = references.reserve
     evidence = ReserveEvidence(reserve.name, reserve.looks, candidate.reserve_pairs) if reserve else None
+    parameters = options.to_values() | {"model": job.upstream} | job.upstream_options
+    # An adapter's commit would say nothing of its base.
+    pinned = {"revision": source.commit} if source.commit and not source.lineage else {}
     result = Result(
+        format_version=2 if pair.candidate.format_version == 1 else 3,
         time=datetime.now(UTC),
         name=options.name,
         version=candidate.manifest.version,
@@ -126,14 +137,17 @@ def judge_candidate(
         source_bytes=source.size,
         candidate_bytes=sum(file.size for name, file in files.items() if name.endswith(".safetensors")),
         reload=candidate.reload.model_copy(update={"production": job.production}),
-        verdict=judge(candidate.evaluation, evaluations, options, with_fidelity, warnings, evidence),
-        source=references.source_evaluation,
+        verdict=judge(
+            pair.candidate, evaluations, options, with_fidelity, warnings, evidence, options.suite_margins
+        ),
+        source=pair.reference,
         production=production.evaluation,
-        candidate=candidate.evaluation,
+        candidate=pair.candidate,
         layer_errors=report.by_layer(),
         worst_tensors=report.worst(WORST_TENSORS),
         source_version=source.version,
-        parameters=options.to_values() | {"model": job.upstream} | job.upstream_options,
+        parameters=parameters,
+        command=command_line(["release"], ReleaseOptions, parameters | pinned),
         stored_files=job.stored_files,
         lineage=source.lineage,
         export=provenance.export,

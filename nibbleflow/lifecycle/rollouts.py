@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nibbleflow.checkpoint.manifest import Manifest, manifest_faults
 from nibbleflow.client.engine_client import EngineClient
@@ -55,11 +56,12 @@ def canary_options(options: RolloutOptions, name: str, release: Result | None) -
         )
         num_questions = min(num_questions, released_questions)
         num_texts = min(num_texts, released_texts)
-    changes = {
+    changes: dict[str, Any] = {
         "name": name,
         "store": options.store,
         "num_questions": num_questions,
         "fidelity_texts": num_texts,
+        "suite": [],
         "recipe": QuantizeOptions.recipe,  # several recipes would demand fidelity texts
     }
     return options_as_released(release, options.overrides | changes)

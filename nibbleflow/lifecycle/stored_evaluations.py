@@ -24,8 +24,7 @@ def find_intact_evaluation(documents: Documents, key: str) -> Evaluation | None:
 
 
 def _checked(documents: Documents, key: str, evaluation: Evaluation) -> Evaluation:
-    num_correct = sum(answer.correct for answer in evaluation.answers)
-    if len(evaluation.answers) != evaluation.total or num_correct != evaluation.correct:
+    if not evaluation.adds_up:
         raise DamagedRecordError(
             f"{documents.url(key)}.json is damaged: its answers do not add up to its score."
         )

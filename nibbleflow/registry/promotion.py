@@ -10,7 +10,7 @@ from nibbleflow.registry.aliases import AliasMovedError, DamagedMove, Move, Move
 from nibbleflow.registry.documents import DamagedRecordError
 from nibbleflow.registry.registry import Registry
 
-ResultFormat = Literal[1, 2]
+ResultFormat = Literal[1, 2, 3]
 log = logging.getLogger(__name__)
 UNSET = "none"  # what --from calls an alias that was never set
 

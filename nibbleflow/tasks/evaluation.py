@@ -44,6 +44,12 @@ def evaluate(served: Served, task: EvalTask, model: ModelUnderTest) -> Evaluatio
     return evaluate_launched(served.process, task, model.label)
 
 
+@step("take replies", "of {source.model}")
+def take_replies(task: EvalTask, source: Evaluation) -> EvalTask:
+    """Add the source's replies to a task, as the texts on which other models' KL is measured."""
+    return task.reading_replies_of(source)
+
+
 @step("store evaluation", "of {model.role}", retry=True)
 def store_evaluation(
     options: ReleaseOptions, task: EvalTask, model: ModelUnderTest, evaluation: Evaluation

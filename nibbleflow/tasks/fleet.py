@@ -90,4 +90,6 @@ def gate(options: ReleaseOptions, canary: Evaluation, reference_name: str, refer
     if verdict.outcome == "fail":
         raise NibbleflowError(f"The canary {canary.model} failed: {verdict.reason}.")
     kl = "KL not measured" if verdict.kl is None else f"KL {verdict.kl:.3f}"
+    if not canary.has_labels:
+        return f"{canary.total} replies, compared with those of {reference_name}; {kl}"
     return f"{canary.correct} of {canary.total} right, against {reference.correct} for {reference_name}; {kl}"

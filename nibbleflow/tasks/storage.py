@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nibbleflow.evaluate.report import report_page
+from nibbleflow.evaluate.report import Heading, report_page
 from nibbleflow.evaluate.results import Release, Result
 from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOptions
 from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
@@ -34,7 +34,8 @@ def store_results(
     ranked = rank(results)
     for result in ranked:
         documents = registry.results(options.name, result.version)
-        documents.write_page(key, report_page(result, f"{options.name}@{result.version}", result.fact_rows()))
+        heading = Heading(f"{options.name}@{result.version}", result.time, result.command)
+        documents.write_page(key, report_page(result, heading, result.fact_rows()))
         documents.write(key, result.stored())
         catalog.store_headline(registry, options.name, result.version, key)
         registry.publish(

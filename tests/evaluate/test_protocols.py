@@ -9,7 +9,8 @@ import pytest
 from nibbleflow.errors import NibbleflowError, UnreachableError, UsageError
 from nibbleflow.evaluate import run
 from nibbleflow.evaluate.options import TaskOptions
-from nibbleflow.evaluate.protocols import EvalProtocol
+from nibbleflow.evaluate.problem import Problem
+from nibbleflow.evaluate.scorers.number import SglangScorer
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
@@ -137,7 +138,7 @@ def test_options_that_cannot_work(options):
     ],
 )
 def test_the_sglang_protocol_keeps_that_benchmarks_flaws(text, number):
-    assert EvalProtocol(name="sglang").given_answer(text, truncated=False) == number
+    assert SglangScorer().read_reply(Problem("", ""), text) == number
 
 
 @SERVER_KINDS

@@ -108,9 +108,7 @@ def test_every_gsm8k_answer_is_read_as_its_last_line(shared, split):
     gold = [int(json.loads(line)["answer"].split("####")[1].replace(",", "")) for line in path.open()]
     task = load_questions(str(path), None, 0, None, HUB)
     assert [problem.answer for problem in task.problems] == gold
-    assert [
-        task.protocol.given_answer(problem.solution, truncated=False) for problem in task.problems
-    ] == gold
+    assert all(task.scorer.mark(problem, problem.solution).correct for problem in task.problems)
 
 
 def test_gsm8k_and_platinum_come_from_the_hub_with_train_shots(hub, tmp_path):
@@ -168,7 +166,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
     ("name", "content", "cause"),
     [
         ("q.jsonl", b'{"question": "a", "answer": 1}\n\n{"question": \n', "line 3: not valid JSON"),
-        ("q.jsonl", b'\n{"prompt": "a", "answer": 1}', "line 2: needs a `question`"),
+        ("q.jsonl", b'\n{"text": "a", "answer": 1}', "line 2: needs a `question`"),
         ("q.jsonl", b'{"question": "a", "answer": "3 or 4"}', "line 1: the answer must be one number"),
         ("q.csv", b"question;answer\na;1,5\n", "line 2: the answer must be one number"),
         ("q.csv", b'question,answer\n"a\nb",1\nc, d,2\n', "line 4: 3 cells"),

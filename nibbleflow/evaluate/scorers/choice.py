@@ -1,12 +1,15 @@
-"""Shows the choices of a multiple-choice question, and finds the one that a reply gives."""
+"""Scores replies by the choice that they give."""
 
 import re
-from collections.abc import Sequence
-from string import ascii_uppercase
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from nibbleflow.evaluate.problem import LETTERS, Problem
 from nibbleflow.evaluate.replies import boxes, final_part
+from nibbleflow.evaluate.scorers.interface import Scorer
 
-LETTERS = ascii_uppercase
+_INDEX = re.compile(r"\d{1,2}(\.0)?")
+_GOLD_LETTER = re.compile(r"\(?([A-Za-z])[.)]?")
 # "A" and "I" are also words. Before other words, they are a choice only if a reason follows.
 _LETTER = r"[\s(\[]*([A-Z])(?![\w'])(?!(?<=[AI]) (?!(?:because|since|as|and|which|so)\b)[a-z])"
 _STATED = re.compile(
@@ -16,11 +19,55 @@ _LEADING = re.compile(_LETTER)
 _FORMATTING = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm))|[*${}]")
 
 
-def with_choices(question: str, choices: Sequence[str]) -> str:
-    """Add a line for each choice, under its letter."""
-    return question + "".join(
-        f"\n{letter}. {choice}" for letter, choice in zip(LETTERS, choices, strict=False)
-    )
+class ChoiceScorer(Scorer):
+    """Compares the letter in a reply with that of the right choice."""
+
+    name = "choice"
+    instruction = "\n\nEnd with the letter of the right choice in \\boxed{}."
+    has_question_frame = True
+
+    def with_gold(self, problem: Problem) -> Problem:
+        problem = super().with_gold(problem)
+        return replace(problem, solution=str(problem.answer))
+
+    def read_gold(self, problem: Problem) -> str:
+        """Read an index from 0, a letter or the text of one choice."""
+        answer = problem.solution.strip()
+        choices = problem.choices
+        letters = _letters(choices)
+        # Digits are always an index. Were they a choice's text in some rows, other rows would be misread.
+        if _INDEX.fullmatch(answer):
+            if (index := int(float(answer))) < len(choices):
+                return letters[index]
+        elif (letter := _GOLD_LETTER.fullmatch(answer)) and letter[1].upper() in letters:
+            return letter[1].upper()
+        elif choices.count(answer) == 1 and not answer.isdecimal():
+            return letters[choices.index(answer)]
+        forms = f"a letter from A to {letters[-1]}"
+        if choices:
+            forms += f", or an index from 0 to {len(choices) - 1}"
+        raise problem.refusal(f"the answer must be {forms}; it is {answer[-60:]!r}.")
+
+    def doubts(self, problems: list[Problem]) -> Iterator[str]:
+        """Look for digits that may count from 1, or be the text of a choice."""
+        digits = [(problem, str(problem.row.fields.get("answer")).strip()) for problem in problems]
+        digits = [(problem, text) for problem, text in digits if _INDEX.fullmatch(text)]
+        if not digits:
+            return
+        remedy = "Write the answers as letters."
+        if all(text in problem.choices for problem, text in digits):
+            for problem, text in digits:
+                if problem.choices.index(text) != float(text):
+                    raise problem.refusal(f"the answer {text} may be an index, or a choice's text. {remedy}")
+        if any(float(text) == 0 for _, text in digits):
+            return
+        first, text = digits[0]
+        if any(re.fullmatch(r"(choice|option)[ _]?1", column) for column in first.row.fields):
+            raise first.refusal(f"the answer {text} may count from 0, or from 1 as the columns do. {remedy}")
+        yield f"Answers are read as indices from 0, but none is 0, so they may count from 1. {remedy}"
+
+    def read_reply(self, problem: Problem, reply: str) -> str | None:
+        return extract_choice(reply, problem.choices)
 
 
 def extract_choice(reply: str, choices: Sequence[str]) -> str | None:
@@ -39,7 +86,12 @@ def extract_choice(reply: str, choices: Sequence[str]) -> str | None:
         *reversed(_STATED.findall(plain)),
         _letter_of(first_line, choices),
     ]
-    return next((letter for letter in candidates if letter and letter in LETTERS[: len(choices)]), None)
+    return next((letter for letter in candidates if letter in _letters(choices)), None)
+
+
+def _letters(choices: Sequence[str]) -> tuple[str, ...]:
+    """List the letters that can be answers. A question that lists its choices itself may use any."""
+    return tuple(LETTERS[: len(choices) or None])
 
 
 def _letter_of(text: str, choices: Sequence[str]) -> str | None:

@@ -1,9 +1,11 @@
-"""Finds the number that an answer gives."""
+"""Scores replies by the number that they give."""
 
 import re
 from fractions import Fraction
 
+from nibbleflow.evaluate.problem import Problem
 from nibbleflow.evaluate.replies import boxes, final_part
+from nibbleflow.evaluate.scorers.interface import Scorer
 from nibbleflow.evaluate.scorers.numerals import NUMBER, SYMBOL, only_number, plain_text, value_of
 
 MARKER = "####"
@@ -18,6 +20,44 @@ _DECIMAL_COMMA = re.compile(r"(?<![\d,])0,\d|\.\d+[.,]\d")
 _CHANGES_VALUE = re.compile(
     r"[^\W\d]|[!-]| ?(?:[kKMB]|bn|hundred|thousand|[mb]illion|trillion|lakh|crore|dozen)s?\b"
 )
+
+
+class NumberScorer(Scorer):
+    """Compares the number in a reply with the gold one, exactly."""
+
+    name = "number"
+    instruction = "\n\nWork it out step by step, and end with the final number in \\boxed{}."
+    has_question_frame = True
+
+    def read_gold(self, problem: Problem) -> Fraction | None:
+        if problem.choices:
+            raise problem.refusal("has choices, but the questions are scored as numbers.")
+        answer = gold_answer(problem.solution.strip())
+        if answer is None:
+            raise problem.refusal(
+                "the answer must be one number such as 1,234.5, or end in `#### NUMBER`; "
+                f"it is {problem.solution[-60:]!r}."
+            )
+        return answer
+
+    def read_reply(self, problem: Problem, reply: str) -> Fraction | None:
+        return extract_answer(reply)
+
+
+class SglangScorer(NumberScorer):
+    """Reads numbers as SGLang's benchmark does, flaws and all."""
+
+    def read_gold(self, problem: Problem) -> Fraction | None:
+        super().read_gold(problem)
+        return self.read_reply(problem, problem.solution)
+
+    def read_reply(self, problem: Problem, reply: str) -> Fraction | None:
+        """Take the last run of digits, if Python would take it as a literal: no sign, no decimals, no 05."""
+        numbers = re.findall(r"\d+", reply.replace(",", ""))
+        if not numbers:
+            return None
+        last = numbers[-1]
+        return Fraction(int(last)) if re.fullmatch(r"0{1,4300}|[1-9][0-9]{0,4299}", last) else None
 
 
 def extract_answer(reply: str) -> Fraction | None:
