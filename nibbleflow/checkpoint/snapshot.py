@@ -36,6 +36,14 @@ def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
 
 def complete_snapshot(repository: HubRepository) -> Snapshot:
     """Do the same for a repository whose commit is already resolved."""
+    repository.ensure(fetch_small_files(repository))
+    open_model(repository.folder)
+    fetched = tuple(sorted(repository.fetched))
+    return Snapshot(repository.repo_id, repository.folder, repository.commit, fetched)
+
+
+def fetch_small_files(repository: HubRepository) -> list[str]:
+    """Download and check the configuration and the tokenizer, and list the other files that a model needs."""
     folder = repository.folder
     top_level_files = [name for name in repository.files if "/" not in name]
     shards = [name for name in top_level_files if MODEL_SHARD.fullmatch(name)]
@@ -57,6 +65,4 @@ def complete_snapshot(repository: HubRepository) -> Snapshot:
     remaining = set(selection.shards)
     if manifest := read_manifest(folder):
         remaining |= manifest.files.keys() - {CONFIG, QUANT_CONFIG, INDEX, *companions}
-    repository.ensure(sorted(remaining))
-    open_model(folder)
-    return Snapshot(repository.repo_id, folder, repository.commit, tuple(sorted(repository.fetched)))
+    return sorted(remaining)

@@ -19,6 +19,9 @@ EXAMPLES = {
         # Release a LoRA fine-tune, judged on your own questions.
         nibbleflow release runs/lora --name support --dataset questions.csv
 
+        # Check a settings file, and see what its release would fetch, reuse and run.
+        nibbleflow release --config release.toml --dry-run
+
         # Judge the release that a settings file describes, but promote nothing.
         nibbleflow release --config release.toml --no-promote --report report.html
     """,

@@ -37,6 +37,14 @@ Config = Annotated[
         callback=_use_settings,
     ),
 ]
+DryRun = Annotated[
+    bool,
+    typer.Option(
+        "--dry-run",
+        help="Make the first checks, and say what would be fetched, reused and run, and how much disk "
+        "space and memory that needs. No model is downloaded, and nothing is stored.",
+    ),
+]
 Report = Annotated[Path | None, typer.Option(help="Copy the HTML report to this file, whatever the verdict.")]
 Summary = Annotated[
     Path | None,
@@ -47,6 +55,7 @@ Summary = Annotated[
 def release(
     options: ReleaseOptions,
     config: Config = None,
+    dry_run: DryRun = False,
     report: Report = None,
     summary: Summary = None,
     token: Token = None,
@@ -60,6 +69,12 @@ def release(
     use_token(token)
     files = ReleaseFiles(report, summary)
     files.require_writable([Path(path) for path in (config, *list_data_files(options.to_values())) if path])
+    if dry_run:
+        from nibbleflow.lifecycle.dry_run.planner import plan_release
+
+        plan = plan_release(options)
+        show(as_json, plan.model_dump(mode="json"), plan.rows())
+        return
     outcome = run_release(options)
     files.write(outcome)
     show(as_json, outcome.brief(), outcome.summary())

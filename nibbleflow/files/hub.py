@@ -63,8 +63,8 @@ class HubRepository:
         self.repo_id = repo_id
         self._repo_type = repo_type
         self._offline = options.offline or constants.HF_HUB_OFFLINE
-        self._cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser().absolute()
-        self._root = self._cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)
+        self.cache = Path(options.cache_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+        self._root = self.cache / repo_folder_name(repo_id=repo_id, repo_type=repo_type)
         self.commit = self._resolve(options.revision or "main")
         self.folder = self._root / "snapshots" / self.commit
         self._own_listing = self._root / ".nibbleflow" / f"{self.commit}.json"
@@ -73,14 +73,9 @@ class HubRepository:
 
     def ensure(self, names: Iterable[str]) -> None:
         """Download those of `names` that are absent or damaged, and no others."""
-        faults = self._find_faults(names)
+        faults = self._find_mendable_faults(names)
         if not faults:
             return
-        where = f"The snapshot of {self.repo_id} at {self.commit[:12]}"
-        if self._offline:
-            raise CheckpointError(where, faults, "Run again online to fetch what is bad.")
-        if unlisted := [fault for fault in faults if fault.subject not in self.files]:
-            raise CheckpointError(where, unlisted, "The hub does not have these files either.")
         for fault in faults:
             if fault.problem != "missing":
                 log.warning("%s; fetching it again", fault)
@@ -93,8 +88,25 @@ class HubRepository:
             self.files = self._fetch_listing().files  # or a damaged listing in the cache would fail every run
             if faults := self._find_faults(faulty_names):
                 remedy = "The download itself is damaged. Check proxies and mirrors."
-                raise CheckpointError(where, faults, remedy)
+                raise CheckpointError(self._title, faults, remedy)
         self.fetched += faulty_names
+
+    def bytes_to_fetch(self, names: Iterable[str]) -> int:
+        """Return how much `ensure` would download, and raise where it could not."""
+        return sum(self.files[fault.subject].size or 0 for fault in self._find_mendable_faults(names))
+
+    @property
+    def _title(self) -> str:
+        return f"The snapshot of {self.repo_id} at {self.commit[:12]}"
+
+    def _find_mendable_faults(self, names: Iterable[str]) -> list[Fault]:
+        """List the files that are absent or damaged. Raise CheckpointError if one cannot be downloaded."""
+        faults = self._find_faults(names)
+        if faults and self._offline:
+            raise CheckpointError(self._title, faults, "Run again online to fetch what is bad.")
+        if unlisted := [fault for fault in faults if fault.subject not in self.files]:
+            raise CheckpointError(self._title, unlisted, "The hub does not have these files either.")
+        return faults
 
     def _resolve(self, revision: str) -> str:
         """Return the commit that a branch, tag or commit names."""
@@ -178,7 +190,7 @@ class HubRepository:
 
     def _not_cached(self, revision: str) -> NibbleflowError:
         return NibbleflowError(
-            f"{self.repo_id} at {revision} is not in {self._cache}. Run once online, "
+            f"{self.repo_id} at {revision} is not in {self.cache}. Run once online, "
             "or copy its files to this host and give their path."
         )
 
@@ -215,7 +227,7 @@ class HubRepository:
                     name,
                     repo_type=self._repo_type,
                     revision=self.commit,
-                    cache_dir=self._cache,
+                    cache_dir=self.cache,
                     force_download=force,
                     tqdm_class=bar_class,
                 )

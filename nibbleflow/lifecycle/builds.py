@@ -13,6 +13,8 @@ from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.registry.documents import content_key
 
+BUILDS = "builds"  # the kind of record that leads from a build's key to its candidate
+
 
 @dataclass(frozen=True)
 class Build:

@@ -21,7 +21,7 @@ from nibbleflow.checkpoint.tokenizer import read_tokenizer, stop_token_ids
 from nibbleflow.checkpoint.tokenizer_identity import show_difference
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import NibbleflowError
-from nibbleflow.files.hashing import hash_files
+from nibbleflow.files.hashing import FileRecord, hash_files
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import COMPRESSED_TENSORS, MODELOPT
 from nibbleflow.lifecycle.options import ReleaseOptions
@@ -67,14 +67,20 @@ def require_candidate(options: ReleaseOptions, source: Configuration, candidate:
         )
 
 
-def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
-    """Verify a candidate, and build a manifest of its model files that says who made it."""
-    folder = snapshot.path
+def hash_candidate(folder: Path) -> dict[str, FileRecord]:
+    """Hash those of a candidate's files that are stored: the model's, and nibbleflow's own report of it."""
     earlier = read_manifest(folder)
     names = essential_files(folder)
     if earlier and REPORT in earlier.files and (folder / REPORT).is_file():
         names.append(REPORT)
-    files = hash_files(folder, names)
+    return hash_files(folder, names)
+
+
+def describe_candidate(snapshot: Snapshot, source: Source) -> GivenCandidate:
+    """Verify a candidate, and build a manifest of its model files that says who made it."""
+    folder = snapshot.path
+    earlier = read_manifest(folder)
+    files = hash_candidate(folder)
     checkpoint = verify(folder, hashed=lambda: files)
     assert source.folder is not None
     warnings = _compare_texts(open_model(source.folder), checkpoint, snapshot.model)

@@ -16,6 +16,8 @@ from nibbleflow.evaluate.results import Repair
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.registry.aliases import Move
 
+SOURCES = "sources"  # the kind of record that holds a Source
+
 
 class Source(BaseModel):
     """The model from which a release's candidates are made."""

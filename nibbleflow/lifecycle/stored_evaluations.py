@@ -6,6 +6,7 @@ from nibbleflow.evaluate.evaluation import Evaluation
 from nibbleflow.registry.documents import DamagedRecordError, Documents
 
 log = logging.getLogger(__name__)
+EVALUATIONS = "evaluations"  # the kind of record
 
 
 def require_evaluation(documents: Documents, key: str) -> Evaluation:

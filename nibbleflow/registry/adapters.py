@@ -29,7 +29,7 @@ from nibbleflow.files.hashing import hash_files
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.copies import local_copy_folder
 from nibbleflow.registry.documents import content_key
-from nibbleflow.registry.locations import Configuration, HubLocation, Location, find_location
+from nibbleflow.registry.locations import Configuration, HubLocation, Location, Preview, find_location
 
 if TYPE_CHECKING:
     from nibbleflow.checkpoint.adapter.plan import MergePlan
@@ -88,15 +88,30 @@ class AdapterOnBase:
         has_own = matching(self._adapter.files, VOCABULARIES)
         return (self._adapter if has_own else self._base).load_tokenizer()
 
+    def is_same_as(self, model: str, commit: str | None, lineage: Lineage | None) -> bool:
+        """Say whether an earlier snapshot was surely this adapter merged into this base."""
+        if not (lineage and lineage.adapter and lineage.base):
+            return False
+        with self._adapter.opened(self._own_files) as folder:
+            if self._adapter_version(folder) != lineage.adapter.version:
+                return False
+        if self._base.is_same_as(lineage.base.model, lineage.base.commit, None):
+            return True
+        base = self._base.preview().snapshot
+        return base is not None and _base_version(base.path) == lineage.base.version
+
+    def preview(self) -> Preview:
+        """Say what `fetch` would download of the base. The adapter has been read for its checks already."""
+        base = self._base.preview()
+        return base._replace(name=f"{self._adapter.name} merged into {base.name}", snapshot=None)
+
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         """Return the merged model, which is written unless this machine has it already."""
         adapter = self._adapter
         with adapter.opened(self._own_files) as folder:
             plan = self._plan(folder)
             base = self._base.fetch(scratch)
-            own_files = hash_files(folder, set(self._own_files).intersection(adapter.files))
-            base_files = hash_files(base.path, essential_files(base.path))
-            versions = (content_version(own_files), content_version(base_files))
+            versions = (self._adapter_version(folder), _base_version(base.path))
             merged = local_copy_folder(f"merged-{content_key(*versions, quantizer_identity())}")
             if not _is_intact(merged):
                 log.info("Merging the adapter %s into %s", adapter.name, base.model)
@@ -108,6 +123,9 @@ class AdapterOnBase:
         )
         fetched = {*base.fetched, *(adapter.fetched if isinstance(adapter, HubLocation) else ())}
         return Snapshot(adapter.name, merged, adapter.commit, tuple(sorted(fetched)), lineage)
+
+    def _adapter_version(self, folder: Path) -> str:
+        return content_version(hash_files(folder, set(self._own_files).intersection(self._adapter.files)))
 
     def _plan(self, folder: Path) -> "MergePlan":
         from nibbleflow.checkpoint.adapter.plan import plan_merge  # imports torch and transformers
@@ -139,6 +157,10 @@ def require_no_stray_adapter(location: Location) -> None:
             f"them. To merge it, give --base-model {location.name}, or the base that it was trained on. "
             "To use the weights as they are, give a folder without the adapter's files."
         )
+
+
+def _base_version(folder: Path) -> str:
+    return content_version(hash_files(folder, essential_files(folder)))
 
 
 def _is_intact(merged: Path) -> bool:

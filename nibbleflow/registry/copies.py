@@ -41,9 +41,14 @@ def is_whole(folder: Path, version: str | None = None) -> bool:
     return not manifest_faults(folder, manifest.files)
 
 
+def copies_folder() -> Path:
+    """Return the folder that holds all local copies."""
+    return home() / "checkpoints"
+
+
 def local_copy_folder(name: str) -> Path:
     """Return the folder for a local copy. This counts as a use of it, and evicts unused copies."""
-    root = home() / "checkpoints"
+    root = copies_folder()
     root.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
         os.utime(root / name)

@@ -10,24 +10,27 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, PICKLED_ADAPTER
-from nibbleflow.checkpoint.any_model import summarize_model
+from nibbleflow.checkpoint.any_model import open_model, summarize_model
 from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, companion_files, list_folder
 from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG, ModelSummary, read_config
 from nibbleflow.checkpoint.lineage import Lineage
-from nibbleflow.checkpoint.snapshot import Snapshot, complete_snapshot
+from nibbleflow.checkpoint.manifest import Manifest
+from nibbleflow.checkpoint.snapshot import Snapshot, complete_snapshot, fetch_small_files
 from nibbleflow.checkpoint.tokenizer import load_tokenizer, vocabulary_faults
 from nibbleflow.checkpoint.trainer import TRAINER_STATE, is_from_trainer, latest_first
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UsageError
 from nibbleflow.files.hub import HubRepository
-from nibbleflow.files.weight_files import PICKLED_WEIGHTS, weight_files
+from nibbleflow.files.shards import INDEX
+from nibbleflow.files.weight_files import PICKLED_WEIGHTS, select_weights, weight_files
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.bucket import download_model, file_sizes
+from nibbleflow.registry.copies import copies_folder, is_whole
 from nibbleflow.registry.names import split_reference
-from nibbleflow.registry.registry import Registry
+from nibbleflow.registry.registry import Registry, version_key
 from nibbleflow.registry.storage.interface import S3_SCHEME
 from nibbleflow.registry.storage.location import open_storage
 from nibbleflow.registry.transfer import download_files
-from nibbleflow.settings import work_folder
+from nibbleflow.settings import home, work_folder
 
 log = logging.getLogger(__name__)
 TRAINER_TOKENIZER_REMEDY = (
@@ -41,6 +44,16 @@ class Configuration(NamedTuple):
 
     summary: ModelSummary
     config: dict[str, Any]
+
+
+class Preview(NamedTuple):
+    """What is known of a model's weights without downloading any."""
+
+    name: str
+    weight_bytes: int
+    download_bytes: int = 0
+    download_folder: Path | None = None
+    snapshot: Snapshot | None = None  # set if the whole model is on this host
 
 
 class Location(ABC):
@@ -94,6 +107,14 @@ class Location(ABC):
         """Yield a trainer's checkpoint-N subfolders by name, the latest first."""
         return iter(())
 
+    def is_same_as(self, model: str, commit: str | None, lineage: Lineage | None) -> bool:
+        """Say whether this surely holds what an earlier snapshot did. A folder or a prefix can change."""
+        return False
+
+    @abstractmethod
+    def preview(self) -> Preview:
+        """Say what `fetch` would download, and download no weights."""
+
     @abstractmethod
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         """Return the full weights in a local folder. A prefix is downloaded under `scratch`, if given."""
@@ -119,6 +140,9 @@ class FolderLocation(Location):
             if (self._path / name).is_dir():
                 yield name, FolderLocation(self._path / name)
 
+    def preview(self) -> Preview:
+        return Preview(self.name, open_model(self._path).size, snapshot=self.fetch())
+
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         return Snapshot(self.name, self._path, lineage=self.lineage)
 
@@ -139,6 +163,15 @@ class BucketLocation(Location):
     def checkpoints(self) -> Iterator[tuple[str, Location]]:
         for name in latest_first(self._storage.folders("")):
             yield name, BucketLocation(f"{self.name.rstrip('/')}/{name}")
+
+    def preview(self) -> Preview:
+        with self.opened([INDEX]) as folder:
+            shards = select_weights(folder, self.files).shards
+        if missing := [Fault(name, "missing") for name in shards if name not in self.files]:
+            raise CheckpointError(self.name, missing)
+        weight_bytes = sum(self._sizes[name] for name in shards)
+        other_bytes = sum(self._sizes.get(name, 0) for name in (CONFIG, INDEX, *companion_files(self.files)))
+        return Preview(self.name, weight_bytes, weight_bytes + other_bytes, home())
 
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         return Snapshot(self.name, download_model(self.name, scratch), lineage=self.lineage)
@@ -161,6 +194,12 @@ class StoreLocation(Location):
         self.files = self._manifest.files.keys()
         if not self._manifest.provenance.recipe:  # or else the lineage is that of the version's source
             self.lineage = self._manifest.provenance.lineage
+
+    def is_same_as(self, model: str, commit: str | None, lineage: Lineage | None) -> bool:
+        return model == self.name
+
+    def preview(self) -> Preview:
+        return preview_version(self._registry, self._model, self._manifest)
 
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         folder = self._registry.checkout(self._model, self._manifest)
@@ -192,6 +231,19 @@ class HubLocation(Location):
         """The files that have had to be downloaded so far."""
         return self._repository.fetched
 
+    def is_same_as(self, model: str, commit: str | None, lineage: Lineage | None) -> bool:
+        return (model, commit) == (self.name, self.commit) and not (lineage and lineage.adapter)
+
+    def preview(self) -> Preview:
+        repository = self._repository
+        names = fetch_small_files(repository)
+        download_bytes = repository.bytes_to_fetch(names)
+        if not download_bytes:
+            snapshot = Snapshot(self.name, repository.folder, self.commit)
+            return Preview(self.name, open_model(repository.folder).size, snapshot=snapshot)
+        weight_bytes = sum(repository.files[name].size or 0 for name in weight_files(names))
+        return Preview(self.name, weight_bytes, download_bytes, repository.cache)
+
     def fetch(self, scratch: Path | None = None) -> Snapshot:
         return complete_snapshot(self._repository)
 
@@ -203,6 +255,18 @@ class HubLocation(Location):
             )
         self._repository.ensure(names)
         yield self._repository.folder
+
+
+def preview_version(registry: Registry, name: str, manifest: Manifest) -> Preview:
+    """Say what a checkout of a version, or of a draft, would download."""
+    reference = f"{name}@{manifest.version}"
+    weight_bytes = sum(manifest.files[file].size for file in weight_files(manifest.files))
+    folder = registry.storage.local_path(version_key(name, manifest.version))
+    if not folder:
+        folder = copies_folder() / manifest.version
+        if not is_whole(folder, manifest.version):
+            return Preview(reference, weight_bytes, manifest.size, home())
+    return Preview(reference, weight_bytes, snapshot=Snapshot(reference, folder))
 
 
 def find_location(model: str, store: str | None, hub: HubOptions) -> Location:

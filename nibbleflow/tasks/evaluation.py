@@ -15,13 +15,12 @@ from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.records import Job
 from nibbleflow.lifecycle.results import EvaluatedCandidate, References, judge_candidate
-from nibbleflow.lifecycle.stored_evaluations import find_intact_evaluation
+from nibbleflow.lifecycle.stored_evaluations import EVALUATIONS, find_intact_evaluation
 from nibbleflow.quantize.report import REPORT, QuantizationReport
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
 
 log = logging.getLogger(__name__)
-EVALUATIONS = "evaluations"
 
 
 @step("find evaluation", "of {model.role}", retry=True)

@@ -14,10 +14,9 @@ from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.lifecycle.reload_checks import ModelConfiguration, require_harmless
 from nibbleflow.lifecycle.rollout_options import RolloutOptions
 from nibbleflow.lifecycle.rollouts import ReloadedReplica, Target, find_target, place_for_sglang
-from nibbleflow.lifecycle.stored_evaluations import find_intact_evaluation
+from nibbleflow.lifecycle.stored_evaluations import EVALUATIONS, find_intact_evaluation
 from nibbleflow.registry.registry import Registry
 from nibbleflow.settings import api_key
-from nibbleflow.tasks.evaluation import EVALUATIONS
 from nibbleflow.tasks.step import step
 
 REPLY_SECONDS = 1800  # for a reload, or the canary's answers

@@ -10,7 +10,7 @@ from nibbleflow.evaluate.results import Result
 from nibbleflow.files.small import parse_json
 from nibbleflow.formats.declaration import read_quantization
 from nibbleflow.lifecycle.options import ReleaseOptions
-from nibbleflow.lifecycle.records import Job, ResultKey, Source
+from nibbleflow.lifecycle.records import SOURCES, Job, ResultKey, Source
 from nibbleflow.registry.aliases import Move
 from nibbleflow.registry.documents import DamagedRecordError
 from nibbleflow.registry.registry import Registry
@@ -60,7 +60,7 @@ def read_result(options: ReleaseOptions, key: ResultKey) -> Result:
 def find_source(options: ReleaseOptions, release: Result) -> Source:
     """Read the record of a release's source."""
     assert release.source_version is not None
-    return Registry(options.store).documents(options.name, "sources").require(release.source_version, Source)
+    return Registry(options.store).documents(options.name, SOURCES).require(release.source_version, Source)
 
 
 @step("list judged revisions", "of {options.name}", retry=True)

@@ -6,7 +6,7 @@ import shutil
 from nibbleflow.checkpoint.manifest import Manifest, read_manifest
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import CheckpointError
-from nibbleflow.lifecycle.builds import Build
+from nibbleflow.lifecycle.builds import BUILDS, Build
 from nibbleflow.lifecycle.engine_slot import device_lock
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.registry.copies import is_whole
@@ -14,7 +14,6 @@ from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
 
 log = logging.getLogger(__name__)
-BUILDS = "builds"
 
 
 @step("find", "candidate {build.recipe.name}", retry=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from nibbleflow.evaluate.report import Heading, report_page
 from nibbleflow.evaluate.results import Release, Result
 from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOptions
-from nibbleflow.lifecycle.records import Candidates, Job, ResultKey
+from nibbleflow.lifecycle.records import SOURCES, Candidates, Job, ResultKey
 from nibbleflow.lifecycle.results import rank
 from nibbleflow.options.commands import command_line
 from nibbleflow.registry import catalog, promotion
@@ -41,7 +41,7 @@ def store_results(
         registry.publish(
             options.name, manifests[result.version].model_copy(update={"results": result.brief()})
         )
-    registry.documents(options.name, "sources").write(candidates.source.version, candidates.source)
+    registry.documents(options.name, SOURCES).write(candidates.source.version, candidates.source)
     return ResultKey(ranked[0].version, key)
 
 

@@ -10,6 +10,7 @@ from nibbleflow.evaluate import run
 from nibbleflow.flows.release import release
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
+from tests.support.plans import planned_actions
 from tests.support.services import WITH_PREFECT, eventually
 
 pytestmark = WITH_PREFECT
@@ -130,6 +131,10 @@ def test_the_graph_of_a_release_with_two_recipes(api, tiny, tmp_path, monkeypatc
     outcome = release(
         str(tiny()), "graph", store=store, recipe="max,gptq", calibration_tokens=1000, **SHORT, **LAX
     )
+
+    # A dry run names the costly steps as the flow does, and finds them all under the flow's keys.
+    costly = [name for name in EXPECTED if name.startswith(("quantize ", "evaluate "))]
+    assert planned_actions(outcome.result.parameters) == dict.fromkeys(costly, "reuse")
 
     runs = recorded_runs(api, "release-graph")
     assert graph_of(runs) == EXPECTED

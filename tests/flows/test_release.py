@@ -10,6 +10,7 @@ from nibbleflow.cli import demo
 from nibbleflow.registry.promotion import promote
 from nibbleflow.registry.registry import Registry
 from tests.support.models import VOCABULARY, copy_of, editing_tensors, write_model
+from tests.support.plans import planned_actions
 from tests.support.questions import publish_questions, sums, write_jsonl
 from tests.support.services import WITH_PREFECT, cli
 
@@ -40,6 +41,17 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
         f"team/models/Moe.v1/headlines/{second['version']}/{Path(second['result_url']).name}"
     ).get()
     assert second["commit"] == commit and second["promoted"] and second["candidate"]["total"] == 6
+
+    on_a_new_host = second["parameters"] | {"cache_dir": str(tmp_path / "empty cache")}
+    assert set(planned_actions(on_a_new_host).values()) == {"reuse"}
+    assert planned_actions(on_a_new_host | {"recipe": "max,search", "max_new_tokens": 5}) == {
+        "quantize candidate max": "reuse",
+        "quantize candidate search": "run",
+        **{
+            f"evaluate {role}": "run"
+            for role in ("source", "production", "candidate max", "candidate search")
+        },
+    }
 
     again = cli("release", "owner/moe", *flags, *recipes, "--no-promote", "--report", tmp_path / "r.html")
     assert not again["promoted"] and second["version"] in (tmp_path / "r.html").read_text()

@@ -21,6 +21,7 @@ from nibbleflow.registry.registry import Registry
 from tests.flows.test_graph import graph_of, recorded_runs, reference_steps
 from tests.support.adapters import write_adapter
 from tests.support.models import copy_of, editing_json, editing_tensors, write_model
+from tests.support.plans import planned_actions
 from tests.support.questions import sums, write_jsonl
 from tests.support.services import WITH_PREFECT
 
@@ -102,6 +103,14 @@ def test_a_given_candidate(api, scripted, other_worker, hub, tiny, tmp_path):
     }
 
     hub.publish("owner/export", candidate)  # which has no branch v1
+    assert planned_actions(outcome.result.parameters) == {
+        "verify and store candidate": "run",
+        "evaluate source": "reuse",
+        "evaluate production": "reuse",
+        "evaluate candidate": "reuse",
+    }
+    from_hub = outcome.result.parameters | {"candidate": "owner/export"}
+    assert planned_actions(from_hub)["evaluate candidate"] == "unknown"
     elsewhere = {"revision": "v1", "evaluate_on": "evaluate/default", **scripted}
     again = release("owner/source", "given", candidate="owner/export", **elsewhere).result
     assert again.version == manifest.version and "evaluated before" in again.reload.cold_start_reason
@@ -217,7 +226,10 @@ def test_an_adapter_on_two_workers_and_at_night(scripted, other_worker, hub, tin
     )
     assert f"owner/base at {base_commit[:12]}" in Path(outcome.report_url).read_text()
     assert upstream_news("m", scripted) is None
+    here = outcome.result.parameters | {"evaluate_on": None, "cache_dir": str(tmp_path / "empty cache")}
+    assert set(planned_actions(here).values()) == {"reuse"}
     hub.publish("owner/base", tiny(seed=1))
+    assert planned_actions(here)["quantize candidate max"] == "unknown"
     assert upstream_news("m", scripted).startswith("released")
 
 
@@ -229,5 +241,6 @@ def test_an_adapter_on_a_local_base_is_shared_merged(scripted, other_worker, hub
     result = release("owner/adapter", "m", **named, **QUICK, **scripted).result
     assert result.model.startswith("m.source@") and result.lineage.base.model == str(base)
     assert result.parameters.items() >= (named | {"model": "owner/adapter"} | scripted).items()
+    assert planned_actions(result.parameters)["evaluate source"] == "reuse"
     Path(scripted["dataset"]).unlink()
     assert upstream_news("m", scripted) is None

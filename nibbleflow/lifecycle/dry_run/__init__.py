@@ -1,0 +1,1 @@
+"""Checks a release and says what it would do, without doing it."""
