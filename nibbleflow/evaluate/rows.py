@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -101,7 +102,7 @@ def filled_columns(row: TableRow) -> list[str]:
 def _read_solution(row: TableRow, choices: Choices) -> str:
     """Return a row's answer as text, which is empty if it has none."""
     value: Any = row.fields.get("answer", row.fields.get("answerkey"))
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # as pandas writes a gap
         return ""
     if choices.labels:  # ARC labels some questions' choices from 1
         if str(value).strip() not in choices.labels:

@@ -124,6 +124,7 @@ def test_auto_takes_the_scorer_that_is_evident(tmp_path, answers, scorer, protoc
         (["red", "blue", "7"], "line 3: .* Give --scorer exact"),
         (["A", "c"], "line 1: the answers are letters.* --scorer choice"),
         (['{"a": 1}', "{'a': 1}"], "line 2: the answer is not valid JSON"),
+        (["yes", float("nan")], "line 2: needs an `answer`"),
         (["yes", " "], "line 2: needs an `answer`"),
         (["", None], "line 1: has no answer.* --scorer none"),
     ],
