@@ -61,6 +61,10 @@ class Night(BaseModel):
         """Return the labelled rows that the command line prints."""
         accuracy = self.accuracy
         rows = [("Night", f"{self.outcome.upper()}: {self.reason}")]
+        if self.is_too_low_to_judge:
+            rows.append(
+                ("Warning", "Accuracy is within the margin of zero, so a broken model would score the same.")
+            )
         if self.version:
             rows.append(("Version", f"{self.name}@{self.version}"))
         if self.upstream:
