@@ -125,7 +125,8 @@ def test_an_old_store_says_where_an_adapter_and_a_given_candidate_came_from(tmp_
 
 
 @pytest.mark.parametrize(
-    ("file", "kind"), [("repair-step-1.json", RepairStep), ("headline-1.json", StoredHeadline)]
+    ("file", "kind"),
+    [("repair-step-1.json", RepairStep), ("headline-1.json", StoredHeadline), ("result-3.json", Result)],
 )
 def test_a_single_stored_record_opens_whole(file, kind):
     content = (Path(__file__).with_name("fixtures") / file).read_bytes()
