@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from nibbleflow.evaluate.comparison import Comparison, Outcome, compare_with_limit, in_points
-from nibbleflow.evaluate.fidelity import REPLIES, Divergence, Fidelity
+from nibbleflow.evaluate.fidelity import Divergence, Fidelity
 from nibbleflow.evaluate.options import GateOptions
 from nibbleflow.evaluate.reply_changes import ReplyChanges, ShareChange
 from nibbleflow.evaluate.statistics import Estimate
@@ -15,6 +15,7 @@ LENGTH = "length"
 CUT_OFFS = "cut-offs"
 REPETITION = "repetition"
 AGREEMENT = "top-token agreement"
+PROVED_MULTIPLE = 2
 MAX_REFERENCE_TRUNCATION = (
     50  # with a greater percentage of the reference's answers cut off, accuracy says little
 )
@@ -116,7 +117,7 @@ def agreement_check(source_name: str, divergence: Divergence, options: GateOptio
     outcome = compare_with_limit(shortfall, -options.min_agreement)
     relation = {"pass": "above", "fail": "below", "inconclusive": "across"}[outcome]
     reason = (
-        f"its top token is {source_name}'s on {agreement.value:.1f}% of the {REPLIES} "
+        f"its top token is {source_name}'s at {agreement.value:.1f}% of the replies' positions "
         f"({agreement.low:.1f} to {agreement.high:.1f}), {relation} the limit of {options.min_agreement:g}%"
     )
     return Check(name=AGREEMENT, outcome=outcome, reason=reason)
@@ -145,9 +146,9 @@ def reply_checks(source_name: str, changes: ReplyChanges, options: GateOptions) 
 
 
 def _change_check(name: str, finding: str, change: Estimate, limit: float, unit: str) -> Check:
-    """Pass a change that is measured within its limit, and fail one that is proved beyond it.
+    """Pass a change that is measured within its limit, and proved to be within twice that.
 
-    Two sound runs write different replies, so proof of a small change would take thousands of prompts.
+    Two sound models write different replies, so proof of the limit itself would take thousands of prompts.
     """
     outcome: Outcome = "pass"
     relation = "measured within"
@@ -157,4 +158,7 @@ def _change_check(name: str, finding: str, change: Estimate, limit: float, unit:
     elif change.value > limit:
         outcome = "inconclusive"
         relation = "perhaps beyond"
+    elif change.high > PROVED_MULTIPLE * limit:
+        outcome = "inconclusive"
+        relation = "on too few prompts to rule out twice"
     return Check(name=name, outcome=outcome, reason=f"{finding}, {relation} the limit of {limit:g}{unit}")

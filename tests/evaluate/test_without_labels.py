@@ -95,11 +95,14 @@ def test_a_reply_is_read_after_its_chat_as_transformers_reads_it(engine, http, t
     np.testing.assert_allclose(first.entries()["logprob"][:, :1], expected, atol=2e-3)
 
     source.answers[0].output = own_reading.answers[0].output
-    verdict = judge(own_reading, {"the source": source}, GateOptions())
+    too_few = judge(own_reading, {"the source": source}, GateOptions())
+    assert too_few.outcome == "inconclusive" and "too few prompts" in too_few.reason
+    assert more_evidence(too_few, own_reading, options, None).changes == {"dataset": "FILE"}
+    lenient = GateOptions(max_truncated=100, max_repeating=100, min_agreement=100)
+    verdict = judge(own_reading, {"the source": source}, lenient)
     assert (
-        verdict.outcome == "pass" and "top token is the source's on 100.0% of the replies" in verdict.reason
+        verdict.outcome == "pass" and "top token is the source's at 100.0% of the replies" in verdict.reason
     )
-    assert judge(own_reading, {"the source": source}, GateOptions(min_agreement=100)).outcome == "pass"
 
     unrelated = judge(candidate, {"the source": source}, GateOptions())
     assert unrelated.outcome == "inconclusive" and "each read its own replies" in unrelated.reason

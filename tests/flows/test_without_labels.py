@@ -27,6 +27,7 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     ]
     # A random model is chaotic, so only that each check is made can be seen here.
     limits = {"margin": 100, "max_kl": 9, "min_agreement": 0, "max_length_change": 999, "max_truncated": 100}
+    limits["max_repeating"] = 100
     outcome = release(
         str(tiny()),
         "m",
