@@ -44,9 +44,9 @@ def more_evidence(
     kls = [divergence.kl.value for divergence in verdict.divergences.values()]
     if max(drops) >= verdict.margin or max(kls, default=0) >= verdict.policy.max_kl:
         return None
-    if verdict.undecided_references:
-        return _more_questions(verdict, candidate, options, beyond_dataset)
-    return _more_texts(verdict, options)
+    if any(verdict.outcome_of(f"KL on {kind}") == "inconclusive" for kind in verdict.divergences):
+        return _more_texts(verdict, options)
+    return _more_questions(verdict, candidate, options, beyond_dataset)
 
 
 def _more_for_suite(verdict: Verdict, candidate: Evaluation, options: TaskOptions) -> Advice | None:

@@ -1,6 +1,7 @@
 """Several suites in one verdict, and lm-eval's sample logs as one of them."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -142,3 +143,11 @@ def test_logs_are_paired_by_document_and_judged_against_the_source(tmp_path, wit
 def test_logs_that_cannot_be_paired_are_refused(tmp_path, change, settings, cause):
     with pytest.raises(NibbleflowError, match=cause):
         load_logged_suites(logged(tmp_path, change, **settings))
+
+
+def test_where_all_is_undecided_the_advice_is_to_ask_more(with_suite):
+    options = replace(with_suite(), num_questions=20)
+    side = answers(options, range(400))
+    verdict = judge(side, {"the source": side}, GateOptions(), False)
+    assert verdict.suites[NAME].outcome == "inconclusive"
+    assert more_evidence(verdict, side, options, None).changes["num_questions"] > 100
