@@ -16,6 +16,7 @@ REPLIES = "replies"  # the kind of text that a reference wrote in reply to the u
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 TOP_ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])  # "token" is a hash of the token's text
 NO_TOKEN = 0  # pads a position that lists fewer than TOP_TOKENS
+MAX_TEXT_BYTES = 1000
 MIN_REMAINDER = 1e-7  # float32 log-probabilities say nothing of a remainder below this
 MIN_USABLE_SHARE = 0.6  # of the texts of each kind
 MIN_COVERAGE = 0.5
@@ -120,11 +121,12 @@ def measure_fidelity(reference: Probe | None, candidate: Probe | None, confidenc
         ]
         usable = [pair for pair in pairs if pair[0].tokens == pair[1].tokens]
         num_texts = len(reference_texts | candidate_texts)
+        if kind == REPLIES and len(pairs) < num_texts:  # the replies that are equal would hide the others
+            return Fidelity(unmeasured_reason="each read its own replies")
         if len(pairs) < MIN_USABLE_SHARE * num_texts:
-            cause = (
-                "each read its own replies" if kind == REPLIES else "the two read different fidelity texts"
-            )
-            return Fidelity(unmeasured_reason=cause)
+            return Fidelity(unmeasured_reason="the two read different fidelity texts")
+        if num_texts < 2 <= len(reference.readings.get(kind, [])):
+            return Fidelity(unmeasured_reason=f"the {kind} are all alike as far as they were read")
         if len(usable) < MIN_USABLE_SHARE * num_texts:
             # Two kinds of server may share a tokenizer, and only write a token's text differently.
             same_api = reference.route == candidate.route

@@ -13,7 +13,7 @@ import numpy as np
 from nibbleflow.client.connection import RefusedError
 from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, Precision, tally
-from nibbleflow.evaluate.fidelity import REPLIES, Probe, TextLogprobs
+from nibbleflow.evaluate.fidelity import MAX_TEXT_BYTES, REPLIES, Probe, TextLogprobs
 from nibbleflow.evaluate.problem import Problem
 from nibbleflow.evaluate.protocols import prompt_digest, prompt_text
 from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinking
@@ -30,7 +30,6 @@ PARALLEL_BATCHED = 2048  # prompts in flight, where a request holds many
 PARALLEL_UNBATCHED = 256  # prompts in flight, where a request holds one
 PARALLEL_FIDELITY_TEXTS = 8
 RETRY_SECONDS = (0.5, 2.0, 8.0)
-MAX_FIDELITY_TEXT_BYTES = 1000
 
 
 def evaluate(
@@ -214,8 +213,8 @@ def _collect_logprobs(
     """
     probe = Probe(route="generate" if server.info else "openai")
     # A token has a byte or more, so a text that is cut to this length fits in the context.
-    context_length = server.identity.context_length or MAX_FIDELITY_TEXT_BYTES + 2
-    max_bytes = min(MAX_FIDELITY_TEXT_BYTES, context_length - 2)
+    context_length = server.identity.context_length or MAX_TEXT_BYTES + 2
+    max_bytes = min(MAX_TEXT_BYTES, context_length - 2)
     prompts = task.prompts()[: task.num_replies_read] if task.num_replies_read else []
     exchanges = [
         (prompt, replies[digest]) for prompt in prompts if (digest := prompt_digest(prompt)) in replies

@@ -171,3 +171,17 @@ def test_the_gate_rejects_planted_damage_and_passes_the_sound_checkpoint(real, t
         verdict = judge(candidate, {"it": source}, GateOptions(margin=100))
         assert verdict.outcome == "fail" and expected in verdict.reason, verdict.checks
     client.reload(folder)
+
+
+def test_kl_is_not_measured_on_equal_replies_alone_or_on_one_text_many_times():
+    readings = probe(0, 0).readings["questions"]
+
+    def unmeasured(kind, first, second):
+        sides = [
+            Probe(route="generate", readings={kind: texts, "other": readings}) for texts in (first, second)
+        ]
+        return measure_fidelity(*sides, 0.95).unmeasured_reason
+
+    assert unmeasured("questions", readings[:9], readings[1:]) is None
+    assert "its own replies" in unmeasured("replies", readings[:9], readings[1:])
+    assert "all alike" in unmeasured("questions", readings[:1] * 9, readings[:1] * 9)

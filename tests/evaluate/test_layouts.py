@@ -143,3 +143,8 @@ def test_indices_that_may_count_from_one_get_a_warning(load):
     rows = [{"question": f"Q{n}", "choices": COLOURS, "answer": n} for n in range(3)]
     assert not load(rows).warnings
     assert "may count from 1" in load(rows[1:]).warnings[0]
+
+
+def test_questions_behind_long_instructions_are_read_from_their_end(load):
+    rows = [{"question": "Be careful. " * 100 + f"Is {colour} warm?", "answer": "no"} for colour in COLOURS]
+    assert len({text[:1000] for text in load(rows).texts["questions"]}) == 3
