@@ -49,6 +49,7 @@ class Evaluation(BaseModel):
     max_new_tokens: int
     protocol: EvalProtocol = EvalProtocol()
     scorer: str | None = None  # its name; None in older evaluations, which scored numbers or choices
+    scorer_code: str | None = None  # a hash of a user's own scorer
     weight_version: str | None
     tokenizer: str | None = None
     engine: str
@@ -101,7 +102,9 @@ class Evaluation(BaseModel):
     def conditions(self) -> dict[str, object]:
         """What another evaluation must share with this one to be compared with it."""
         suites = {name: suite.conditions for name, suite in self.suites.items()}
-        return task_conditions(self.exam, self.max_new_tokens, self.protocol, self.scorer, suites)
+        return task_conditions(
+            self.exam, self.max_new_tokens, self.protocol, (self.scorer, self.scorer_code), suites
+        )
 
     @property
     def speed(self) -> float:
@@ -154,7 +157,7 @@ class Evaluation(BaseModel):
             probe = probe.model_copy(update={"readings": readings})
         changes: dict[str, Any] = {
             "exam": task.identity,
-            "scorer": task.scorer.name,
+            **task.scorer_fields,
             "probe": probe,
             "suites": {},
         }

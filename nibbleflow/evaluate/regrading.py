@@ -29,9 +29,7 @@ def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
         Completion(answer.output, answer.truncated, 0, None, answer.seconds or 0)
         for answer in evaluation.answers
     ]
-    return evaluation.model_copy(update={"scorer": task.scorer.name}).with_answers(
-        grade(task, queries, completions)
-    )
+    return evaluation.model_copy(update=task.scorer_fields).with_answers(grade(task, queries, completions))
 
 
 def regraded_without_task(evaluation: Evaluation) -> Evaluation:

@@ -99,7 +99,6 @@ def _evaluate_alone(
         num_shots=len(task.shots),
         max_new_tokens=task.max_new_tokens,
         protocol=protocol,
-        scorer=task.scorer.name,
         weight_version=weights.version,
         tokenizer=server.info.get("tokenizer_identity"),
         engine=server.engine,
@@ -112,6 +111,7 @@ def _evaluate_alone(
         latency={"median": median, "p95": p95},
         probe=probe,
         warnings=[*task.warnings, *_thinking_warnings(answers, task)],
+        **task.scorer_fields,
         **tally(answers),
     )
     return evaluation.with_answers(answers)

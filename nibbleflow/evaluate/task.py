@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.evaluate.datasets import GSM8K_SETS, GSM8K_TEST_DIGEST, load_problems
@@ -93,6 +93,11 @@ class EvalTask:
         asked = describe_task(self.name, len(self.shots), self.protocol, self.scorer.name)
         return f"{len(self.problems):,} questions of {asked}"
 
+    @property
+    def scorer_fields(self) -> dict[str, Any]:
+        """The fields by which an evaluation names the scorer that marked it."""
+        return {"scorer": self.scorer.name, "scorer_code": self.scorer.code_identity}
+
     def without_fidelity(self) -> "EvalTask":
         """Return a task that only asks the questions, without any suite."""
         return replace(self, texts={}, num_replies_read=0, replies={}, suites={})
@@ -138,14 +143,16 @@ class EvalTask:
     def conditions(self) -> dict[str, object]:
         """The conditions that an evaluation of this task will have."""
         suites = {name: suite.conditions for name, suite in self.suites.items()}
-        return task_conditions(self.identity, self.max_new_tokens, self.protocol, self.scorer.name, suites)
+        scorer = (self.scorer.name, self.scorer.code_identity)
+        return task_conditions(self.identity, self.max_new_tokens, self.protocol, scorer, suites)
 
     @property
     def reuse_conditions(self) -> list[object]:
         """All of the task that decides an evaluation's content, which is more than a comparison needs."""
         parts: list[object] = [self.conditions, self.texts, self.num_replies_read, self.replies]
-        if code := self.scorer.code_identity:  # a user's function may read any column
-            parts += [code, [repr(problem.row.fields) for problem in self.problems]]
+        parts += [self.name, self.warnings]
+        if self.scorer.code_identity:  # a user's function may read any column
+            parts.append([repr(problem.row.fields) for problem in self.problems])
         return parts + [suite.reuse_conditions for suite in self.suites.values()]
 
 
@@ -153,11 +160,17 @@ def task_conditions(
     identity: str,
     max_new_tokens: int,
     protocol: EvalProtocol,
-    scorer: str | None,
+    scorer: tuple[str | None, str | None],
     suites: Mapping[str, Mapping[str, object]],
 ) -> dict[str, object]:
-    """Return what two evaluations must share to be compared. Stored nights are keyed by it."""
-    conditions: dict[str, object] = {} if scorer in CLASSIC_SCORERS else {"scorer": scorer}
+    """Return what two evaluations must share to be compared. Stored nights are keyed by it.
+
+    `scorer` is its name, and the hash of its code if it is a user's.
+    """
+    scorer_name, scorer_code = scorer
+    conditions: dict[str, object] = {} if scorer_name in CLASSIC_SCORERS else {"scorer": scorer_name}
+    if scorer_code:
+        conditions["the scorer's code"] = scorer_code
     conditions |= {"protocol": str(protocol), "token limit": max_new_tokens, "questions and shots": identity}
     for name, suite in suites.items():
         conditions |= {f"{condition} of the suite {name}": value for condition, value in suite.items()}

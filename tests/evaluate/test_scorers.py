@@ -145,7 +145,7 @@ def test_a_users_function_gets_the_reply_and_the_row(tmp_path, monkeypatch):
 
     source.write_text("def contains(reply, row):\n    return False\n")
     changed = load(tmp_path, ["red"], scorer="own_scorer:contains")
-    assert changed.reuse_conditions != task.reuse_conditions
+    assert changed.conditions != task.conditions
     assert "marks the first row's own answer as wrong" in changed.warnings[0]
 
 

@@ -40,7 +40,7 @@ class FunctionScorer(Scorer):
         if not callable(function):
             raise NibbleflowError(f"The scorer's module {where} has no function called {function_name}.")
         source = Path(module.__file__).read_bytes() if getattr(module, "__file__", None) else b""  # type: ignore[arg-type]
-        return cls(f"{module.__name__}:{function_name}", hashlib.sha256(source).hexdigest(), function)
+        return cls(f"{module.__name__}:{function_name}", hashlib.sha256(source).hexdigest()[:16], function)
 
     @property
     def name(self) -> str:
