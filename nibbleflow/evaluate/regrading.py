@@ -18,7 +18,7 @@ class SharedQuestions(NamedTuple):
 
     current: Evaluation
     earlier: Evaluation
-    coverage: float  # the fraction of the earlier evaluation's distinct questions that are shared
+    coverage: float  # the least share of the earlier one's distinct questions that is shared, over the suites
 
 
 def regraded(evaluation: Evaluation, task: EvalTask) -> Evaluation:
@@ -82,7 +82,7 @@ def on_shared_questions(task: EvalTask, current: Evaluation, earlier: Evaluation
     return SharedQuestions(
         current_excerpt.with_suites({name: shared.current for name, shared in suites.items()}),
         earlier_excerpt.with_suites({name: shared.earlier for name, shared in suites.items()}),
-        coverage,
+        min([coverage, *(shared.coverage for shared in suites.values())]),
     )
 
 

@@ -44,6 +44,8 @@ def read_history(
     baselines = _night_baselines(options, task, tonight, possible_baselines(nights), accept)
     if not baselines and release:
         kl = {kind: divergence.kl for kind, divergence in release.verdict.divergences.items()}
+        for name, suite in release.verdict.suites.items():
+            kl |= {f"{kind} in {name}": divergence.kl for kind, divergence in suite.divergences.items()}
         if baseline := _baseline("the release", release.version, task, tonight, release.candidate, kl):
             baselines = [baseline]
     evaluated = [night for night in nights.values() if night.was_evaluated]
@@ -62,9 +64,10 @@ def judge_night(
     """Look for proved losses in tonight's evaluation. `accept` makes it the new normal whatever they are."""
     baselines = history.baselines
     measured = fidelity.measure_fidelity(source.probe if source else None, tonight.probe, options.confidence)
-    losses = regressions(
-        version, measured.kinds, baselines, options, options.suite_margins
-    ) or _standing_loss(version, history)
+    divergences = measured.kinds | _suite_divergences(source, tonight, options.confidence)
+    losses = regressions(version, divergences, baselines, options, options.suite_margins) or _standing_loss(
+        version, history
+    )
     outcome: NightOutcome = "regression" if losses else "ok"
     if losses:
         findings = list(dict.fromkeys(losses))
@@ -91,12 +94,23 @@ def judge_night(
         reason=reason,
         conditions=_conditions(options, task),
         accuracy=tonight.estimate if tonight.has_labels else None,
-        kl={kind: divergence.kl for kind, divergence in measured.kinds.items()},
+        kl={kind: divergence.kl for kind, divergence in divergences.items()},
         speed=round(tonight.speed, 1),
         margin=options.margin,
         max_kl=options.max_kl,
         baseline_accuracy=_best_accuracy(tonight, baselines),
     )
+
+
+def _suite_divergences(
+    source: Evaluation | None, tonight: Evaluation, confidence: float
+) -> dict[str, fidelity.Divergence]:
+    """Measure KL from the source in the suites that have no labels."""
+    divergences = {}
+    for name, suite in source.suites.items() if source else ():
+        measured = fidelity.measure_fidelity(suite.probe, tonight.suites[name].probe, confidence)
+        divergences |= {f"{kind} in {name}": divergence for kind, divergence in measured.kinds.items()}
+    return divergences
 
 
 def _night_baselines(

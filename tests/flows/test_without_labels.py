@@ -23,6 +23,7 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     same_log.write_bytes(REAL_LOG.read_bytes())
     suites = [
         {"dataset": str(colours)},
+        {"dataset": str(log), "num_questions": 2},
         {"source_log": str(REAL_LOG), "candidate_log": str(same_log), "filter": "letter"},
     ]
     # A random model is chaotic, so only that each check is made can be seen here.
@@ -42,7 +43,7 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     )
     result = outcome.result
     assert outcome.promoted and result.format_version == 3 and result.candidate.accuracy is None
-    assert [check.name for check in result.verdict.checks] == [
+    assert [check.name for check in result.verdict.checks if check.suite != "log"] == [
         *("KL on replies", "KL on other text", "top-token agreement", "length", "cut-offs", "repetition"),
         *(
             "colours: accuracy against the source",
@@ -61,3 +62,4 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     (night,) = nightly("m", store=store, device="cpu")
     assert night.outcome == "ok" and "no proved loss since the release" in night.reason
     assert night.accuracy is None and night.kl["replies"].value > 0 and "new logs" in night.upstream
+    assert night.kl["replies in log"].value > 0 and result.verdict.outcome_of("log: KL on replies") == "pass"
