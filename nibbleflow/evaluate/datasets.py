@@ -1,5 +1,6 @@
 """Loads questions and shots from the hub, a file or the built-in generator."""
 
+import logging
 from dataclasses import replace
 from fnmatch import fnmatch
 from itertools import islice
@@ -17,6 +18,7 @@ from nibbleflow.evaluate.rows import (
     read_problem,
     unread_column_warnings,
 )
+from nibbleflow.evaluate.scorers.choice import ChoiceScorer
 from nibbleflow.evaluate.scorers.interface import Scorer
 from nibbleflow.evaluate.scorers.number import NumberScorer, SglangScorer
 from nibbleflow.evaluate.scorers.selection import select_scorer
@@ -25,6 +27,8 @@ from nibbleflow.files.tables import TableRow, read_table
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.inputs import local_file
 from nibbleflow.registry.locate import is_bucket
+
+log = logging.getLogger(__name__)
 
 
 class HubSplit(NamedTuple):
@@ -124,7 +128,12 @@ def _load_shots(
         rows = _default_shot_rows(options.dataset, hub)
     if len(rows) < (options.num_shots or 0):
         raise NibbleflowError(f"{num_shots} shots were asked for, but there are only {len(rows)}.")
-    shots = [scorer.with_gold(read_problem(row, verbatim=as_sglang)) for row in rows[:num_shots]]
+    # Only a whole file shows how its choices are numbered.
+    rows = rows if isinstance(scorer, ChoiceScorer) else rows[:num_shots]
+    examples = [scorer.with_gold(read_problem(row, verbatim=as_sglang)) for row in rows]
+    for doubt in scorer.doubts(examples):
+        log.warning("In the shots: %s", doubt)
+    shots = examples[:num_shots]
     for shot in shots:
         if not shot.solution:
             raise shot.refusal("a shot needs an `answer` to show.")

@@ -1,5 +1,6 @@
 """The reserve: more questions, with which an inconclusive accuracy check goes on."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -15,11 +16,13 @@ from nibbleflow.evaluate.rows import (
     question_key,
     questions_digest,
     read_problem,
+    unread_column_warnings,
 )
 from nibbleflow.evaluate.sequential import Look, plan_looks
 from nibbleflow.evaluate.task import EvalTask
 from nibbleflow.options.common import HubOptions
 
+log = logging.getLogger(__name__)
 GSM8K_TRAIN_NAME = "GSM8K's train split"
 
 
@@ -57,13 +60,18 @@ def load_reserve(
     if any(problem.choices for problem in problems) != any(problem.choices for problem in task.problems):
         raise NibbleflowError(f"Only one of {task.name} and its reserve, {name}, is multiple choice.")
     problems = distinct_problems(map(task.scorer.with_gold, problems))
+    for doubt in (
+        *unread_column_warnings([problem.row for problem in problems]),
+        *task.scorer.doubts(problems),
+    ):
+        log.warning("In the reserve: %s", doubt)
 
-    asked = {question_key(problem.question) for problem in (*task.problems, *task.shots)}
+    asked = {question_key(problem.text) for problem in (*task.problems, *task.shots)}
     calibration = question_key(" ".join(calibration_texts))
     unseen = [
         problem
         for problem in in_fixed_random_order(problems)
-        if (key := question_key(problem.question)) not in asked and key not in calibration
+        if question_key(problem.text) not in asked and question_key(problem.question) not in calibration
     ][: options.reserve_questions]
     if not unseen:
         raise NibbleflowError(

@@ -129,14 +129,18 @@ def test_a_bad_conversation_is_named_by_its_line(load, row, cause):
     ("columns", "cause"),
     [
         ({"option_1": "x", "option_2": "y", "option_3": "z", "answer": 2}, "may count from 0, or from 1"),
-        ({"choices": [1, 2, 3, 4], "answer": 2}, "may be an index, or a choice's text"),
+        ({"choices": [1, 2, 3, 4], "answer": 2}, "or a choice's text"),
+        ({"choices": ["Java", "C", "Go"], "answer": "C"}, "or a choice's text"),
         ({"a": "x", "b": "", "c": "z", "answer": "C"}, "a choice is empty"),
         ({"choices": {"text": COLOURS, "label": list("123")}, "answerKey": "B"}, "not among the labels"),
     ],
 )
-def test_a_choice_that_could_be_misread_is_refused(load, columns, cause):
+def test_a_choice_that_could_be_misread_is_refused(load, tmp_path, columns, cause):
     with pytest.raises(NibbleflowError, match=f"line 1: .*{cause}"):
         load([{"question": "Which?", **columns}])
+    shots = write_jsonl(tmp_path / "shots.jsonl", [{"question": "Which?", **columns}])
+    with pytest.raises(NibbleflowError, match=f"shots.jsonl, line 1: .*{cause}"):
+        load([{"question": "Grass?", "choices": COLOURS, "answer": "B"}], shots=str(shots))
 
 
 def test_indices_that_may_count_from_one_get_a_warning(load):

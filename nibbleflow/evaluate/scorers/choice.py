@@ -49,16 +49,19 @@ class ChoiceScorer(Scorer):
         raise problem.refusal(f"the answer must be {forms}; it is {answer[-60:]!r}.")
 
     def doubts(self, problems: list[Problem]) -> Iterator[str]:
-        """Look for digits that may count from 1, or be the text of a choice."""
-        digits = [(problem, str(problem.row.fields.get("answer")).strip()) for problem in problems]
-        digits = [(problem, text) for problem, text in digits if _INDEX.fullmatch(text)]
+        """Look for answers that may be the text of a choice, and for digits that may count from 1."""
+        written = [(problem, str(problem.row.fields.get("answer")).strip()) for problem in problems]
+        if all(text in problem.choices for problem, text in written):
+            for problem, text in written:
+                if LETTERS[problem.choices.index(text)] != problem.answer:
+                    raise problem.refusal(
+                        f"the answer {text} may be an index or a letter, or a choice's text. "
+                        "Write the answers as letters in brackets, such as (B)."
+                    )
+        digits = [(problem, text) for problem, text in written if _INDEX.fullmatch(text)]
         if not digits:
             return
         remedy = "Write the answers as letters."
-        if all(text in problem.choices for problem, text in digits):
-            for problem, text in digits:
-                if problem.choices.index(text) != float(text):
-                    raise problem.refusal(f"the answer {text} may be an index, or a choice's text. {remedy}")
         if any(float(text) == 0 for _, text in digits):
             return
         first, text = digits[0]
