@@ -10,7 +10,9 @@ THINKING_OPENS = re.compile(
 THINKING_CLOSES = re.compile(
     r"</think>|\[/THINK\]|</seed:think>|◁/think▷|</thought>|<\|channel\|>final|<channel\|>"
 )
-CONTROL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,60}[|\uff5c]>|<[A-Za-z_]{2,30}\d{1,6}>")
+CONTROL_TOKEN = re.compile(r"<[|\uff5c][^<>\s]{1,60}[|\uff5c]>")
+# Its digits are no answer. It is kept where whole texts are compared, as it may be a placeholder.
+NUMBERED_TOKEN = re.compile(r"<[A-Za-z_]{2,30}\d{1,6}>")
 MAX_BOX_CHARACTERS = 400
 
 
@@ -23,7 +25,7 @@ def after_thinking(reply: str) -> str | None:
 def final_part(reply: str) -> str | None:
     """Return what a reply says after its thinking, and before it makes up a next question."""
     text = after_thinking(reply)
-    return None if text is None else text.partition(NEXT_QUESTION)[0]
+    return None if text is None else NUMBERED_TOKEN.sub(" ", text.partition(NEXT_QUESTION)[0])
 
 
 def closes_unopened_thinking(reply: str) -> bool:

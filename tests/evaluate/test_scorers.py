@@ -49,6 +49,7 @@ def load(tmp_path, answers, **options):
             ["New York City", "It is New York", "NewYork", "New York?", "<think>New York", ""],
         ),
         ("caf\u00e9", ["cafe\u0301", "CAFÉ"], ["cafe"]),
+        ("<PERSON_1> called", ["<PERSON_1> called"], ["called"]),
         ("C++", ["c++"], ["C", "C#"]),
         ("not spam", ["Not spam."], ["spam"]),
         ("1.50", ["1.50"], ["1.5", "150"]),

@@ -3,7 +3,7 @@
 import unicodedata
 
 from nibbleflow.evaluate.problem import Problem
-from nibbleflow.evaluate.replies import final_part
+from nibbleflow.evaluate.replies import NEXT_QUESTION, after_thinking
 from nibbleflow.evaluate.scorers.interface import Scorer
 
 
@@ -16,7 +16,8 @@ class ExactScorer(Scorer):
         return _comparable(problem.solution)
 
     def read_reply(self, problem: Problem, reply: str) -> str | None:
-        return _comparable(final_part(reply) or "") or None
+        text = after_thinking(reply) or ""
+        return _comparable(text.partition(NEXT_QUESTION)[0]) or None
 
 
 def _comparable(text: str) -> str:
