@@ -24,7 +24,10 @@ def read_choices(row: TableRow) -> Choices:
     """Read choices from a list, from ARC's texts and labels, or from a column for each. There may be none."""
     lists = [row.fields[name] for name in LIST_COLUMNS if row.fields.get(name) not in EMPTY]
     texts = nested_value(lists[0]) if lists else _from_columns(row)
-    if not lists and not texts:
+    is_logged_response = isinstance(texts, list) and all(
+        isinstance(text, dict) and "message" in text for text in texts
+    )
+    if (not lists and not texts) or is_logged_response:
         return Choices(())
     labels = ()
     if isinstance(texts, dict) and texts.keys() == {"text", "label"}:

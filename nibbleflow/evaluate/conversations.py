@@ -29,11 +29,15 @@ def _read_turn(message: dict[str, Any], location: str) -> Turn:
         raise NibbleflowError(f"{location}: calls of tools cannot be evaluated. Leave this row out.")
     if role not in ROLES:
         raise NibbleflowError(f"{location}: the role must be system, user or assistant, not {role[:40]!r}.")
-    content = message.get("content")
+    return Turn(ROLES[role], read_content(message.get("content"), location))
+
+
+def read_content(content: Any, location: str) -> str:
+    """Return a message's text, which may come as a list of parts."""
     if isinstance(content, list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise NibbleflowError(f"{location}: only text can be evaluated, and no images or audio.")
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise NibbleflowError(f"{location}: the content must be a text.")
-    return Turn(ROLES[role], content)
+    return content

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -10,12 +9,13 @@ from typing import Any
 
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.choice_columns import EMPTY, Choices, read_choices, with_choices
-from nibbleflow.evaluate.conversations import read_conversation
+from nibbleflow.evaluate.conversations import read_content, read_conversation
 from nibbleflow.evaluate.problem import LETTERS, Problem, Turn
 from nibbleflow.files.tables import TableRow
 
 QUESTION_COLUMNS = ("question", "messages", "prompt")  # the first that a row has is asked
 PROMPT_COLUMNS = (*QUESTION_COLUMNS, "system")
+MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 CONTEXT_COLUMNS = ("context", "passage", "body", "input", "instruction", "table", "image", "tools")
 
 
@@ -27,7 +27,7 @@ def read_problem(row: TableRow, verbatim: bool = False) -> Problem:
     columns = filled_columns(row)
     column = next((name for name in QUESTION_COLUMNS if name in columns), None)
     asked = row.fields.get(column or "")
-    is_chat = column == "messages" or isinstance(asked, list)
+    is_chat = column == "messages" or isinstance(asked, list) or bool(MESSAGES_IN_A_CELL.match(str(asked)))
     if not (is_chat or (isinstance(asked, str) and asked.strip())):
         found = ", ".join(columns) or "nothing"
         raise NibbleflowError(f"{row.location}: needs a `question` or `messages` to ask, but has {found}.")
@@ -35,7 +35,7 @@ def read_problem(row: TableRow, verbatim: bool = False) -> Problem:
     logged_reply = turns.pop().content if turns[-1].role == "assistant" else ""
     question = turns.pop().content
     if "system" in columns and not any(turn.role == "system" for turn in turns):
-        turns.insert(0, Turn("system", str(row.fields["system"]).strip()))
+        turns.insert(0, Turn("system", read_content(row.fields["system"], f"{row.location}, system").strip()))
     choices = read_choices(row)
     solution = _read_solution(row, choices) or logged_reply
     if not verbatim:
@@ -102,7 +102,7 @@ def filled_columns(row: TableRow) -> list[str]:
 def _read_solution(row: TableRow, choices: Choices) -> str:
     """Return a row's answer as text, which is empty if it has none."""
     value: Any = row.fields.get("answer", row.fields.get("answerkey"))
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # as pandas writes a gap
+    if value is None:
         return ""
     if choices.labels:  # ARC labels some questions' choices from 1
         if str(value).strip() not in choices.labels:

@@ -5,6 +5,7 @@ import codecs
 import csv
 import io
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -55,7 +56,7 @@ def read_table(path: Path) -> list[TableRow]:
     for location, raw_row in raw_rows:
         if not isinstance(raw_row, dict):
             raise NibbleflowError(f"{path}, {location}: expected an object with named fields.")
-        fields = {str(name).strip().lower(): value for name, value in raw_row.items()}
+        fields = {str(name).strip().lower(): _without_nan(value) for name, value in raw_row.items()}
         if len(fields) < len(raw_row):
             raise NibbleflowError(f"{path}, {location}: two fields differ only in letter case or spaces.")
         rows.append(TableRow(f"{path}, {location}", fields))
@@ -71,6 +72,11 @@ def nested_value(cell: Any) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
                 return parse(cell.strip())
     return cell
+
+
+def _without_nan(value: Any) -> Any:
+    """Read the NaN that pandas writes for a gap as an empty cell."""
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _require_readable(path: Path) -> None:

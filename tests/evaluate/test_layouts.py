@@ -152,3 +152,19 @@ def test_indices_that_may_count_from_one_get_a_warning(load):
 def test_questions_behind_long_instructions_are_read_from_their_end(load):
     rows = [{"question": "Be careful. " * 100 + f"Is {colour} warm?", "answer": "no"} for colour in COLOURS]
     assert len({text[:1000] for text in load(rows).texts["questions"]}) == 3
+
+
+def test_cells_as_pandas_and_request_logs_write_them(load):
+    rows = [
+        {"prompt": json.dumps(turns("Hi")), "system": float("nan")},
+        {
+            "messages": turns("Ho"),
+            "system": [{"type": "text", "text": "Be brief."}],
+            "choices": [{"message": {}}],
+        },
+    ]
+    assert load(rows, scorer="none").prompts() == [turns("Hi"), turns("Ho", system="Be brief.")]
+    with pytest.raises(NibbleflowError, match="has the columns label_id"):
+        load([{"question": "Hi", "label_id": 3}])
+    with pytest.raises(NibbleflowError, match="may be the last message, or the column correct_answer"):
+        load([{"messages": turns("Grass?", "blue"), "correct_answer": "green"}])

@@ -25,6 +25,7 @@ LOG_COLUMN = re.compile(
     r"(.*[ _])?(id|time|timestamp|date|at)|created|model|user"
     r"|stream|temperature|top_p|max_(completion_)?tokens"
 )
+ANSWER_LIKE = re.compile(r"answer|label|target|gold|expect|class|categor|correct|reference|solution")
 MAX_LABEL_WORDS = 4
 MAX_LABEL_CHARACTERS = 40
 SCORER_CHOICES = (
@@ -48,6 +49,8 @@ def _evident_scorer(problems: list[Problem]) -> tuple[Scorer, str]:
     if not answered:
         _require_only_prompts(problems)
         return NoLabels(), "it has prompts and no answers"
+    for problem in answered:
+        _require_no_other_answers(problem)
     if any(problem.choices for problem in problems):
         if plain := next((problem for problem in problems if not problem.choices), None):
             raise plain.refusal("has no choices, but other rows have.")
@@ -74,12 +77,27 @@ def _evident_scorer(problems: list[Problem]) -> tuple[Scorer, str]:
 def _require_only_prompts(problems: list[Problem]) -> None:
     for problem in problems:
         columns = [*filled_columns(problem.row), *({"answer"} & problem.row.fields.keys())]
-        others = [name for name in columns if name not in PROMPT_COLUMNS and not LOG_COLUMN.fullmatch(name)]
+        others = [name for name in columns if name not in PROMPT_COLUMNS and not _is_log_column(name)]
         if others:
             raise problem.refusal(
                 f"has no answer, but has the columns {', '.join(others)}. Put the right answers into a "
                 "column called `answer`, or give --scorer none to judge without labels."
             )
+
+
+def _is_log_column(name: str) -> bool:
+    return bool(LOG_COLUMN.fullmatch(name)) and not ANSWER_LIKE.search(name)
+
+
+def _require_no_other_answers(problem: Problem) -> None:
+    """Refuse to take a chat's last reply for the right answer, if a column may be that instead."""
+    columns = filled_columns(problem.row)
+    others = [name for name in columns if ANSWER_LIKE.search(name)]
+    if others and not {"answer", "answerkey"} & set(columns):
+        raise problem.refusal(
+            f"the right answer may be the last message, or the column {others[0]}. "
+            "Call that column `answer`, or give --scorer to use the message."
+        )
 
 
 def _is_label(answer: str) -> bool:
