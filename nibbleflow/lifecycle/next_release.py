@@ -20,7 +20,7 @@ def with_next_command(result: Result, is_gsm8k: bool) -> Result:
     options = ReleaseOptions.from_values(result.parameters)
     beyond_dataset = _larger_reserve(result, options, is_gsm8k)
     advice = more_evidence(verdict, result.candidate, options, beyond_dataset)
-    advice = advice or _better_candidate(result, options)
+    advice = advice or _with_new_logs(_better_candidate(result, options), options)
     if advice:
         reason = advice.reason
         command = command_line(["release"], ReleaseOptions, result.parameters | advice.changes)
@@ -43,6 +43,18 @@ def with_next_command(result: Result, is_gsm8k: bool) -> Result:
         )
     update = {"next_reason": reason, "next_command": command}
     return result.model_copy(update={"verdict": verdict.model_copy(update=update)})
+
+
+def _with_new_logs(advice: Advice | None, options: ReleaseOptions) -> Advice | None:
+    """Keep a new candidate from being judged on the logs of this one."""
+    if not (advice and options.has_logged_suites):
+        return advice
+    suites = [
+        suite | {"candidate_log": "FILE"} if "candidate_log" in suite else suite
+        for suite in options.suite or []
+    ]
+    reason = f"{advice.reason} First make it with --no-promote and without lm-eval's logs, and put its own into FILE."
+    return Advice(reason, advice.changes | {"suite": suites})
 
 
 def _larger_reserve(result: Result, options: ReleaseOptions, is_gsm8k: bool) -> Advice | None:

@@ -55,7 +55,8 @@ def canary_options(options: RolloutOptions, name: str, release: Result | None) -
             (divergence.texts for divergence in release.verdict.divergences.values()), default=0
         )
         num_questions = min(num_questions, released_questions)
-        num_texts = min(num_texts, released_texts)
+        if release.candidate.has_labels:  # or else KL is all that can be judged
+            num_texts = min(num_texts, released_texts)
     changes: dict[str, Any] = {
         "name": name,
         "store": options.store,

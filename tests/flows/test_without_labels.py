@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from nibbleflow.evaluate.checks import Check
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
+from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.options import ReleaseOptions
 from tests.evaluate.test_suites import REAL_LOG
 from tests.flows.test_proof import options_of
@@ -55,6 +57,9 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     assert "Rise in repetition" in Path(outcome.report_url).read_text()
     assert options_of(result.command, monkeypatch) == ReleaseOptions.from_values(result.parameters)
 
+    failed = result.model_copy(update={"verdict": result.verdict.model_copy(update={"outcome": "fail"})})
+    failed.verdict.checks = [Check(name="KL on replies", outcome="fail", reason="")]
+    assert '"candidate_log": "FILE"' in with_next_command(failed, False).verdict.next_command
     assert set(planned_actions(result.parameters).values()) == {"reuse"}
 
     for file in (log, colours, same_log):
