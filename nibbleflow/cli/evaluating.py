@@ -115,12 +115,14 @@ def compare(
     use_token(token)
     before = regraded_without_task(read_evaluation(Path(reference))) if _is_saved(reference) else None
     after = regraded_without_task(read_evaluation(Path(candidate))) if _is_saved(candidate) else None
+    if after and not all(each.has_labels for each in (after, *after.suites.values())):
+        raise UsageError("Without labels B must read A's replies, so give B as a model or a URL.")
+    if before and after and any(not suite.source_log for suite in options.suites):
+        raise UsageError("Two saved evaluations have their suites already. Give --suite to `eval` instead.")
     if before is None or after is None:
         task = load_task(options, options.only(HubOptions))
         if saved := before or after:
             require_comparable(saved.conditions, task.conditions)
-        if after and not all(each.has_labels for each in task.with_suites):
-            raise UsageError("Without labels B must read A's replies, so give B as a model or a URL.")
         before = before or _evaluate(reference, task, replace(options, emulate_w4a4=False))
         after = after or _evaluate(candidate, task.reading_replies_of(before), options)
     before, after = with_logged_suites(EvaluationPair(before, after), options)
@@ -157,17 +159,18 @@ def _next_step(
 ) -> tuple[str, str]:
     """Return the reason for the next command after a comparison that did not pass, and the command."""
     from nibbleflow.evaluate.advice import Advice, more_evidence
-    from nibbleflow.evaluate.task import CLASSIC_SCORERS
+    from nibbleflow.evaluate.evaluation import LM_EVAL
 
     source = judgement.source
     models = [str(source.model), str(judgement.candidate.model)]
     values = options.to_values() | gate.to_values()
     if all(map(_is_saved, sides)):  # the options given here then say nothing of what was asked
         protocol = source.protocol.model_dump()
+        asked = {name: suite for name, suite in source.suites.items() if suite.engine != LM_EVAL}
+        suites = [{"name": name, **_asked_again(suite)} for name, suite in asked.items()]
         values |= protocol | {
-            "dataset": source.dataset,
-            "scorer": AUTO_SCORER if source.scorer in CLASSIC_SCORERS else source.scorer,
-            "num_shots": source.num_shots,
+            **_asked_again(source),
+            "suite": [*(options.suite or []), *suites] or None,
             "num_questions": source.total // source.protocol.trials,
             "max_new_tokens": source.max_new_tokens,
             "protocol": protocol["name"],
@@ -185,6 +188,16 @@ def _next_step(
     reason = "B is not proved close enough. A release makes a closer checkpoint of A, and has more questions."
     values |= {"model": "SOURCE" if _is_url(models[0]) else models[0], "name": "NAME", "fp8_share": "auto"}
     return reason, command_line(["release"], ReleaseOptions, values)
+
+
+def _asked_again(saved: "Evaluation") -> dict[str, Any]:
+    """Return the options for a saved evaluation's data set, as far as it has recorded them."""
+    scorer = saved.scorer if saved.scorer in ("exact", "json") else AUTO_SCORER
+    return {
+        "dataset": saved.dataset,
+        "scorer": "MODULE:FUNCTION" if saved.scorer_code else scorer,
+        "num_shots": saved.num_shots,
+    }
 
 
 def _compare_command(sides: list[str], values: dict[str, Any]) -> str:

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from nibbleflow.cli.main import app
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.evaluate.advice import more_evidence
 from nibbleflow.evaluate.comparison import EvaluationPair
@@ -151,3 +153,21 @@ def test_where_all_is_undecided_the_advice_is_to_ask_more(with_suite):
     verdict = judge(side, {"the source": side}, GateOptions(), False)
     assert verdict.suites[NAME].outcome == "inconclusive"
     assert more_evidence(verdict, side, options, None).changes["num_questions"] > 100
+
+
+def test_compare_with_saved_files(with_suite, tmp_path, monkeypatch):
+    monkeypatch.setattr("nibbleflow.cli.main.log_to_stderr", lambda: None)
+
+    def compare(*sides, flags=()):
+        for name, side in zip("ab", sides, strict=True):
+            (tmp_path / f"{name}.json").write_text(side.model_dump_json())
+        return CliRunner().invoke(
+            app, ["compare", f"{tmp_path}/a.json", f"{tmp_path}/b.json", "--fidelity-texts=0", *flags]
+        )
+
+    sides = [answers(with_suite(), range(known)) for known in (400, 300)]
+    failed = compare(*sides)
+    assert failed.exit_code == 1 and '"dataset": "more.jsonl"' in failed.output
+    assert "have their suites already" in str(compare(*sides, flags=["--suite=x.csv"]).exception)
+    unlabelled = answers(with_suite(scorer="none", protocol="completion", num_questions=2), ())
+    assert "B must read A's replies" in str(compare(unlabelled, unlabelled).exception)
