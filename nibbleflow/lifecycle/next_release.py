@@ -53,8 +53,8 @@ def _with_new_logs(advice: Advice | None, options: ReleaseOptions) -> Advice | N
         suite | {"candidate_log": "FILE"} if "candidate_log" in suite else suite
         for suite in options.suite or []
     ]
-    reason = f"{advice.reason} First make it with --no-promote and without lm-eval's logs, and put its own into FILE."
-    return Advice(reason, advice.changes | {"suite": suites})
+    remedy = "First make it with --no-promote and without lm-eval's logs, and put its own log into FILE."
+    return Advice(f"{advice.reason} {remedy}", advice.changes | {"suite": suites})
 
 
 def _larger_reserve(result: Result, options: ReleaseOptions, is_gsm8k: bool) -> Advice | None:

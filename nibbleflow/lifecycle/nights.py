@@ -106,7 +106,7 @@ def _suite_divergences(
     source: Evaluation | None, tonight: Evaluation, confidence: float
 ) -> dict[str, fidelity.Divergence]:
     """Measure KL from the source in the suites that have no labels."""
-    divergences = {}
+    divergences: dict[str, fidelity.Divergence] = {}
     for name, suite in source.suites.items() if source else ():
         measured = fidelity.measure_fidelity(suite.probe, tonight.suites[name].probe, confidence)
         divergences |= {f"{kind} in {name}": divergence for kind, divergence in measured.kinds.items()}
