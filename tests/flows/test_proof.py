@@ -15,11 +15,11 @@ from nibbleflow.evaluate.results import RejectedError
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.flows import repair
 from nibbleflow.flows.release import release
+from nibbleflow.lifecycle import first_checks
 from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.registry import Registry
-from nibbleflow.tasks import inputs
 from tests.support.questions import sums, write_jsonl
 from tests.support.services import WITH_PREFECT
 
@@ -114,14 +114,14 @@ def test_what_does_not_pass_ends_with_a_command_that_runs(run, monkeypatch):
 
 
 def test_a_reserve_that_nobody_asked_for_may_be_missing(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "has_gpu", lambda _: True)
+    monkeypatch.setattr(first_checks, "has_gpu", lambda _: True)
     options = ReleaseOptions(
         model="m", name="m", dataset=str(write_jsonl(tmp_path / "q.jsonl", sums(0, 3))), num_shots=0
     )
     task = replace(load_task(options, HubOptions()), is_gsm8k=True)
-    assert inputs.load_reserve._task.fn(options, task).value is None
+    assert first_checks.load_reserve(options, task) is None
     with pytest.raises(NibbleflowError, match="openai/gsm8k"):
-        inputs.load_reserve._task.fn(replace(options, reserve="gsm8k-train"), task)
+        first_checks.load_reserve(replace(options, reserve="gsm8k-train"), task)
 
 
 @pytest.mark.parametrize("share", ["most", 1, -0.1, "nan"])
