@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from nibbleflow.errors import NibbleflowError, summarize_validation_error
 from nibbleflow.evaluate.fidelity import REPLIES, Probe
-from nibbleflow.evaluate.protocols import EvalProtocol, prompt_digest
+from nibbleflow.evaluate.protocols import EvalProtocol, exchange_text, prompt_digest
 from nibbleflow.evaluate.rows import question_key
 from nibbleflow.evaluate.statistics import Estimate, proportion
 from nibbleflow.evaluate.task import CLASSIC_SCORERS, EvalTask, describe_task, task_conditions
@@ -135,7 +135,7 @@ class Evaluation(BaseModel):
     def restrict_to_task(self, task: EvalTask) -> "Evaluation | None":
         """Cut this evaluation down to `task`, which has only its first questions and texts.
 
-        Return None if `task` asks other questions, or asks them in another way.
+        Return None if `task` asks other questions, asks them in another way, or has other replies to read.
         """
         trials = task.protocol.trials
         task_questions = [
@@ -155,6 +155,9 @@ class Evaluation(BaseModel):
             }
             readings = {kind: texts[: counts[kind]] for kind, texts in probe.readings.items()}
             probe = probe.model_copy(update={"readings": readings})
+            replies = [exchange_text(*exchange) for exchange in task.exchanges(task.replies)]
+            if replies and not probe.has_read_only(REPLIES, replies):
+                return None
         changes: dict[str, Any] = {
             "exam": task.identity,
             **task.scorer_fields,

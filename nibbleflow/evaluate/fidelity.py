@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -50,8 +50,8 @@ class TextLogprobs(BaseModel):
             row[: len(ranked)] = [(_token_hash(token), logprob) for token, logprob in ranked]
         tokenization = "\0".join(position.token for position in positions)
         return cls(
-            text=f"{_hash(text):x}",
-            tokens=f"{_hash(tokenization):x}",
+            text=_text_hash(text),
+            tokens=_text_hash(tokenization),
             top=base64.b64encode(entries.data).decode(),
         )
 
@@ -72,6 +72,10 @@ class Probe(BaseModel):
     route: Literal["generate", "openai"]  # the API that gave them
     readings: dict[str, list[TextLogprobs]] = {}  # by kind of text, one for each text
     problem: str | None = None  # why the server gave none
+
+    def has_read_only(self, kind: str, texts: Iterable[str]) -> bool:
+        """Say whether every reading of this kind is of one of `texts`."""
+        return {reading.text for reading in self.readings.get(kind, [])} <= set(map(_text_hash, texts))
 
 
 class Divergence(BaseModel):
@@ -192,6 +196,10 @@ def _divergence(pairs: list[tuple[TextLogprobs, TextLogprobs]], confidence: floa
 def _token_hash(token: str) -> int:
     """Hash a token's text to 32 bits that never equal NO_TOKEN."""
     return _hash(token) % (2**32 - 1) + 1
+
+
+def _text_hash(text: str) -> str:
+    return f"{_hash(text):x}"
 
 
 def _hash(text: str) -> int:

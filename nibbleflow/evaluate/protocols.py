@@ -83,6 +83,11 @@ def prompt_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else json.dumps(prompt)
 
 
+def exchange_text(prompt: Prompt, reply: str) -> str:
+    """Return a prompt and its reply as one string."""
+    return prompt_text(prompt) + reply
+
+
 def prompt_digest(prompt: Prompt) -> str:
     """Return a prompt's SHA-256, in hexadecimal."""
     return hashlib.sha256(prompt_text(prompt).encode()).hexdigest()

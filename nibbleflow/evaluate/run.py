@@ -15,7 +15,7 @@ from nibbleflow.errors import NibbleflowError, UnreachableError
 from nibbleflow.evaluate.evaluation import Answer, Evaluation, Precision, tally
 from nibbleflow.evaluate.fidelity import MAX_TEXT_BYTES, REPLIES, Probe, TextLogprobs
 from nibbleflow.evaluate.problem import Problem
-from nibbleflow.evaluate.protocols import prompt_digest, prompt_text
+from nibbleflow.evaluate.protocols import exchange_text, prompt_digest
 from nibbleflow.evaluate.replies import THINKING_CLOSES, closes_unopened_thinking
 from nibbleflow.evaluate.scorers.interface import Mark
 from nibbleflow.evaluate.servers import Completion, ModelServer, PromptLogprobs, Query
@@ -215,10 +215,7 @@ def _collect_logprobs(
     # A token has a byte or more, so a text that is cut to this length fits in the context.
     context_length = server.identity.context_length or MAX_TEXT_BYTES + 2
     max_bytes = min(MAX_TEXT_BYTES, context_length - 2)
-    prompts = task.prompts()[: task.num_replies_read] if task.num_replies_read else []
-    exchanges = [
-        (prompt, replies[digest]) for prompt in prompts if (digest := prompt_digest(prompt)) in replies
-    ]
+    exchanges = task.exchanges(replies)
 
     def read(kind: str, texts: list[str], scored: Iterable[PromptLogprobs]) -> None:
         probe.readings[kind] = []
@@ -236,7 +233,7 @@ def _collect_logprobs(
                 scored = _parallel_map(
                     lambda exchange: server.reply_logprobs(*exchange, task), exchanges, parallel
                 )
-                read(REPLIES, [prompt_text(prompt) + reply for prompt, reply in exchanges], scored)
+                read(REPLIES, [exchange_text(*exchange) for exchange in exchanges], scored)
             for kind, full_texts in task.texts.items():
                 texts = [text.encode()[:max_bytes].decode(errors="ignore") for text in full_texts]
                 read(kind, texts, _parallel_map(server.prompt_logprobs, texts, parallel))

@@ -88,6 +88,13 @@ class EvalTask:
             self.protocol.prompt(self.shots, problem, self.scorer, self.system) for problem in self.problems
         ]
 
+    def exchanges(self, replies: Mapping[str, str]) -> list[tuple[Prompt, str]]:
+        """Pair each prompt whose reply is to be read with that reply. `replies` is keyed by their hashes."""
+        prompts = self.prompts()[: self.num_replies_read] if self.num_replies_read else []
+        return [
+            (prompt, replies[digest]) for prompt in prompts if (digest := prompt_digest(prompt)) in replies
+        ]
+
     def describe(self) -> str:
         """Describe the questions, shots, protocol and scorer in one line."""
         asked = describe_task(self.name, len(self.shots), self.protocol, self.scorer.name)

@@ -55,7 +55,7 @@ def canary_options(options: RolloutOptions, name: str, release: Result | None) -
             (divergence.texts for divergence in release.verdict.divergences.values()), default=0
         )
         num_questions = min(num_questions, released_questions)
-        if release.candidate.has_labels:  # or else KL is all that can be judged
+        if released_texts or release.candidate.has_labels:  # a task without labels must have texts
             num_texts = min(num_texts, released_texts)
     changes: dict[str, Any] = {
         "name": name,

@@ -107,6 +107,8 @@ def test_a_reply_is_read_after_its_chat_as_transformers_reads_it(engine, http, t
     unrelated = judge(candidate, {"the source": source}, GateOptions())
     assert unrelated.outcome == "inconclusive" and "each read its own replies" in unrelated.reason
     assert "same replies" in more_evidence(unrelated, candidate, options, None).reason
+    canary_task = task.reading_replies_of(source)
+    assert own_reading.restrict_to_task(canary_task) and not candidate.restrict_to_task(canary_task)
 
 
 @ONE_SERVER

@@ -1,10 +1,12 @@
-"""A release from a log of prompts and a suite, and the night that follows it."""
+"""A release from a log of prompts and a suite, and the night and the rollout that follow it."""
 
 from pathlib import Path
 
+from nibbleflow.client.launch import EngineProcess
 from nibbleflow.evaluate.checks import Check
 from nibbleflow.flows.nightly import nightly
 from nibbleflow.flows.release import release
+from nibbleflow.flows.rollout import rollout
 from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.options import ReleaseOptions
 from tests.evaluate.test_suites import REAL_LOG
@@ -16,7 +18,7 @@ from tests.support.services import WITH_PREFECT
 pytestmark = WITH_PREFECT
 
 
-def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypatch):
+def test_a_release_a_night_and_a_rollout_without_labels(prefect, tiny, tmp_path, monkeypatch):
     store = str(tmp_path / "store")
     log = write_jsonl(tmp_path / "log.jsonl", [{"prompt": f"Story {n}"} for n in range(4)])
     colours = tmp_path / "colours.csv"
@@ -38,7 +40,7 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
         dataset=str(log),
         suite=suites,
         max_new_tokens=4,
-        fidelity_texts=4,
+        fidelity_texts=3,
         recipe="max",
         device="cpu",
         **limits,
@@ -68,3 +70,7 @@ def test_a_release_and_a_night_without_labels(prefect, tiny, tmp_path, monkeypat
     assert night.outcome == "ok" and "no proved loss since the release" in night.reason
     assert night.accuracy is None and night.kl["replies"].value > 0 and "new logs" in night.upstream
     assert night.kl["replies in log"].value > 0 and result.verdict.outcome_of("log: KL on replies") == "pass"
+
+    with EngineProcess(tiny(seed=1, nvfp4=True), "cpu") as engine:
+        url = engine.wait_until_ready().url
+        assert "those of its release; KL 0.000" in rollout("m@production", [url], store=store)[url]
