@@ -230,7 +230,8 @@ class HubRepository:
                     cache_dir=self.cache,
                     force_download=force,
                     tqdm_class=bar_class,
-                )
+                ),
+                name,
             )
 
         hub_file = self.files[name]
@@ -241,8 +242,8 @@ class HubRepository:
         if had_blob and not damaged and self._check_file(name):  # a damaged blob was only linked again
             download(force=True)
 
-    def _ask(self, request: Callable[[], T]) -> T:
-        return ask_hub(f"{self._repo_type} {self.repo_id}", request)
+    def _ask(self, request: Callable[[], T], part: str | None = None) -> T:
+        return ask_hub(f"{self._repo_type} {self.repo_id}", request, part)
 
 
 def _counting_bar(advance: Advance) -> type:

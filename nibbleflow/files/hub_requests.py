@@ -27,8 +27,8 @@ TOO_MANY_REQUESTS = 429
 ACCESS_REMEDY = "a private or gated repository needs HF_TOKEN or --token"
 
 
-def ask_hub(subject: str, request: Callable[[], T]) -> T:
-    """Make a request about `subject`, and repeat it after each pause that the hub asks for."""
+def ask_hub(subject: str, request: Callable[[], T], part: str | None = None) -> T:
+    """Make a request about `subject` or a part of it, and repeat it after each pause that the hub asks."""
     pauses: list[float] = []
     while True:
         try:
@@ -42,7 +42,7 @@ def ask_hub(subject: str, request: Callable[[], T]) -> T:
             status = getattr(response, "status_code", None)
             pause = _requested_pause(getattr(response, "headers", {}), status, len(pauses))
             if pause is None or len(pauses) == MAX_PAUSES:
-                raise _explain(subject, status, error) from None
+                raise _explain(subject, part, status, error) from None
         pauses.append(pause)
         if sum(pauses) > MAX_PAUSE_SECONDS:
             # It is no UnreachableError, because a flow would try again before the time is up.
@@ -58,8 +58,9 @@ def list_tree(repo_id: str, repo_type: str, commit: str) -> list[dict[str, Any]]
     """List all that a commit holds. The client's own `list_repo_tree` has no time limit."""
     url = f"{constants.ENDPOINT}/api/{repo_type}s/{repo_id}/tree/{commit}?recursive=true"
     entries = []
+    part = f"the list of files at commit {commit[:12]}"
     while url:
-        page, url = ask_hub(f"{repo_type} {repo_id}", partial(_read_page, url))
+        page, url = ask_hub(f"{repo_type} {repo_id}", partial(_read_page, url), part)
         entries += page
     return entries
 
@@ -86,7 +87,12 @@ def _requested_pause(headers: Mapping[str, str], status: int | None, num_pauses:
     return float(reset[1]) if reset else 2.0**num_pauses
 
 
-def _explain(subject: str, status: int | None, error: Exception) -> NibbleflowError:
+def _explain(subject: str, part: str | None, status: int | None, error: Exception) -> NibbleflowError:
+    if part and status == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+        return NibbleflowError(
+            f"The hub does not have {part} of {subject} (HTTP 404). A mirror may hold only some commits "
+            "and files. Check HF_ENDPOINT, or name another commit with --revision."
+        )
     if status in (401, 403, 404):
         return NibbleflowError(f"The hub refused {subject} (HTTP {status}). Check the name; {ACCESS_REMEDY}.")
     cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"

@@ -125,6 +125,20 @@ def test_a_listing_that_never_comes_is_given_up(hub, listing_path, monkeypatch):
         download()
 
 
+@pytest.mark.parametrize(
+    ("route", "part"), [("/tree/", r"the list of files at commit \w{12}"), ("/resolve/", r"\w+\.\w+")]
+)
+def test_what_a_mirror_lacks_is_named(hub, listing_path, route, part):
+    hub.refusal = lambda method, path: (404, {}) if route in path else None
+    with pytest.raises(NibbleflowError, match=f"does not have {part} of model {REPO}.*--revision"):
+        download()
+
+
+def test_a_misspelt_name_is_not_blamed_on_a_mirror(hub):
+    with pytest.raises(NibbleflowError, match="Check the name"):
+        HubRepository("owner/misspelt", HubOptions(revision="a" * 40))
+
+
 def test_the_way_out_of_a_cache_of_plain_files_works(hub, tiny):
     commit = hub.publish(REPO, tiny())
     root = hub.cache / "models--owner--tiny"
