@@ -15,6 +15,7 @@ from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 VOCABULARY = 260
 END = 256
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -109,10 +110,11 @@ def tiny(tmp_path_factory):
 def smollm():
     """Return SmolLM2's folder, or skip the test if it is not available."""
     from nibbleflow.errors import NibbleflowError
+    from nibbleflow.options.common import HubOptions
     from nibbleflow.registry.locate import locate
 
     try:
-        return locate(SMOLLM).path
+        return locate(SMOLLM, hub=HubOptions(revision=SMOLLM_COMMIT)).path
     except NibbleflowError as error:
         pytest.skip(f"{SMOLLM} is not available: {error}")
 
