@@ -30,7 +30,10 @@ def read_problem(row: TableRow, verbatim: bool = False) -> Problem:
     is_chat = column == "messages" or isinstance(asked, list) or bool(MESSAGES_IN_A_CELL.match(str(asked)))
     if not (is_chat or (isinstance(asked, str) and asked.strip())):
         found = ", ".join(columns) or "nothing"
-        raise NibbleflowError(f"{row.location}: needs a `question` or `messages` to ask, but has {found}.")
+        raise NibbleflowError(
+            f"{row.location}: needs a `question` or `messages` to ask, but has {found}. "
+            "If your columns have other names, rename them to `question` and `answer`."
+        )
     turns = read_conversation(asked, row.location) if is_chat else [Turn("user", str(asked))]
     logged_reply = turns.pop().content if turns[-1].role == "assistant" else ""
     question = turns.pop().content

@@ -167,6 +167,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
     [
         ("q.jsonl", b'{"question": "a", "answer": 1}\n\n{"question": \n', "line 3: not valid JSON"),
         ("q.jsonl", b'\n{"text": "a", "answer": 1}', "line 2: needs a `question`"),
+        ("q.csv", b"message,section\na,1\n", "rename them to `question` and `answer`"),
         ("q.jsonl", b'{"question": "a", "answer": "3 or 4"}', "line 1: the answer must be one number"),
         ("q.csv", b"question;answer\na;1,5\n", "line 2: the answer must be one number"),
         ("q.csv", b'question,answer\n"a\nb",1\nc, d,2\n', "line 4: 3 cells"),
