@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -298,14 +299,12 @@ def _latest_checkpoint(output: Location) -> Location | None:
     unfinished = []
     for name, checkpoint in output.checkpoints():
         if TRAINER_STATE in checkpoint.files:
-            log.info(
-                "%s has no final model, so its latest complete checkpoint is used: %s", output.name, name
-            )
+            choice = f"{output.name} has no final model, so its latest complete checkpoint is used: {name}"
+            _log_once(logging.INFO, choice)
             checkpoint.lineage = Lineage(checkpoint=name)
             return checkpoint
-        log.warning(
-            "%s is passed over: it has no %s, so it may be incomplete", checkpoint.name, TRAINER_STATE
-        )
+        doubt = f"{checkpoint.name} is passed over: it has no {TRAINER_STATE}, so it may be incomplete"
+        _log_once(logging.WARNING, doubt)
         unfinished.append(name)
     if unfinished:
         raise NibbleflowError(
@@ -313,3 +312,9 @@ def _latest_checkpoint(output: Location) -> Location | None:
             f"marks it complete. To use one anyway, name it, as in {output.name.rstrip('/')}/{unfinished[0]}."
         )
     return None
+
+
+@cache
+def _log_once(level: int, message: str) -> None:
+    """Log a message only the first time, because a release looks for its source several times."""
+    log.log(level, message)

@@ -45,6 +45,13 @@ def test_the_latest_complete_checkpoint_stands_in_for_a_final_model(trained, run
     assert (locate(str(run)).path, locate(str(run)).lineage) == (run, None)
 
 
+def test_the_choice_of_a_checkpoint_is_logged_once(run, caplog):
+    with caplog.at_level("INFO", "nibbleflow"):
+        locate(str(run))
+        locate(str(run))
+    assert caplog.text.count("latest complete checkpoint is used: checkpoint-10") == 1
+
+
 def test_the_trainers_state_is_no_part_of_the_model(run):
     folder = run / "checkpoint-10"
     assert (folder / "optimizer.pt").is_file() and (folder / "training_args.bin").is_file()
