@@ -37,7 +37,7 @@ class Production:
         """Say why a candidate finds no running engine to be reloaded into."""
         if self.problem:
             return ColdStart(f"production cannot be served. {self.problem}")
-        return ColdStart("a first release starts on the candidate")
+        return ColdStart("this is a first release, so no earlier version was being served")
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -123,8 +123,6 @@ def judge_candidate(
     reserve = references.reserve
     evidence = ReserveEvidence(reserve.name, reserve.looks, candidate.reserve_pairs) if reserve else None
     parameters = options.to_values() | {"model": job.upstream} | job.upstream_options
-    # An adapter's commit would say nothing of its base.
-    pinned = {"revision": source.commit} if source.commit and not source.lineage else {}
     result = Result(
         format_version=2 if pair.candidate.format_version == 1 else 3,
         time=datetime.now(UTC),
@@ -147,7 +145,7 @@ def judge_candidate(
         worst_tensors=report.worst(WORST_TENSORS),
         source_version=source.version,
         parameters=parameters,
-        command=command_line(["release"], ReleaseOptions, parameters | pinned),
+        command=command_line(["release"], ReleaseOptions, parameters | _pinned(source)),
         stored_files=job.stored_files,
         lineage=source.lineage,
         export=provenance.export,
@@ -155,6 +153,16 @@ def judge_candidate(
         repair=candidate.repair,
     )
     return with_next_command(result, references.is_gsm8k)
+
+
+def _pinned(source: Source) -> dict[str, str]:
+    """Return the options that name this very source, even after its repository or its trainer moves on."""
+    lineage = source.lineage
+    if lineage and lineage.checkpoint and source.model.endswith(f"/{lineage.checkpoint}"):
+        return {"model": source.model}
+    if source.commit and not lineage:  # an adapter's commit would say nothing of its base
+        return {"revision": source.commit}
+    return {}
 
 
 def rank(results: list[Result]) -> list[Result]:

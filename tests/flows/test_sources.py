@@ -244,3 +244,11 @@ def test_an_adapter_on_a_local_base_is_shared_merged(scripted, other_worker, hub
     assert planned_actions(result.parameters)["evaluate source"] == "reuse"
     Path(scripted["dataset"]).unlink()
     assert upstream_news("m", scripted) is None
+
+
+def test_the_command_that_repeats_a_release_names_the_trainers_step(scripted, tiny, tmp_path):
+    step = copy_of(tiny(), tmp_path / "run" / "checkpoint-50")
+    (step / "trainer_state.json").write_text("{}")
+    result = release(str(step.parent), "m", **QUICK, **scripted).result
+    assert str(step) in result.command.split()
+    assert result.parameters["model"] == str(step.parent)  # so that a nightly run finds later steps
