@@ -175,6 +175,11 @@ class Result(Judgement):
     fp8_share: float = 0  # of the quantized weights
     command: str | None = None  # that repeats the release
 
+    @property
+    def has_system_prompt(self) -> bool:
+        """Whether the release was given --system."""
+        return bool(self.parameters.get("system"))
+
     def stored(self) -> dict[str, Any]:
         """Return the JSON form that the registry keeps, which has the answers but no logprobs."""
         return self.model_dump(mode="json", exclude=dict.fromkeys(EVALUATION_FIELDS, LOGPROB_FIELDS))
@@ -189,8 +194,11 @@ class Result(Judgement):
             rows += self.lineage.rows()
         if self.export:
             rows.append(("Candidate", str(self.export)))
+        questions = self.source.describe_task()
+        if self.has_system_prompt:
+            questions += ", with a system prompt"
         rows += [
-            ("Questions", self.source.describe_task()),
+            ("Questions", questions),
             ("Source", f"{self.source_bytes / 1e6:,.1f} MB, {self.source.describe_score()}"),
         ]
         if self.production:
@@ -230,6 +238,7 @@ class Release(BaseModel):
     result_url: str
     report_url: str
     promote_command: str | None = None  # set if the candidate passed under --no-promote
+    misloads: list[str] = []  # how SGLang or vLLM is known to refuse or misread the checkpoint
 
     def brief(self) -> dict[str, Any]:
         """Return one flat JSON object, without answers and logprobs."""
@@ -244,6 +253,7 @@ class Release(BaseModel):
             if other.accuracy is not None:
                 figures = f"{other.accuracy:.1%}, {figures}"
             rows.append(("Also tried", f"{other.recipe}, {figures}: {other.outcome}"))
+        rows += [("Note", note) for note in self.misloads]
         if self.promoted:
             alias_state = f"is now {result.version}"
         elif result.reload.production:

@@ -98,6 +98,8 @@ class EvalTask:
     def describe(self) -> str:
         """Describe the questions, shots, protocol and scorer in one line."""
         asked = describe_task(self.name, len(self.shots), self.protocol, self.scorer.name)
+        if self.system:
+            asked += ", with a system prompt"
         return f"{len(self.problems):,} questions of {asked}"
 
     @property

@@ -3,7 +3,7 @@
 docs/engines.md has the table.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nibbleflow.formats.quantization import COMPRESSED_TENSORS, NVFP4
 from nibbleflow.quantize.options import Recipe
@@ -39,7 +39,12 @@ def known_misloads(model_type: str, recipe: Recipe, selection: Selection) -> Ite
             or (rows % (2 * MARLIN_TILE) and columns % (2 * MARLIN_TILE))
         ):
             yield (
-                f"On Hopper, SGLang 0.5.17 refuses matrices such as {target.label}, "
-                f"which is {rows} x {columns}"
+                f"On Hopper, SGLang 0.5.17 refuses this export, because its kernel cannot take the "
+                f"{rows} x {columns} matrix of {target.label}"
             )
             break
+
+
+def misload_notes(notes: Iterable[str]) -> list[str]:
+    """Pick the notes on other engines from all that a manifest has."""
+    return [note for note in notes if "SGLang" in note or "vLLM" in note]

@@ -8,6 +8,7 @@ from nibbleflow.lifecycle.options import PromoteOptions, ReleaseOptions, StageOp
 from nibbleflow.lifecycle.records import SOURCES, Candidates, Job, ResultKey
 from nibbleflow.lifecycle.results import rank
 from nibbleflow.options.commands import command_line
+from nibbleflow.quantize.misloads import misload_notes
 from nibbleflow.registry import catalog, promotion
 from nibbleflow.registry.aliases import Move, MoveCause
 from nibbleflow.registry.names import check_name, split_reference
@@ -73,6 +74,7 @@ def finish_release(options: ReleaseOptions, key: ResultKey, result: Result, move
         result_url=documents.url(f"{key.name}.json"),
         report_url=documents.url(f"{key.name}.html"),
         promote_command=None if move else _promote_command(options, result),
+        misloads=misload_notes(registry.resolve(options.name, key.version).provenance.notes),
     )
     publish_verdict(result, registry.storage.link(f"{documents.root}/{key.name}.html"))
     publish_summary(f"release-{options.name}", result.verdict, release.summary())

@@ -71,6 +71,7 @@ def test_messages_are_sent_as_they_are_and_a_last_reply_is_the_answer(load):
         {"messages": json.dumps(turns("1 + 1?", "#### 2"))},
     ]
     task = load(rows, system="Count.")
+    assert task.describe().endswith("with a system prompt")
     assert task.prompts() == [
         turns("Hello", "Hi", "1 + 1?", system="Be brief."),
         turns("2\n+ 3? ", system="Count."),

@@ -29,6 +29,7 @@ def test_two_releases_from_the_hub_into_s3(prefect, hub, bucket, tiny, tmp_path)
         releases.append(cli("release", "owner/moe", *flags, *recipes))
     first, second = releases
     assert first["reload"]["seconds"] is None and "first release" in first["reload"]["cold_start_reason"]
+    assert first["misloads"] == ["SGLang 0.5.17 refuses a weight-only export; vLLM 0.26 loads it"]
     assert second["production"] == first["candidate"]  # reused: the times are the same too
     best, other = second["rivals"]
     assert (best["recipe"], best["version"]) == ("gptq", second["version"]) and best["kl"] < other["kl"]
