@@ -78,6 +78,7 @@ def test_a_version_is_published_privately_in_one_commit_and_fetched_back(registr
     text = card(hub).text
     assert "passed nibbleflow's gate" in text and f"vllm serve {REPO}" in text
     assert "accuracy against production" in text and "no model could have failed on accuracy" in text
+    assert "system prompt" not in text and "Not every server loads" not in text
     assert card(hub).data.to_dict() == {"pipeline_tag": "text-generation", "tags": ["nibbleflow", "nvfp4"]}
 
     again = publish("--public")
@@ -114,12 +115,14 @@ def test_nothing_private_in_a_result_or_a_manifest_is_published(registry, hub):
             "in the source: SECRET is not used",
             "see /SECRET",
             "a public note",
+            "SGLang 0.5.17 refuses a weight-only export",
         ]
         manifest["provenance"]["calibration"] |= {"name": "SECRET.txt", "sha256": "SECRET"}
     publish()
     sent = b"".join(hub.files(REPO).values()).decode("latin-1") + "".join(hub.messages)
     assert not [text for text in ("SECRET", "/tmp/example", registry.url, TOKEN) if text in sent]
     assert "a public note" in card(hub).text and "KL was not measured" in card(hub).text
+    assert "asked with a system prompt" in card(hub).text and "Not every server loads" in card(hub).text
 
 
 @pytest.mark.parametrize("relation", ["quantized", "finetune"])

@@ -8,6 +8,7 @@ from nibbleflow.evaluate import markdown
 from nibbleflow.evaluate.options import NAMED_SETS
 from nibbleflow.evaluate.results import LabelledRows, Result
 from nibbleflow.lifecycle.publishing.redaction import UNNAMED, hub_base, public_sentence
+from nibbleflow.quantize.misloads import misload_notes
 
 WITHHELD = "not published"
 
@@ -38,7 +39,10 @@ def card_text(repo_id: str, manifest: Manifest, summary: ModelSummary, result: R
     if result:
         blocks += ["## Evidence", *_evidence_blocks(result)]
     blocks += ["## How to serve it", *_serving_blocks(repo_id, result)]
-    if notes := manifest.provenance.notes:
+    notes = manifest.provenance.notes
+    if misload_notes(notes):
+        blocks.append("**Not every server loads these files.** Read the notes below before you choose one.")
+    if notes:
         blocks += ["## Notes from the quantizer", "\n".join(f"- {markdown.escape(note)}" for note in notes)]
     return markdown.document(blocks)
 
@@ -77,7 +81,10 @@ def _recipe_rows(manifest: Manifest, summary: ModelSummary, result: Result | Non
         rows.append(("In FP8", f"{result.fp8_share:.1%} of the quantized weights"))
     size = f"{manifest.size / 1e6:,.1f} MB"
     if result:
-        size += f", against the source's {result.source_bytes / 1e6:,.1f} MB"
+        size += (
+            f" in all. The weights take {result.candidate_bytes / 1e6:,.1f} MB, "
+            f"against the source's {result.source_bytes / 1e6:,.1f} MB"
+        )
     rows += [("Size", size), ("Version", manifest.version)]
     if provenance.libraries:
         rows.append(("Made with", ", ".join(map(" ".join, provenance.libraries.items()))))
@@ -91,12 +98,14 @@ def _evidence_blocks(result: Result) -> list[str]:
         texts = {field: public_sentence(getattr(check, field)) or WITHHELD for field in ("name", "reason")}
         checks.append(check.model_copy(update=texts))
     reason = public_sentence(verdict.reason) or WITHHELD
+    terms = "The source is the model before it was quantized."
+    if result.production:
+        terms += " Production is the version that this one was to replace."
     return [
         markdown.checks_table(verdict.model_copy(update={"checks": checks, "reason": reason})),
         markdown.table(("Item", "Value"), _score_rows(result)),
         " ".join(_caveats(result)),
-        "The source is the model before it was quantized, and production is the version that this one was to "
-        "replace. KL measures how far the probabilities of the next token are from the source's, and 0 means "
+        f"{terms} KL measures how far the probabilities of the next token are from the source's, and 0 means "
         "that they are equal. The evidence holds for these questions and texts, so test it on your own work.",
     ]
 
@@ -123,6 +132,8 @@ def _caveats(result: Result) -> list[str]:
         caveats.append("The questions had no reference answers, so accuracy was not judged.")
     elif 100 * accuracy <= verdict.margin:
         caveats.append(f"With the source at {accuracy:.1%}, no model could have failed on accuracy.")
+    if result.has_system_prompt:
+        caveats.append("The questions were asked with a system prompt, which is not published.")
     if not verdict.divergences:
         caveats.append("KL was not judged.")
     if verdict.warning:
