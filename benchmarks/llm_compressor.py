@@ -1,7 +1,7 @@
 """Quantizes a model to NVFP4 with llm-compressor, for `benchmarks.recipes --others`.
 
-Run this file with the Python of an environment that has llm-compressor, which needs older libraries than
-nibbleflow's tests do. It gets nibbleflow's built-in calibration text.
+Run `python -m benchmarks.llm_compressor` in an environment that has llm-compressor, which needs older
+libraries than nibbleflow's tests do. It gets nibbleflow's built-in calibration text.
 """
 
 import argparse
@@ -12,6 +12,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -25,6 +26,7 @@ if __name__ == "__main__":
     parser.add_argument("--observer", help="how weight scales are chosen, such as nvfp4_expanded_imatrix")
     parser.add_argument("--damping", type=float, default=0.01)
     parser.add_argument("--smoothquant", type=float, help="SmoothQuant's strength, if it is to run first")
+    parser.add_argument("--awq", action="store_true", help="run AWQ's search for scales first")
     arguments = parser.parse_args()
 
     scheme = preset_name_to_scheme("NVFP4", ["Linear"])
@@ -34,6 +36,10 @@ if __name__ == "__main__":
     ]
     if arguments.smoothquant:
         recipe.insert(0, SmoothQuantModifier(smoothing_strength=arguments.smoothquant))
+    if arguments.awq:
+        if not torch.cuda.is_available():  # its AWQ pins memory, which needs a GPU
+            torch.Tensor.pin_memory = lambda tensor: tensor
+        recipe.insert(0, AWQModifier())
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     texts = [text.strip() for text in CALIBRATION.read_text().split("\n\n")]
