@@ -21,9 +21,9 @@ from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.checkpoint.tensors import read_chunks
 from nibbleflow.kernels.fp4 import packing, packing_gpu
+from nibbleflow.kernels.fp4.rounding import global_scale_for
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import STREAMING, Recipe
-from nibbleflow.quantize.recipes.solve import global_scale_for
 from nibbleflow.quantize.run import quantize
 
 LAYERS = 8

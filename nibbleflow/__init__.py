@@ -8,11 +8,17 @@ from nibbleflow.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nibbleflow.client.engine_client import EngineClient
+    from nibbleflow.kernels.fp4.fake_quantize import fake_quantize
 
-__all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError"]
+__all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError", "fake_quantize"]
+# These are imported on first use, so that the command line starts without httpx and torch.
+_MODULES = {
+    "EngineClient": "nibbleflow.client.engine_client",
+    "fake_quantize": "nibbleflow.kernels.fp4.fake_quantize",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "EngineClient":  # on first use, so that the command line starts without httpx
-        return import_module("nibbleflow.client.engine_client").EngineClient
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'nibbleflow' has no attribute {name!r}")

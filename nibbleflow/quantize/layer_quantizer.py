@@ -13,9 +13,10 @@ from nibbleflow.formats.fp8 import PackedFp8
 from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import FP8, INPUT_SCALE, NVFP4, TENSOR_NAMES
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
+from nibbleflow.kernels.fp4.rounding import global_scale_for
 from nibbleflow.quantize.background import BackgroundWriter
 from nibbleflow.quantize.options import Recipe
-from nibbleflow.quantize.recipes.solve import Solution, fp8_scale_for, global_scale_for, solve
+from nibbleflow.quantize.recipes.solve import Solution, fp8_scale_for, solve
 from nibbleflow.quantize.report import QuantizationReport, TensorError
 from nibbleflow.quantize.selection import Target
 from nibbleflow.quantize.statistics import InputStatistics

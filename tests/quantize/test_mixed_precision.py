@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from scipy.stats import spearmanr
 
 from nibbleflow.checkpoint.tokenizer import load_tokenizer
+from nibbleflow.kernels.fp4.fake_quantize import fake_quantize
 from nibbleflow.quantize.calibration import load_calibration
-from nibbleflow.quantize.recipes.solve import round_to_nearest
 from nibbleflow.quantize.report import read_report
 from tests.checkpoint.pretrained.test_any_model import export_with_modelopt
 from tests.engine.parallel.test_parallel import parallel_driver
@@ -81,7 +81,7 @@ def test_sensitivity_is_each_groups_own_kl(tmp_path, family, device):
         originals = [weight.data for weight in weights]
         for weight in weights:
             matrices = weight.data.reshape(-1, *weight.shape[-2:])
-            weight.data = torch.stack(list(map(round_to_nearest, matrices))).view_as(weight)
+            weight.data = torch.stack(list(map(fake_quantize, matrices))).view_as(weight)
         measured.append(
             float((expected.exp() * (expected - model(batch).logits.log_softmax(2))).sum(2).mean())
         )

@@ -91,6 +91,18 @@ def write_tokenizer(folder):
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
 
+def quantized_offline(source, out, **recipe):
+    """Run `quantize --recipe max --weight-only` on a CPU."""
+    from nibbleflow.quantize.calibration import Calibration
+    from nibbleflow.quantize.options import Recipe
+    from nibbleflow.quantize.run import quantize
+
+    quantize(
+        Snapshot("source", source), out, Recipe("max", weight_only=True, **recipe), Calibration("", []), "cpu"
+    )
+    return out
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Return a function (family, seed, nvfp4) -> folder. Tests share the folder, so copy it to change it."""

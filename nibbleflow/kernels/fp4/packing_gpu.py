@@ -34,6 +34,7 @@ def _pack(
     codes: tl.tensor,
     scales: tl.tensor,
     num_blocks: int,
+    matrix_stride: int,
     BLOCKS_PER_ROW: tl.constexpr,
     BLOCKS_PER_PROGRAM: tl.constexpr,
 ) -> None:
@@ -42,7 +43,9 @@ def _pack(
     mask = block < num_blocks
     block_index = matrix * num_blocks + block
     column = tl.arange(0, 16)[None, :]
-    values = tl.load(weight + block_index[:, None] * 16 + column, mask[:, None], 0).to(tl.float32)
+    values = tl.load(weight + matrix * matrix_stride + block[:, None] * 16 + column, mask[:, None], 0).to(
+        tl.float32
+    )
     magnitudes = tl.abs(values)
     tensor_scale = tl.load(global_scale + matrix)
     amax = tl.max(magnitudes, axis=1)
@@ -88,13 +91,16 @@ def pack(
     scales = weight.new_empty(num_matrices, rows, columns // BLOCK, dtype=torch.uint8)
     num_blocks = rows * columns // BLOCK
     grid = (ceil_div(num_blocks, BLOCKS_PER_PROGRAM), num_matrices)
+    if not weight[0].is_contiguous():  # the matrices may lie apart, as the gate halves of stacked experts do
+        weight = weight.contiguous()
     _pack[grid](
-        weight.contiguous(),
+        weight,
         global_scale,
         None if importance is None else importance.contiguous(),
         codes,
         scales,
         num_blocks,
+        weight.stride(0),
         BLOCKS_PER_ROW=columns // BLOCK,
         BLOCKS_PER_PROGRAM=BLOCKS_PER_PROGRAM,
     )

@@ -18,13 +18,14 @@ from safetensors.torch import load_file, save_file
 
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
 from nibbleflow.checkpoint.pretrained.skeleton import is_transposed
+from nibbleflow.kernels.fp4.fake_quantize import fake_quantize
 from nibbleflow.kernels.fp4.input_rounding import round_inputs
+from nibbleflow.kernels.fp4.rounding import global_scale_for
 from nibbleflow.quantize.calibrate.balance import smoothing_factors
 from nibbleflow.quantize.calibrate.experts import StackedExperts
 from nibbleflow.quantize.calibrate.layer_loader import LayerLoader
 from nibbleflow.quantize.calibrate.paused_forward import LayerCall, hidden_states_of, text_decoder
 from nibbleflow.quantize.options import Recipe
-from nibbleflow.quantize.recipes.solve import global_scale_for, round_to_nearest
 from nibbleflow.quantize.selection import Selection
 from nibbleflow.settings import work_folder
 
@@ -195,7 +196,7 @@ class _Measurement:
 
     def _round_weight(self, inputs: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs, weight = self._smoothed(inputs, weight)
-        return inputs, weight.lerp(round_to_nearest(weight), REMAINING_ERROR[self._recipe.name])
+        return inputs, weight.lerp(fake_quantize(weight), REMAINING_ERROR[self._recipe.name])
 
     def _round_inputs(self, inputs: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         inputs, weight = self._smoothed(inputs, weight)

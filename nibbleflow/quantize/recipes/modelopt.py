@@ -22,8 +22,8 @@ from nibbleflow.files.shards import INDEX
 from nibbleflow.files.small import read_json
 from nibbleflow.formats.quantization import BLOCK
 from nibbleflow.formats.values import DTYPES
+from nibbleflow.kernels.fp4.rounding import MIN_AMAX
 from nibbleflow.progress import show_progress
-from nibbleflow.quantize.recipes.solve import MIN_AMAX
 
 log = logging.getLogger(__name__)
 RECIPE_FOLDER = "general/ptq"

@@ -10,12 +10,12 @@ from nibbleflow.formats.fp8 import E4M3_MAX, PackedFp8, dequantize_fp8, encode_f
 from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.formats.quantization import FP8, NVFP4
 from nibbleflow.kernels.fp4 import gptq_panel, packing
-from nibbleflow.kernels.fp4.packing import E2M1_MAX, MAX_SCALE
+from nibbleflow.kernels.fp4.packing import MAX_SCALE
+from nibbleflow.kernels.fp4.rounding import MIN_AMAX, global_scale_for, pack_kernel
 from nibbleflow.quantize.recipes import gptq
 from nibbleflow.quantize.statistics import InputStatistics
 
 SEARCH_TOP_SCALE = 256.0  # the largest block's scale before the search, which leaves room above it
-MIN_AMAX = 2.0**-20  # in place of zero, from which no scale follows
 
 
 class Solution(NamedTuple):
@@ -26,21 +26,9 @@ class Solution(NamedTuple):
     squared_norms: torch.Tensor  # [4, matrices, rows]: weight error, weight, output error, output
 
 
-def global_scale_for(amax: torch.Tensor, top_scale: float = MAX_SCALE) -> torch.Tensor:
-    """Return the global scale under which the block that holds `amax` has the block scale `top_scale`."""
-    # The divisor is a tensor, because CUDA divides by a number via its reciprocal, which rounds differently.
-    return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, E2M1_MAX * top_scale)
-
-
 def fp8_scale_for(amax: torch.Tensor) -> torch.Tensor:
     """Return the scale under which `amax` is the largest FP8 value."""
     return amax.where(amax > 0, MIN_AMAX) / torch.full_like(amax, E4M3_MAX)
-
-
-def round_to_nearest(weight: torch.Tensor) -> torch.Tensor:
-    """Return what the recipe max makes of one matrix."""
-    batch = weight[None].contiguous()
-    return dequantize(_round_to_nvfp4(batch, batch.abs().amax(dim=(1, 2)), None))[0]
 
 
 def solve(
@@ -73,7 +61,7 @@ def solve(
         packed = _round_to_nvfp4(target, amax, None if recipe == "max" else importance)
         if hessian is not None:
             scales = packed.block_scales.float() * packed.global_scale[:, None, None]
-            round_panel = _kernels_for(weight.device)[1]
+            round_panel = _panel_kernel(weight.device)
             rounded = gptq.round_with_error_propagation(target, hessian, scales, round_panel, regularization)
             packed = packed._replace(codes=packing.encode(rounded, packed.block_scales, packed.global_scale))
         dequantized = dequantize(packed)
@@ -88,7 +76,7 @@ def solve(
 
 def _round_to_nvfp4(weight: torch.Tensor, amax: torch.Tensor, importance: torch.Tensor | None) -> PackedNvfp4:
     """Round each weight to the nearest code. With `importance`, the block scales are searched."""
-    pack = _kernels_for(weight.device)[0]
+    pack = pack_kernel(weight.device)
     global_scale = global_scale_for(amax, MAX_SCALE if importance is None else SEARCH_TOP_SCALE)
     return PackedNvfp4(*pack(weight, global_scale, importance), global_scale)
 
@@ -110,12 +98,10 @@ def _squared_output_norm(
     return (weight * (weight @ hessian)).sum(dim=2)
 
 
-def _kernels_for(
-    device: torch.device,
-) -> tuple[Callable[..., tuple[torch.Tensor, torch.Tensor]], Callable[..., None]]:
-    """Return the device's `pack` and `round_panel`."""
+def _panel_kernel(device: torch.device) -> Callable[..., None]:
+    """Return the device's form of `gptq_panel.round_panel`."""
     if device.type == "cpu":
-        return packing.pack, gptq_panel.round_panel
-    from nibbleflow.kernels.fp4 import gptq_panel_gpu, packing_gpu
+        return gptq_panel.round_panel
+    from nibbleflow.kernels.fp4 import gptq_panel_gpu
 
-    return packing_gpu.pack, gptq_panel_gpu.round_panel
+    return gptq_panel_gpu.round_panel

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nibbleflow.kernels.fp4 import packing
+from nibbleflow.kernels.fp4.rounding import global_scale_for
 from nibbleflow.quantize.recipes import gptq
-from nibbleflow.quantize.recipes.solve import global_scale_for
 from tests.support.formats import decode_nvfp4
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -27,6 +27,15 @@ def awkward_weights(columns):
 def block_errors(weight, codes, scales, global_scale, importance):
     difference = decode_nvfp4(codes, scales, global_scale[:, None, None]) - weight
     return (difference.square() * importance[:, None]).unflatten(2, (-1, 16)).sum(dim=3)
+
+
+def test_the_kernel_reads_matrices_that_lie_apart():
+    from nibbleflow.kernels.fp4 import packing_gpu
+
+    weight, global_scale, _ = awkward_weights(48)
+    actual = packing_gpu.pack(weight.to(DEVICE)[:, 5:], global_scale.to(DEVICE), None)
+    for tensor, expected in zip(actual, packing.pack(weight[:, 5:], global_scale, None), strict=True):
+        assert torch.equal(tensor.cpu().view(torch.uint8), expected.view(torch.uint8))
 
 
 def test_rounding_is_to_the_nearest_value_and_ties_are_even():
