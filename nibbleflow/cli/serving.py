@@ -1,6 +1,7 @@
 """The serve command."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +12,7 @@ from nibbleflow.cli.sglang_flags import accept_or_refuse, accepted_flags
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import QUANTIZATIONS
+from nibbleflow.formats.quantization import NVFP4_ONLINE, QUANTIZATIONS, check_exclusions
 from nibbleflow.options.common import MODEL_HELP
 
 
@@ -40,8 +41,8 @@ def serve(
     quantization: Annotated[
         str | None,
         typer.Option(
-            help="Refuse to start unless the checkpoint is in this format, such as modelopt_fp4. "
-            "The format is always read from the checkpoint, so you can leave this out."
+            help=f"With {NVFP4_ONLINE}, take 16-bit weights at the start and in every update, and serve them "
+            "in NVFP4. Any other value, such as modelopt_fp4, only checks the checkpoint's format."
         ),
     ] = None,
     token: Token = None,
@@ -53,10 +54,13 @@ def serve(
     from nibbleflow.engine.server.worker_process import WorkerProcess
 
     accept_or_refuse(context.args)
-    if quantization and quantization not in QUANTIZATIONS:
-        raise UsageError(
-            f"--quantization {quantization} is not supported. Use one of {', '.join(QUANTIZATIONS)}."
-        )
+    known = [*QUANTIZATIONS, NVFP4_ONLINE]
+    if quantization and quantization not in known:
+        raise UsageError(f"--quantization {quantization} is not supported. Use one of {', '.join(known)}.")
+    engine = replace(engine, quantizes_online=quantization == NVFP4_ONLINE)
+    check_exclusions(engine.exclude or ())
+    if engine.exclude and not engine.quantizes_online:
+        raise UsageError(f"--exclude needs --quantization {NVFP4_ONLINE}.")
     use_token(token)
     # The worker starts first, so that it imports torch while this process imports the rest.
     with closing(WorkerProcess()) as worker:

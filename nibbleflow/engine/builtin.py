@@ -15,6 +15,7 @@ from nibbleflow.engine.reload import ReloadRequest, open_update
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
 from nibbleflow.engine.weights.arena import StagedWeights
+from nibbleflow.formats.quantization import NVFP4_ONLINE
 from nibbleflow.kernels.rope import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -124,13 +125,16 @@ class BuiltinEngine(EngineCore):
     def _announce(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         """Tell the front process about a whole checkpoint."""
         limits = self.backend.limits
+        layout = self.backend.arena.live.layout
         engine_info = {
             "engine": "builtin",
             "context_length": limits.context_length,
             "max_running_requests": limits.max_running_requests,
             "chunked_prefill_size": limits.max_prefill_tokens,
             "max_total_tokens": (limits.num_pages - 1) * PAGE_SIZE,
-            "weight_bytes": self.backend.arena.live.layout.size,
+            "weight_bytes": layout.size,
             "execution": self.backend.execution,
         }
+        if layout.online_names:
+            engine_info["quantization"] = NVFP4_ONLINE
         self._set_model_info(checkpoint, model_path, weight_version, engine_info)

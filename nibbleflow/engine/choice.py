@@ -14,6 +14,7 @@ from nibbleflow.engine.messages import WorkerMessage
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.errors import NotBuiltInError, UnsupportedError
+from nibbleflow.formats.quantization import NVFP4_ONLINE
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ def _refuse_builtin_options(options: EngineOptions, reason: str) -> None:
         flags.append(f"--kv-cache-dtype {options.kv_cache_dtype}")
     if options.staging == "host" and options.device == "cuda":
         flags.append("--staging host")
+    if options.quantizes_online:
+        flags.append(f"--quantization {NVFP4_ONLINE}")
     if flags:
         raise UnsupportedError(
             f"The reference engine does not support {' or '.join(flags)}. Why it was chosen: {reason}"

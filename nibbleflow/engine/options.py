@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from nibbleflow.errors import UsageError
+from nibbleflow.formats.quantization import NVFP4_ONLINE
 from nibbleflow.options.base import CommandLineForm, option
 from nibbleflow.options.common import ENGINE_HELP, ExecutionOptions, HubOptions, OwnEngine, StoreOptions
 
@@ -101,4 +102,10 @@ class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
     disable_radix_cache: bool = option(
         False, "Compute every prompt in full, even if it begins like an earlier one."
     )
+    exclude: list[str] | None = option(
+        None,
+        f"With --quantization {NVFP4_ONLINE}, keep these modules in 16 bits. "
+        "Give a name, a glob or re:PATTERN, and repeat the flag for more.",
+    )
+    quantizes_online: bool = False  # set by --quantization
     share_gpu: bool = False  # all ranks on one card, over gloo, so that one card can test their kernels

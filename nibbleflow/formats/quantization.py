@@ -3,9 +3,12 @@
 import fnmatch
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
+
+from nibbleflow.errors import UsageError
 
 BLOCK = 16  # weights that share one FP8 scale
 W4A4 = "NVFP4"
@@ -289,6 +292,7 @@ class Awq(Quantization):
         return f"its width {columns} is not a multiple of {self.group}" if columns % self.group else None
 
 
+NVFP4_ONLINE = "nvfp4_online"  # the --quantization under which an engine rounds 16-bit weights itself
 # The formats by the names that vLLM and SGLang take for --quantization.
 QUANTIZATIONS: dict[str, tuple[str, ...]] = {  # with the kinds of weight that each may stand for
     **dict.fromkeys((MODELOPT, "modelopt_mixed", COMPRESSED_TENSORS), (NVFP4, FP8)),
@@ -297,6 +301,15 @@ QUANTIZATIONS: dict[str, tuple[str, ...]] = {  # with the kinds of weight that e
     **dict.fromkeys(("fp8", "modelopt_fp8"), (FP8,)),
     "mxfp4": (MXFP4,),
 }
+
+
+def check_exclusions(patterns: Iterable[str]) -> None:
+    """Raise UsageError for a pattern of --exclude that cannot be compiled."""
+    for pattern in patterns:
+        try:
+            re.compile(_as_regex(pattern))
+        except re.error as error:
+            raise UsageError(f"--exclude {pattern!r} is not a regular expression ({error.msg}).") from None
 
 
 def _compile_patterns(patterns: tuple[str, ...]) -> re.Pattern[str]:

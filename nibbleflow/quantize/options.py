@@ -4,7 +4,16 @@ import re
 from dataclasses import dataclass
 
 from nibbleflow.errors import UsageError
-from nibbleflow.formats.quantization import FP8, TENSOR_NAMES, W4A4, W4A16, Fp8, Nvfp4, Quantization
+from nibbleflow.formats.quantization import (
+    FP8,
+    TENSOR_NAMES,
+    W4A4,
+    W4A16,
+    Fp8,
+    Nvfp4,
+    Quantization,
+    check_exclusions,
+)
 from nibbleflow.options.base import Options, option
 
 STREAMING = ("max", "search", "gptq")
@@ -91,13 +100,7 @@ class Recipe:
             raise UsageError(f"Unknown format {self.format!r}. Use {' or '.join(TENSOR_NAMES)}.")
         if self.modelopt_config and self.format != QuantizeOptions.format:
             raise UsageError(f"--format {self.format} is for the recipes {', '.join(STREAMING)}.")
-        for pattern in self.exclude:
-            try:
-                re.compile(pattern[3:] if pattern.startswith("re:") else "")
-            except re.error as error:
-                raise UsageError(
-                    f"--exclude {pattern!r} is not a regular expression ({error.msg})."
-                ) from None
+        check_exclusions(self.exclude)
 
     @property
     def is_sequential(self) -> bool:

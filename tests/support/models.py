@@ -119,6 +119,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def offline(tiny, tmp_path_factory):
+    """Return a function (family, seed) -> the folder that online quantization of that model must equal."""
+    return cache(lambda *model: quantized_offline(tiny(*model), tmp_path_factory.mktemp("offline") / "out"))
+
+
+@pytest.fixture(scope="session")
 def smollm():
     """Return SmolLM2's folder, or skip the test if it is not available."""
     from nibbleflow.errors import NibbleflowError

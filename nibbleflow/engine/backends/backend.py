@@ -3,11 +3,11 @@
 import logging
 from typing import Any, NamedTuple
 
-from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
+from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.architecture import Architecture
@@ -52,7 +52,9 @@ def fit_limits(
     )
 
 
-def format_name(checkpoint: Checkpoint) -> str:
-    """Name the kinds of weight that a quantized checkpoint has, such as NVFP4 and FP8."""
-    quantization = checkpoint.description.quantization
+def format_name(layout: Layout) -> str:
+    """Name the kinds of weight that a quantized model is served in, such as NVFP4 and FP8."""
+    quantization = layout.description.quantization
+    if layout.online_names:
+        return "NVFP4, quantized online"
     return " and ".join(entry.kind for entry in quantization.module_formats) if quantization else "16-bit"

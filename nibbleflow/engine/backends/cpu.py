@@ -36,7 +36,7 @@ def start_on_cpu(
     model = shard.model
     deterministic = options.deterministic
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
-    layout = Layout(checkpoint.description, shard, torch.float32, False, options.emulate_w4a4)
+    layout = Layout(checkpoint.description, shard, torch.float32, False, options)
     capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype)
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
@@ -63,7 +63,7 @@ def start_on_cpu(
 
     execution: dict[str, Any] = {
         "device": "cpu",
-        "weights": f"{format_name(checkpoint)}, dequantized to fp32" if layout.dequantized_names else "fp32",
+        "weights": f"{format_name(layout)}, dequantized to fp32" if layout.dequantized_names else "fp32",
         "products": "torch, in tiles of one shape" if deterministic else "torch",  # the GEMMs
         "attention": "torch, a token at a time" if deterministic else "torch",
         "cuda_graphs": [],

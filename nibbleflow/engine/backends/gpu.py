@@ -52,7 +52,7 @@ def start_on_gpu(
     device = torch.device("cuda", torch.cuda.current_device())
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.bfloat16)
     deterministic = options.deterministic
-    layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options.emulate_w4a4)
+    layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options)
     stage_on_gpu, cache_bytes = _budget_memory(layout, options)
     capacity_tokens = tp_group.all_reduce_min(cache_bytes // bytes_per_token(model, cache_dtype), device)
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
@@ -84,18 +84,18 @@ def start_on_gpu(
         max_batch_size = limits.max_running_requests
         max_graph_size = min(max_batch_size, options.cuda_graph_max_bs or max_batch_size)
         runner.capture_graphs(capture_sizes(max_graph_size))
-    execution = _describe_kernels(checkpoint, layout, deterministic)
+    execution = _describe_kernels(layout, deterministic)
     execution["cuda_graphs"] = runner.graph_sizes
     execution["staging"] = "device" if stage_on_gpu else "host"
     return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
 
 
-def _describe_kernels(checkpoint: Checkpoint, layout: Layout, deterministic: bool) -> dict[str, Any]:
+def _describe_kernels(layout: Layout, deterministic: bool) -> dict[str, Any]:
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
     gemms = "Triton" if deterministic else "cuBLAS and Triton"
     if layout.packed or layout.awq_group_sizes or layout.fp8_names:
-        weights = format_name(checkpoint)
+        weights = format_name(layout)
         gemms = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
     if layout.fp8_names:
         gemms += ", and own Triton kernels (W8A16)"

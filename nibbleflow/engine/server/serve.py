@@ -40,7 +40,7 @@ from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.engine.server.worker_process import WorkerProcess
 from nibbleflow.errors import NibbleflowError, NotBuiltInError, UsageError
 from nibbleflow.files.small import read_json
-from nibbleflow.formats.quantization import QUANTIZATIONS, Declaration
+from nibbleflow.formats.quantization import NVFP4_ONLINE, QUANTIZATIONS, Declaration
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.locate import locate
 
@@ -83,7 +83,7 @@ def _check_flags(folder: Path, engine: EngineOptions, quantization: str | None) 
     """Check the flags against the configuration. Only the worker can judge a family that is not built in."""
     overrides = engine.model_overrides
     config = read_config(folder, overrides)
-    if quantization:
+    if quantization and not engine.quantizes_online:
         with config_errors(folder):
             _check_quantization(quantization, read_declaration(folder, config))
     if engine.engine == "reference":
@@ -101,7 +101,7 @@ def _check_quantization(quantization: str, declaration: Declaration | None) -> N
     if declaration is None:
         raise UsageError(
             f"--quantization is {quantization}, but the checkpoint is 16-bit. "
-            "Leave the flag out, or quantize it with `nibbleflow quantize`."
+            f"Leave the flag out, make it {NVFP4_ONLINE}, or quantize the model with `nibbleflow quantize`."
         )
     if declaration.kinds.isdisjoint(QUANTIZATIONS[quantization]):
         raise UsageError(

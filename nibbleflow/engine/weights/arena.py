@@ -33,7 +33,7 @@ class StagedWeights(NamedTuple):
     checkpoint: Checkpoint
     identity: str  # the weight version, which is a hash of the checkpoint's content
     stripe_sums: torch.Tensor  # int64 [stripes]: what the live buffer must sum to after the swap
-    weight_hash: str  # of the files alone, which is `identity` unless the update is partial
+    weight_hash: str  # of the files alone, which is `identity` if they are served whole and as they are
 
 
 class Arena:
@@ -58,9 +58,9 @@ class Arena:
 
         There are no old weights to protect, so this packs straight into the live buffer.
         """
-        self.fingerprint = Fingerprint(checkpoint, self.live.layout.emulate_w4a4)
+        self.fingerprint = Fingerprint(checkpoint, self.live.layout)
         with self._side_stream():
-            self._live_identity = self._packer.pack(checkpoint, self.live)
+            self._live_identity = self._identity_of(checkpoint, self._packer.pack(checkpoint, self.live))
             self._live_sums = self._stripe_sums(self.live)
         return self._live_identity
 
@@ -73,9 +73,7 @@ class Arena:
             if checkpoint.partial:
                 self._staging.buffer.copy_(self.live.buffer)
             weight_hash = self._packer.pack(checkpoint, self._staging)
-            identity = weight_hash
-            if checkpoint.partial:
-                identity = patched_version(self._live_identity, weight_hash)
+            identity = self._identity_of(checkpoint, weight_hash)
             return StagedWeights(checkpoint, identity, self._stripe_sums(self._staging), weight_hash)
 
     def commit(self, staged: StagedWeights, canary: Callable[[], None]) -> None:
@@ -120,6 +118,15 @@ class Arena:
             for chunk in self.live.buffer.split(CHECKSUM_CHUNK_BYTES):
                 digest.update(host[: len(chunk)].copy_(chunk).numpy())  # type: ignore[arg-type]
         return digest.hexdigest()
+
+    def _identity_of(self, checkpoint: Checkpoint, weight_hash: str) -> str:
+        """Name the weights that result from loading files with this hash."""
+        if checkpoint.partial:
+            return patched_version(self._live_identity, weight_hash)
+        served = self.live.layout.description.quantization
+        if served and not checkpoint.description.quantization:  # they must not pass for the 16-bit model
+            return patched_version(weight_hash, " ".join([served.algorithm, *served.excludes]))
+        return weight_hash
 
     def _undo(self, chunks: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """Restore each live chunk from its backup. Raise UndoFailedError unless the old weights result."""

@@ -1,31 +1,35 @@
 """Decides whether a checkpoint can be reloaded into a running engine."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
+from nibbleflow.engine.weights.layout import Layout
+from nibbleflow.engine.weights.online import FLAG
 from nibbleflow.errors import RestartNeededError
-from nibbleflow.formats.quantization import FP8, Awq, Quantization
+from nibbleflow.formats.quantization import FP8, Awq, Nvfp4, Quantization
 
 
 class Fingerprint:
     """What is fixed about the weights when an engine starts, and that a reloaded checkpoint must match."""
 
-    def __init__(self, checkpoint: Checkpoint, needs_input_scales: bool) -> None:
-        self.description = checkpoint.description
-        self._needs_input_scales = needs_input_scales
+    def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
+        self.description = checkpoint.description  # of the last whole checkpoint
+        self._layout = layout
 
     def require_match(self, checkpoint: Checkpoint) -> None:
         """Raise RestartNeededError, naming the differences, if the checkpoint does not match."""
-        old = self.description
+        old = self._layout.description
         new = checkpoint.description
+        if self._layout.online_names and not new.quantization:
+            new = replace(new, quantization=old.quantization)
         differences = []
         for field in fields(old.architecture):
             old_value = getattr(old.architecture, field.name)
             new_value = getattr(new.architecture, field.name)
             if old_value != new_value:
                 differences.append(f"{field.name} is {new_value!r}, not {old_value!r}")
-        lacks_scales = self._needs_input_scales and _scaled_kinds(old) != _scaled_kinds(new)
+        lacks_scales = self._layout.emulate_w4a4 and _scaled_kinds(old) != _scaled_kinds(new)
         if lacks_scales or _kinds(old) != _kinds(new):
             differences.append(f"its format is {new.format}, not {old.format}")
         elif _awq_group_size(old) != _awq_group_size(new):
@@ -36,9 +40,11 @@ class Fingerprint:
             elif modules := _fp8_modules(old) ^ _fp8_modules(new):
                 differences.append(f"other modules are in FP8, such as {min(modules)}")
         if differences:
+            could_round = not new.quantization and isinstance(old.quantization, Nvfp4)
+            remedy = f" With {FLAG}, an engine takes 16-bit weights." if could_round else ""
             raise RestartNeededError(
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
-                f"{'; '.join(differences)}."
+                f"{'; '.join(differences)}.{remedy}"
             )
 
 

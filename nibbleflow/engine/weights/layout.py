@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from nibbleflow.checkpoint.description import ModelDescription
+from nibbleflow.engine.options import EngineOptions
+from nibbleflow.engine.weights.online import served_description
 from nibbleflow.engine.weights.sharding import MLP_WIDTH_MULTIPLE, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
@@ -39,14 +41,16 @@ class Layout:
 
     def __init__(
         self,
-        description: ModelDescription,
+        stored: ModelDescription,
         shard: ModelShard,
         dtype: torch.dtype,
         keep_packed: bool,
-        emulate_w4a4: bool,
+        options: EngineOptions,
     ) -> None:
+        description = served_description(stored, options)
+        self.description = description
         self.dtype = dtype
-        self.emulate_w4a4 = emulate_w4a4
+        self.emulate_w4a4 = options.emulate_w4a4
         self.shard = shard
         self.parameters = parameters(shard.model)
         self.slots: dict[str, Slot] = {}
@@ -54,12 +58,15 @@ class Layout:
         self.awq_group_sizes: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
         self.fp8_names: set[str] = set()  # the matrices that are held in FP8
         self.dequantized_names: list[str] = []  # stored at least partly quantized, but held dequantized
+        self.online_names: set[str] = set()  # the matrices that may come in 16 bits, to be rounded to NVFP4
         self._end = 0
         module_formats = description.module_formats
-        if emulate_w4a4:
+        if options.emulate_w4a4:
             self.parameters = list(_with_input_scales(description, self.parameters))
         for parameter in self.parameters:
             formats = _formats_of(parameter, module_formats)
+            if options.quantizes_online and any(formats):
+                self.online_names.add(parameter.name)
             if keep_packed and len(formats) == 1 and self._try_add_quantized(parameter, *formats):
                 continue
             if any(formats):

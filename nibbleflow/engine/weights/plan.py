@@ -9,7 +9,7 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.weights.layout import Layout
-from nibbleflow.engine.weights.sharding import ModelShard, Slices
+from nibbleflow.engine.weights.parts import ExpertIndex, Part, Stack, index_experts
 from nibbleflow.files.hashing import HASH_BLOCK
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4, Quantization
@@ -40,8 +40,8 @@ class TensorStack:
         self._word_bytes = math.gcd(8, self._tensor_bytes, *offsets)
         self._word_offsets = torch.tensor([offset // self._word_bytes for offset in offsets], device=device)
 
-    def gather(self, raw: torch.Tensor) -> torch.Tensor:
-        """Return the tensors as [num_tensors, *shape]. A single aligned tensor is a view of `raw`."""
+    def gather(self, raw: torch.Tensor) -> Stack:
+        """Take the tensors out of a unit's raw bytes. A single aligned tensor is a view of `raw`."""
         dtype = DTYPES[self.stored[0].dtype]
         shape = self.stored[0].shape
         if len(self.stored) == 1 and self._first_offset % dtype.itemsize == 0:
@@ -50,19 +50,21 @@ class TensorStack:
             words = raw.view(WORD_DTYPES[self._word_bytes])
             windows = words.unfold(0, self._tensor_bytes // self._word_bytes, 1)
             data = windows[self._word_offsets].view(-1).view(torch.uint8)
-        return data.view(dtype).view(len(self.stored), *shape)
+        return Stack(self.names, data.view(dtype).view(len(self.stored), *shape))
 
 
 class StoredPart(NamedTuple):
-    """One part of a parameter, such as the k_proj of a fused qkv, for the experts that are stored alike."""
+    """A `Part` that is still in its files, for those experts that are stored alike."""
 
     part_index: int
-    rows: slice  # where it goes among the parameter's rows
-    experts: slice | list[int]
-    format: Quantization | None  # of its module's weight
-    stacks: list[TensorStack]  # one, or those that the format's `suffixes` name
-    row_slices: Slices  # which of its stored rows this rank takes
-    column_slices: Slices
+    rows: slice
+    experts: ExpertIndex
+    format: Quantization | None
+    stacks: list[TensorStack]
+
+    def gather(self, raw: torch.Tensor) -> Part:
+        stacks = [stack.gather(raw) for stack in self.stacks]
+        return Part(self.part_index, self.rows, self.experts, self.format, stacks)
 
 
 StoredParameter = tuple[Parameter, list[StoredPart]]
@@ -89,7 +91,7 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     groups: list[list[StoredParameter]] = [[]]
     group_bytes = 0
     for parameter in layout.parameters:
-        parts = list(_stored_parts(parameter, checkpoint, layout.shard))
+        parts = list(_stored_parts(parameter, checkpoint))
         if not parts:
             continue  # a partial update leaves it as it is
         if group_bytes >= UNIT_BYTES:
@@ -117,7 +119,7 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     return units
 
 
-def _stored_parts(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShard) -> Iterator[StoredPart]:
+def _stored_parts(parameter: Parameter, checkpoint: Checkpoint) -> Iterator[StoredPart]:
     """Yield those parts of a parameter that the checkpoint holds."""
     stored = checkpoint.tensors
     module_formats = checkpoint.description.module_formats
@@ -134,9 +136,8 @@ def _stored_parts(parameter: Parameter, checkpoint: Checkpoint, shard: ModelShar
                 for suffix in suffixes
             ]
             module_format = module_formats.get(modules[experts[0]])
-            expert_index = slice(None) if len(experts) == len(modules) else experts
-            row_slices, column_slices = shard.slices(parameter, part_index)
-            yield StoredPart(part_index, rows, expert_index, module_format, stacks, row_slices, column_slices)
+            expert_index = index_experts(experts, parameter.experts)
+            yield StoredPart(part_index, rows, expert_index, module_format, stacks)
 
 
 def _suffixes(parameter: Parameter, module_format: Quantization | None) -> tuple[str, ...]:

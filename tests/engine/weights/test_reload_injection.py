@@ -9,7 +9,7 @@ import pytest
 
 from nibbleflow.engine import reload
 from nibbleflow.engine.runner import ModelRunner
-from nibbleflow.engine.weights import arena, pack, reader
+from nibbleflow.engine.weights import arena, reader, writer
 from nibbleflow.engine.weights.layout import STRIPE_BYTES
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import copy_of, flip_byte
@@ -20,8 +20,8 @@ FAILURE_POINTS = {
     "fetch": (reload, "locate", 1),
     "inspect": (reload, "open_checkpoint", 1),
     "read a block": (reader.CheckpointFiles, "record", 5),
-    "pack a unit": (pack._ImageWriter, "write", 5),
-    "verify the staged values": (pack._ImageWriter, "faults", 1),
+    "pack a unit": (writer.ImageWriter, "write", 5),
+    "verify the staged values": (writer.ImageWriter, "take_faults", 1),
     "sum the staged and the live bytes": (arena.Arena, "_stripe_sums", 2),
     "swap a chunk": (arena.Arena, "_copy", 9),
     "canary": (ModelRunner, "canary", 1),
@@ -100,7 +100,7 @@ def test_a_bit_that_flips_on_its_way_into_the_arena_is_caught(pair, monkeypatch)
 def test_a_file_that_is_rewritten_while_it_is_read(pair, monkeypatch):
     driver, b = pair
     before = driver.checksum()
-    on_call(monkeypatch, pack._ImageWriter, "write", 1, lambda *_: flip_byte(b / "model.safetensors"))
+    on_call(monkeypatch, writer.ImageWriter, "write", 1, lambda *_: flip_byte(b / "model.safetensors"))
     assert "changed while it was being read" in driver.reload(b).message
     assert driver.checksum() == before
 
