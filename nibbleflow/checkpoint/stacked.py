@@ -23,27 +23,39 @@ def unstack(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     return unstacked
 
 
-def _views_of(name: str, tensor: StoredTensor) -> dict[str, StoredTensor] | None:
-    """Return the tensors that a stored one stands for, or None if it stands only for itself."""
-    if match := _OTHER_ROUTER.fullmatch(name):
-        return {f"{match[1]}.layer.weight": tensor}
-    if len(tensor.shape) != 3 or not all(tensor.shape):
-        return None
+def stacked_modules(name: str) -> tuple[str, ...] | None:
+    """Name the modules of a stack of experts, with {} for the expert's number. Return None for no stack."""
     match = _STACKED.fullmatch(name)
     if not match:
         return None
     prefix, suffix = match.groups()
     is_gate_up = suffix.startswith(("input", "experts.gate"))
     parts = ("gate_proj", "up_proj") if is_gate_up else ("down_proj",)
-    if tensor.shape[1] % len(parts):
+    return tuple(f"{prefix}.experts.{{}}.{part}" for part in parts)
+
+
+def usual_router_name(name: str) -> str | None:
+    """Return the name under which quantizers store a router that transformers calls otherwise."""
+    match = _OTHER_ROUTER.fullmatch(name)
+    return f"{match[1]}.layer.weight" if match else None
+
+
+def _views_of(name: str, tensor: StoredTensor) -> dict[str, StoredTensor] | None:
+    """Return the tensors that a stored one stands for, or None if it stands only for itself."""
+    if router := usual_router_name(name):
+        return {router: tensor}
+    if len(tensor.shape) != 3 or not all(tensor.shape):
         return None
-    return _split(tensor, prefix, parts)
+    parts = stacked_modules(name)
+    if not parts or tensor.shape[1] % len(parts):
+        return None
+    return _split(tensor, parts)
 
 
-def _split(tensor: StoredTensor, prefix: str, parts: tuple[str, ...]) -> dict[str, StoredTensor]:
+def _split(tensor: StoredTensor, parts: tuple[str, ...]) -> dict[str, StoredTensor]:
     """Split a tensor [experts, rows, columns] into one for each expert and part."""
     num_experts, rows, columns = tensor.shape
-    names = [f"{prefix}.experts.{expert}.{part}.weight" for expert in range(num_experts) for part in parts]
+    names = [part.replace("{}", str(expert)) + ".weight" for expert in range(num_experts) for part in parts]
     size = (tensor.end - tensor.start) // len(names)
     shape = (rows // len(parts), columns)
     starts = range(tensor.start, tensor.end, size)

@@ -20,6 +20,18 @@ ITEM_BYTES = {
     **dict.fromkeys(("U64", "I64", "F64"), 8),
 }
 
+# The same types, as torch spells them.
+SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+
 
 class StoredTensor(NamedTuple):
     """A tensor's dtype and shape, and where its bytes lie."""
@@ -83,10 +95,19 @@ def read_shard(path: Path) -> Shard:
 
 def parse_header(shard: Shard) -> dict[str, StoredTensor]:
     """Return a shard's tensors, raising ValueError unless they tile the rest of the file exactly."""
-    data_start = 8 + len(shard.header)
+    tensors = parse_tensors(shard.name, shard.header)
+    size = max((tensor.end for tensor in tensors.values()), default=8 + len(shard.header))
+    if size != shard.size:
+        raise ValueError(f"{shard.size:,} bytes, but its header describes {size:,}")
+    return tensors
+
+
+def parse_tensors(shard_name: str, header: bytes) -> dict[str, StoredTensor]:
+    """Return the tensors that a header lists, raising ValueError unless they follow it without a gap."""
+    data_start = 8 + len(header)
     tensors = {}
     try:
-        entries = orjson.loads(shard.header)
+        entries = orjson.loads(header)
         entries.pop("__metadata__", None)
         for name, entry in entries.items():
             start, end = entry["data_offsets"]
@@ -94,15 +115,13 @@ def parse_header(shard: Shard) -> dict[str, StoredTensor]:
             if end - start != math.prod(shape) * ITEM_BYTES[entry["dtype"]] or not isinstance(start, int):
                 raise ValueError(f"{name} has a size that its shape and type do not give")
             tensors[name] = StoredTensor(
-                shard.name, entry["dtype"], shape, data_start + start, data_start + end
+                shard_name, entry["dtype"], shape, data_start + start, data_start + end
             )
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"its header is damaged ({error})") from None
     position = data_start
     for start, end in sorted((tensor.start, tensor.end) for tensor in tensors.values()):
-        if start != position:
+        if start != position or end < start:
             raise ValueError(f"its tensors overlap or leave a gap at byte {position:,}")
         position = end
-    if position != shard.size:
-        raise ValueError(f"{shard.size:,} bytes, but its header describes {position:,}")
     return tensors

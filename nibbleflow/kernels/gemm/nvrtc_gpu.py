@@ -4,21 +4,14 @@ import ctypes
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import torch
 from cuda.bindings import driver, nvrtc
 
 from nibbleflow.errors import NibbleflowError
+from nibbleflow.kernels.driver_gpu import checked
 from nibbleflow.settings import cache_folder
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    """Return the values of a CUDA call's (status, *values), or raise if it failed."""
-    if result[0] != 0:
-        raise NibbleflowError(f"CUDA call failed: {result[0]!r}")
-    return result[1] if len(result) == 2 else result[1:]
 
 
 def _wgmma_overloads() -> bytes:
@@ -51,16 +44,16 @@ def compile_cubin(name: str, defines: Mapping[str, int]) -> bytes:
     if cache_path.is_file():
         return cache_path.read_bytes()
     file_name = f"{name}.cu".encode()
-    program = _checked(
+    program = checked(
         nvrtc.nvrtcCreateProgram(source, file_name, len(headers), list(headers.values()), list(headers))
     )
     status = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]
     if status != 0:
-        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
         nvrtc.nvrtcGetProgramLog(program, log)
         raise NibbleflowError(f"{name}.cu did not compile:\n{log.decode()}")
-    cubin = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-    _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
+    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
     nvrtc.nvrtcDestroyProgram(program)
     cache_path.parent.mkdir(parents=True, exist_ok=True)
     temporary = cache_path.with_name(f".{uuid4().hex}")
@@ -79,8 +72,8 @@ class CudaKernel:
     def __init__(self, name: str, defines: Mapping[str, int], threads: int) -> None:
         cubin = compile_cubin(name, defines)
         torch.cuda.current_stream().query()  # gives this thread a CUDA context
-        self._module = _checked(driver.cuModuleLoadData(cubin))
-        self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
+        self._module = checked(driver.cuModuleLoadData(cubin))
+        self._function = checked(driver.cuModuleGetFunction(self._module, name.encode()))
         pdl = driver.CUlaunchAttribute()
         pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         pdl.value.programmaticStreamSerializationAllowed = 1
@@ -95,9 +88,9 @@ class CudaKernel:
         status, address, _ = driver.cuModuleGetGlobal(self._module, b"shared_bytes")
         if status != driver.CUresult.CUDA_ERROR_NOT_FOUND:
             size = ctypes.c_int()
-            _checked(driver.cuMemcpyDtoH(ctypes.addressof(size), address, ctypes.sizeof(size)))
+            checked(driver.cuMemcpyDtoH(ctypes.addressof(size), address, ctypes.sizeof(size)))
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, attribute, size.value))
+            checked(driver.cuFuncSetAttribute(self._function, attribute, size.value))
             config.sharedMemBytes = size.value
 
     def launch(
@@ -110,4 +103,4 @@ class CudaKernel:
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         values = (*pointers, *ints)
         types = (ctypes.c_void_p,) * len(tensors) + (ctypes.c_int,) * len(ints)
-        _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))
+        checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))
