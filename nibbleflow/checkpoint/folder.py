@@ -63,6 +63,7 @@ class Checkpoint(WeightFiles):
 
     description: ModelDescription
     partial: bool = False
+    adapter: Path | None = None  # the folder of a LoRA adapter that is still to be merged into them
 
     @property
     def summary(self) -> ModelSummary:

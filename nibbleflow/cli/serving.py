@@ -1,5 +1,6 @@
 """The serve command."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
 from typing import Annotated, Any
@@ -61,9 +62,23 @@ def serve(
     check_exclusions(engine.exclude or ())
     if engine.exclude and not engine.quantizes_online:
         raise UsageError(f"--exclude needs --quantization {NVFP4_ONLINE}.")
+    if engine.enable_weights_cpu_backup and not engine.enable_memory_saver:
+        raise UsageError("--enable-weights-cpu-backup needs --enable-memory-saver.")
+    if server.base_gpu_id and engine.device != "cpu":
+        _hide_gpus_before(server.base_gpu_id, engine.tp_size)
+        engine = replace(engine, device="cuda")  # or a card that is not there would mean the CPU
     use_token(token)
     # The worker starts first, so that it imports torch while this process imports the rest.
     with closing(WorkerProcess()) as worker:
         from nibbleflow.engine.server.serve import serve
 
         serve(worker, model_path, engine, server, quantization)
+
+
+def _hide_gpus_before(first: int, count: int) -> None:
+    """Make `count` of the visible GPUs, from `first` on, the only ones that child processes see."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu_ids = [str(index) for index in range(first + count)] if visible is None else visible.split(",")
+    if len(gpu_ids) <= first:
+        raise UsageError(f"--base-gpu-id is {first}, but CUDA_VISIBLE_DEVICES is {visible!r}.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids[first : first + count])

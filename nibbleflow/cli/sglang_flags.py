@@ -35,6 +35,8 @@ FLAGS = {
     "--tokenizer-mode": Flag(("auto",)),
     "--moe-a2a-backend": Flag(("none",)),
     **dict.fromkeys(("--dp", "--dp-size", "--data-parallel-size", "--nnodes"), Flag(("1",))),
+    "--node-rank": Flag(("0",)),
+    "--gpu-id-step": Flag(("1",)),
     **dict.fromkeys(("--pp-size", "--pipeline-parallel-size"), Flag(("1",))),
     **dict.fromkeys(("--ep", "--ep-size", "--expert-parallel-size"), Flag(("1",))),
 }

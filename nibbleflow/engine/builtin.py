@@ -7,11 +7,21 @@ from pathlib import Path
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.start import resolve_options, start_backend
 from nibbleflow.engine.core import EngineCore
-from nibbleflow.engine.messages import GenerateRequest, WorkerMessage
+from nibbleflow.engine.memory.shared import gpu_uuid
+from nibbleflow.engine.messages import (
+    Abort,
+    Command,
+    CommandReply,
+    GenerateRequest,
+    LoadReport,
+    WorkerMessage,
+)
+from nibbleflow.engine.occupation import ReleaseJob, ResumeJob
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.followers import Followers
 from nibbleflow.engine.parallel.transaction import DistributedArena
-from nibbleflow.engine.reload import ReloadRequest, open_update
+from nibbleflow.engine.push import PUSH_ENDED, PushJob
+from nibbleflow.engine.reload import open_update
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
 from nibbleflow.engine.weights.arena import StagedWeights
@@ -42,6 +52,7 @@ class BuiltinEngine(EngineCore):
     ) -> None:
         folder = checkpoint.folder
         super().__init__(checkpoint, resolve_options(checkpoint, options), report)
+        self._released: set[str] = set()  # the tags of memory that some rank may lack
         self._followers = Followers(on_rank_lost)
         self._tp_group = self._followers.start(folder, self._options)
         self.backend = start_backend(checkpoint, self._options, self._tp_group)
@@ -52,11 +63,47 @@ class BuiltinEngine(EngineCore):
         self.backend.runner.canary()
         if self._overlap:
             self._warm_up()
-        self.scheduler = Scheduler(self.backend.limits, not options.disable_radix_cache, report)
+        record = self.backend.runner.routed_experts
+        self.scheduler = Scheduler(
+            self.backend.limits, not options.disable_radix_cache, report, record.read if record else None
+        )
         self._announce(checkpoint, model_path or str(folder), weight_version or self.backend.weights_identity)
+
+    @property
+    def _holds_requests(self) -> bool:
+        return self._paused or bool(self._released) or not self.backend.arena.has_weights
+
+    @property
+    def load(self) -> LoadReport:
+        """The load, and what the engine lacks after a release of memory."""
+        load = super().load
+        load.released_memory = sorted(self._released)
+        load.has_weights = self.backend.arena.has_weights
+        return load
+
+    def handle_message(self, message: GenerateRequest | Abort | Command) -> None:
+        """Queue pushes and changes of memory, which only this engine has, and act on any other message."""
+        match message:
+            case Command(command_id, "push", {"kind": kind}):
+                self._jobs.append(
+                    PushJob(command_id, kind, self.info["model_path"], self._weights, self._report)
+                )
+            case Command(command_id, "push_step", {"push": push_id}):
+                if isinstance(job := self._find_job(push_id), PushJob):
+                    job.add_step(message)
+                else:
+                    self._report(CommandReply(command_id, False, PUSH_ENDED))
+            case Command(command_id, "release_memory", {"tags": tags}):
+                self._jobs.append(ReleaseJob(command_id, tags, self._weights, self._released, self._flush))
+            case Command(command_id, "resume_memory", {"tags": tags}):
+                self._jobs.append(ResumeJob(command_id, tags, self._weights, self._released))
+            case _:
+                super().handle_message(message)
 
     def close(self) -> None:
         """Stop the other ranks. A worker need not call this, as its whole process group ends with it."""
+        for job in self._jobs:
+            job.cancel()
         self._followers.close()
         self._tp_group.destroy()
 
@@ -69,7 +116,7 @@ class BuiltinEngine(EngineCore):
             return self._finish_step()
         draining = self._advance_jobs()
         batch = None
-        if not self._paused:
+        if not self._holds_requests:
             batch = self.scheduler.schedule(
                 admit_new=not draining, step_running=self._running_step is not None
             )
@@ -116,16 +163,18 @@ class BuiltinEngine(EngineCore):
     def _commit(self, staged: StagedWeights) -> None:
         self._weights.commit(staged, self.backend.runner.canary)
 
-    def _announce_reload(self, staged: StagedWeights, request: ReloadRequest, version: str) -> None:
-        if not staged.checkpoint.partial:
-            self._announce(staged.checkpoint, request.model_path, version)
+    def _announce_reload(self, staged: StagedWeights, model_path: str, version: str) -> None:
+        if staged.checkpoint and not staged.checkpoint.partial:
+            self._announce(staged.checkpoint, model_path, version)
             return
-        self._update_model_info(model_path=request.model_path, weight_version=version)
+        self._update_model_info(model_path=model_path, weight_version=version)
 
     def _announce(self, checkpoint: Checkpoint, model_path: str, weight_version: str) -> None:
         """Tell the front process about a whole checkpoint."""
         limits = self.backend.limits
         layout = self.backend.arena.live.layout
+        device = self.backend.arena.device
+        is_on_one_card = self._options.tp_size == 1 or self._options.share_gpu
         engine_info = {
             "engine": "builtin",
             "context_length": limits.context_length,
@@ -134,7 +183,11 @@ class BuiltinEngine(EngineCore):
             "max_total_tokens": (limits.num_pages - 1) * PAGE_SIZE,
             "weight_bytes": layout.size,
             "execution": self.backend.execution,
+            "num_parameters": self._weights.receiver.num_weights,
+            "shared_gpu": gpu_uuid(device) if device.type == "cuda" and is_on_one_card else None,
         }
+        if record := self.backend.runner.routed_experts:
+            engine_info["routed_experts_shape"] = record.row_shape
         if layout.online_names:
             engine_info["quantization"] = NVFP4_ONLINE
         self._set_model_info(checkpoint, model_path, weight_version, engine_info)

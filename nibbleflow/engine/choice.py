@@ -67,6 +67,10 @@ def _refuse_builtin_options(options: EngineOptions, reason: str) -> None:
         flags.append("--staging host")
     if options.quantizes_online:
         flags.append(f"--quantization {NVFP4_ONLINE}")
+    if options.enable_memory_saver:
+        flags.append("--enable-memory-saver")
+    if options.enable_return_routed_experts:
+        flags.append("--enable-return-routed-experts")
     if flags:
         raise UnsupportedError(
             f"The reference engine does not support {' or '.join(flags)}. Why it was chosen: {reason}"

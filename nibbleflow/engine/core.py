@@ -11,6 +11,7 @@ from typing import Any
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint
 from nibbleflow.engine.drain import Drain
+from nibbleflow.engine.jobs import ChecksumJob, Job, ReloadableWeights, UpdateJob, describe_failure
 from nibbleflow.engine.messages import (
     Abort,
     Command,
@@ -21,13 +22,7 @@ from nibbleflow.engine.messages import (
     WorkerMessage,
 )
 from nibbleflow.engine.options import EngineOptions
-from nibbleflow.engine.reload import (
-    ChecksumJob,
-    ReloadableWeights,
-    ReloadJob,
-    ReloadRequest,
-    describe_failure,
-)
+from nibbleflow.engine.reload import ReloadJob, ReloadRequest
 from nibbleflow.engine.request_queue import RequestQueue
 from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.text_settings import TextSettings
@@ -39,6 +34,7 @@ PAUSED_IN_PLACE_ERROR = (
     "{} requests are paused in_place and hold KV from the old weights. "
     "Pause with mode retract or abort, continue first, or set abort_all_requests."
 )
+BUILTIN_ONLY = "Only the built-in engine takes weights without files. Save them, and reload the folder."
 DRAIN_REMEDY = (
     " {} requests were still running. To reload at once, pause with mode retract, or set abort_all_requests."
 )
@@ -59,7 +55,7 @@ class EngineCore(ABC):
         self._log_warnings()
         self._paused = False
         # Jobs run one at a time, so that none sees another's half-done work.
-        self._jobs: deque[ReloadJob | ChecksumJob] = deque()
+        self._jobs: deque[Job] = deque()
         self._background = ThreadPoolExecutor(1, "reload")
 
     @property
@@ -67,11 +63,16 @@ class EngineCore(ABC):
         return bool(self._jobs)
 
     @property
+    def _holds_requests(self) -> bool:
+        """Whether no step may run."""
+        return self._paused
+
+    @property
     def load(self) -> LoadReport:
         """The numbers of running and waiting requests, the use of the KV cache, and a reload's state."""
         scheduler = self.scheduler
         load = LoadReport(scheduler.num_running, len(scheduler.waiting), scheduler.cache_usage, self._paused)
-        if self._jobs and isinstance(job := self._jobs[0], ReloadJob):
+        if self._jobs and isinstance(job := self._jobs[0], UpdateJob):
             load.reload_id = job.command_id
             load.reload_phase = "cancelled" if job.is_cancelled else job.phase
             load.holds_new_requests = bool(job.drain and job.drain.holds_new_requests)
@@ -85,9 +86,9 @@ class EngineCore(ABC):
             self.scheduler.abort(message.ids)
         elif message.name == "reload":
             request = ReloadRequest(**message.arguments)
-            self._jobs.append(ReloadJob(message.id, request, self._options, self._inspect))
+            self._jobs.append(ReloadJob(message.id, request, self._options, self._weights, self._inspect))
         elif message.name == "checksum":
-            self._jobs.append(ChecksumJob(message.id))
+            self._jobs.append(ChecksumJob(message.id, self._weights))
         elif message.name == "cancel":
             self._cancel(message.id, message.arguments["reason"])
         else:
@@ -115,7 +116,7 @@ class EngineCore(ABC):
         """Serve the staged weights if they pass the canary. Otherwise keep the old ones, and raise."""
 
     @abstractmethod
-    def _announce_reload(self, staged: Any, request: ReloadRequest, version: str) -> None:
+    def _announce_reload(self, staged: Any, model_path: str, version: str) -> None:
         """Tell the front process about the weights that were committed."""
 
     def _inspect(self, folder: Path, request: ReloadRequest) -> tuple[AnyCheckpoint, TextSettings]:
@@ -132,11 +133,8 @@ class EngineCore(ABC):
         """Run a command that finishes at once. Return whether it succeeded, and the reply's text."""
         scheduler = self.scheduler
         if name == "flush":
-            # Requests that wait through a pause hold no pages, and trainers flush at just that moment.
-            num_blocking = scheduler.num_running if self._paused else scheduler.num_unfinished
-            if num_blocking:
+            if num_blocking := self._flush():
                 return False, f"Cache not flushed: {num_blocking} requests are running or waiting."
-            scheduler.reset_prefix_cache()
             return True, "Cache flushed."
         if name == "pause":
             self._paused = True
@@ -154,27 +152,47 @@ class EngineCore(ABC):
                 scheduler.abort(None)
             self._update_model_info(weight_version=arguments["new_version"])
             return True, f"Weight version updated to {arguments['new_version']}"
-        raise ValueError(f"unknown command {name}")
+        return False, BUILTIN_ONLY
 
-    def _cancel(self, command_id: int, reason: str) -> None:
+    def _flush(self) -> int:
+        """Drop the prefix cache if the engine is idle. Return the number of requests that prevent it."""
+        scheduler = self.scheduler
+        # Requests that wait through a pause hold no pages, and trainers flush at just that moment.
+        num_blocking = scheduler.num_running if self._holds_requests else scheduler.num_unfinished
+        if not num_blocking:
+            self._finish_step()
+            scheduler.reset_prefix_cache()
+        return num_blocking
+
+    def _find_job(self, command_id: int) -> Job | None:
+        return next((job for job in self._jobs if job.command_id == command_id), None)
+
+    def _cancel(self, command_id: int, reason: str | None) -> None:
         """Answer a job with a failure, unless it has ended. Work that has begun ends with its phase."""
-        job = next((job for job in self._jobs if job.command_id == command_id), None)
+        job = self._find_job(command_id)
         if job is None or job.is_cancelled:
             return
-        job.is_cancelled = True
+        job.cancel()
         if job.future is None:
             self._jobs.remove(job)
-        if isinstance(job, ChecksumJob):
-            self._answer(CommandReply(command_id, False, reason))
+            job.close()
+        if reason is None or not isinstance(job, UpdateJob):
+            self._answer(CommandReply(command_id, False, reason or "Cancelled."))
             return
         cause = f"{reason} The reload was cancelled in its {job.phase} phase."
         if job.phase == "drain":
             cause += DRAIN_REMEDY.format(len(self.scheduler.started_requests()))
-        self._answer(job.reply(NibbleflowError(cause)))
+        self._answer_update(job, NibbleflowError(cause))
 
     def _answer(self, reply: CommandReply) -> None:
         reply.details["weight_version"] = self.scheduler.weight_version
         self._report(reply)
+
+    def _answer_update(self, job: UpdateJob, error: BaseException | None) -> None:
+        reply = job.reply(error)
+        if error and self.load.has_weights:
+            reply.message += "\nThe old weights are still serving."
+        self._answer(reply)
 
     def _advance_jobs(self) -> bool:
         """Start the first queued job, and reply to each job that is done.
@@ -184,7 +202,7 @@ class EngineCore(ABC):
         while self._jobs:
             job = self._jobs[0]
             if job.future is None:
-                job.start(self._background, self._weights)
+                job.start(self._background)
             if not (job.future and job.future.done()):
                 return False
             error = job.future.exception()
@@ -192,23 +210,23 @@ class EngineCore(ABC):
                 if error:
                     describe_failure(error)  # frees its buffers
                 self._weights.release_staging()
-            elif isinstance(job, ChecksumJob):
-                self._answer(job.reply())
+            elif not isinstance(job, UpdateJob):
+                self._answer(job.reply(error))
             elif error is None and (drain := self._drain(job)):
                 return drain.holds_new_requests
             else:
                 error = error or self._try_commit(job)
                 self._weights.release_staging()
-                self._answer(job.reply(error))
-            self._jobs.popleft()
+                self._answer_update(job, error)
+            self._jobs.popleft().close()
         return False
 
-    def _drain(self, job: ReloadJob) -> Drain | None:
+    def _drain(self, job: UpdateJob) -> Drain | None:
         """Return what a staged reload is waiting on, or None if it can commit now."""
         scheduler = self.scheduler
-        if job.request.abort_all_requests:
+        if job.aborts_requests:
             scheduler.abort(None)
-        if self._paused or not scheduler.has_started_requests:
+        if self._holds_requests or not scheduler.has_started_requests:
             return None
         job.drain = job.drain or Drain(scheduler, self._options.reload_hold_timeout)
         if not job.drain.advance():
@@ -217,7 +235,7 @@ class EngineCore(ABC):
         scheduler.retract_all()
         return None
 
-    def _try_commit(self, job: ReloadJob) -> Exception | None:
+    def _try_commit(self, job: UpdateJob) -> Exception | None:
         """Commit the job's staged weights. Return the error if the old ones stay."""
         assert job.future is not None
         self._finish_step()
@@ -231,20 +249,20 @@ class EngineCore(ABC):
             raise
         except Exception as error:
             return error
-        assert job.text is not None
-        self._text = job.text
-        self._log_warnings()
-        self._serve_new_weights(staged, job.request)
+        if job.text:
+            self._text = job.text
+            self._log_warnings()
+        self._serve_new_weights(staged, job)
         job.begin_phase("done")
         return None
 
-    def _serve_new_weights(self, staged: Any, request: ReloadRequest) -> None:
+    def _serve_new_weights(self, staged: Any, job: UpdateJob) -> None:
         """Discard all that the old weights computed, and announce the new version."""
         self.scheduler.reset_prefix_cache()
         self.scheduler.restart_retracted()
-        version = request.weight_version or staged.identity
-        self._announce_reload(staged, request, version)
-        log.info("Serving %s, weight version %s", request.model_path, version)
+        version = job.weight_version or staged.identity
+        self._announce_reload(staged, job.model_path, version)
+        log.info("Serving %s, weight version %s", job.model_path, version)
 
     def _update_model_info(self, **changes: str) -> None:
         """Apply changes to `info`, and send it to the front process."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.engine.backends.start import start_backend
 from nibbleflow.engine.batch import inputs_from_lists
 from nibbleflow.engine.channel import Channel
+from nibbleflow.engine.jobs import describe_failure
 from nibbleflow.engine.messages import Command, CommandReply, LoadReport, ProcessFailed
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.followers import HEARTBEAT_SECONDS
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.reload import describe_failure, open_update
+from nibbleflow.engine.reload import open_update
 from nibbleflow.engine.weights.arena import StagedWeights, UndoFailedError
+from nibbleflow.engine.weights.receiver import PushStep, Receiver
 from nibbleflow.settings import log_to_stderr
 
 
@@ -46,6 +49,7 @@ class Follower:
         checkpoint = open_checkpoint(Path(start.arguments["folder"]), self._options.model_overrides)
         backend = start_backend(checkpoint, self._options, tp_group)
         self._arena = backend.arena
+        self._receiver = Receiver(backend.arena)
         self._runner = backend.runner
         self._background = ThreadPoolExecutor(1, "reload")
         self._staged: StagedWeights | None = None
@@ -63,6 +67,12 @@ class Follower:
                     self._background.submit(self._run_and_reply, self._prepare, **command.arguments)
                 case "checksum":
                     self._background.submit(self._run_and_reply, self._checksum)
+                case "push":
+                    self._background.submit(self._run_and_reply, self._push, **command.arguments)
+                case "release_memory":
+                    self._run_and_reply(self._arena.release_memory, **command.arguments)
+                case "resume_memory":
+                    self._run_and_reply(self._arena.resume_memory, **command.arguments)
                 case "swap":
                     self._swap()
                 case "release":
@@ -71,17 +81,23 @@ class Follower:
                     return decision
         raise ConnectionResetError
 
-    def _run_and_reply(self, function: Callable[..., dict[str, Any]], **arguments: Any) -> None:
+    def _run_and_reply(self, function: Callable[..., dict[str, Any] | None], /, **arguments: Any) -> None:
         try:
-            reply = CommandReply(0, True, "", function(**arguments))
+            reply = CommandReply(0, True, "", function(**arguments) or {})
         except Exception as error:
             reply = CommandReply(0, False, describe_failure(error))
         self._channel.send(reply)
 
-    def _prepare(self, folder: str, partial: bool) -> dict[str, Any]:
+    def _prepare(self, folder: str, partial: bool, adapter: str | None) -> dict[str, Any]:
         checkpoint = open_update(Path(folder), partial, self._arena, self._options)
-        self._staged = self._arena.prepare(checkpoint)
+        self._staged = self._arena.prepare(replace(checkpoint, adapter=Path(adapter) if adapter else None))
         return {"identity": self._staged.identity}
+
+    def _push(self, step: PushStep, arguments: dict[str, Any]) -> dict[str, Any]:
+        result = self._receiver.run(step, arguments)
+        if step == "finish":
+            self._staged = self._receiver.staged
+        return result
 
     def _checksum(self) -> dict[str, Any]:
         return {"checksum": self._arena.checksum()}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import orjson
 
 MAX_STOP_TOKENS = 32
+# A push brings all tensors, some of them, or only those that trail a committed push and are merely checked.
+PushKind = Literal["whole", "partial", "trailing"]
 
 
 @dataclass(slots=True)
@@ -43,6 +45,7 @@ class GenerateRequest:
     biased_token_ids: Sequence[int] = ()
     biases: Sequence[float] = ()
     streams: bool = False  # its client sees tokens as they come, so it cannot start again
+    routed_experts_start: int | None = None  # the first token whose experts are returned
 
 
 @dataclass(slots=True)
@@ -123,6 +126,7 @@ class RequestFinished:
     reason: str  # stop, length, abort, error or out_of_memory
     cached_tokens: int
     weight_version: str
+    routed_experts: str | None = None  # base64 of int32 [tokens, layers, top_k]
 
 
 @dataclass(slots=True)
@@ -143,6 +147,13 @@ class LoadReport:
     reload_id: int | None = None  # the command of the reload that is under way
     reload_phase: str | None = None
     holds_new_requests: bool = False  # for that reload
+    released_memory: list[str] = field(default_factory=list)  # its tags
+    has_weights: bool = True  # they are lost when their memory is released
+
+    @property
+    def is_halted(self) -> bool:
+        """Whether all requests wait until someone acts."""
+        return self.paused or bool(self.released_memory) or not self.has_weights
 
 
 FrontMessage = StartWorker | GenerateRequest | Abort | Command

@@ -11,6 +11,9 @@ from nibbleflow.options.common import ENGINE_HELP, ExecutionOptions, HubOptions,
 
 Staging = Literal["auto", "device", "host"]
 CacheType = Literal["auto", "bf16", "fp8_e4m3", "fp8_e5m2"]
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # SGLang's names for what can be released
+WEIGHTS = "weights"
+KV_CACHE = "kv_cache"
 UNCHUNKED_PREFILL_TOKENS = 32_768  # for SGLang's chunk size of -1
 
 
@@ -106,6 +109,15 @@ class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
         None,
         f"With --quantization {NVFP4_ONLINE}, keep these modules in 16 bits. "
         "Give a name, a glob or re:PATTERN, and repeat the flag for more.",
+    )
+    enable_memory_saver: bool = option(
+        False, "Let /release_memory_occupation give the GPU's memory to a trainer on the same card."
+    )
+    enable_weights_cpu_backup: bool = option(
+        False, "Keep released weights in host memory, so that they need not be sent again."
+    )
+    enable_return_routed_experts: bool = option(
+        False, "Record the experts that each token is routed to, for requests with return_routed_experts."
     )
     quantizes_online: bool = False  # set by --quantization
     share_gpu: bool = False  # all ranks on one card, over gloo, so that one card can test their kernels

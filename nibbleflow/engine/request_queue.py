@@ -1,5 +1,6 @@
 """The life of a request, from the queue to its end, whatever holds its cache."""
 
+import base64
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -146,4 +147,7 @@ class RequestQueue(ABC):
             self._free(request)
         del self._requests[request.params.id]
         version = request.weight_version or self.weight_version
-        self._report(RequestFinished(request.params.id, reason, request.cached_tokens, version))
+        finished = RequestFinished(request.params.id, reason, request.cached_tokens, version)
+        if request.next_routed_position is not None:
+            finished.routed_experts = base64.b64encode(request.routed_experts).decode()
+        self._report(finished)

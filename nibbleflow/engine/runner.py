@@ -13,6 +13,7 @@ from nibbleflow.engine.batch import Batch, ModelInputs, SamplingBatch, as_decode
 from nibbleflow.engine.layers.decoder import Decoder
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.messages import LogprobOutputs
+from nibbleflow.engine.routed_experts import RoutedExperts
 from nibbleflow.engine.sampler import PendingLogprobs, Sampler
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.errors import NibbleflowError
@@ -71,9 +72,15 @@ class ModelRunner:
     """The model runner: uploads a step's inputs, runs the forward pass and samples."""
 
     def __init__(
-        self, model: Decoder, attention: Attention, kv_caches: Sequence[LayerCache], limits: SchedulerLimits
+        self,
+        model: Decoder,
+        attention: Attention,
+        kv_caches: Sequence[LayerCache],
+        limits: SchedulerLimits,
+        routed_experts: RoutedExperts | None,
     ) -> None:
         self.model = model
+        self.routed_experts = routed_experts
         self._attention = attention
         self._kv_caches = kv_caches
         self._device = model.embedding.device
@@ -161,7 +168,14 @@ class ModelRunner:
     def _run_model(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """Run what a CUDA graph captures. Only rank 0 samples, so it broadcasts the resolved tokens."""
         input_ids = self.model.tp_group.broadcast(self._sampler.resolve_placeholders(forward_batch.input_ids))
-        return self.model.forward(forward_batch._replace(input_ids=input_ids), self._kv_caches)
+        choices: list[torch.Tensor] = []
+        forward_batch = forward_batch._replace(
+            input_ids=input_ids, routed_experts=choices if self.routed_experts else None
+        )
+        hidden_states = self.model.forward(forward_batch, self._kv_caches)
+        if self.routed_experts:
+            self.routed_experts.record(forward_batch.slot_mapping, choices)
+        return hidden_states
 
     def _compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """Compute the logits on all ranks, from rank 0's hidden states."""

@@ -30,11 +30,16 @@ class Scheduler(RequestQueue):
     """Admits and batches requests on a paged KV cache, and preempts them when it is full."""
 
     def __init__(
-        self, limits: SchedulerLimits, enable_prefix_cache: bool, report: Callable[[WorkerMessage], None]
+        self,
+        limits: SchedulerLimits,
+        enable_prefix_cache: bool,
+        report: Callable[[WorkerMessage], None],
+        read_routed_experts: Callable[[IntArray], IntArray] | None = None,
     ) -> None:
         super().__init__(limits.max_running_requests, limits.context_length, report)
         self.pool = PagePool(limits.num_pages, enable_prefix_cache)
         self._limits = limits
+        self._read_routed_experts = read_routed_experts  # by KV slot
 
     @property
     def cache_usage(self) -> float:
@@ -142,5 +147,18 @@ class Scheduler(RequestQueue):
         slot = request.slot
         num_tokens = int(min(table.num_computed_tokens[slot], table.num_known_tokens[slot]))
         self._cache_full_pages(request, num_tokens)
+        self._keep_routed_experts(request, min(num_tokens, int(table.num_known_tokens[slot]) - 1))
         self.pool.release(table.page_table[slot, : table.num_pages[slot]])
         table.deallocate(request)
+
+    def _keep_routed_experts(self, request: Request, num_tokens: int) -> None:
+        """Read a request's routing before it loses its pages. What was read before a preemption stands."""
+        start = request.next_routed_position
+        if start is None or start >= num_tokens or not self._read_routed_experts:
+            return
+        positions = np.arange(start, num_tokens)
+        pages = self.table.page_table[request.slot, positions // PAGE_SIZE]
+        request.routed_experts += self._read_routed_experts(
+            pages * PAGE_SIZE + positions % PAGE_SIZE
+        ).tobytes()
+        request.next_routed_position = num_tokens

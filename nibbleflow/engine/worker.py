@@ -61,9 +61,9 @@ def _run_engine(channel: Channel) -> None:
             load = engine.load
             outbox.append(load)
             next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-        if outbox:
-            _send(channel, outbox)
-            outbox.clear()
+        if num_messages := len(outbox):  # a push adds its replies from another thread
+            _send(channel, outbox[:num_messages])
+            del outbox[:num_messages]
         timeout: float | None
         if did_work:
             timeout = 0

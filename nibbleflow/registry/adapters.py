@@ -10,22 +10,26 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
-from nibbleflow.checkpoint.adapter.companions import require_readable_tokenizer
+from nibbleflow.checkpoint.adapter.companions import copy_companions, require_readable_tokenizer
 from nibbleflow.checkpoint.adapter.config import ADAPTER_WEIGHTS, read_adapter_config
 from nibbleflow.checkpoint.contents import (
     ADAPTER_CONFIG,
     VOCABULARIES,
     companion_files,
+    copy_files,
     essential_files,
     matching,
 )
+from nibbleflow.checkpoint.description import CONFIG
+from nibbleflow.checkpoint.folder import open_weights
 from nibbleflow.checkpoint.lineage import Lineage, Origin
-from nibbleflow.checkpoint.manifest import content_version, manifest_faults, read_manifest
+from nibbleflow.checkpoint.manifest import MANIFEST, content_version, manifest_faults, read_manifest
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.errors import CheckpointError, NibbleflowError, UnreachableError, UsageError
 from nibbleflow.files.atomic import resumable_folder
 from nibbleflow.files.code_identity import quantizer_identity
 from nibbleflow.files.hashing import hash_files
+from nibbleflow.files.shards import INDEX
 from nibbleflow.options.common import HubOptions
 from nibbleflow.registry.copies import local_copy_folder
 from nibbleflow.registry.documents import content_key
@@ -123,6 +127,31 @@ class AdapterOnBase:
         )
         fetched = {*base.fetched, *(adapter.fetched if isinstance(adapter, HubLocation) else ())}
         return Snapshot(adapter.name, merged, adapter.commit, tuple(sorted(fetched)), lineage)
+
+    def fetch_unmerged(self, scratch: Path) -> tuple[Path, Path] | None:
+        """Return a folder that is the merged model but for the values of its weights, and the adapter's.
+
+        Both are made under `scratch`, and the first only links to the base's shards. Return None if the
+        merge would change more than values, as it does for a larger vocabulary or a quantized base.
+        """
+        adapter = scratch / "adapter"
+        adapter.mkdir()
+        with self._adapter.opened(self._own_files) as folder:  # a trainer may soon save over it
+            copy_files(set(self._own_files).intersection(self._adapter.files), folder, adapter)
+        if self._plan(adapter).config != self._base_configuration.config:
+            return None
+        base = self._base.fetch().path  # kept, since the next adapter has the same base
+        model = scratch / "unmerged"
+        model.mkdir()
+        shards = [shard.name for shard in open_weights(base).shards]
+        for name in (CONFIG, INDEX, *shards):
+            if (base / name).exists():
+                (model / name).symlink_to((base / name).absolute())
+        copy_companions(adapter, base, model)
+        if manifest := read_manifest(base):
+            files = {name: record for name, record in manifest.files.items() if name in shards}
+            (model / MANIFEST).write_bytes(manifest.model_copy(update={"files": files}).to_bytes())
+        return model, adapter
 
     def _adapter_version(self, folder: Path) -> str:
         return content_version(hash_files(folder, set(self._own_files).intersection(self._adapter.files)))

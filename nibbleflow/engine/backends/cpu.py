@@ -1,19 +1,19 @@
 """Starts the backend on a CPU, with the weights dequantized to fp32."""
 
-import math
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
-from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, bytes_per_token, cache_shape
+from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
+from nibbleflow.engine.memory.saver import MemorySaver
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.routed_experts import make_record
 from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
@@ -21,7 +21,6 @@ from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.gemm.linear import DeterministicLinear, TorchLinear
-from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.suite import cpu_kernels
 
 DEFAULT_CACHE_BYTES = 4 << 30  # the most that all ranks' KV caches take without --max-total-tokens
@@ -37,10 +36,12 @@ def start_on_cpu(
     deterministic = options.deterministic
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, shard, torch.float32, False, options)
-    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype)
+    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype, options)
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
-    arena = Arena(layout, torch.device("cpu"), stage_on_gpu=False)
+    device = torch.device("cpu")
+    memory = MemorySaver(device, options)
+    arena = Arena(layout, device, False, memory)
     weights_identity = arena.load(checkpoint)
     tensors = arena.live.tensors
     linear_class = DeterministicLinear if deterministic else TorchLinear
@@ -54,12 +55,12 @@ def start_on_cpu(
     )
     decoder = Decoder(resources)
 
-    shape = cache_shape(model, limits.num_pages)
-    zeros = np.zeros(math.prod(shape) * cache_dtype.itemsize, np.uint8)  # take memory only as they are used
-    kv_cache = torch.from_numpy(zeros).view(cache_dtype).view(shape)
-    kv_caches = [LayerCache(keys, values) for keys, values in kv_cache]
+    kv_caches = allocate_cache(model, limits.num_pages, cache_dtype, memory)
     attention_class = TokenwiseAttention if deterministic else TorchAttention
-    runner = ModelRunner(decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits)
+    routed_experts = make_record(model, options, limits.num_pages, memory)
+    runner = ModelRunner(
+        decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits, routed_experts
+    )
 
     execution: dict[str, Any] = {
         "device": "cpu",

@@ -12,11 +12,13 @@ import torch
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import dummy_inputs
-from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, bytes_per_token, cache_shape
+from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder, ModelResources
 from nibbleflow.engine.layers.rotary import cos_sin_cache
+from nibbleflow.engine.memory.saver import MemorySaver
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.routed_experts import make_record
 from nibbleflow.engine.runner import ModelRunner, capture_sizes
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
@@ -30,7 +32,7 @@ from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
-from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
+from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
 from nibbleflow.models.architecture import Architecture
 
@@ -54,10 +56,13 @@ def start_on_gpu(
     deterministic = options.deterministic
     layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options)
     stage_on_gpu, cache_bytes = _budget_memory(layout, options)
-    capacity_tokens = tp_group.all_reduce_min(cache_bytes // bytes_per_token(model, cache_dtype), device)
+    capacity_tokens = tp_group.all_reduce_min(
+        cache_bytes // bytes_per_token(model, cache_dtype, options), device
+    )
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
-    arena = Arena(layout, device, stage_on_gpu)
+    memory = MemorySaver(device, options)
+    arena = Arena(layout, device, stage_on_gpu, memory)
     jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
     if not deterministic:
         jobs[FLASHINFER_JOB] = partial(_build_prefill_attention, model, device, cache_dtype)
@@ -66,7 +71,7 @@ def start_on_gpu(
         jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
     job_results = _run_concurrently(jobs)
 
-    kv_cache = torch.zeros(cache_shape(model, limits.num_pages), dtype=cache_dtype, device=device)
+    kv_caches = allocate_cache(model, limits.num_pages, cache_dtype, memory)
     resources = ModelResources(
         shard=shard,
         tensors=arena.live.tensors,
@@ -76,8 +81,9 @@ def start_on_gpu(
         tp_group=tp_group,
     )
     decoder = Decoder(resources)
-    attention = _build_attention(model, limits, kv_cache[0, 0], job_results.get(FLASHINFER_JOB))
-    runner = ModelRunner(decoder, attention, [LayerCache(keys, values) for keys, values in kv_cache], limits)
+    attention = _build_attention(model, limits, kv_caches[0].keys, job_results.get(FLASHINFER_JOB))
+    routed_experts = make_record(model, options, limits.num_pages, memory)
+    runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
 
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured

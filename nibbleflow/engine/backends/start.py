@@ -29,6 +29,8 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         )
     if options.tp_size > model.heads:
         raise UsageError(f"--tp is {options.tp_size}, but the model has only {model.heads} attention heads.")
+    if options.enable_return_routed_experts and not (model.experts and model.experts.layers):
+        raise UsageError("--enable-return-routed-experts needs a model that has experts.")
     check_kv_scales(checkpoint, options.kv_cache_dtype)
     return replace(options, device=choose_device(options.device))
 

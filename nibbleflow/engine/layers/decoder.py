@@ -128,6 +128,8 @@ class MoE:
         routing = self.kernels.route(
             router_logits, self.top_k, self.renormalize, forward_batch.num_actual_tokens
         )
+        if forward_batch.routed_experts is not None:
+            forward_batch.routed_experts.append(routing.experts)
         intermediate = self.gate_up_proj.forward_experts_silu(hidden_states, routing)
         if intermediate is None:  # there is no fused kernel for this case
             gate_up = self.gate_up_proj.forward_experts(hidden_states, routing)

@@ -15,3 +15,4 @@ class ForwardBatch(NamedTuple):
     slot_mapping: torch.Tensor  # [num_tokens]: where each key and value goes, as page * PAGE_SIZE + offset
     num_actual_tokens: torch.Tensor  # [1]: later rows pad a graph's batch, and their results may be anything
     attend: Attend
+    routed_experts: list[torch.Tensor] | None = None  # if given, each MoE layer adds its [num_tokens, top_k]

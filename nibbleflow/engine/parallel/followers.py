@@ -54,7 +54,7 @@ class Followers:
                 channel.send(Command(rank, "start", arguments))
             return TensorParallelGroup.join(rendezvous_file, 0, options, self.send_command)
 
-    def send_command(self, name: str, **arguments: Any) -> None:
+    def send_command(self, name: str, /, **arguments: Any) -> None:
         """Send a command to every follower."""
         for channel in self._channels:
             with suppress(OSError):  # its listener reports the loss

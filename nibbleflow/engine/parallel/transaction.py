@@ -1,10 +1,13 @@
 """Replaces the weights on every rank, or on none."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.parallel.followers import Followers, require_success
 from nibbleflow.engine.weights.arena import Arena, StagedWeights, UndoFailedError
+from nibbleflow.engine.weights.receiver import PushStep, Receiver
 from nibbleflow.errors import NibbleflowError
 
 
@@ -14,6 +17,7 @@ class DistributedArena:
     def __init__(self, arena: Arena, followers: Followers) -> None:
         self.arena = arena
         self._followers = followers
+        self.receiver = Receiver(arena)
 
     def require_same_weights(self, identity: str) -> None:
         """Raise NibbleflowError unless every follower read these weights. Each reads the folder itself."""
@@ -23,7 +27,10 @@ class DistributedArena:
 
     def prepare(self, checkpoint: Checkpoint) -> StagedWeights:
         """Stage the checkpoint on every rank, and return rank 0's staged weights."""
-        self._followers.send_command("prepare", folder=str(checkpoint.folder), partial=checkpoint.partial)
+        adapter = str(checkpoint.adapter) if checkpoint.adapter else None
+        self._followers.send_command(
+            "prepare", folder=str(checkpoint.folder), partial=checkpoint.partial, adapter=adapter
+        )
         try:
             staged = self.arena.prepare(checkpoint)
         except Exception:
@@ -67,9 +74,29 @@ class DistributedArena:
 
     def checksums(self) -> list[str]:
         """Return the checksum of each rank's live weights, in rank order."""
-        self._followers.send_command("checksum")
+        results = self._on_all_ranks(lambda: {"checksum": self.arena.checksum()}, "checksum")
+        return [result["checksum"] for result in results]
+
+    def run_push_step(self, step: PushStep, **arguments: Any) -> list[dict[str, Any]]:
+        """Run a step of a push on every rank, and return each one's result."""
+        if step == "share_buffer" and not arguments["on_gpu"]:  # all ranks read the same host memory
+            result = self.receiver.run(step, arguments)
+            arguments["existing"] = result["handle"]
+            return self._on_all_ranks(lambda: result, "push", step=step, arguments=arguments)
+        run_locally = partial(self.receiver.run, step, arguments)
+        return self._on_all_ranks(run_locally, "push", step=step, arguments=arguments)
+
+    def release_memory(self, tags: list[str]) -> None:
+        self._on_all_ranks(partial(self.arena.release_memory, tags), "release_memory", tags=tags)
+
+    def resume_memory(self, tags: list[str]) -> None:
+        self._on_all_ranks(partial(self.arena.resume_memory, tags), "resume_memory", tags=tags)
+
+    def _on_all_ranks(self, run_locally: Callable[[], Any], command: str, **arguments: Any) -> list[Any]:
+        """Have the followers run a command while rank 0 does the same, and return the results by rank."""
+        self._followers.send_command(command, **arguments)
         try:
-            local_checksum = self.arena.checksum()
+            local_result = run_locally()
         finally:
             replies = self._followers.gather_replies()
-        return [local_checksum] + [details["checksum"] for details in require_success(replies)]
+        return [local_result, *require_success(replies)]

@@ -14,7 +14,6 @@ from nibbleflow.engine.reference.limits import fit_limits
 from nibbleflow.engine.reference.scheduler import CohortScheduler, Pass
 from nibbleflow.engine.reference.self_test import find_abilities
 from nibbleflow.engine.reference.weights import LoadedWeights, ReferenceWeights
-from nibbleflow.engine.reload import ReloadRequest
 from nibbleflow.engine.sampler import Sampler
 from nibbleflow.errors import UnsupportedError, UsageError
 from nibbleflow.kernels.suite import Kernels
@@ -109,8 +108,8 @@ class ReferenceEngine(EngineCore):
     def _commit(self, staged: LoadedWeights) -> None:
         self._weights.commit(staged)
 
-    def _announce_reload(self, staged: LoadedWeights, request: ReloadRequest, version: str) -> None:
-        self._announce(request.model_path, version)
+    def _announce_reload(self, staged: LoadedWeights, model_path: str, version: str) -> None:
+        self._announce(model_path, version)
 
     def _announce(self, model_path: str, weight_version: str) -> None:
         """Tell the front process about the live weights."""

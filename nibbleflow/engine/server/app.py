@@ -17,9 +17,13 @@ from nibbleflow.engine.server.guard import GuardMiddleware
 from nibbleflow.engine.server.information import information_routes
 from nibbleflow.engine.server.openai import openai_routes
 from nibbleflow.engine.server.options import ServerOptions
-from nibbleflow.engine.server.replies import error_reply, error_stream
+from nibbleflow.engine.server.replies import error_reply, error_stream, result_reply
 from nibbleflow.engine.server.schema import GenerateBody
 from nibbleflow.engine.server.tokenization import tokenize_routes
+from nibbleflow.engine.server.training.broadcasts import Broadcasts
+from nibbleflow.engine.server.training.routes import training_routes
+from nibbleflow.engine.server.training.update import UpdateError
+from nibbleflow.engine.server.training.updates import Updates
 from nibbleflow.engine.server.worker_client import EngineDownError
 from nibbleflow.errors import UsageError
 from nibbleflow.version import __version__
@@ -65,7 +69,12 @@ def build_app(
         replies = (generation.reply() for generation in generations)
         return service.reply(generations, replies if as_list else next(replies))
 
-    control_routers = control_routes(service.worker)
+    updates = Updates(service.worker, options.weight_update_timeout)
+    broadcasts = Broadcasts(updates)
+    control_routers = [
+        *control_routes(service.worker, broadcasts),
+        *training_routes(updates, broadcasts, launch_args["enable_memory_saver"]),
+    ]
     routers = [information_routes(service, launch_args), openai_routes(service), tokenize_routes(service)]
     for router in (*routers, *control_routers):
         app.include_router(router)
@@ -92,6 +101,10 @@ def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(UsageError)
     async def on_usage_error(_: Request, error: UsageError) -> Response:
         return error_reply(400, str(error))
+
+    @app.exception_handler(UpdateError)
+    async def on_refused_update(_: Request, error: UpdateError) -> Response:
+        return result_reply(False, str(error))
 
     @app.exception_handler(EngineDownError)
     async def on_engine_down(_: Request, error: EngineDownError) -> Response:

@@ -10,16 +10,17 @@ from fastapi.responses import PlainTextResponse
 from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.server.bodies import BoundedRoute
 from nibbleflow.engine.server.generation_service import client_leaves
-from nibbleflow.engine.server.replies import json_reply
+from nibbleflow.engine.server.replies import json_reply, result_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
+from nibbleflow.engine.server.training.broadcasts import Broadcasts
 from nibbleflow.engine.server.worker_client import EngineDownError, WorkerClient
 from nibbleflow.errors import UsageError
 
 FLUSH_RETRY_SECONDS = 0.02
 CANCEL_SECONDS = 10  # the worker sees a cancellation between its steps
 PICKLES_REFUSED = (
-    "Tensors sent over HTTP are pickles, which nibbleflow never loads. Save them as safetensors "
-    "(/dev/shm is fast) and call /update_weights_from_disk, with partial: true for only some of them."
+    "This route's tensors are pickles, which nibbleflow never loads. Send them with EngineClient.push, "
+    "or through a process group and /update_weights_from_distributed."
 )
 RESET_REFUSED = (
     "reset_tensors is not supported: the engine never serves garbage on purpose. "
@@ -27,12 +28,12 @@ RESET_REFUSED = (
 )
 
 
-def control_routes(worker: WorkerClient) -> list[APIRouter]:
+def control_routes(worker: WorkerClient, broadcasts: Broadcasts) -> list[APIRouter]:
     """Build the routers that need the admin key."""
-    return [_traffic_routes(worker), _weight_routes(worker)]
+    return [_traffic_routes(worker, broadcasts), _weight_routes(worker, broadcasts)]
 
 
-def _traffic_routes(worker: WorkerClient) -> APIRouter:
+def _traffic_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
     """Build the routes that flush the prefix cache, and pause, continue or abort requests."""
     router = APIRouter(route_class=BoundedRoute)
 
@@ -53,7 +54,10 @@ def _traffic_routes(worker: WorkerClient) -> APIRouter:
 
     @router.post("/continue_generation")
     async def continue_generation() -> Response:
-        reply = await worker.command("continue")
+        try:
+            await broadcasts.settle()
+        finally:  # the old weights serve on, and the trainer hears that its update came to nothing
+            reply = await worker.command("continue")
         return json_reply({"message": reply.message, "status": "ok"})
 
     @router.post("/abort_request")
@@ -67,7 +71,7 @@ def _traffic_routes(worker: WorkerClient) -> APIRouter:
     return router
 
 
-def _weight_routes(worker: WorkerClient) -> APIRouter:
+def _weight_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
     """Build the routes that reload, rename and checksum the weights."""
     router = APIRouter(route_class=BoundedRoute)
     snapshot_checksum: str | None = None
@@ -78,16 +82,20 @@ def _weight_routes(worker: WorkerClient) -> APIRouter:
         reply = await _run_job(worker, request, body.timeout, "reload", **arguments)
         if reply.success:
             worker.metrics.reload_seconds = reply.details["seconds"]["total"]
-        return _result_reply(reply.success, reply.message, num_paused_requests=0, **reply.details)
+        return result_reply(reply.success, reply.message, num_paused_requests=0, **reply.details)
 
     @router.post("/update_weights_from_tensor")
     async def update_weights_from_tensor() -> Response:
-        return _result_reply(False, PICKLES_REFUSED)
+        return result_reply(False, PICKLES_REFUSED)
 
     @router.post("/update_weight_version")
     async def update_weight_version(body: VersionBody) -> Response:
+        if await broadcasts.name_pending(body):
+            return result_reply(
+                True, "The session's weights will have this version.", new_version=body.new_version
+            )
         reply = await worker.command("rename", **body.model_dump())
-        return _result_reply(reply.success, reply.message, new_version=body.new_version)
+        return result_reply(reply.success, reply.message, new_version=body.new_version)
 
     @router.get("/weights_checker")
     @router.post("/weights_checker")
@@ -95,17 +103,17 @@ def _weight_routes(worker: WorkerClient) -> APIRouter:
         nonlocal snapshot_checksum
         action = (body or CheckerBody()).action
         if action == "reset_tensors":
-            return _result_reply(False, RESET_REFUSED)
+            return result_reply(False, RESET_REFUSED)
         if action == "compare" and snapshot_checksum is None:
-            return _result_reply(False, "There is nothing to compare with: send the action snapshot first.")
+            return result_reply(False, "There is nothing to compare with: send the action snapshot first.")
         reply = await _run_job(worker, request, None, "checksum")
         if not reply.success:
-            return _result_reply(False, reply.message)
+            return result_reply(False, reply.message)
         if action == "snapshot":
             snapshot_checksum = reply.details["checksum"]
         elif action == "compare" and reply.details["checksum"] != snapshot_checksum:
-            return _result_reply(False, "The weights differ from the snapshot.", **_checksum_fields(reply))
-        return _result_reply(True, reply.message, **_checksum_fields(reply))
+            return result_reply(False, "The weights differ from the snapshot.", **_checksum_fields(reply))
+        return result_reply(True, reply.message, **_checksum_fields(reply))
 
     return router
 
@@ -152,7 +160,3 @@ def _checksum_fields(reply: CommandReply) -> dict[str, Any]:
         "ranks": ranks,
         "weight_version": details["weight_version"],
     }
-
-
-def _result_reply(success: bool, message: str, **fields: Any) -> Response:
-    return json_reply({"success": success, "message": message, **fields}, 200 if success else 400)

@@ -1,6 +1,7 @@
 """Collects one generation's tokens and log-probabilities, and formats them as /generate replies."""
 
 import asyncio
+import base64
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ class OutputOptions:
     rid: str
     sampling: SamplingParams
     text_in_logprobs: bool
+    routed_row_entries: int = 0  # the experts of one token in all layers
 
 
 class Generation:
@@ -208,6 +210,7 @@ class Generation:
         }
         if self.done.done():
             meta["e2e_latency"] = time.perf_counter() - self.arrived_at
+            meta |= self._routed_experts_field()
         output_ids = self.tokens[token_offset:].tolist()
         if self.request.logprobs:
             start = self.request.logprob_start
@@ -217,6 +220,17 @@ class Generation:
             meta |= self._logprob_fields("input", input_ids, input_rows)
             meta |= self._logprob_fields("output", output_ids, self._output_logprobs[token_offset:])
         return {"text": text, "output_ids": output_ids, "meta_info": meta}
+
+    def _routed_experts_field(self) -> dict[str, str]:
+        """Report the experts of every token but the last, unless an abort has left some of them unknown."""
+        encoded = self.done.result().routed_experts
+        start = self.request.routed_experts_start
+        if encoded is None or start is None or self._ended_by_reload:
+            return {}
+        num_rows = max(0, len(self.request.prompt) + len(self.tokens) - 1 - start)
+        num_bytes = 4 * num_rows * self._options.routed_row_entries
+        rows = base64.b64decode(encoded)[:num_bytes]  # the worker may have run past a stop string
+        return {"routed_experts": base64.b64encode(rows).decode()} if len(rows) == num_bytes else {}
 
     def _finish_reason(self) -> dict[str, Any] | None:
         match self._finish_type:

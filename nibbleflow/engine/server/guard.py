@@ -1,6 +1,7 @@
 """Checks a request's API key and size before its body is parsed."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import Collection
 
@@ -11,6 +12,7 @@ from nibbleflow.engine.server.options import ServerOptions
 from nibbleflow.engine.server.replies import error_body, error_reply, json_reply
 
 OPEN_ROUTES = ("/health", "/health_generate", "/ready", "/metrics")
+STREAM_ROUTE = "/update_weights_from_stream"  # its body is a whole model, and is never held at once
 BODY_STALL_SECONDS = 60
 
 
@@ -30,7 +32,7 @@ class GuardMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        bytes_left = self._options.max_body_bytes
+        bytes_left = math.inf if scope["path"] == STREAM_ROUTE else self._options.max_body_bytes
         has_more_body = True
         refusal = self._check_key(scope["path"].rstrip("/"), headers.get(b"authorization", b""))
         if refusal:

@@ -12,6 +12,9 @@ from nibbleflow.engine.server.replies import json_reply
 from nibbleflow.engine.server.schema import GenerateBody, SamplingParams
 from nibbleflow.version import __version__
 
+# SGLang's settings that have one value here. Trainers assert on them.
+ONE_NODE = {"nnodes": 1, "node_rank": 0, "gpu_id_step": 1, "dp_size": 1, "pp_size": 1, "ep_size": 1}
+
 
 def information_routes(service: GenerationService, launch_args: Mapping[str, Any]) -> APIRouter:
     """Build the read-only routes. `launch_args` are the server's options, without the API keys."""
@@ -19,7 +22,11 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
     worker = service.worker
 
     def activity() -> dict[str, Any]:
-        return {"paused": worker.metrics.load.paused, "reload": worker.metrics.reload_state}
+        load = worker.metrics.load
+        state = {"paused": load.paused, "reload": worker.metrics.reload_state}
+        if load.released_memory or not load.has_weights:
+            return state | {"released_memory": load.released_memory, "needs_weights": not load.has_weights}
+        return state
 
     def healthy() -> Response:
         """Answer 200, and say why requests may have to wait if there is a reason."""
@@ -36,11 +43,11 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
     async def health_generate() -> Response:
         """Generate one token if the engine is idle. A busy engine proves itself by its progress."""
         worker.require_health()
-        if worker.is_idle and not worker.metrics.load.paused:
+        if worker.is_idle and not worker.metrics.load.is_halted:
             one_token = SamplingParams(max_new_tokens=1, temperature=0)
             generations, _ = await service.admit(GenerateBody(input_ids=[0], sampling_params=one_token))
             (probe,) = generations
-            while not (probe.done.done() or worker.metrics.load.paused):
+            while not (probe.done.done() or worker.metrics.load.is_halted):
                 await asyncio.wait([probe.done], timeout=0.5)
                 worker.require_health()
             if probe.failure:
@@ -51,6 +58,10 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
     @router.get("/model_info")
     async def model_info() -> Response:
         return json_reply(worker.require_serving() | activity())
+
+    @router.get("/get_weight_version")
+    async def weight_version() -> Response:
+        return json_reply({"weight_version": worker.require_serving()["weight_version"]})
 
     @router.get("/get_server_info")
     @router.get("/server_info")
@@ -63,7 +74,7 @@ def information_routes(service: GenerationService, launch_args: Mapping[str, Any
             "max_req_input_len": info["context_length"],
         }
         return json_reply(
-            {**launch_args, **info, **limits, "internal_states": [state], "version": __version__}
+            {**ONE_NODE, **launch_args, **info, **limits, "internal_states": [state], "version": __version__}
         )
 
     @router.get("/get_load")

@@ -1,5 +1,6 @@
 """Checks a /generate body against the running model and turns it into generations."""
 
+import math
 import random
 import secrets
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from nibbleflow.engine.server.limits import (
     MAX_LOGPROB_ENTRIES,
     MAX_OUTPUT_TOKENS,
     MAX_PROMPT_TOKENS,
+    MAX_ROUTED_ENTRIES,
     MAX_STOP_BYTES,
 )
 from nibbleflow.engine.server.options import ServerOptions
@@ -47,7 +49,8 @@ class InputProcessor:
         if before_temperature is None:
             before_temperature = self._return_original_logprob
         generations = []
-        totals = _Totals()
+        routed_row_entries = _routed_row_entries(body, info)
+        totals = _Totals(routed_row_entries)
         pacer = Pacer()
         for prompt, sampling, rid, logprobs, logprob_start, num_top, picked_ids in _per_prompt(body, prompts):
             max_new_tokens = _max_new_tokens(prompt, sampling, info["context_length"])
@@ -85,9 +88,12 @@ class InputProcessor:
                     picked_token_ids=picked_ids if logprobs and picked_ids else [],
                     before_temperature=before_temperature,
                     streams=body.stream,
+                    routed_experts_start=_routed_experts_start(body, prompt),
                 )
                 totals.add(request, sampling)
-                options = OutputOptions(rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs)
+                options = OutputOptions(
+                    rid or secrets.token_hex(16), sampling, body.return_text_in_logprobs, routed_row_entries
+                )
                 generations.append(Generation(request, options, self.detokenizer))
                 if pacer.is_due:
                     await pacer.pause()
@@ -104,7 +110,9 @@ class InputProcessor:
 class _Totals:
     """What one request's generations may come to hold, all together."""
 
-    def __init__(self) -> None:
+    def __init__(self, routed_row_entries: int) -> None:
+        self._routed_row_entries = routed_row_entries
+        self._routed_entries = 0
         self._output_tokens = 0
         self._logprob_entries = 0
         self._stop_bytes = 0
@@ -130,12 +138,39 @@ class _Totals:
                 "position of each generation, one for its token and one for each top or picked token. "
                 "Lower max_new_tokens, n or the number of top log-probabilities."
             )
+        if request.routed_experts_start is not None:
+            num_rows = len(request.prompt) + request.max_new_tokens - request.routed_experts_start
+            self._routed_entries += num_rows * self._routed_row_entries
+        if self._routed_entries > MAX_ROUTED_ENTRIES:
+            raise UsageError(
+                f"One request may ask for the routed experts of at most "
+                f"{MAX_ROUTED_ENTRIES // self._routed_row_entries:,} tokens. Lower max_new_tokens or n, "
+                "or raise routed_experts_start_len."
+            )
         if sampling.stop:
             self._stop_bytes += max(len(stop.encode()) for stop in sampling.stop)
         if self._stop_bytes > MAX_STOP_BYTES:
             raise UsageError(
                 f"The longest stop string, times the generations, may have at most {MAX_STOP_BYTES:,} bytes."
             )
+
+
+def _routed_row_entries(body: GenerateBody, info: Mapping[str, Any]) -> int:
+    """Return how many experts are to be reported for each token."""
+    if not body.return_routed_experts:
+        return 0
+    if "routed_experts_shape" not in info:
+        raise UsageError("return_routed_experts needs an engine with --enable-return-routed-experts.")
+    return math.prod(info["routed_experts_shape"])
+
+
+def _routed_experts_start(body: GenerateBody, prompt: list[int]) -> int | None:
+    start = body.routed_experts_start_len
+    if not body.return_routed_experts:
+        return None
+    if start > len(prompt):
+        raise UsageError(f"routed_experts_start_len is {start}, but the prompt has {len(prompt)} tokens.")
+    return len(prompt) - 1 if start == -1 else start
 
 
 def _per_prompt(body: GenerateBody, prompts: list[list[int]]) -> Iterator[Any]:

@@ -13,6 +13,7 @@ MAX_CHAT_BYTES = 32 << 20
 MAX_PROMPT_TOKENS = 16_000_000
 MAX_OUTPUT_TOKENS = 1 << 24
 MAX_LOGPROB_ENTRIES = 1 << 22
+MAX_ROUTED_ENTRIES = 1 << 25  # one for each token, layer and chosen expert
 MAX_STOP_BYTES = 1 << 19  # of each one's longest stop string, which is what a step may have to decode again
 
 MAX_JSON_VALUES = 18_000_000

@@ -49,6 +49,10 @@ class ServerOptions(Options):
     shutdown_timeout: float = option(
         8.0, "After SIGTERM, give running requests this many seconds to finish. The rest get a 503.", ge=0
     )
+    weight_update_timeout: float = option(
+        120.0, "Give up a trainer's update if nothing comes from it for this many seconds.", gt=0, le=1e6
+    )
+    base_gpu_id: int = option(0, "Use the visible GPUs from this one on.", ge=0)
     random_seed: int | None = option(
         None, "Use this seed to sample for the requests that have no seed of their own.", ge=0, le=2**63 - 1
     )

@@ -20,6 +20,11 @@ def json_reply(content: Any, status: int = 200) -> Response:
     return Response(orjson.dumps(content, default=list), status, media_type="application/json")
 
 
+def result_reply(success: bool, message: str, **fields: Any) -> Response:
+    """Return the result of a control route, as SGLang does."""
+    return json_reply({"success": success, "message": message, **fields}, 200 if success else 400)
+
+
 def large_json_reply(content: Any, afterwards: BackgroundTask) -> Response:
     """Return a JSON response that is built piece by piece, as its client reads it."""
     chunks = paced_chunks(json_pieces(content))

@@ -26,7 +26,6 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
     "structural_tag": None,
     "custom_params": None,
     "watermark": None,
-    "spaces_between_special_tokens": True,
 }
 # These are accepted only when they are empty or false.
 UNSUPPORTED_FIELDS = (
@@ -36,7 +35,6 @@ UNSUPPORTED_FIELDS = (
     "input_embeds",
     "lora_path",
     "return_hidden_states",
-    "return_routed_experts",
     "custom_logit_processor",
     "session_params",
 )
@@ -73,6 +71,7 @@ class SamplingParams(BaseModel):
     sampling_seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # has no effect on a fast tokenizer, here or in SGLang
     no_stop_trim: bool = False
 
     @model_validator(mode="before")
@@ -83,6 +82,8 @@ class SamplingParams(BaseModel):
             return data
         params: dict[str, Any] = {}
         for name, value in data.items():
+            if name == "custom_params" and isinstance(value, dict) and value.get("return_top_p_token_ids"):
+                raise ValueError("return_top_p_token_ids is not supported; sample with a top_p of 1")
             if name in NEUTRAL_SAMPLING:
                 if value not in (NEUTRAL_SAMPLING[name], None, [], {}, ""):
                     raise ValueError(f"{name} is not supported")
@@ -118,6 +119,8 @@ class GenerateBody(BaseModel):
     token_ids_logprob: PickedTokenIds | BoundedList[PickedTokenIds | None] | None = None
     return_text_in_logprobs: bool = False
     return_original_logprob: bool | None = None
+    return_routed_experts: bool = False
+    routed_experts_start_len: LogprobStart = 0  # -1 is the prompt's last token
     stream: bool = False
 
     @model_validator(mode="before")
@@ -145,6 +148,7 @@ class ReloadBody(BaseModel):
     load_format: Literal["auto", "safetensors"] | None = None
     expected_weight_hash: Label | None = None
     keep_tokenizer: bool = False
+    base_model: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     timeout: Annotated[float, Field(gt=0, le=1e9)] | None = None
 
 

@@ -47,7 +47,14 @@ from nibbleflow.registry.locate import locate
 log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 60
 # These options are left out of /server_info.
-PRIVATE_OPTIONS = ("api_key", "admin_api_key", "inherited_socket", "share_gpu", "revision")
+PRIVATE_OPTIONS = (
+    "api_key",
+    "admin_api_key",
+    "inherited_socket",
+    "share_gpu",
+    "revision",
+    "quantizes_online",
+)
 
 
 def serve(

@@ -74,7 +74,7 @@ class WorkerClient(asyncio.Protocol):
     @property
     def has_work(self) -> bool:
         """Whether the worker owes an answer to a command, or to a request while it is not paused."""
-        return bool(self._pending_commands) or not (self.is_idle or self.metrics.load.paused)
+        return bool(self._pending_commands) or not (self.is_idle or self.metrics.load.is_halted)
 
     def require_accepting(self) -> None:
         """Raise EngineDownError unless the engine takes new work."""
@@ -193,7 +193,7 @@ class WorkerClient(asyncio.Protocol):
         self._pending_commands[command.id] = reply
         return command.id, reply
 
-    def cancel_command(self, command_id: int, reason: str) -> None:
+    def cancel_command(self, command_id: int, reason: str | None) -> None:
         """Have the worker give up a reload or a checksum. It answers that command either way."""
         self.send([Command(command_id, "cancel", {"reason": reason})])
 

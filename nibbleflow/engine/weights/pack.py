@@ -1,5 +1,6 @@
 """Turns a checkpoint into an image of the arena. Start-up and reload both load through here."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
@@ -9,12 +10,16 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.checkpoint.manifest import Manifest, hash_mismatch, manifest_faults, read_manifest
 from nibbleflow.engine.stall import unless_stalled
 from nibbleflow.engine.weights.layout import Layout, WeightImage
+from nibbleflow.engine.weights.parts import Part
 from nibbleflow.engine.weights.plan import LoadUnit, plan_units
 from nibbleflow.engine.weights.reader import BlockReader, CheckpointFiles
 from nibbleflow.engine.weights.unfilled import require_filled, require_meant
 from nibbleflow.engine.weights.writer import ImageWriter
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.files.hashing import weight_version
+from nibbleflow.models.parameters import Parameter
+
+Edit = Callable[[Parameter, list[Part]], None]
 
 
 class Packer:
@@ -30,10 +35,10 @@ class Packer:
         # The last plan for a whole checkpoint and the last for a partial one, each with what it was made for.
         self._plans: dict[bool, tuple[object, list[LoadUnit]]] = {}
 
-    def pack(self, checkpoint: Checkpoint, image: WeightImage) -> str:
-        """Write a checkpoint into `image`, and return its weight version.
+    def pack(self, checkpoint: Checkpoint, image: WeightImage, edit: Edit | None = None) -> str:
+        """Write a checkpoint into `image`, and return the hash of its shards.
 
-        After an exception, `image` is of no use.
+        `edit` may change each parameter's parts on their way. After an exception, `image` is of no use.
         """
         units = self._plan(checkpoint)
         writer = ImageWriter(image, self._device)
@@ -42,7 +47,7 @@ class Packer:
             with closing(self._reader.stream(files, [unit.blocks for unit in units])) as stream:
                 for unit, raw in zip(units, stream, strict=True):
                     with self._launch_lock:
-                        _write_unit(writer, unit, raw)
+                        _write_unit(writer, unit, raw, edit)
             digests, file_faults = unless_stalled(
                 checkpoint.folder, partial(_check_files, checkpoint, manifest, files)
             )
@@ -60,12 +65,19 @@ class Packer:
         return units
 
 
-def _write_unit(writer: ImageWriter, unit: LoadUnit, raw: torch.Tensor) -> None:
+def _write_unit(writer: ImageWriter, unit: LoadUnit, raw: torch.Tensor, edit: Edit | None) -> None:
     """Write a unit's parameters. `raw` holds the unit's blocks end to end, as uint8."""
     for parameter, stored_parts in unit.parameters:
-        writer.write(parameter, [stored.gather(raw) for stored in stored_parts])
+        parts = [stored.gather(raw) for stored in stored_parts]
+        if edit:
+            edit(parameter, parts)
+        writer.write(parameter, parts)
     if unit.tied_head:
-        writer.compare_with_embedding(unit.tied_head.gather(raw))
+        head = unit.tied_head.gather(raw)
+        if edit:
+            embedding, _ = unit.parameters[0]
+            edit(embedding, [Part(0, slice(None), slice(None), None, [head])])
+        writer.compare_with_embedding(head)
 
 
 def _open_files(checkpoint: Checkpoint) -> tuple[Manifest | None, CheckpointFiles]:

@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from nibbleflow.errors import UnsupportedError, UsageError
+from nibbleflow.registry.locate import locate
+from tests.support.adapters import write_adapter
 from tests.support.driver import Driver
 from tests.support.models import (
     all_tensors,
@@ -86,3 +88,43 @@ def test_a_start_that_cannot_be_honoured_is_refused(tiny, offline, tmp_path):
     ]:
         with pytest.raises((UsageError, UnsupportedError), match=cause):
             Driver(folder, quantizes_online=True, **options)
+
+
+STACKS = {"target_modules": ["k_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+ADAPTERS = {
+    "dora and biases": ("qwen2", {"target_modules": "all-linear", "use_dora": True, "bias": "all"}),
+    "saved modules": ("qwen2", {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "tied": ("llama", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
+    "experts": ("qwen3_moe", STACKS),
+    "granite's experts": ("granitemoe", STACKS),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_an_adapter_is_merged_on_the_way_and_leaves_no_files(tiny, tmp_path, monkeypatch, case, device):
+    pytest.importorskip("peft")
+    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
+    family, settings = ADAPTERS[case]
+    write_adapter(tmp_path / "adapter", tiny(family, 1), **settings)
+    driver = Driver(tiny(family, 0), device, quantizes_online=True)
+    reply = driver.reload(tmp_path / "adapter")
+    assert reply.success, reply.message
+    assert not list((tmp_path / "home").rglob("*.safetensors"))
+    merged = quantized_offline(locate(str(tmp_path / "adapter")).path, tmp_path / "offline")
+    assert driver.checksum() == Driver(merged, device).checksum()
+
+    other = driver.reload(tmp_path / "adapter", base_model=str(tiny(family, 0)))
+    assert other.success and other.details["weight_version"] != reply.details["weight_version"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_two_ranks_round_folders_and_merge_adapters_as_one_does(tiny, offline, tmp_path):
+    write_adapter(tmp_path / "adapter", tiny("qwen3_moe", 0), **STACKS)
+    merged = quantized_offline(locate(str(tmp_path / "adapter")).path, tmp_path / "offline")
+    with Driver(tiny("qwen3_moe", 1), quantizes_online=True, tp_size=2) as driver:
+        for source, packed in [(None, offline("qwen3_moe", 1)), (tmp_path / "adapter", merged)]:
+            assert source is None or driver.reload(source).success
+            online = driver.checksum()
+            assert driver.reload(packed).success and driver.checksum() == online

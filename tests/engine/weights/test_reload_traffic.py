@@ -31,7 +31,7 @@ class Judge:
     def __init__(self, a, b):
         self.folders = {"A": a, "B": b}
         self._models = {name: reference_model(folder) for name, folder in self.folders.items()}
-        self._error = cache(self._worst_error)
+        self.error = cache(self._worst_error)
 
     def start(self, **options):
         driver = Driver(self.folders["A"], **options)
@@ -45,7 +45,7 @@ class Judge:
 
     def check(self, prompt, output, device="cpu"):
         if output.tokens:
-            error = self._error(output.finished.weight_version, tuple(prompt), tuple(output.tokens))
+            error = self.error(output.finished.weight_version, tuple(prompt), tuple(output.tokens))
             # The other version's tokens are off by 2 and more.
             assert error < (1e-4 if device == "cpu" else 0.5)
 

@@ -1,0 +1,1 @@
+"""The routes through which a trainer sends weights, and takes the GPU's memory for a while."""
