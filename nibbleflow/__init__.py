@@ -7,12 +7,21 @@ from nibbleflow.errors import NibbleflowError, RestartNeededError, UnreachableEr
 from nibbleflow.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from nibbleflow.client.async_client import AsyncEngineClient
     from nibbleflow.client.engine_client import EngineClient
     from nibbleflow.kernels.fp4.fake_quantize import fake_quantize
 
-__all__ = ["EngineClient", "NibbleflowError", "RestartNeededError", "UnreachableError", "fake_quantize"]
+__all__ = [
+    "AsyncEngineClient",
+    "EngineClient",
+    "NibbleflowError",
+    "RestartNeededError",
+    "UnreachableError",
+    "fake_quantize",
+]
 # These are imported on first use, so that the command line starts without httpx and torch.
 _MODULES = {
+    "AsyncEngineClient": "nibbleflow.client.async_client",
     "EngineClient": "nibbleflow.client.engine_client",
     "fake_quantize": "nibbleflow.kernels.fp4.fake_quantize",
 }
