@@ -17,7 +17,7 @@ from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
-SECTIONS = ("kernels", "serving", "reload", "modes", "breakdown", "quantizer", "versus")
+SECTIONS = ("kernels", "serving", "reload", "push", "modes", "breakdown", "quantizer", "versus")
 
 
 def main() -> None:
@@ -69,6 +69,8 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
         run(locate(arguments.model).path, task, device, arguments.batch_size)
     elif section == "reload":
         run(checkpoint(0), checkpoint(1))
+    elif section == "push":
+        run(arguments.checkpoints, arguments.layers)
     elif section == "modes":
         if not (awq := arguments.checkpoints / "AWQ").exists():
             synthetic.write_checkpoint(awq, 0, arguments.layers, quantization_config=synthetic.AWQ)

@@ -70,6 +70,14 @@ def questions(count: int) -> list[Question]:
     ]
 
 
+def write_description(folder: Path, config: dict[str, Any]) -> None:
+    """Write a configuration, and a tokenizer with a word for each id."""
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: Any) -> Path:
     """Write a checkpoint with random weights, in NVFP4 if `packed`. `changes` override its configuration.
 
@@ -79,11 +87,7 @@ def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, 
     config = CONFIG | {"num_hidden_layers": layers}
     if packed:
         config["quantization_config"] = NVFP4
-    config |= changes
-    (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_description(folder, config | changes)
     specs = dict(expected_tensors(describe(folder)))
     random_tensors = _RandomTensors(seed)
     writer = ShardWriter(folder, {name: (spec.dtypes[0], spec.shape) for name, spec in specs.items()})
