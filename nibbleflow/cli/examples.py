@@ -44,6 +44,9 @@ EXAMPLES = {
     "serve": r"""
         # Serve the version that is in production, on port 30000.
         nibbleflow serve --model-path smol@production
+
+        # Serve a 16-bit model in NVFP4, and take a trainer's weights likewise.
+        nibbleflow serve --model-path Qwen/Qwen3-8B --quantization nvfp4_online
     """,
     "eval": r"""
         # Score a stored version on the first 200 questions of GSM8K.
