@@ -45,12 +45,18 @@ def die_while_pushing(url, folder, way, peers):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def held_bytes(pid):
-    """Return the memory of a server's front process and worker, and their number of open files."""
+def held(pid, device):
+    """Return the host memory, GPU memory and open files of a server's front process and worker."""
     front = psutil.Process(pid)
     (worker,) = [child for child in front.children() if "nibbleflow.engine.worker" in child.cmdline()]
-    descriptors = front.num_fds() + worker.num_fds()
-    return front.memory_info().rss + worker.memory_info().rss, descriptors
+    gpu_bytes = 0
+    if device == "cuda":
+        import pynvml
+
+        pynvml.nvmlInit()
+        users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+        (gpu_bytes,) = [user.usedGpuMemory for user in users if user.pid == worker.pid]
+    return front.memory_info().rss + worker.memory_info().rss, gpu_bytes, front.num_fds() + worker.num_fds()
 
 
 def test_200_pushes_under_load(moe, peers, offline):
@@ -104,8 +110,8 @@ def test_200_pushes_under_load(moe, peers, offline):
                     with pytest.raises(NibbleflowError, match=cause):
                         push(way, damage(pairs), "broken")
                 assert moe.client.model_info()["weight_version"] == served
-                if step in (60, 198):
-                    usage[step] = held_bytes(moe.process.pid)
+                if step in (62, 197):
+                    usage[step] = held(moe.process.pid, moe.device)
         finally:
             stopping.set()
 
@@ -120,5 +126,5 @@ def test_200_pushes_under_load(moe, peers, offline):
                 1e-4 if moe.device == "cpu" else 0.5
             )
     assert len(versions) > 100
-    (early_bytes, early_descriptors), (late_bytes, late_descriptors) = usage.values()
-    assert late_bytes < early_bytes + (30 << 20) and late_descriptors < early_descriptors + 10
+    host_growth, gpu_growth, file_growth = (late - early for early, late in zip(*usage.values(), strict=True))
+    assert host_growth < 30 << 20 and gpu_growth < 30 << 20 and file_growth < 10
