@@ -20,7 +20,10 @@ def use_device(device: torch.device) -> None:
     torch.cuda.mem_get_info(device)
 
 
-def bytes_at(address: int, num_bytes: int) -> torch.Tensor:
-    """View device memory as a tensor of bytes, which does not own it."""
+def bytes_at(address: int, num_bytes: int, device: torch.device) -> torch.Tensor:
+    """View a device's memory as a tensor of bytes, which does not own it."""
     interface = {"shape": (num_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    if memory.data_ptr() != address:  # torch has made a copy, which no one else would see
+        raise NibbleflowError(f"The memory at {address:#x} is not on {device}.")
+    return memory

@@ -32,7 +32,7 @@ class GpuRegion:
         self._releasable = [span for span, is_kept in spans.items() if not is_kept]
         for span in spans:
             self._map(span)
-        self.memory = bytes_at(self._address, num_bytes)
+        self.memory = bytes_at(self._address, num_bytes, device)
         self._zero()
 
     def release(self) -> None:

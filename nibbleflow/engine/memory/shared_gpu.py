@@ -23,7 +23,10 @@ def exported(num_bytes: int, device: torch.device) -> Iterator[tuple[torch.Tenso
         raise NibbleflowError(f"The GPU has no room for a buffer of {num_bytes / 1e9:.1f} GB ({status!r}).")
     try:
         ipc_handle = checked(driver.cuIpcGetMemHandle(address))
-        yield bytes_at(int(address), num_bytes), ctypes.string_at(ipc_handle.getPtr(), IPC_HANDLE_BYTES).hex()
+        yield (
+            bytes_at(int(address), num_bytes, device),
+            ctypes.string_at(ipc_handle.getPtr(), IPC_HANDLE_BYTES).hex(),
+        )
     finally:
         use_device(device)
         checked(driver.cuMemFree(address))
@@ -43,7 +46,7 @@ def imported(handle: BufferHandle, device: torch.device) -> Iterator[torch.Tenso
             f"The engine's GPU buffer cannot be opened ({status!r}). It may run in another container."
         )
     try:
-        yield bytes_at(int(address), NUM_SLOTS * handle.slot_bytes)
+        yield bytes_at(int(address), NUM_SLOTS * handle.slot_bytes, device)
     finally:
         with torch.cuda.device(device):
             torch.cuda.current_stream().synchronize()  # a copy into it may still be running
