@@ -179,7 +179,12 @@ def test_a_trainer_that_falls_silent_is_given_up(serve):
 @pytest.mark.gpu
 def test_nccl_carries_the_buckets(serve, peers, monkeypatch):
     # NCCL refuses two ranks on one card unless each takes the other for another host.
-    for name, value in {"SOCKET_IFNAME": "lo", "IB_DISABLE": "1", "HOSTID": "engine"}.items():
+    for name, value in {
+        "SOCKET_IFNAME": "lo",
+        "IB_DISABLE": "1",
+        "CUMEM_ENABLE": "0",
+        "HOSTID": "engine",
+    }.items():
         monkeypatch.setenv(f"NCCL_{name}", value)
     with serve("qwen3_moe", "cuda") as served:
         os.environ["NCCL_HOSTID"] = "trainer"

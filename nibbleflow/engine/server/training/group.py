@@ -31,10 +31,12 @@ class TrainerGroup:
     async def join(self, devices: list[str]) -> None:
         """Start a member on each rank's device, and wait until the whole group has met."""
         body = self._body
+        # Both sides must agree on this, and trainers that were written for SGLang set it as SGLang does.
+        environment = {"NCCL_CUMEM_ENABLE": "0"} | child_environment()
         for _ in devices:
             command = [sys.executable, "-P", "-m", "nibbleflow.engine.group_member"]
             member = await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, env=child_environment(), start_new_session=True
+                *command, stdin=PIPE, stdout=PIPE, env=environment, start_new_session=True
             )
             self._members.append(member)
         settings = {
