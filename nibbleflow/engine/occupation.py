@@ -44,11 +44,17 @@ class ReleaseJob(MemoryJob):
             cause = f"Memory not released: {num_blocking} requests are running or waiting. Pause first."
             self.future.set_exception(NibbleflowError(cause))
             return
-        self._released.update(NEEDED_TO_SERVE.intersection(self._tags))  # no step starts from here on
+        self._new_tags = NEEDED_TO_SERVE.intersection(self._tags) - self._released
+        self._released.update(self._new_tags)  # no step starts from here on
         super().start(executor)
 
     def _run(self) -> dict[str, Any]:
-        self._weights.release_memory(self._tags)
+        try:
+            self._weights.release_memory(self._tags)
+        except NibbleflowError:  # as when a backup finds no room
+            self._weights.resume_memory(sorted(self._new_tags))
+            self._released.difference_update(self._new_tags)
+            raise
         return {}
 
 

@@ -9,15 +9,14 @@ from fastapi.responses import PlainTextResponse
 
 from nibbleflow.engine.messages import CommandReply
 from nibbleflow.engine.server.bodies import BoundedRoute
-from nibbleflow.engine.server.generation_service import client_leaves
+from nibbleflow.engine.server.jobs import run_job
 from nibbleflow.engine.server.replies import json_reply, result_reply
 from nibbleflow.engine.server.schema import AbortBody, CheckerBody, PauseBody, ReloadBody, VersionBody
 from nibbleflow.engine.server.training.broadcasts import Broadcasts
-from nibbleflow.engine.server.worker_client import EngineDownError, WorkerClient
+from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.errors import UsageError
 
 FLUSH_RETRY_SECONDS = 0.02
-CANCEL_SECONDS = 10  # the worker sees a cancellation between its steps
 PICKLES_REFUSED = (
     "This route's tensors are pickles, which nibbleflow never loads. Send them with EngineClient.push, "
     "or through a process group and /update_weights_from_distributed."
@@ -79,7 +78,7 @@ def _weight_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
     @router.post("/update_weights_from_disk")
     async def update_weights_from_disk(body: ReloadBody, request: Request) -> Response:
         arguments = body.model_dump(exclude={"load_format", "timeout"})
-        reply = await _run_job(worker, request, body.timeout, "reload", **arguments)
+        reply = await run_job(worker, request, body.timeout, "reload", **arguments)
         if reply.success:
             worker.metrics.reload_seconds = reply.details["seconds"]["total"]
         return result_reply(reply.success, reply.message, num_paused_requests=0, **reply.details)
@@ -106,7 +105,7 @@ def _weight_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
             return result_reply(False, RESET_REFUSED)
         if action == "compare" and snapshot_checksum is None:
             return result_reply(False, "There is nothing to compare with: send the action snapshot first.")
-        reply = await _run_job(worker, request, None, "checksum")
+        reply = await run_job(worker, request, None, "checksum")
         if not reply.success:
             return result_reply(False, reply.message)
         if action == "snapshot":
@@ -116,32 +115,6 @@ def _weight_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
         return result_reply(True, reply.message, **_checksum_fields(reply))
 
     return router
-
-
-async def _run_job(
-    worker: WorkerClient, request: Request, timeout: float | None, name: str, **arguments: Any
-) -> CommandReply:
-    """Run a command that may take long, and cancel it if its client leaves or the timeout passes."""
-    worker.require_accepting()
-    command_id, reply = worker.start_command(name, **arguments)
-    departure = asyncio.create_task(client_leaves(request.receive))
-    endings: list[asyncio.Future[Any]] = [reply, departure]
-    try:
-        done, _ = await asyncio.wait(endings, timeout=timeout, return_when="FIRST_COMPLETED")
-    finally:
-        departure.cancel()
-    if reply.done():
-        return reply.result()
-    worker.cancel_command(
-        command_id, "Its caller has left." if done else f"Its timeout of {timeout:g} s is over."
-    )
-    try:
-        return await asyncio.wait_for(reply, CANCEL_SECONDS)
-    except TimeoutError:
-        raise EngineDownError(
-            f"The timeout is over, and the engine is in a long step or in the commit. The {name} is "
-            "cancelled unless its commit has begun; /model_info will tell."
-        ) from None
 
 
 def _checksum_fields(reply: CommandReply) -> dict[str, Any]:

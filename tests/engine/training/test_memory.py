@@ -1,5 +1,8 @@
 """Releasing and resuming memory: graphs stay valid, and lost weights are never served."""
 
+from types import SimpleNamespace
+
+import httpx
 import psutil
 import pytest
 
@@ -94,3 +97,21 @@ def test_a_resume_that_finds_no_room_can_be_repeated(tiny, monkeypatch):
         patch.setattr(cuda, "cuMemCreate", lambda *arguments: next(outcomes)(*arguments))
         assert "no room" in driver.call("resume_memory", tags=ALL).message
     assert driver.call("resume_memory", tags=ALL).success and driver.signature() == expected
+
+
+def test_a_release_whose_backup_finds_no_room_changes_nothing(tiny, monkeypatch):
+    driver = Driver(tiny(), **SAVER, enable_weights_cpu_backup=True)
+    expected = driver.signature()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    assert "A backup of the weights" in driver.call("release_memory", tags=ALL).message
+    assert driver.signature() == expected
+
+
+@pytest.mark.xdist_group("training")
+def test_a_queued_release_is_dropped_when_its_caller_leaves(two_ranks):
+    two_ranks.http.post("/begin_weight_update")
+    with pytest.raises(httpx.ReadTimeout):
+        two_ranks.http.post("/release_memory_occupation", timeout=0.5)
+    two_ranks.client.is_healthy()
+    two_ranks.http.post("/end_weight_update")
+    assert two_ranks.holds(0, "old")

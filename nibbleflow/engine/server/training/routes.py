@@ -12,6 +12,7 @@ from nibbleflow.engine.messages import CommandReply, PushKind
 from nibbleflow.engine.options import MemoryTag
 from nibbleflow.engine.server.bodies import BoundedRoute
 from nibbleflow.engine.server.guard import STREAM_ROUTE
+from nibbleflow.engine.server.jobs import run_job
 from nibbleflow.engine.server.replies import json_reply, result_reply
 from nibbleflow.engine.server.training import schema
 from nibbleflow.engine.server.training.broadcasts import Broadcasts
@@ -138,25 +139,27 @@ def _memory_routes(worker: WorkerClient, has_memory_saver: bool) -> APIRouter:
     """Build the routes that give memory to a trainer on the same card, and take it back."""
     router = APIRouter(route_class=BoundedRoute)
 
-    async def change_memory(command: str, body: schema.MemoryBody | None) -> Response:
+    async def change_memory(command: str, request: Request, body: schema.MemoryBody | None) -> Response:
         if not has_memory_saver:
             raise UsageError(
                 "The engine can release memory only if it is started with --enable-memory-saver."
             )
-        reply = await worker.command(command, tags=(body and body.tags) or get_args(MemoryTag))
+        reply = await run_job(
+            worker, request, None, command, tags=(body and body.tags) or get_args(MemoryTag)
+        )
         if not reply.success:
             raise UsageError(reply.message)
         return json_reply(None)
 
     @router.get("/release_memory_occupation")
     @router.post("/release_memory_occupation")
-    async def release_memory_occupation(body: schema.MemoryBody | None = None) -> Response:
-        return await change_memory("release_memory", body)
+    async def release_memory_occupation(request: Request, body: schema.MemoryBody | None = None) -> Response:
+        return await change_memory("release_memory", request, body)
 
     @router.get("/resume_memory_occupation")
     @router.post("/resume_memory_occupation")
-    async def resume_memory_occupation(body: schema.MemoryBody | None = None) -> Response:
-        return await change_memory("resume_memory", body)
+    async def resume_memory_occupation(request: Request, body: schema.MemoryBody | None = None) -> Response:
+        return await change_memory("resume_memory", request, body)
 
     return router
 
