@@ -1,15 +1,20 @@
 """`EngineClient` for trainers that run on asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx
 
 from nibbleflow.client import connection
-from nibbleflow.client.engine_client import EngineClient, PauseMode, generation_body
+from nibbleflow.client.engine_client import EngineClient, PauseMode, Pushed, generation_body
+from nibbleflow.errors import NibbleflowError
+
+if TYPE_CHECKING:
+    from nibbleflow.client.push import NamedTensors
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +36,7 @@ class AsyncEngineClient:
     """A client with `EngineClient`'s methods as coroutines, for use within one event loop.
 
     `generate` takes no thread, so thousands can wait at once, and cancelling one aborts its requests.
-    The other calls run on a thread, and go on if they are cancelled.
+    The other calls run on a thread. Except for `push`, they go on if they are cancelled.
     """
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float | None = None) -> None:
@@ -66,11 +71,27 @@ class AsyncEngineClient:
             self._idle.append(http)
         return connection.parse_json(connection.require_ok(response, url, "/generate"), url, "/generate")
 
+    async def push(self, named_tensors: "NamedTensors", weight_version: str, **options: Any) -> Pushed:
+        """Do as `EngineClient.push` does. Cancelling it gives the update up, unless all has been sent."""
+        from nibbleflow.client.push import named_pairs  # imports torch
+
+        is_cancelled = threading.Event()
+
+        def until_cancelled() -> Iterator[Any]:
+            for pair in named_pairs(named_tensors):
+                if is_cancelled.is_set():
+                    raise NibbleflowError("The push was cancelled.")
+                yield pair
+
+        # The thread must not go on reading tensors that the trainer has begun to change.
+        pushing = asyncio.to_thread(self._client.push, until_cancelled(), weight_version, **options)
+        return await _to_its_end(pushing, on_cancel=is_cancelled.set)
+
     @asynccontextmanager
     async def paused(self, mode: PauseMode = "retract") -> AsyncIterator[None]:
         """Pause for the length of an `async with` block."""
-        await self.pause(mode)
         try:
+            await _to_its_end(self.pause(mode))
             yield
         finally:
             await self.resume()
@@ -81,12 +102,22 @@ class AsyncEngineClient:
     is_healthy = _in_thread(EngineClient.is_healthy)
     model_info = _in_thread(EngineClient.model_info)
     pause = _in_thread(EngineClient.pause)
-    push = _in_thread(EngineClient.push)
     release_memory = _in_thread(EngineClient.release_memory)
     reload = _in_thread(EngineClient.reload)
     rename = _in_thread(EngineClient.rename)
     resume = _in_thread(EngineClient.resume)
     resume_memory = _in_thread(EngineClient.resume_memory)
+
+
+async def _to_its_end(call: Coroutine[Any, Any, T], on_cancel: Callable[[], None] = lambda: None) -> T:
+    """Await a call that runs on a thread. If this is cancelled, it still waits for the thread."""
+    task = asyncio.create_task(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        on_cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        raise
 
 
 async def _watch_new_connection(event: str, details: dict[str, Any]) -> None:

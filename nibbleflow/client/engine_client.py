@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from nibbleflow.engine.options import MemoryTag
 from nibbleflow.errors import NibbleflowError, UsageError
 
 if TYPE_CHECKING:
-    import torch
+    from nibbleflow.client.push import NamedTensors
 
 log = logging.getLogger(__name__)
 PauseMode = Literal["abort", "retract", "in_place"]
@@ -144,7 +144,7 @@ class EngineClient:
 
     def push(
         self,
-        named_tensors: "Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]",
+        named_tensors: "NamedTensors",
         weight_version: str,
         *,
         partial: bool = False,
@@ -160,6 +160,8 @@ class EngineClient:
         """
         from nibbleflow.client.push import push_tensors  # imports torch
 
+        if not isinstance(weight_version, str | int):
+            raise UsageError(f"weight_version must be a text, and not {weight_version!r}.")
         options = {
             "weight_version": str(weight_version),
             "partial": partial,

@@ -18,22 +18,24 @@ from nibbleflow.engine.memory.shared import SharedBuffer, gpu_uuid
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.shards import SAFETENSORS_DTYPES
 
-NamedTensors = Iterable[tuple[str, torch.Tensor]]
+Pairs = Iterable[tuple[str, torch.Tensor]]
+NamedTensors = Pairs | Mapping[str, torch.Tensor]
 CHUNK_BYTES = 1 << 20
 MAX_BUCKET_TENSORS = 2048
 ABANDON_SECONDS = 10
+NO_PAIRS = "push takes (name, tensor) pairs, as from model.named_parameters()."
 
 
 def push_tensors(
     http: Connection,
-    tensors: NamedTensors | Mapping[str, torch.Tensor],
+    tensors: NamedTensors,
     transport: str,
     options: dict[str, Any],
 ) -> tuple[str, dict[str, Any]]:
     """Send the tensors as one update. Return the transport that was used, and the engine's reply."""
     if transport not in ("auto", "shared", "stream"):
         raise UsageError(f"transport must be auto, shared or stream, not {transport!r}.")
-    pairs = map(_checked, tensors.items() if isinstance(tensors, Mapping) else tensors)
+    pairs = map(_checked, named_pairs(tensors))
     first = next(pairs, None)
     if first is None:
         raise UsageError("There are no tensors to push.")
@@ -51,9 +53,16 @@ def push_tensors(
     return transport, http.json("POST", route, _as_safetensors(chain([first], pairs)), timeout=None)
 
 
+def named_pairs(tensors: NamedTensors) -> Pairs:
+    """Return a dictionary's items, or else the pairs as they are."""
+    if not isinstance(tensors, Iterable):
+        raise UsageError(NO_PAIRS)
+    return tensors.items() if isinstance(tensors, Mapping) else tensors
+
+
 def _checked(pair: Any) -> tuple[str, torch.Tensor]:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-        raise UsageError("push takes (name, tensor) pairs, as from model.named_parameters().")
+        raise UsageError(NO_PAIRS)
     name, tensor = pair
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"{name} is a {type(tensor).__name__}, and not a tensor.")
@@ -68,7 +77,7 @@ def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-def _as_safetensors(tensors: NamedTensors) -> Iterator[bytes]:
+def _as_safetensors(tensors: Pairs) -> Iterator[bytes]:
     """Yield one file for each tensor, so that only one is in host memory at a time."""
     for name, tensor in tensors:
         content = safetensors.torch.save({name: tensor.cpu().contiguous()})
@@ -90,7 +99,7 @@ class _SharedPush:
         self._callers = ThreadPoolExecutor(NUM_SLOTS)
         self._staging: deque[Future[Any]] = deque()
 
-    def send(self, tensors: NamedTensors, options: dict[str, Any]) -> dict[str, Any]:
+    def send(self, tensors: Pairs, options: dict[str, Any]) -> dict[str, Any]:
         """Send and commit the tensors, and return the engine's reply."""
         try:
             for name, tensor in tensors:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import pytest
 import torch
@@ -199,6 +200,7 @@ def test_every_trainers_route_needs_the_admin_key(moe):
     [
         ([], "no tensors"),
         ([torch.zeros(2)], r"\(name, tensor\) pairs"),
+        (torch.nn.Linear(1, 1), "named_parameters"),
         ({"a": [1]}, "a is a list"),
         ({"a": torch.zeros(2, device="meta")}, "no plain values"),
     ],
@@ -230,3 +232,23 @@ def test_the_async_client_generates_while_it_pushes_and_aborts_what_is_cancelled
     assert moe.http.get("/get_load").json()[0]["num_reqs"] == 0
     public = {name for name in dir(EngineClient) if not name.startswith("_")}
     assert public - set(dir(AsyncEngineClient)) == {"hash_weights", "identify"}
+
+
+def test_a_cancelled_async_push_or_pause_leaves_nothing_behind(moe):
+    def slowly():
+        for pair in moe.tensors(1).items():
+            time.sleep(0.05)
+            yield pair
+
+    async def pause_briefly(engine):
+        async with engine.paused():
+            await asyncio.sleep(60)
+
+    async def give_up():
+        async with AsyncEngineClient(moe.process.url, ADMIN_KEY) as engine:
+            for call, seconds in [(engine.push(slowly(), "torn"), 0.3), (pause_briefly(engine), 1e-4)]:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(call, seconds)
+
+    asyncio.run(give_up())  # which waits for any thread that is left
+    assert moe.holds(0, "old") and not moe.client.model_info()["paused"]
