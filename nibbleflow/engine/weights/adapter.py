@@ -15,7 +15,7 @@ from nibbleflow.checkpoint.manifest import content_version
 from nibbleflow.engine.weights.index import Place, PlacementError, TensorIndex
 from nibbleflow.engine.weights.parts import Part, list_experts
 from nibbleflow.errors import UnsupportedError
-from nibbleflow.files.hashing import hash_files
+from nibbleflow.files.hashing import hash_files, weight_version
 from nibbleflow.models.parameters import Parameter
 
 
@@ -24,7 +24,9 @@ class AdapterMerge:
 
     def __init__(self, adapter: Path, base: Path, index: TensorIndex) -> None:
         config = read_adapter_config(adapter, list_folder(adapter), str(adapter))
-        self.version = content_version(hash_files(adapter, [ADAPTER_CONFIG, ADAPTER_WEIGHTS]))
+        files = hash_files(adapter, [ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+        self.version = content_version(files)
+        self.weight_hash = weight_version({ADAPTER_WEIGHTS: files[ADAPTER_WEIGHTS].xxh3})
         self._index = index
         self._updates: dict[str, list[tuple[Place, Update]]] = defaultdict(list)
         for name, update in plan_merge(adapter, config, read_config(base)).updates.items():

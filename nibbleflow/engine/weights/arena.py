@@ -84,9 +84,10 @@ class Arena:
             merge = AdapterMerge(checkpoint.adapter, checkpoint.folder, self.index)
         with self.side_stream():
             weight_hash = self._packer.pack(checkpoint, staging, merge.apply if merge else None)
+        identity = self._identity_of(checkpoint, weight_hash)
         if merge:
-            weight_hash = patched_version(weight_hash, merge.version)
-        return self.seal_staging(checkpoint, self._identity_of(checkpoint, weight_hash), weight_hash)
+            return self.seal_staging(checkpoint, patched_version(identity, merge.version), merge.weight_hash)
+        return self.seal_staging(checkpoint, identity, weight_hash)
 
     def open_staging(self, is_partial: bool) -> WeightImage:
         """Return the staging image. For a partial update, it begins as a copy of the live one."""

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from nibbleflow import EngineClient
 from nibbleflow.errors import UnsupportedError, UsageError
 from nibbleflow.registry.locate import locate
 from tests.support.adapters import write_adapter
@@ -109,7 +110,8 @@ def test_an_adapter_is_merged_on_the_way_and_leaves_no_files(tiny, tmp_path, mon
     family, settings = ADAPTERS[case]
     write_adapter(tmp_path / "adapter", tiny(family, 1), **settings)
     driver = Driver(tiny(family, 0), device, quantizes_online=True)
-    reply = driver.reload(tmp_path / "adapter")
+    expected_hash = EngineClient.hash_weights(tmp_path / "adapter")
+    reply = driver.reload(tmp_path / "adapter", expected_weight_hash=expected_hash)
     assert reply.success, reply.message
     assert not list((tmp_path / "home").rglob("*.safetensors"))
     merged = quantized_offline(locate(str(tmp_path / "adapter")).path, tmp_path / "offline")
