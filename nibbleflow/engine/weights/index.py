@@ -14,6 +14,7 @@ from nibbleflow.engine.weights.online import FLAG
 from nibbleflow.formats.quantization import FLOATS, INPUT_SCALE, TENSOR_NAMES, Nvfp4, Quantization, TensorSpec
 from nibbleflow.models.parameters import HEAD, Parameter, parameters
 
+TRAINING_WRAPPERS = re.compile(r"\b_(checkpoint|fsdp)_wrapped_module\.")  # a saved model has none of these
 ADAPTER_PROBLEM = "belongs to a PEFT adapter; merge that first, or save it and reload its folder"
 
 
@@ -72,7 +73,7 @@ class TensorIndex:
 
     def places_of(self, name: str) -> list[Place]:
         """List a place for each type that a name may have. Raise PlacementError for an unknown name."""
-        name = WRAPPER_PREFIXES.sub("", name)
+        name = TRAINING_WRAPPERS.sub("", WRAPPER_PREFIXES.sub("", name))
         if not name.startswith((self._model.names.optional_prefix, HEAD)):
             name = self._model.names.optional_prefix + name
         if name == f"{HEAD}.weight" and self._model.tied_head:

@@ -138,7 +138,10 @@ def test_a_partial_push_replaces_whole_fused_matrices(moe, tmp_path):
     some = {name: new[name] for name in (UP, UP.replace("up_", "gate_"), "model.norm.weight")}
     with pytest.raises(NibbleflowError, match=r"gate_proj\.weight: missing; fused"):
         moe.client.push({UP: new[UP]}, "new", partial=True)
-    moe.client.push(some, "new", partial=True)
+    wrapped = {
+        "module." + name.replace("mlp", "_checkpoint_wrapped_module.mlp"): t for name, t in some.items()
+    }
+    moe.client.push(wrapped, "new", partial=True)
     with editing_tensors(copy_of(moe.folder(0), tmp_path / "merged")) as tensors:
         tensors.update(some)
     assert moe.client.checksum() == moe.cold_checksum(tmp_path / "merged", quantizes_online=True)
