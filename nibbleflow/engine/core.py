@@ -13,6 +13,7 @@ from nibbleflow.checkpoint.any_model import AnyCheckpoint
 from nibbleflow.engine.drain import Drain
 from nibbleflow.engine.jobs import ChecksumJob, Job, ReloadableWeights, UpdateJob, describe_failure
 from nibbleflow.engine.messages import (
+    STILL_SERVING,
     Abort,
     Command,
     CommandReply,
@@ -191,7 +192,7 @@ class EngineCore(ABC):
     def _answer_update(self, job: UpdateJob, error: BaseException | None) -> None:
         reply = job.reply(error)
         if error and self.load.has_weights:
-            reply.message += "\nThe old weights are still serving."
+            reply.message += STILL_SERVING
         self._answer(reply)
 
     def _advance_jobs(self) -> bool:

@@ -27,7 +27,7 @@ def in_buckets(tensors, size):
     return [pairs[start : start + size] for start in range(0, len(pairs), size)]
 
 
-def bucket_body(bucket, group_name, **fields):
+def bucket_body(bucket, group_name, /, **fields):
     return {
         "names": [name for name, _ in bucket],
         "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],

@@ -48,13 +48,14 @@ def _traffic_routes(worker: WorkerClient, broadcasts: Broadcasts) -> APIRouter:
 
     @router.post("/pause_generation")
     async def pause_generation(body: PauseBody | None = None) -> Response:
+        broadcasts.note_pause()
         reply = await worker.command("pause", mode=(body or PauseBody()).mode)
         return json_reply({"message": reply.message, "status": "ok"})
 
     @router.post("/continue_generation")
     async def continue_generation() -> Response:
         try:
-            await broadcasts.settle()
+            await broadcasts.note_continue()
         finally:  # the old weights serve on, and the trainer hears that its update came to nothing
             reply = await worker.command("continue")
         return json_reply({"message": reply.message, "status": "ok"})

@@ -107,8 +107,7 @@ class Assembler:
     def require_finished(self, is_partial: bool) -> None:
         """Raise NibbleflowError, naming what is missing, unless the update may be committed."""
         if not is_partial:
-            keys = [(name, expert) for name, experts in self._missing.items() for expert in sorted(experts)]
-            _require_no_faults(list(self._missing_tensors(keys, "missing")))
+            _require_no_faults(list(self._missing_tensors(self._missing_matrices(), "missing")))
             return
         faults = list(self._missing_tensors(self._unfinished, "missing; fused matrices are replaced whole"))
         if self._tied_names == {True}:
@@ -116,6 +115,13 @@ class Assembler:
         if not faults and sum(map(len, self._missing.values())) == self._num_matrices:
             faults.append(Fault("the partial update", "none of its tensors is one of the model's weights"))
         _require_no_faults(faults)
+
+    def first_missing(self) -> str | None:
+        """Name a tensor that has not come yet."""
+        return next((fault.subject for fault in self._missing_tensors(self._missing_matrices(), "")), None)
+
+    def _missing_matrices(self) -> Iterator[_MatrixKey]:
+        return ((name, expert) for name, experts in self._missing.items() for expert in sorted(experts))
 
     def _is_second_copy(self, place: Place) -> bool:
         if place.is_tied_head in self._tied_names:

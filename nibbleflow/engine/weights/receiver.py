@@ -77,7 +77,7 @@ class Receiver:
         if self._buffer is None:
             raise NibbleflowError("No buffer has been shared for this update.")
         self._assembler.add_bucket(self._tensors_in(self._buffer.slots[slot], entries))
-        return {"is_complete": self._assembler.is_complete}
+        return {"is_complete": self._assembler.is_complete, "missing": self._assembler.first_missing()}
 
     def _tensors_in(self, slot: torch.Tensor, entries: list[list[Any]]) -> Iterator[NamedTensor]:
         bucket = [BucketEntry(*entry) for entry in entries]

@@ -103,6 +103,7 @@ def test_miles_updates_two_ranks_from_two_pipeline_stages_in_a_session(two_ranks
             succeed(first.send(list(tensors.items()), weight_version=version))
             reply = first.send([("lm_head.weight", sent_head)], weight_version=version)
             assert reply.json()["success"] == (version == "2") and two_ranks.holds(0, version)
+        assert "already being served" in refusal(reply) and "old weights" not in refusal(reply)
     assert "no group named" in refusal(first.post("/destroy_weights_update_group", group_name="miles-pp_0"))
 
 
@@ -112,11 +113,15 @@ def test_buckets_after_a_bad_one_are_received_and_refused(moe, trainer, has_sess
         succeed(trainer.post("/begin_weight_update"))
     pairs = with_nan(sorted(moe.tensors(1).items(), key=lambda pair: ".experts.2." not in pair[0]))
     replies = [trainer.send(bucket, weight_version="bad") for bucket in in_buckets(dict(pairs), 12)]
+    replies += [trainer.post("/update_weight_version", new_version="bad") for _ in range(2)]
     if has_session:
-        replies.append(trainer.post("/update_weight_version", new_version="bad"))
+        replies += [
+            trainer.post("/end_weight_update"),
+            trainer.post("/update_weight_version", new_version="bad"),
+        ]
     assert all(f"{UP}: holds NaN" in refusal(reply) for reply in replies)
-    succeed(trainer.post("/continue_generation"))
     assert moe.holds(0, "old")
+    succeed(trainer.post("/continue_generation"), trainer.post("/update_weight_version", new_version="meant"))
 
 
 @pytest.mark.parametrize(
@@ -135,10 +140,19 @@ def test_a_missing_tensor_is_named_when_the_trainer_moves_on(moe, trainer, last_
 
 
 def test_halves_of_two_attempts_are_never_mixed(moe, trainer):
-    first, second = experts_last(moe.tensors(0), 30)[0], experts_last(moe.tensors(1), 30)
-    succeed(trainer.send(first, weight_version="1"), trainer.send(second[1], weight_version="2"))
+    old_half, _ = experts_last(moe.tensors(0), 30)
+    first_half, second_half = experts_last(moe.tensors(1), 30)
+    succeed(trainer.send(old_half), trainer.post("/pause_generation"), trainer.send(second_half))
+    assert "missing" in refusal(trainer.post("/continue_generation"))
+
+    succeed(trainer.post("/begin_weight_update"), trainer.send(old_half, weight_version="1"))
+    assert "the versions 1 and 2" in refusal(trainer.send(second_half, weight_version="2"))
+    succeed(trainer.post("/continue_generation"))  # its trainer never ends that session
+
+    succeed(trainer.send(old_half, weight_version="1"))
+    assert "missing" in refusal(trainer.send(second_half, weight_version="2"))
     assert moe.client.model_info()["weight_version"] == "old"
-    succeed(trainer.send(second[0], weight_version="2"))
+    succeed(trainer.send(first_half, weight_version="2"))
     assert moe.holds(1, "2")
 
 
@@ -149,12 +163,13 @@ def test_a_broadcast_that_is_shorter_than_announced_is_refused(moe, trainer):
     assert "model.norm.weight: holds NaN" in refusal(reply.result())
 
 
-@pytest.mark.parametrize("fault", ["unknown type", "longer than announced"])
+@pytest.mark.parametrize(
+    "fault", [{"dtypes": ["float7"]}, {"shapes": [[8]]}, {"group_name": "mistyped"}], ids=str
+)
 def test_a_bucket_that_cannot_be_received_frees_the_trainer_and_spares_the_engine(moe, peers, fault):
     norm = moe.tensors(1)["model.norm.weight"]
     with Trainer(moe.http, peers, "doomed") as doomed:
-        changes = {"dtypes": ["float7"]} if fault == "unknown type" else {"shapes": [[8]]}
-        reply = doomed.announce([("model.norm.weight", norm)], **changes)
+        reply = doomed.announce([("model.norm.weight", norm)], **fault)
         with pytest.raises(RuntimeError, match=r"Connection|Broken pipe"):  # and not its timeout
             doomed.broadcast([norm, norm])
         assert "has left" in refusal(reply.result())

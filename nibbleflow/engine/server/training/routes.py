@@ -1,9 +1,9 @@
 """The routes that take weights without files, and those that release and resume memory."""
 
 from contextlib import suppress
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
-from fastapi import APIRouter, Body, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
@@ -101,7 +101,7 @@ def _group_routes(broadcasts: Broadcasts) -> APIRouter:
 
     @router.post("/destroy_weights_update_group")
     async def destroy_weights_update_group(body: schema.GroupBody | None = None) -> Response:
-        await broadcasts.leave((body or schema.GroupBody()).group_name)
+        await broadcasts.groups.joined((body or schema.GroupBody()).group_name).leave()
         return result_reply(True, "Succeeded to destroy custom process group.")
 
     @router.post("/begin_weight_update")
@@ -110,14 +110,19 @@ def _group_routes(broadcasts: Broadcasts) -> APIRouter:
         return result_reply(True, "The session is open.")
 
     @router.post("/update_weights_from_distributed")
-    async def update_weights_from_distributed(fields: Annotated[dict[str, Any], Body()]) -> Response:
-        try:
+    async def update_weights_from_distributed(request: Request) -> Response:
+        fields = None
+        try:  # here and not by FastAPI, because a refusal must also free the trainer from its broadcast
+            fields = await request.json()
             body = schema.BroadcastBody.model_validate(fields)
-        except ValidationError as error:
-            group_name = fields.get("group_name", schema.DEFAULT_GROUP)
-            raise await broadcasts.refuse_unread(
-                group_name, f"{summarize_validation_error(error)}."
-            ) from None
+        except ValueError as error:
+            cause = (
+                summarize_validation_error(error)
+                if isinstance(error, ValidationError)
+                else "The body is not JSON"
+            )
+            group_name = fields.get("group_name") if isinstance(fields, dict) else None
+            raise await broadcasts.refuse_unread(group_name, f"{cause}.") from None
         reply = await broadcasts.receive(body)
         return _committed(reply) if reply else result_reply(True, STAGED)
 
@@ -129,7 +134,7 @@ def _group_routes(broadcasts: Broadcasts) -> APIRouter:
     @router.post("/post_process_weights")
     async def post_process_weights(body: schema.PostProcessBody) -> Response:
         if body.post_process_quantization:
-            await broadcasts.settle()
+            await broadcasts.settle_round()
         return result_reply(True, "The engine packs weights as they come, so nothing is left to do.")
 
     return router

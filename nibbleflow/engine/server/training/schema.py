@@ -1,6 +1,7 @@
 """The bodies of the trainers' routes. Those for process groups and memory are SGLang's."""
 
 import math
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
@@ -61,8 +62,14 @@ class BroadcastBody(GroupBody):
             raise ValueError("names, dtypes and shapes must have equal lengths")
         return self
 
-    def lay_out(self) -> tuple[list[BucketEntry], list[tuple[int, int]]]:
-        """Place the tensors in a slot. Also return the bytes that each of the trainer's broadcasts fills."""
+    @property
+    def num_bytes(self) -> int:
+        _, spans = self.layout
+        return spans[-1][1] if spans else 0
+
+    @cached_property
+    def layout(self) -> tuple[list[BucketEntry], list[tuple[int, int]]]:
+        """The tensors' places in a slot, and the bytes that each of the trainer's broadcasts fills."""
         entries = []
         spans = []
         end = 0

@@ -33,6 +33,7 @@ class Update:
         self._outcome.add_done_callback(self._on_outcome)
         self._is_closing = False  # it has been told to commit or to give up
         self._handles: list[BufferHandle] = []
+        self._missing: str | None = None  # a tensor that has not come yet
         self._num_calls = 0
         self._timer = self._start_timer()
 
@@ -72,6 +73,7 @@ class Update:
     async def stage(self, slot: int, entries: list[BucketEntry]) -> bool:
         """Stage the tensors in a slot, which is then free again. Return whether the model is complete."""
         results = await self._step("stage", slot=slot, entries=[list(entry) for entry in entries])
+        self._missing = results[0]["missing"]
         return results[0]["is_complete"]
 
     async def commit(self) -> CommandReply:
@@ -111,6 +113,8 @@ class Update:
 
     def _start_timer(self) -> asyncio.TimerHandle:
         reason = f"Nothing came from the trainer for {self._timeout:g} s (--weight-update-timeout)."
+        if self._missing:
+            reason += f" It had not sent {self._missing}."
         return asyncio.get_running_loop().call_later(self._timeout, self.abandon, reason)
 
     def _on_outcome(self, outcome: "asyncio.Future[CommandReply]") -> None:
