@@ -5,16 +5,13 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx
 
 from nibbleflow.client import connection
-from nibbleflow.client.engine_client import EngineClient, PauseMode, Pushed, generation_body
+from nibbleflow.client.engine_client import EngineClient, NamedTensors, PauseMode, Pushed, generation_body
 from nibbleflow.errors import NibbleflowError
-
-if TYPE_CHECKING:
-    from nibbleflow.client.push import NamedTensors
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,7 +68,7 @@ class AsyncEngineClient:
             self._idle.append(http)
         return connection.parse_json(connection.require_ok(response, url, "/generate"), url, "/generate")
 
-    async def push(self, named_tensors: "NamedTensors", weight_version: str, **options: Any) -> Pushed:
+    async def push(self, named_tensors: NamedTensors, weight_version: str, **options: Any) -> Pushed:
         """Do as `EngineClient.push` does. Cancelling it gives the update up, unless all has been sent."""
         from nibbleflow.client.push import named_pairs  # imports torch
 

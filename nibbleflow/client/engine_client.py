@@ -2,22 +2,20 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from nibbleflow.client.connection import Connection
 from nibbleflow.client.identity import ServerIdentity, identify_server
 from nibbleflow.engine.options import MemoryTag
 from nibbleflow.errors import NibbleflowError, UsageError
 
-if TYPE_CHECKING:
-    from nibbleflow.client.push import NamedTensors
-
 log = logging.getLogger(__name__)
 PauseMode = Literal["abort", "retract", "in_place"]
+NamedTensors = Iterable[tuple[str, Any]] | Mapping[str, Any]  # of torch's tensors, but without its import
 Transport = Literal["auto", "shared", "stream"]
 REPLY_MARGIN_SECONDS = 30  # beyond a reload's timeout, which the engine itself enforces
 
@@ -144,7 +142,7 @@ class EngineClient:
 
     def push(
         self,
-        named_tensors: "NamedTensors",
+        named_tensors: NamedTensors,
         weight_version: str,
         *,
         partial: bool = False,

@@ -19,7 +19,6 @@ from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.files.shards import SAFETENSORS_DTYPES
 
 Pairs = Iterable[tuple[str, torch.Tensor]]
-NamedTensors = Pairs | Mapping[str, torch.Tensor]
 CHUNK_BYTES = 1 << 20
 MAX_BUCKET_TENSORS = 2048
 ABANDON_SECONDS = 10
@@ -28,7 +27,7 @@ NO_PAIRS = "push takes (name, tensor) pairs, as from model.named_parameters()."
 
 def push_tensors(
     http: Connection,
-    tensors: NamedTensors,
+    tensors: Pairs | Mapping[str, torch.Tensor],
     transport: str,
     options: dict[str, Any],
 ) -> tuple[str, dict[str, Any]]:
@@ -39,8 +38,8 @@ def push_tensors(
     first = next(pairs, None)
     if first is None:
         raise UsageError("There are no tensors to push.")
-    info = http.json("GET", "/get_model_info")
-    if "shared_gpu" not in info:
+    info = http.json("GET", "/get_model_info").get("push")
+    if not info:
         raise NibbleflowError(
             f"The engine at {http.url} takes no pushes. Only nibbleflow's built-in one does."
         )
@@ -53,7 +52,7 @@ def push_tensors(
     return transport, http.json("POST", route, _as_safetensors(chain([first], pairs)), timeout=None)
 
 
-def named_pairs(tensors: NamedTensors) -> Pairs:
+def named_pairs(tensors: Pairs | Mapping[str, torch.Tensor]) -> Pairs:
     """Return a dictionary's items, or else the pairs as they are."""
     if not isinstance(tensors, Iterable):
         raise UsageError(NO_PAIRS)

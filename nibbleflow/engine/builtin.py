@@ -183,8 +183,10 @@ class BuiltinEngine(EngineCore):
             "max_total_tokens": (limits.num_pages - 1) * PAGE_SIZE,
             "weight_bytes": layout.size,
             "execution": self.backend.execution,
-            "num_parameters": self._weights.receiver.num_weights,
-            "shared_gpu": gpu_uuid(device) if device.type == "cuda" and is_on_one_card else None,
+            "push": {
+                "num_parameters": self._weights.receiver.num_weights,
+                "shared_gpu": gpu_uuid(device) if device.type == "cuda" and is_on_one_card else None,
+            },
         }
         if record := self.backend.runner.routed_experts:
             engine_info["routed_experts_shape"] = record.row_shape

@@ -35,7 +35,6 @@ PAUSED_IN_PLACE_ERROR = (
     "{} requests are paused in_place and hold KV from the old weights. "
     "Pause with mode retract or abort, continue first, or set abort_all_requests."
 )
-BUILTIN_ONLY = "Only the built-in engine takes weights without files. Save them, and reload the folder."
 DRAIN_REMEDY = (
     " {} requests were still running. To reload at once, pause with mode retract, or set abort_all_requests."
 )
@@ -153,7 +152,7 @@ class EngineCore(ABC):
                 scheduler.abort(None)
             self._update_model_info(weight_version=arguments["new_version"])
             return True, f"Weight version updated to {arguments['new_version']}"
-        return False, BUILTIN_ONLY
+        raise ValueError(f"unknown command {name}")
 
     def _flush(self) -> int:
         """Drop the prefix cache if the engine is idle. Return the number of requests that prevent it."""
@@ -292,6 +291,7 @@ class EngineCore(ABC):
             "tp_size": self._options.tp_size,
             "kv_cache_dtype": self._options.kv_cache_dtype,
             "enable_deterministic_inference": self._options.deterministic,
+            "push": None,  # what a sender of tensors must know, if the engine takes them
             **engine_info,
         }
         self._update_model_info()

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import orjson
 
 MAX_STOP_TOKENS = 32
+BUILTIN_ONLY = "Only the built-in engine takes weights without files. Save them, and reload the folder."
 STILL_SERVING = "\nThe old weights are still serving."  # ends the reply to an update that has failed
 # A push brings all tensors, some of them, or only those that trail a committed push and are merely checked.
 PushKind = Literal["whole", "partial", "trailing"]

@@ -306,6 +306,9 @@ def describe_exports():
     yield "python nibbleflow.__version__", {"type": type(nibbleflow.__version__).__name__}
     for name in nibbleflow.__all__:
         exported = getattr(nibbleflow, name)
+        if inspect.isfunction(exported):
+            yield from _describe_method(f"python nibbleflow.{name}", exported)
+            continue
         yield f"python nibbleflow.{name}", {"bases": [base.__name__ for base in exported.__mro__[1:]]}
     with nibbleflow.EngineClient("http://127.0.0.1:9") as client:  # it connects on first use only
         yield "python EngineClient", {"keys": sorted(key for key in vars(client) if key[0] != "_")}

@@ -18,8 +18,8 @@ from nibbleflow.errors import UsageError
 
 FLUSH_RETRY_SECONDS = 0.02
 PICKLES_REFUSED = (
-    "This route's tensors are pickles, which nibbleflow never loads. Send them with EngineClient.push, "
-    "or through a process group and /update_weights_from_distributed."
+    "This route's tensors are pickles, which nibbleflow never loads. Send them with EngineClient.push or "
+    "through a process group, or save them and call /update_weights_from_disk."
 )
 RESET_REFUSED = (
     "reset_tensors is not supported: the engine never serves garbage on purpose. "

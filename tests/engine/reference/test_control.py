@@ -11,7 +11,7 @@ from nibbleflow.checkpoint.manifest import read_manifest
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.engine import choice
 from nibbleflow.engine.execution import describe_execution
-from nibbleflow.errors import UnsupportedError
+from nibbleflow.errors import NibbleflowError, UnsupportedError
 from tests.support.architectures import dequantized_model
 from tests.support.driver import Driver, random_tokens
 from tests.support.engine import generate
@@ -147,5 +147,8 @@ def test_a_server_answers_for_a_family_that_is_not_built_in(exported):
         assert torch.allclose(torch.tensor(served), logits.log_softmax(dim=1).topk(2).values, atol=1e-3)
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "ignore_eos": True}
         assert http.post("/v1/chat/completions", json=chat).json()["usage"]["completion_tokens"] == 3
+        with pytest.raises(NibbleflowError, match="takes no pushes"):
+            engine.client.push({"a": torch.zeros(1)}, "pushed")
+        assert "Only the built-in engine" in http.post("/begin_weight_update").json()["message"]
         engine.client.reload(source, "16-bit")
         assert generate(http, {"max_new_tokens": 1}, text="a")["meta_info"]["weight_version"] == "16-bit"

@@ -17,7 +17,7 @@ from tests.support.services import answers, eventually, free_port, running
 
 # Each is broken at its first call in a reload, then at its second, and so on; with how often it is called.
 FAILURE_POINTS = {
-    "fetch": (reload, "locate", 1),
+    "fetch": (reload, "find_model", 1),
     "inspect": (reload, "open_checkpoint", 1),
     "read a block": (reader.CheckpointFiles, "record", 5),
     "pack a unit": (writer.ImageWriter, "write", 5),

@@ -131,7 +131,7 @@ def test_a_reload_that_is_cancelled_in_any_phase_never_commits(judge, driver):
 
 def test_a_read_that_never_returns_fails_and_does_no_harm_when_it_does(judge, driver, monkeypatch):
     is_builtin = driver.engine.info["engine"] == "builtin"
-    places = [(reload, "locate"), (text_settings, "read_chat")]
+    places = [(reload, "find_model"), (text_settings, "read_chat")]
     if is_builtin:
         places += [(reload, "open_checkpoint"), (pack, "read_manifest"), (pack, "require_meant")]
     else:

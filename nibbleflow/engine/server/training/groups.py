@@ -2,7 +2,7 @@
 
 from nibbleflow.engine.server.training.group import TrainerGroup
 from nibbleflow.engine.server.training.schema import JoinBody
-from nibbleflow.engine.server.training.update import UpdateError
+from nibbleflow.engine.server.training.update import UpdateError, require_pushes
 from nibbleflow.engine.server.worker_client import WorkerClient
 
 
@@ -25,6 +25,7 @@ class Groups:
 
     async def join(self, body: JoinBody) -> None:
         """Join a trainer's group, after leaving any of the same name."""
+        require_pushes(self._worker)
         info = self._worker.require_serving()
         if body.rank_offset + info["tp_size"] > body.world_size:
             raise UpdateError(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nibbleflow.engine.memory.handle import BucketEntry, BufferHandle
-from nibbleflow.engine.messages import CommandReply, PushKind
+from nibbleflow.engine.messages import BUILTIN_ONLY, CommandReply, PushKind
 from nibbleflow.engine.server.worker_client import WorkerClient
 from nibbleflow.errors import NibbleflowError
 
@@ -24,6 +24,7 @@ class Update:
 
     def __init__(self, worker: WorkerClient, kind: PushKind, timeout: float) -> None:
         worker.require_accepting()
+        require_pushes(worker)
         self.id = secrets.token_hex(8)  # a sender that outlives its server must not match the next one's
         self.weight_version: str | None = None
         self.aborts_requests = False
@@ -122,7 +123,13 @@ class Update:
         outcome.exception()  # or asyncio logs an engine's failure that no call was waiting to hear of
 
 
+def require_pushes(worker: WorkerClient) -> dict[str, Any]:
+    """Return what the engine says about pushes. Raise UpdateError if it takes none."""
+    if push_info := worker.require_serving()["push"]:
+        return push_info
+    raise UpdateError(BUILTIN_ONLY)
+
+
 def max_bucket_bytes(worker: WorkerClient) -> int:
-    """Return a size that no sound bucket exceeds. The reference engine takes no buckets at all."""
-    num_parameters = worker.require_serving().get("num_parameters", 0)
-    return 2 * LARGEST_ITEM_BYTES * num_parameters + SLACK_BYTES  # a tied head may come too
+    """Return a size that no sound bucket exceeds, even if it has a tied head too."""
+    return 2 * LARGEST_ITEM_BYTES * require_pushes(worker)["num_parameters"] + SLACK_BYTES
