@@ -32,7 +32,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def double_scales(folder: Path) -> None:
     """Double the global scales of the middle layer."""
-    layer = f".layers.{describe(folder).architecture.layers // 2}."
+    layer = f".layers.{len(describe(folder).architecture.layers) // 2}."
 
     def doubled(tensors: Tensors) -> Tensors:
         return {
@@ -45,7 +45,7 @@ def double_scales(folder: Path) -> None:
 
 def swap_layers(folder: Path) -> None:
     """Swap two neighbouring layers in the middle, which is the gentlest swap."""
-    middle = describe(folder).architecture.layers // 2
+    middle = len(describe(folder).architecture.layers) // 2
     partner = {str(middle): str(middle + 1), str(middle + 1): str(middle)}
 
     def renamed(name: str) -> str:

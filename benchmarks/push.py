@@ -18,7 +18,6 @@ from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.client.launch import EngineProcess
 from nibbleflow.files.shards import INDEX
-from nibbleflow.models.parameters import parameters
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.options import Recipe
 from nibbleflow.quantize.run import quantize
@@ -68,7 +67,7 @@ def _trainer_tensors(folder: Path) -> tuple[Tensors, Tensors]:
     stacked = {}
     one_by_one = {}
     distinct: dict[str, torch.Tensor] = {}
-    for parameter in parameters(describe(folder).architecture):
+    for parameter in describe(folder).architecture.parameters():
         layer, _, kind = parameter.name.rpartition(".")
         key = f"{int(layer) % DISTINCT_LAYERS}.{kind}" if layer else kind
         if key not in distinct:

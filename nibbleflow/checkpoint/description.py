@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from nibbleflow.formats.declaration import read_quantization
 from nibbleflow.formats.quantization import FP8, MXFP4, Declaration, Quantization
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
-from nibbleflow.models.parameters import parameters
 
 MAX_EOS_TOKENS = 32  # in the configuration files; the tokenizer may name one more
 CONFIG = "config.json"
@@ -84,7 +83,7 @@ class ModelDescription:
             self.stop_token_ids,
         )
 
-    @property
+    @cached_property  # hashing all the layers again at every use would add up
     def module_formats(self) -> Mapping[str, Quantization]:
         """The format of each module that the configuration promises to be quantized."""
         return _module_formats(self)
@@ -100,7 +99,7 @@ def _module_formats(description: ModelDescription) -> Mapping[str, Quantization]
     quantization = description.quantization
     if not quantization:
         return {}
-    quantizable = (parameter for parameter in parameters(description.architecture) if parameter.quantizable)
+    quantizable = (parameter for parameter in description.architecture.parameters() if parameter.quantizable)
     modules = (module for parameter in quantizable for module, _ in parameter.modules())
     return {module: found for module in modules if (found := quantization.format_of(module))}
 

@@ -182,7 +182,7 @@ def _check_tensors(
         faults = _index_faults(parse_index(index), tensors, partial)
     tensors = _strip_wrapper_prefixes(tensors)
     _refuse_if_not_built_in(description, tensors)
-    if description.architecture.experts:
+    if description.architecture.moe_layers:
         tensors = unstack(tensors)
     if prefix := description.architecture.names.optional_prefix:
         tensors = _restore_prefix(tensors, prefix)

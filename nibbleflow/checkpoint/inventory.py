@@ -9,7 +9,7 @@ from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.errors import Fault
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import FLOATS, Awq, TensorSpec
-from nibbleflow.models.parameters import HEAD, parameters
+from nibbleflow.models.parameters import HEAD
 
 UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
 SCALAR_SHAPES = {(), (1,)}  # either stands for the other
@@ -19,7 +19,7 @@ PACKED_DTYPES = {"weight": "U8", "weight_packed": "U8", "qweight": "I32"}
 def expected_tensors(description: ModelDescription) -> Iterator[tuple[str, TensorSpec]]:
     """Yield the name and spec of every tensor that the configuration calls for, in forward order."""
     module_formats = description.module_formats
-    for parameter in parameters(description.architecture):
+    for parameter in description.architecture.parameters():
         for module, shape in parameter.modules():
             if parameter.quantizable and module in module_formats:
                 for suffix, spec in module_formats[module].tensor_specs(*shape).items():
@@ -81,7 +81,7 @@ def _shape_errors(description: ModelDescription) -> Iterator[Fault]:
     if not description.quantization:
         return
     module_formats = description.module_formats
-    for parameter in parameters(description.architecture):
+    for parameter in description.architecture.parameters():
         if not parameter.quantizable:
             continue
         for (part, rows), module_format in product(parameter.parts, description.quantization.module_formats):

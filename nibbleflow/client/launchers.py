@@ -102,7 +102,7 @@ class OwnLauncher:
             architecture = open_checkpoint(folder).description.architecture
         except NotBuiltInError:
             return False
-        return not (self.uses_gpu() and gpu_unsupported_reason(architecture.head_dim))
+        return not (self.uses_gpu() and gpu_unsupported_reason(architecture.attention_shape().head_dim))
 
 
 class PeerLauncher:

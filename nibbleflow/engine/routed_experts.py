@@ -15,9 +15,9 @@ class RoutedExperts:
     """Each cached token's experts. They are kept by KV slot, so a shared prefix has them too."""
 
     def __init__(self, model: Architecture, num_pages: int, memory: MemorySaver) -> None:
-        assert model.experts is not None
-        self.row_shape = (model.layers, model.experts.per_token)
-        self._sparse_layers = list(model.experts.layers)
+        (top_k,) = {moe.top_k for moe in model.moe_layers.values()}
+        self.row_shape = (len(model.layers), top_k)
+        self._sparse_layers = list(model.moe_layers)
         page_bytes = PAGE_SIZE * recorded_bytes_per_token(model)
         raw = memory.zeros(KV_CACHE, num_pages * page_bytes, kept=[range(page_bytes)])  # the scratch page
         self._by_slot = raw.view(torch.int32).view(num_pages * PAGE_SIZE, len(self._sparse_layers), -1)
@@ -36,7 +36,7 @@ class RoutedExperts:
 
 def recorded_bytes_per_token(model: Architecture) -> int:
     """Return the memory that the record takes for each token of the KV cache."""
-    return 4 * len(model.experts.layers) * model.experts.per_token if model.experts else 0
+    return 4 * sum(moe.top_k for moe in model.moe_layers.values())
 
 
 def make_record(

@@ -1,104 +1,56 @@
-"""The facts that fix a model's shape and arithmetic. `families` reads them from config.json."""
+"""A model as a list of layers, each made of parts. `families` reads it from config.json."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import Field
 
 from nibbleflow.errors import NotBuiltInError
+from nibbleflow.models.parameters import HEAD, Parameter, Site
+from nibbleflow.models.parts.attention import GQA, AttentionShape
+from nibbleflow.models.parts.mlp import MLP
+from nibbleflow.models.parts.moe import MoE
+from nibbleflow.models.parts.norm import Norm
+from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
 
 
-class Rope(BaseModel, frozen=True):
-    """The parameters of rotary position embeddings, under their names in config.json."""
+@dataclass(frozen=True)
+class LayerSpec:
+    """One decoder layer: a part that mixes tokens and a feed-forward part, each after its norm."""
 
-    rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    rope_theta: PositiveFloat = 10_000.0
-    partial_rotary_factor: float = 1.0
-    factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt | None = None
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    attention_factor: PositiveFloat | None = None
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    truncate: bool = True
+    mixer_norm: Norm
+    mixer: GQA
+    ffn_norm: Norm
+    ffn: MLP | MoE
+
+    def parameters(self, site: Site) -> Iterator[Parameter]:
+        yield from self.mixer_norm.parameters(site, "attention_norm")
+        yield from self.mixer.parameters(site)
+        yield from self.ffn_norm.parameters(site, "mlp_norm")
+        yield from self.ffn.parameters(site)
 
 
 @dataclass(frozen=True)
-class Experts:
-    """The shape and routing of a model's mixture-of-experts layers."""
-
-    count: int
-    per_token: int  # the k of top-k
-    width: int  # each expert's intermediate size
-    normalize: bool  # whether a token's top-k weights are scaled to sum to one
-    layers: tuple[int, ...]  # the layers that have experts
-    module: str = "mlp"
-    router: str = "gate"
-
-
-class ModuleNames(NamedTuple):
-    """The names of a checkpoint's modules. Those from `attention_norm` on lie within `layer`."""
+class ModuleNames:
+    """The names of a checkpoint's modules outside its layers, and the names that it may also have."""
 
     embedding: str = "model.embed_tokens"
     positions: str | None = None  # a learned table, which takes the place of RoPE
-    norm: str = "model.norm"
     layer: str = "model.layers.{}"
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
-    output: str = "self_attn.o_proj"
-    qk_norm: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
-    mlp_norm: str = "post_attention_layernorm"
-    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # within `mlp` or an expert; one alone takes GELU
-    down: str = "down_proj"
     optional_prefix: str = ""  # missing from the names if the model was saved without its head
     ignored: str = r".*\.rotary_emb\.inv_freq|mtp\..*"  # buffers that some writers store
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """A decoder-only model's shape and arithmetic, in terms that all families share."""
+class Multipliers:
+    """Granite's factors on the embeddings and on each part's output, and its divisor of the logits."""
 
-    vocab_size: int
-    hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
-    norm_epsilon: float
-    context_length: int
-    rope: Rope | None
-    tied_head: bool
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool = False
-    experts: Experts | None = None
     embedding_multiplier: float = 1.0
-    attention_multiplier: float | None = None
     residual_multiplier: float = 1.0
     logits_scaling: float = 1.0
-    layer_norm: bool = False  # centred and with a bias, where the default is RMSNorm
-    mlp_bias: bool = False
-    transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
-    window: int | None = None  # the sliding window; the context is capped to it
-    names: ModuleNames = ModuleNames()  # noqa: RUF009
-    name: str = ""  # transformers' class
-    model_type: str = ""
-
-    @property
-    def gated(self) -> bool:
-        """Whether the MLP is SwiGLU, and not GELU."""
-        return len(self.names.gate_up) == 2
-
-    @property
-    def attention_scale(self) -> float:
-        return self.attention_multiplier or self.head_dim**-0.5
 
     @property
     def embedding_gain(self) -> float:
@@ -108,10 +60,49 @@ class Architecture:
         """
         return self.embedding_multiplier / self.residual_multiplier
 
+    def epsilon_of(self, norm: Norm) -> float:
+        """Return a norm's epsilon for a residual stream that is kept divided by `residual_multiplier`."""
+        return norm.norm_epsilon / self.residual_multiplier**2
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A decoder-only model: the embedding, the layers, a norm and the head."""
+
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    tied_head: bool
+    layers: tuple[LayerSpec, ...]
+    norm: Norm
+    multipliers: Multipliers = Multipliers()
+    transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
+    names: ModuleNames = ModuleNames()
+    name: str = ""  # transformers' class
+    model_type: str = ""
+
+    def with_mixers(self, **changes: Any) -> Self:
+        """Return the same model with these fields changed in every layer's mixer."""
+        layers = tuple(replace(layer, mixer=replace(layer.mixer, **changes)) for layer in self.layers)
+        return replace(self, layers=layers)
+
+    def with_ffn(self, ffn: MLP | MoE, indices: Container[int] | None = None) -> Self:
+        """Return the same model with this feed-forward part in the given layers, or in all."""
+        layers = tuple(
+            replace(layer, ffn=ffn) if indices is None or index in indices else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=layers)
+
     @property
-    def residual_epsilon(self) -> float:
-        """The norms' epsilon, for a residual stream that is kept divided by `residual_multiplier`."""
-        return self.norm_epsilon / self.residual_multiplier**2
+    def moe_layers(self) -> dict[int, MoE]:
+        """The mixtures of experts, by the index of their layer."""
+        return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MoE)}
+
+    @property
+    def window(self) -> int | None:
+        """The narrowest sliding window of any layer."""
+        return min((layer.mixer.window for layer in self.layers if layer.mixer.window), default=None)
 
     @property
     def usable_context(self) -> int:
@@ -120,14 +111,37 @@ class Architecture:
         YaRN is switched on by adding it to a configuration, often with the old length left in place.
         """
         context = self.context_length
-        if self.rope and self.rope.rope_type == "yarn":
-            trained_context = self.rope.original_max_position_embeddings or context
-            context = max(context, int(trained_context * self.rope.factor))
+        for rope in {layer.mixer.rope for layer in self.layers}:
+            if rope and rope.rope_type == "yarn":
+                trained_context = rope.original_max_position_embeddings or self.context_length
+                context = max(context, int(trained_context * rope.factor))
         return min(context, self.window or context)
 
-    def experts_in(self, layer: int) -> Experts | None:
-        """Return the layer's experts, or None if its MLP is dense."""
-        return self.experts if self.experts and layer in self.experts.layers else None
+    def attention_shape(self, rank: Rank = WHOLE) -> AttentionShape:
+        """Return a rank's heads. Attention is planned once for a step, so all layers must agree on them."""
+        (shape,) = {layer.mixer.shape(rank) for layer in self.layers}
+        return shape
+
+    def parameters(self, rank: Rank = WHOLE) -> list[Parameter]:
+        """List a rank's parameters in the order of the forward pass, in which files tend to hold them."""
+        top = Site("", "", self.hidden_size, rank, self.transposed)
+        vocabulary = rank.partition(self.vocab_size)
+        row_slices = ((vocabulary,),) if rank.is_sharded else ()
+
+        def by_token(name: str, module: str) -> Parameter:
+            return Parameter(name, ((module, vocabulary.size),), self.hidden_size, row_slices=row_slices)
+
+        parameters = [by_token("embedding", self.names.embedding)]
+        if self.names.positions:
+            parameters.append(
+                Parameter("positions", ((self.names.positions, self.context_length),), self.hidden_size)
+            )
+        for index, layer in enumerate(self.layers):
+            parameters += layer.parameters(top.within(self.names.layer.format(index), f"{index}."))
+        parameters += self.norm.parameters(top, "norm")
+        if not self.tied_head:
+            parameters.append(by_token("head", HEAD))
+        return parameters
 
 
 class Family(NamedTuple):

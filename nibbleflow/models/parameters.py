@@ -1,9 +1,10 @@
-"""Lists the checkpoint tensors that an architecture needs, fused as the engine's GEMMs take them."""
+"""The tensors that an engine holds, fused as its GEMMs take them, and how a layer's parts state theirs."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
 
-from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.sharding import Rank, Slice, Slices
 
 HEAD = "lm_head"
 # Each part of a fused weight: its module's name, with {} for the expert's number, and its rows.
@@ -12,7 +13,7 @@ FusedModules = tuple[tuple[str, int], ...]
 
 @dataclass(frozen=True)
 class Parameter:
-    """One runtime tensor: its parts' rows, stacked, and once for each expert if there are experts."""
+    """One rank's runtime tensor: its parts' rows, stacked, and once for each expert if there are any."""
 
     name: str
     parts: FusedModules
@@ -21,10 +22,18 @@ class Parameter:
     suffix: str = "weight"
     quantizable: bool = False
     transposed: bool = False  # whether it is stored as [columns, rows] when it is not quantized
+    is_float32: bool = False  # whether it is held so on every device
+    # What this rank takes of each stored part's rows, and of their columns. None at all keeps everything.
+    row_slices: tuple[Slices, ...] = ()
+    column_slices: Slices = ()
 
     @property
     def rows(self) -> int:
         return sum(rows for _, rows in self.parts)
+
+    def slices(self, part_index: int) -> tuple[Slices, Slices]:
+        """Return the slices that this rank takes of a stored part's rows, and of its columns."""
+        return self.row_slices[part_index] if self.row_slices else (), self.column_slices
 
     def part_rows(self) -> Iterator[tuple[str, slice]]:
         """Yield each part's name, and the slice of the fused rows that it fills."""
@@ -44,69 +53,46 @@ class Parameter:
             yield from ((module, shape) for module in self.modules_of(part))
 
 
-def parameters(model: Architecture) -> list[Parameter]:
-    """List the parameters in the order of the forward pass, in which files also tend to hold them."""
-    names = model.names
-    vocab_size = model.vocab_size
-    hidden_size = model.hidden_size
-    all_parameters = [Parameter("embedding", ((names.embedding, vocab_size),), hidden_size)]
-    if names.positions:
-        all_parameters.append(Parameter("positions", ((names.positions, model.context_length),), hidden_size))
-    for layer in range(model.layers):
-        all_parameters += _attention(model, layer)
-        all_parameters += _feed_forward(model, layer)
-    all_parameters += _norm(model, "norm", names.norm)
-    if not model.tied_head:
-        all_parameters.append(Parameter("head", ((HEAD, vocab_size),), hidden_size))
-    return all_parameters
+@dataclass(frozen=True)
+class Site:
+    """Where in a model a part lies, and which rank's shard of it is wanted."""
 
+    name: str  # what the names of its parameters begin with
+    module: str  # what the names of its stored modules begin with
+    hidden_size: int
+    rank: Rank
+    transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
+    experts: int = 0
 
-def _norm(model: Architecture, name: str, module: str) -> Iterator[Parameter]:
-    yield Parameter(name, ((module, model.hidden_size),))
-    if model.layer_norm:
-        yield Parameter(f"{name}_bias", ((module, model.hidden_size),), suffix="bias")
+    def within(self, module: str, name: str = "") -> Self:
+        """Return the site of a submodule, whose parameters' names may have a prefix of their own."""
+        return replace(self, name=self.name + name, module=f"{self.module}{module}.")
 
+    def vector(self, name: str, sizes: Mapping[str, int], suffix: str = "weight") -> Parameter:
+        """State a vector that every rank holds whole. It may join those of several modules."""
+        parts = tuple((self.module + module, size) for module, size in sizes.items())
+        return Parameter(self.name + name, parts, suffix=suffix)
 
-def _projection(
-    model: Architecture, name: str, parts: FusedModules, columns: int, has_bias: bool, experts: int = 0
-) -> Iterator[Parameter]:
-    yield Parameter(name, parts, columns, experts, quantizable=True, transposed=model.transposed)
-    if has_bias:
-        yield Parameter(f"{name}_bias", parts, suffix="bias")
+    def column_parallel(
+        self, name: str, outputs: Mapping[str, Slices], has_bias: bool
+    ) -> Iterator[Parameter]:
+        """State projections from the hidden states, fused, of which each rank has these outputs."""
+        parts = tuple(
+            (self.module + module, sum(span.size for span in spans)) for module, spans in outputs.items()
+        )
+        row_slices = tuple(outputs.values()) if self.rank.is_sharded else ()
+        yield replace(self._matrix(name, parts, self.hidden_size), row_slices=row_slices)
+        if has_bias:
+            yield Parameter(f"{self.name}{name}_bias", parts, suffix="bias", row_slices=row_slices)
 
+    def row_parallel(self, name: str, module: str, inputs: Slice, has_bias: bool) -> Iterator[Parameter]:
+        """State a projection to the hidden states, of which each rank has these inputs."""
+        matrix = self._matrix(name, ((self.module + module, self.hidden_size),), inputs.size)
+        yield replace(matrix, column_slices=(inputs,) if self.rank.is_sharded else ())
+        if has_bias:  # it is added once, after the all-reduce
+            yield self.vector(f"{name}_bias", {module: self.hidden_size}, "bias")
 
-def _attention(model: Architecture, layer: int) -> Iterator[Parameter]:
-    names = model.names
-    prefix = names.layer.format(layer)
-    query_size = model.heads * model.head_dim
-    kv_size = model.kv_heads * model.head_dim
-    qkv_rows = (query_size, kv_size, kv_size) if len(names.qkv) == 3 else (query_size + 2 * kv_size,)
-    qkv = tuple((f"{prefix}.{name}", rows) for name, rows in zip(names.qkv, qkv_rows, strict=True))
-    output = ((f"{prefix}.{names.output}", model.hidden_size),)
-    yield from _norm(model, f"{layer}.attention_norm", f"{prefix}.{names.attention_norm}")
-    yield from _projection(model, f"{layer}.qkv", qkv, model.hidden_size, model.qkv_bias)
-    yield from _projection(model, f"{layer}.output", output, query_size, model.output_bias)
-    if model.qk_norm:
-        qk_norm = tuple((f"{prefix}.{name}", model.head_dim) for name in names.qk_norm)
-        yield Parameter(f"{layer}.qk_norm", qk_norm)
-
-
-def _feed_forward(model: Architecture, layer: int) -> Iterator[Parameter]:
-    names = model.names
-    prefix = names.layer.format(layer)
-    hidden_size = model.hidden_size
-    yield from _norm(model, f"{layer}.mlp_norm", f"{prefix}.{names.mlp_norm}")
-    if experts := model.experts_in(layer):
-        moe_prefix = f"{prefix}.{experts.module}"
-        yield Parameter(f"{layer}.router", ((f"{moe_prefix}.{experts.router}", experts.count),), hidden_size)
-        mlp_prefix = moe_prefix + ".experts.{}"
-        intermediate_size = experts.width
-        num_experts = experts.count
-    else:
-        mlp_prefix = f"{prefix}.mlp"
-        intermediate_size = model.mlp_width
-        num_experts = 0
-    gate_up = tuple((f"{mlp_prefix}.{name}", intermediate_size) for name in names.gate_up)
-    down = ((f"{mlp_prefix}.{names.down}", hidden_size),)
-    yield from _projection(model, f"{layer}.gate_up", gate_up, hidden_size, model.mlp_bias, num_experts)
-    yield from _projection(model, f"{layer}.down", down, intermediate_size, model.mlp_bias, num_experts)
+    def _matrix(self, name: str, parts: FusedModules, columns: int) -> Parameter:
+        return Parameter(
+            self.name + name, parts, columns, self.experts, quantizable=True, transposed=self.transposed
+        )

@@ -44,7 +44,8 @@ def test_yarn_has_transformers_frequencies(settings):
     inv_freq, mscale = ROPE_INIT_FUNCTIONS["yarn"](transformers.AutoConfig.for_model(**copy.deepcopy(config)))
     angles = torch.arange(300)[:, None] * inv_freq
     expected = torch.cat([angles.cos(), angles.sin()], dim=1) * mscale
-    torch.testing.assert_close(cos_sin_cache(read_architecture(config), 300), expected, atol=1e-4, rtol=0)
+    attention = read_architecture(config).layers[0].mixer
+    torch.testing.assert_close(cos_sin_cache(attention, 1024, 300), expected, atol=1e-4, rtol=0)
 
 
 def test_a_scaled_rope_without_its_factor_is_refused():

@@ -8,8 +8,9 @@ import torch
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
-from nibbleflow.engine.layers.decoder import Decoder, ModelResources
-from nibbleflow.engine.layers.rotary import cos_sin_cache
+from nibbleflow.engine.layers.decoder import Decoder
+from nibbleflow.engine.layers.resources import ModelResources
+from nibbleflow.engine.layers.rotary import cos_sin_caches
 from nibbleflow.engine.memory.saver import MemorySaver
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
@@ -17,7 +18,6 @@ from nibbleflow.engine.routed_experts import make_record
 from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
-from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.gemm.linear import DeterministicLinear, TorchLinear
@@ -28,15 +28,16 @@ DEFAULT_RUNNING_REQUESTS = 256
 DEFAULT_PREFILL_TOKENS = 1024
 
 
-def start_on_cpu(
-    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, tp_group: TensorParallelGroup
-) -> Backend:
+def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:
     """Load this rank's shard of the model, and build its KV cache and runner."""
-    model = shard.model
+    model = checkpoint.description.architecture
+    heads = model.attention_shape(tp_group.place)
     deterministic = options.deterministic
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
-    layout = Layout(checkpoint.description, shard, torch.float32, False, options)
-    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(model, cache_dtype, options)
+    layout = Layout(checkpoint.description, tp_group.place, torch.float32, False, options)
+    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(
+        model, tp_group.place, cache_dtype, options
+    )
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
     device = torch.device("cpu")
@@ -46,20 +47,20 @@ def start_on_cpu(
     tensors = arena.live.tensors
     linear_class = DeterministicLinear if deterministic else TorchLinear
     resources = ModelResources(
-        shard=shard,
+        model=model,
         tensors=tensors,
         make_linear=lambda name: linear_class(tensors[name]),
-        cos_sin_cache=cos_sin_cache(model, limits.context_length),
+        cos_sin_caches=cos_sin_caches(model, limits.context_length, device),
         kernels=cpu_kernels(deterministic),
         tp_group=tp_group,
     )
     decoder = Decoder(resources)
 
-    kv_caches = allocate_cache(model, limits.num_pages, cache_dtype, memory)
+    kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
     attention_class = TokenwiseAttention if deterministic else TorchAttention
     routed_experts = make_record(model, options, limits.num_pages, memory)
     runner = ModelRunner(
-        decoder, attention_class(model.kv_heads, model.attention_scale), kv_caches, limits, routed_experts
+        decoder, attention_class(heads.kv_heads, heads.scale), kv_caches, limits, routed_experts
     )
 
     execution: dict[str, Any] = {

@@ -13,8 +13,9 @@ from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
 from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
-from nibbleflow.engine.layers.decoder import Decoder, ModelResources
-from nibbleflow.engine.layers.rotary import cos_sin_cache
+from nibbleflow.engine.layers.decoder import Decoder
+from nibbleflow.engine.layers.resources import ModelResources
+from nibbleflow.engine.layers.rotary import cos_sin_caches
 from nibbleflow.engine.memory.saver import MemorySaver
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
@@ -23,7 +24,6 @@ from nibbleflow.engine.runner import ModelRunner, capture_sizes
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout, WeightImage
-from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
@@ -34,7 +34,7 @@ from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
-from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.parts.attention import AttentionShape
 
 log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
@@ -46,18 +46,17 @@ LOAD_JOB = "loading weights"
 FLASHINFER_JOB = "compiling FlashInfer attention"
 
 
-def start_on_gpu(
-    checkpoint: Checkpoint, options: EngineOptions, shard: ModelShard, tp_group: TensorParallelGroup
-) -> Backend:
+def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:
     """Load this rank's shard of the model, build its KV cache and runner, and capture CUDA graphs."""
-    model = shard.model
+    model = checkpoint.description.architecture
+    heads = model.attention_shape(tp_group.place)
     device = torch.device("cuda", torch.cuda.current_device())
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.bfloat16)
     deterministic = options.deterministic
-    layout = Layout(checkpoint.description, shard, torch.bfloat16, True, options)
+    layout = Layout(checkpoint.description, tp_group.place, torch.bfloat16, True, options)
     stage_on_gpu, cache_bytes = _budget_memory(layout, options)
     capacity_tokens = tp_group.all_reduce_min(
-        cache_bytes // bytes_per_token(model, cache_dtype, options), device
+        cache_bytes // bytes_per_token(model, tp_group.place, cache_dtype, options), device
     )
     limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
@@ -65,23 +64,23 @@ def start_on_gpu(
     arena = Arena(layout, device, stage_on_gpu, memory)
     jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
     if not deterministic:
-        jobs[FLASHINFER_JOB] = partial(_build_prefill_attention, model, device, cache_dtype)
+        jobs[FLASHINFER_JOB] = partial(_build_prefill_attention, heads, device, cache_dtype)
     for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
         jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
     job_results = _run_concurrently(jobs)
 
-    kv_caches = allocate_cache(model, limits.num_pages, cache_dtype, memory)
+    kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
     resources = ModelResources(
-        shard=shard,
+        model=model,
         tensors=arena.live.tensors,
         make_linear=partial(_make_linear, arena.live, deterministic),
-        cos_sin_cache=cos_sin_cache(model, limits.context_length).to(device),
+        cos_sin_caches=cos_sin_caches(model, limits.context_length, device),
         kernels=gpu_kernels(deterministic),
         tp_group=tp_group,
     )
     decoder = Decoder(resources)
-    attention = _build_attention(model, limits, kv_caches[0].keys, job_results.get(FLASHINFER_JOB))
+    attention = _build_attention(heads, limits, kv_caches[0].keys, job_results.get(FLASHINFER_JOB))
     routed_experts = make_record(model, options, limits.num_pages, memory)
     runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
 
@@ -137,22 +136,22 @@ def _budget_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
 
 
 def _build_prefill_attention(
-    model: Architecture, device: torch.device, cache_dtype: torch.dtype
+    shape: AttentionShape, device: torch.device, cache_dtype: torch.dtype
 ) -> PrefillAttention:
     """Build FlashInfer's prefill attention, and compile it."""
     attention = PrefillAttention(
-        device, model.heads, model.kv_heads, model.head_dim, model.attention_scale, cache_dtype
+        device, shape.heads, shape.kv_heads, shape.head_dim, shape.scale, cache_dtype
     )
     attention.prepare(dummy_inputs(0, num_prefills=1).attention)  # the first plan compiles
     return attention
 
 
 def _build_attention(
-    model: Architecture, limits: SchedulerLimits, layer_keys: torch.Tensor, prefill: PrefillAttention | None
+    shape: AttentionShape, limits: SchedulerLimits, layer_keys: torch.Tensor, prefill: PrefillAttention | None
 ) -> Attention:
     """Build the attention backend. `prefill` is None in deterministic mode, where one kernel does it all."""
-    heads = model.heads
-    scale = model.attention_scale
+    heads = shape.heads
+    scale = shape.scale
     max_rows = limits.max_running_requests
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:

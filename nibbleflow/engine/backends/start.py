@@ -13,7 +13,6 @@ from nibbleflow.engine.backends.toolchain import prepare_compilers
 from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
-from nibbleflow.engine.weights.sharding import ModelShard
 from nibbleflow.errors import UsageError
 
 
@@ -27,9 +26,10 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         raise UsageError(
             f"--context-length is {options.context_length}; the model has {model.usable_context}{window}."
         )
-    if options.tp_size > model.heads:
-        raise UsageError(f"--tp is {options.tp_size}, but the model has only {model.heads} attention heads.")
-    if options.enable_return_routed_experts and not (model.experts and model.experts.layers):
+    heads = model.attention_shape().heads
+    if options.tp_size > heads:
+        raise UsageError(f"--tp is {options.tp_size}, but the model has only {heads} attention heads.")
+    if options.enable_return_routed_experts and not model.moe_layers:
         raise UsageError("--enable-return-routed-experts needs a model that has experts.")
     check_kv_scales(checkpoint, options.kv_cache_dtype)
     return replace(options, device=choose_device(options.device))
@@ -37,11 +37,10 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
 
 def start_backend(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:
     """Start this rank's backend. All ranks must call this together, with options from `resolve_options`."""
-    shard = ModelShard(checkpoint.description.architecture, tp_group.rank, tp_group.world_size)
     if options.device == "cpu":
-        return start_on_cpu(checkpoint, options, shard, tp_group)
+        return start_on_cpu(checkpoint, options, tp_group)
     prepare_compilers()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(torch.cuda.mem_get_info)  # makes the CUDA context while the GPU libraries are imported
         from nibbleflow.engine.backends.gpu import start_on_gpu
-    return start_on_gpu(checkpoint, options, shard, tp_group)
+    return start_on_gpu(checkpoint, options, tp_group)

@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 
 from nibbleflow.engine.options import EngineOptions
+from nibbleflow.models.sharding import Rank
 
 COLLECTIVE_TIMEOUT = timedelta(hours=1)  # a rank may be compiling; a dead or frozen one is noticed sooner
 
@@ -55,6 +56,11 @@ class TensorParallelGroup:
         distributed.barrier()
         torch.set_num_threads(max(1, torch.get_num_threads() // options.tp_size))
         return cls(rank, options.tp_size, notify_followers, options.deterministic)
+
+    @property
+    def place(self) -> Rank:
+        """Which shard of a model this rank holds."""
+        return Rank(self.rank, self.world_size)
 
     def destroy(self) -> None:
         if self.world_size > 1:

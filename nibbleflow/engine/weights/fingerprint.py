@@ -1,6 +1,8 @@
 """Decides whether a checkpoint can be reloaded into a running engine."""
 
-from dataclasses import fields, replace
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.checkpoint.folder import Checkpoint
@@ -23,12 +25,7 @@ class Fingerprint:
         new = checkpoint.description
         if self._layout.online_names and not new.quantization:
             new = replace(new, quantization=old.quantization)
-        differences = []
-        for field in fields(old.architecture):
-            old_value = getattr(old.architecture, field.name)
-            new_value = getattr(new.architecture, field.name)
-            if old_value != new_value:
-                differences.append(f"{field.name} is {new_value!r}, not {old_value!r}")
+        differences = list(dict.fromkeys(_differences("architecture", old.architecture, new.architecture)))
         lacks_scales = self._layout.emulate_w4a4 and _scaled_kinds(old) != _scaled_kinds(new)
         if lacks_scales or _kinds(old) != _kinds(new):
             differences.append(f"its format is {new.format}, not {old.format}")
@@ -46,6 +43,24 @@ class Fingerprint:
                 f"{checkpoint.folder} does not fit the running engine, restart needed: "
                 f"{'; '.join(differences)}.{remedy}"
             )
+
+
+def _differences(name: str, old: Any, new: Any) -> Iterator[str]:
+    """Name each setting in which two architectures, or two of their parts, differ."""
+    if old == new:
+        return
+    if name == "layers":
+        if len(old) != len(new):
+            yield f"layers is {len(new)}, not {len(old)}"
+        for old_layer, new_layer in zip(old, new, strict=False):
+            yield from _differences("a layer", old_layer, new_layer)
+    elif is_dataclass(old) and type(old) is type(new):
+        for field in fields(old):
+            yield from _differences(field.name, getattr(old, field.name), getattr(new, field.name))
+    elif is_dataclass(old) and is_dataclass(new):
+        yield f"a layer's {name} is {type(new).__name__}, not {type(old).__name__}"
+    else:
+        yield f"{name} is {new!r}, not {old!r}"
 
 
 def _formats(description: ModelDescription) -> tuple[Quantization, ...]:

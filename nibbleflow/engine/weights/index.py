@@ -12,7 +12,7 @@ from nibbleflow.checkpoint.stacked import stacked_modules, usual_router_name
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.online import FLAG
 from nibbleflow.formats.quantization import FLOATS, INPUT_SCALE, TENSOR_NAMES, Nvfp4, Quantization, TensorSpec
-from nibbleflow.models.parameters import HEAD, Parameter, parameters
+from nibbleflow.models.parameters import HEAD, Parameter
 
 TRAINING_WRAPPERS = re.compile(r"\b_(checkpoint|fsdp)_wrapped_module\.")  # a saved model has none of these
 ADAPTER_PROBLEM = "belongs to a PEFT adapter; merge that first, or save it and reload its folder"
@@ -40,11 +40,11 @@ class TensorIndex:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._model = layout.shard.whole
+        self._model = layout.model
         self._module_formats = layout.description.module_formats
         self._ignored = re.compile(f"{UNUSED_SCALES}|{self._model.names.ignored}")
         self._unsharded = {parameter.name: parameter for parameter in layout.parameters}
-        self._unsharded |= {parameter.name: parameter for parameter in parameters(self._model)}
+        self._unsharded |= {parameter.name: parameter for parameter in self._model.parameters()}
         # By the name of a part, with {} for any expert's number. A module may have a weight and a bias.
         self._parts: dict[str, list[tuple[Parameter, int]]] = {}
         for parameter in layout.parameters:

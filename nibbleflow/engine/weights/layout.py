@@ -9,13 +9,13 @@ import torch
 from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.weights.online import served_description
-from nibbleflow.engine.weights.sharding import MLP_WIDTH_MULTIPLE, ModelShard
 from nibbleflow.errors import UnsupportedError
 from nibbleflow.formats.awq import AwqTensors
 from nibbleflow.formats.fp8 import PackedFp8
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, FP8, INPUT_SCALE, Awq, Fp8, Nvfp4, Quantization
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.models.parameters import Parameter, parameters
+from nibbleflow.models.parameters import Parameter
+from nibbleflow.models.sharding import MLP_WIDTH_MULTIPLE, Rank
 
 ALIGNMENT_BYTES = 256
 STRIPE_BYTES = 1 << 16  # the arena is checked in stripes of this size
@@ -42,7 +42,7 @@ class Layout:
     def __init__(
         self,
         stored: ModelDescription,
-        shard: ModelShard,
+        rank: Rank,
         dtype: torch.dtype,
         keep_packed: bool,
         options: EngineOptions,
@@ -51,8 +51,9 @@ class Layout:
         self.description = description
         self.dtype = dtype
         self.emulate_w4a4 = options.emulate_w4a4
-        self.shard = shard
-        self.parameters = parameters(shard.model)
+        self.rank = rank
+        self.model = description.architecture
+        self.parameters = self.model.parameters(rank)
         self.slots: dict[str, Slot] = {}
         self.packed: dict[str, Nvfp4Shape] = {}  # the matrices that are held in NVFP4
         self.awq_group_sizes: dict[str, int] = {}  # the matrices that are held in AWQ, with their group sizes
@@ -72,7 +73,7 @@ class Layout:
             if any(formats):
                 self.dequantized_names.append(parameter.name)
             shape = tuple(size for size in (parameter.experts, parameter.rows, parameter.columns) if size)
-            slot_dtype = torch.float32 if parameter.suffix == INPUT_SCALE else dtype
+            slot_dtype = torch.float32 if parameter.is_float32 else dtype
             self._add_slot(parameter.name, slot_dtype, shape)
         self.size = _round_up(self._end, STRIPE_BYTES)
 
@@ -83,7 +84,7 @@ class Layout:
             return True
         if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA
             group_size = quantization.group
-            if self.shard.is_sharded:
+            if self.rank.is_sharded:
                 # A rank's columns may begin within a group, so it holds smaller groups with repeated scales.
                 group_size = math.gcd(group_size, MLP_WIDTH_MULTIPLE)
             self._add_awq(parameter, group_size)
@@ -161,7 +162,7 @@ def _with_input_scales(description: ModelDescription, weights: list[Parameter]) 
         if first_format and first_format.has_input_scales:
             parts = tuple((part, 1) for part, _ in parameter.parts)
             name = input_scale_name(parameter.name, first_format.kind)
-            yield Parameter(name, parts, None, parameter.experts, INPUT_SCALE)
+            yield Parameter(name, parts, None, parameter.experts, INPUT_SCALE, is_float32=True)
 
 
 def input_scale_name(matrix: str, kind: str) -> str:

@@ -7,7 +7,7 @@ from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import BLOCK, NVFP4_ONLINE, W4A16, Nvfp4
-from nibbleflow.models.parameters import HEAD, Parameter, parameters
+from nibbleflow.models.parameters import HEAD, Parameter
 
 FLAG = f"--quantization {NVFP4_ONLINE}"
 
@@ -19,7 +19,7 @@ def served_description(stored: ModelDescription, options: EngineOptions) -> Mode
     if stored.quantization:
         _check_packed_start(stored, options)
         return stored
-    all_parameters = parameters(stored.architecture)
+    all_parameters = stored.architecture.parameters()
     patterns = tuple(options.exclude or ())
     _check_patterns(patterns, all_parameters)
     is_excluded = Nvfp4(W4A16, patterns).excludes_module
@@ -60,7 +60,7 @@ def _check_packed_start(stored: ModelDescription, options: EngineOptions) -> Non
     if options.exclude:
         raise UsageError("--exclude is for a 16-bit checkpoint. This one says itself what it excludes.")
     packed_modules = stored.packed_modules
-    for parameter in parameters(stored.architecture):
+    for parameter in stored.architecture.parameters():
         if parameter.quantizable and len({name in packed_modules for name, _ in parameter.modules()}) > 1:
             raise UsageError(
                 f"{FLAG} needs whole matrices in one format, and {parameter.parts[0][0].format(0)} is "

@@ -13,7 +13,6 @@ from nibbleflow.engine.weights.arena import Arena, StagedWeights
 from nibbleflow.engine.weights.assembler import Assembler, NamedTensor
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.formats.values import DTYPES
-from nibbleflow.models.parameters import parameters
 
 HOST_SLOT_BYTES = 128 << 20
 GPU_SLOT_BYTES = 2 << 30  # each bucket costs a round trip, in which a GPU could have staged gigabytes
@@ -30,9 +29,9 @@ class Receiver:
         self._assembler: Assembler | None = None
         self._buffer: SharedBuffer | None = None
         self._is_partial = False
-        model = arena.live.layout.shard.whole
+        model = arena.live.layout.model
         self.num_weights = sum(
-            (each.experts or 1) * each.rows * (each.columns or 1) for each in parameters(model)
+            (each.experts or 1) * each.rows * (each.columns or 1) for each in model.parameters()
         )
 
     def run(self, step: PushStep, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,8 @@ class ImageWriter:
     def compare_with_embedding(self, tied: Stack) -> None:
         """Check that a second copy of a tied embedding and head equals the one in the image."""
         embedding = self._image.tensors["embedding"].to(self._device)
-        head = take_slices(tied.values, 1, self._layout.shard.vocabulary_slices)
+        row_slices, _ = self._layout.parameters[0].slices(0)  # the embedding comes first
+        head = take_slices(tied.values, 1, row_slices)
         differs = (head.to(embedding.dtype) != embedding).any()
         self._checks.append(_Check(tied.names, differs[None], UNTIED_HEAD))
 
@@ -139,13 +140,6 @@ class ImageWriter:
         values = self._checked(part.stacks[0])
         return values.mT if parameter.transposed else values
 
-    def _local_shard(
-        self, values: torch.Tensor, parameter: Parameter, part: Part, columns_per_element: int = 1
-    ) -> torch.Tensor:
-        """Return this rank's shard of a part's tensor of shape [experts, rows, columns]."""
-        row_slices, column_slices = self._layout.shard.slices(parameter, part.part_index)
-        return take_slices(take_slices(values, 1, row_slices), 2, column_slices, columns_per_element)
-
     def _write_awq(self, parameter: Parameter, parts: list[Part]) -> None:
         """Write a matrix that stays in AWQ, whose tensors have columns along dim 1 and rows along dim 2."""
         group_size = self._layout.awq_group_sizes[parameter.name]
@@ -153,7 +147,7 @@ class ImageWriter:
         for part in parts:
             assert isinstance(part.format, Awq)
             repeats = part.format.group // group_size  # the arena's groups may be smaller than stored ones
-            row_slices, column_slices = self._layout.shard.slices(parameter, part.part_index)
+            row_slices, column_slices = parameter.slices(part.part_index)
             stored = self._read_awq(part)
             # Each tensor, with the numbers of columns and of rows that one of its elements stands for.
             tensors = (
@@ -172,8 +166,8 @@ class ImageWriter:
         slots = self._image.fp8(parameter.name)
         for part in parts:
             stored = self._read_fp8(part)
-            row_slices, _ = self._layout.shard.slices(parameter, part.part_index)
-            codes = self._local_shard(stored.codes.view(torch.uint8), parameter, part)
+            row_slices, _ = parameter.slices(part.part_index)
+            codes = _local_shard(stored.codes.view(torch.uint8), parameter, part)
             _store(slots.codes.view(torch.uint8)[:, part.rows], part.experts, codes)
             _store(
                 slots.row_scales[:, part.rows], part.experts, take_slices(stored.row_scales, 1, row_slices)
@@ -182,7 +176,7 @@ class ImageWriter:
     def _write_dense(self, parameter: Parameter, part: Part, values: torch.Tensor) -> None:
         slot = self._image.tensors[parameter.name]
         target = slot if parameter.experts else slot[None]
-        _store(target[:, part.rows], part.experts, self._local_shard(values, parameter, part))
+        _store(target[:, part.rows], part.experts, _local_shard(values, parameter, part))
 
     def _write_nvfp4(self, parameter: Parameter, parts: list[Part], weights: list[PackedNvfp4]) -> None:
         """Write a matrix that stays in NVFP4: fuse its parts, then repack them into the kernels' layout."""
@@ -208,10 +202,10 @@ class ImageWriter:
         part_scales = part_scales_slot[experts].to(self._device, non_blocking=True, copy=True)
         for part, position, weight in zip(parts, positions, weights, strict=True):
             # Eight codes to a word: a GPU copies single bytes several times slower.
-            words = _as_int32(self._local_shard(weight.codes, parameter, part, 2))
+            words = _as_int32(_local_shard(weight.codes, parameter, part, 2))
             codes.view(torch.int32)[position, part.rows] = words
             block_scales = weight.block_scales.view(torch.uint8)
-            scales[position, part.rows] = self._local_shard(block_scales, parameter, part, BLOCK)
+            scales[position, part.rows] = _local_shard(block_scales, parameter, part, BLOCK)
             part_scales[position, part.part_index] = weight.global_scale
         new_codes, new_scales = repack(shape, codes, scales.view(torch.float8_e4m3fn))
         if sum(map(len, experts_of_parts)) < len(touched) * len(parameter.parts):
@@ -228,6 +222,14 @@ class ImageWriter:
         _store(slots.global_scale, experts, global_scale)
         _store(slots.relative_scales, experts, part_scales / global_scale[:, None])
         _store(part_scales_slot, experts, part_scales)
+
+
+def _local_shard(
+    values: torch.Tensor, parameter: Parameter, part: Part, columns_per_element: int = 1
+) -> torch.Tensor:
+    """Return this rank's shard of a part's tensor of shape [experts, rows, columns]."""
+    row_slices, column_slices = parameter.slices(part.part_index)
+    return take_slices(take_slices(values, 1, row_slices), 2, column_slices, columns_per_element)
 
 
 def _store(slot: torch.Tensor, experts: ExpertIndex, values: torch.Tensor) -> None:

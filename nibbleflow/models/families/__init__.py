@@ -34,10 +34,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             f"which runs {', '.join(known.name for known in known_families().values())}."
         )
     model = replace(family.read(config), name=family.name, model_type=model_type)
-    if model.heads % model.kv_heads:
-        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-    if model.head_dim % 2 or not model.head_dim:
-        raise ValueError("head_dim must be even")
-    if model.experts and model.experts.per_token > model.experts.count:
-        raise ValueError("num_experts_per_tok exceeds the number of experts")
+    for layer in model.layers:
+        layer.mixer.validate()
+        layer.ffn.validate()
     return model

@@ -1,22 +1,19 @@
 """GPT-2: LayerNorm, learned positions, GELU, and projections that are stored transposed."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Family, ModuleNames, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, LayerSpec, ModuleNames, refuse_if_used
+from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.mlp import MLP
+from nibbleflow.models.parts.norm import Norm
 
 NAMES = ModuleNames(
     embedding="transformer.wte",
     positions="transformer.wpe",
-    norm="transformer.ln_f",
     layer="transformer.h.{}",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    output="attn.c_proj",
-    mlp_norm="ln_2",
-    gate_up=("c_fc",),
-    down="c_proj",
     optional_prefix="transformer.",
     ignored=r".*\.attn\.(masked_)?bias",  # the causal mask
 )
@@ -48,24 +45,29 @@ def gpt2(config: dict[str, Any]) -> Architecture:
             "scale_attn_by_inverse_layer_idx": parsed.scale_attn_by_inverse_layer_idx,
         }
     )
-    return Architecture(
-        vocab_size=parsed.vocab_size,
-        hidden_size=parsed.n_embd,
-        layers=parsed.n_layer,
+    attention = GQA(
         heads=parsed.n_head,
         kv_heads=parsed.n_head,
         head_dim=parsed.n_embd // parsed.n_head,
-        mlp_width=parsed.n_inner or 4 * parsed.n_embd,
-        norm_epsilon=parsed.layer_norm_epsilon,
-        context_length=parsed.n_positions,
         rope=None,
-        tied_head=parsed.tie_word_embeddings,
         qkv_bias=True,
         output_bias=True,
-        mlp_bias=True,
-        layer_norm=True,
+        scale=None if parsed.scale_attn_weights else 1.0,
+        module="attn",
+        qkv_modules=("c_attn",),
+        output_module="c_proj",
+    )
+    width = parsed.n_inner or 4 * parsed.n_embd
+    mlp = MLP(width, is_gated=False, has_bias=True, gate_up_modules=("c_fc",), down_module="c_proj")
+    norm = partial(Norm, norm_epsilon=parsed.layer_norm_epsilon, is_layer_norm=True)
+    return Architecture(
+        vocab_size=parsed.vocab_size,
+        hidden_size=parsed.n_embd,
+        context_length=parsed.n_positions,
+        tied_head=parsed.tie_word_embeddings,
+        layers=(LayerSpec(norm("ln_1"), attention, norm("ln_2"), mlp),) * parsed.n_layer,
+        norm=norm("transformer.ln_f"),
         transposed=True,
-        attention_multiplier=None if parsed.scale_attn_weights else 1.0,
         names=NAMES,
     )
 

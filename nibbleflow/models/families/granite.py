@@ -5,11 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Experts, Family
+from nibbleflow.models.architecture import Architecture, Count, Family, Multipliers
 from nibbleflow.models.families.llama import llama
+from nibbleflow.models.parts.moe import MoE
 
 
 class _Config(BaseModel):
+    intermediate_size: PositiveInt = 11_008
     num_local_experts: Count = 8
     num_experts_per_tok: PositiveInt = 2
     embedding_multiplier: PositiveFloat = 1.0
@@ -22,22 +24,17 @@ def granite_moe(config: dict[str, Any]) -> Architecture:
     """Read a Granite-MoE configuration."""
     dense = llama(config | {"mlp_bias": False})
     parsed = _Config.model_validate(config)
-    experts = Experts(
-        count=parsed.num_local_experts,
-        per_token=parsed.num_experts_per_tok,
-        width=dense.mlp_width,
+    moe = MoE(
+        num_experts=parsed.num_local_experts,
+        top_k=parsed.num_experts_per_tok,
+        expert_width=parsed.intermediate_size,
         normalize=True,
-        layers=tuple(range(dense.layers)),
         module="block_sparse_moe",
-        router="router.layer",
+        router_module="router.layer",
     )
-    return replace(
-        dense,
-        experts=experts,
-        embedding_multiplier=parsed.embedding_multiplier,
-        attention_multiplier=parsed.attention_multiplier,
-        residual_multiplier=parsed.residual_multiplier,
-        logits_scaling=parsed.logits_scaling,
+    multipliers = Multipliers(parsed.embedding_multiplier, parsed.residual_multiplier, parsed.logits_scaling)
+    return (
+        replace(dense, multipliers=multipliers).with_mixers(scale=parsed.attention_multiplier).with_ffn(moe)
     )
 
 

@@ -4,7 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Family, Rope, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, LayerSpec, refuse_if_used
+from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.mlp import MLP
+from nibbleflow.models.parts.norm import Norm
+from nibbleflow.models.parts.rope import Rope
 
 SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
 ROPE_TYPES = ("default", *SCALED_ROPE_TYPES)
@@ -43,20 +47,27 @@ def llama(config: dict[str, Any]) -> Architecture:
             "partial_rotary_factor": rope.partial_rotary_factor != 1,
         }
     )
-    return Architecture(
-        vocab_size=parsed.vocab_size,
-        hidden_size=parsed.hidden_size,
-        layers=parsed.num_hidden_layers,
+    attention = GQA(
         heads=parsed.num_attention_heads,
         kv_heads=parsed.num_key_value_heads or parsed.num_attention_heads,
         head_dim=parsed.head_dim or parsed.hidden_size // parsed.num_attention_heads,
-        mlp_width=parsed.intermediate_size,
-        norm_epsilon=parsed.rms_norm_eps,
-        context_length=parsed.max_position_embeddings,
         rope=rope,
-        tied_head=parsed.tie_word_embeddings,
         qkv_bias=parsed.attention_bias,
         output_bias=parsed.attention_bias,
+    )
+    layer = LayerSpec(
+        mixer_norm=Norm("input_layernorm", parsed.rms_norm_eps),
+        mixer=attention,
+        ffn_norm=Norm("post_attention_layernorm", parsed.rms_norm_eps),
+        ffn=MLP(parsed.intermediate_size),
+    )
+    return Architecture(
+        vocab_size=parsed.vocab_size,
+        hidden_size=parsed.hidden_size,
+        context_length=parsed.max_position_embeddings,
+        tied_head=parsed.tie_word_embeddings,
+        layers=(layer,) * parsed.num_hidden_layers,
+        norm=Norm("model.norm", parsed.rms_norm_eps),
     )
 
 

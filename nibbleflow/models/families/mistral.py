@@ -1,6 +1,5 @@
 """Mistral: Llama, with a sliding window in its first releases."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
@@ -19,7 +18,7 @@ class _Config(BaseModel):
 def mistral(config: dict[str, Any]) -> Architecture:
     """Read a Mistral configuration."""
     dense = llama(DEFAULTS | config | FIXED)
-    return replace(dense, window=_Config.model_validate(config).sliding_window)
+    return dense.with_mixers(window=_Config.model_validate(config).sliding_window)
 
 
 FAMILIES = [Family("mistral", "MistralForCausalLM", mistral)]

@@ -1,12 +1,12 @@
 """The families Qwen2, Qwen3 and Qwen3-MoE."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Experts, Family, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Count, Family, refuse_if_used
 from nibbleflow.models.families.llama import llama
+from nibbleflow.models.parts.moe import MoE
 
 DENSE_DEFAULTS = {
     "vocab_size": 151_936,
@@ -40,29 +40,31 @@ class _ExpertConfig(BaseModel):
 
 def qwen2(config: dict[str, Any]) -> Architecture:
     """Read a Qwen2 configuration: Llama with a bias on Q, K and V."""
-    return replace(_qwen(DENSE_DEFAULTS | config), qkv_bias=True, output_bias=False)
+    return _qwen(DENSE_DEFAULTS | config).with_mixers(qkv_bias=True, output_bias=False)
 
 
 def qwen3(config: dict[str, Any]) -> Architecture:
     """Read a Qwen3 configuration: Llama with QK-norm."""
-    return replace(_qwen(DENSE_DEFAULTS | {"head_dim": 128} | config), qk_norm=True)
+    return _with_qk_norm(_qwen(DENSE_DEFAULTS | {"head_dim": 128} | config))
 
 
 def qwen3_moe(config: dict[str, Any]) -> Architecture:
     """Read a Qwen3-MoE configuration, which has QK-norm, and experts in some or all layers."""
-    dense = _qwen(
-        MOE_DEFAULTS | config | {"max_window_layers": 0, "layer_types": None}
-    )  # all layers or none slide
+    all_slide_or_none = {"max_window_layers": 0, "layer_types": None}
+    dense = _with_qk_norm(_qwen(MOE_DEFAULTS | config | all_slide_or_none))
     parsed = _ExpertConfig.model_validate(config)
-    sparse_layers = range(parsed.decoder_sparse_step - 1, dense.layers, parsed.decoder_sparse_step)
-    experts = Experts(
-        count=parsed.num_experts,
-        per_token=parsed.num_experts_per_tok,
-        width=parsed.moe_intermediate_size,
+    sparse_layers = range(parsed.decoder_sparse_step - 1, len(dense.layers), parsed.decoder_sparse_step)
+    moe = MoE(
+        num_experts=parsed.num_experts,
+        top_k=parsed.num_experts_per_tok,
+        expert_width=parsed.moe_intermediate_size,
         normalize=parsed.norm_topk_prob,
-        layers=tuple(layer for layer in sparse_layers if layer not in (parsed.mlp_only_layers or ())),
     )
-    return replace(dense, qk_norm=True, experts=experts)
+    return dense.with_ffn(moe, set(sparse_layers).difference(parsed.mlp_only_layers or ()))
+
+
+def _with_qk_norm(model: Architecture) -> Architecture:
+    return model.with_mixers(qk_norm_epsilon=model.norm.norm_epsilon)
 
 
 def _qwen(config: dict[str, Any]) -> Architecture:
@@ -71,7 +73,7 @@ def _qwen(config: dict[str, Any]) -> Architecture:
     parsed = _WindowConfig.model_validate(config)
     window = parsed.sliding_window if parsed.use_sliding_window else None
     if parsed.layer_types is None:
-        has_sliding_layer = parsed.max_window_layers < model.layers
+        has_sliding_layer = parsed.max_window_layers < len(model.layers)
     else:
         has_sliding_layer = "sliding_attention" in parsed.layer_types
     refuse_if_used(

@@ -16,7 +16,6 @@ from nibbleflow.files.shards import SINGLE
 from nibbleflow.formats.nvfp4 import PackedNvfp4
 from nibbleflow.formats.quantization import BLOCK, MODELOPT, TENSOR_NAMES, W4A16
 from nibbleflow.kernels.fp4.packing import E2M1_MAX, MIN_SCALE, encode
-from nibbleflow.models.parameters import parameters
 from nibbleflow.quantize.export import finish_export, library_versions
 
 MAX_BLOCK_SCALE = 256.0  # the largest power of two that E4M3 holds
@@ -29,7 +28,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     tensors = {name: read_tensor(source, name) for name, _ in expected_tensors(source.description)}
     targets = [
         entry
-        for entry in parameters(source.description.architecture)
+        for entry in source.description.architecture.parameters()
         if entry.quantizable and not (entry.columns or 0) % BLOCK
     ]
     suffixes = TENSOR_NAMES[MODELOPT].weight_suffixes

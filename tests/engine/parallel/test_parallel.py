@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from nibbleflow.checkpoint.snapshot import Snapshot
 from nibbleflow.engine.runner import ModelRunner
-from nibbleflow.engine.weights.sharding import ModelShard, take_slices
+from nibbleflow.engine.weights.sharding import take_slices
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
-from nibbleflow.models.parameters import parameters
+from nibbleflow.models.sharding import Rank
 from nibbleflow.quantize.recipes.coarse import round_coarsely
 from tests.engine.test_deterministic import assert_batch_invariant
 from tests.models.test_families import assert_driver_matches
@@ -34,13 +34,13 @@ def test_shards_hold_everything_once_and_keep_blocks_whole(kv_heads, group, coun
     model = read_architecture(
         SHAPE | shape | {"model_type": "llama", "intermediate_size": 16 * blocks, "vocab_size": vocabulary}
     )
-    by_name = {p.name: p for p in parameters(model)}
+    by_name = {p.name: p for p in model.parameters()}
     held = {"0.output": [], "0.down": [], "head": []}
-    for shard in (ModelShard(model, rank, count) for rank in range(count)):
+    for shard in ({p.name: p for p in model.parameters(Rank(rank, count))} for rank in range(count)):
 
         def shard_indices(name, part=0, shard=shard):
             """Return the rows or columns that the shard holds, numbered from 1, as padding is 0."""
-            rows, columns = shard.slices(by_name[name], part)
+            rows, columns = shard[name].slices(part)
             assert all(edge % 16 == 0 for span in columns for edge in span)
             return take_slices(
                 torch.arange(by_name[name].columns if columns else by_name[name].parts[part][1]) + 1,

@@ -1,0 +1,46 @@
+"""What the layers are built from, and what each of their parts hands to the next norm."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from nibbleflow.engine.parallel.group import TensorParallelGroup
+from nibbleflow.engine.weights.layout import input_scale_name
+from nibbleflow.formats.quantization import FP8, NVFP4
+from nibbleflow.kernels.fp4.input_rounding import W4A4Linear, round_inputs_to_fp8
+from nibbleflow.kernels.gemm.linear import Linear
+from nibbleflow.kernels.suite import Kernels
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.parts.attention import GQA
+
+
+class Update(NamedTuple):
+    """A part's output, which the next norm adds to the residual stream as it reads."""
+
+    values: torch.Tensor  # [num_tokens, hidden_size], or with `topk_weights` a row for each token and expert
+    topk_weights: torch.Tensor | None = None
+
+
+class ModelResources(NamedTuple):
+    """One rank's weights, kernels and process group."""
+
+    model: Architecture
+    tensors: Mapping[str, torch.Tensor]  # views of the weight arena, by parameter name
+    make_linear: Callable[[str], Linear]  # builds the backend's linear layer for a parameter name
+    cos_sin_caches: Mapping[GQA, torch.Tensor]
+    kernels: Kernels
+    tp_group: TensorParallelGroup
+
+    def linear(self, name: str) -> Linear:
+        """Build a linear layer. The arena holds activation scales only where their rounding is emulated."""
+        linear = self.make_linear(name)
+        for kind, round_inputs in ((NVFP4, self.kernels.round_inputs), (FP8, round_inputs_to_fp8)):
+            if (input_scales := self.tensors.get(input_scale_name(name, kind))) is not None:
+                return W4A4Linear(linear, input_scales, round_inputs)
+        return linear
+
+
+def add_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Add a bias in place, if there is one."""
+    return output if bias is None else output.add_(bias)
