@@ -21,7 +21,7 @@ class QkvEpilogue(NamedTuple):
     bias: torch.Tensor | None
     norms: torch.Tensor | None  # q's RMSNorm weight, then k's
     epsilon: float
-    cos_sin: torch.Tensor  # [positions, head_dim]: cosines, then sines
+    cos_sin: torch.Tensor  # [positions, rotary_dim]: cosines, then sines. A head's later dimensions stay
 
 
 def rope_and_store_kv(
@@ -50,8 +50,9 @@ def rope_and_store_kv(
         qk[:, :num_heads] *= epilogue.norms[:head_dim]
         qk[:, num_heads:] *= epilogue.norms[head_dim:]
     cos, sin = epilogue.cos_sin[positions][:, None].chunk(2, dim=-1)
-    x1, x2 = qk.chunk(2, dim=-1)
-    qk = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], dim=-1)
+    num_pairs = cos.shape[-1]
+    x1, x2, unturned = qk.split([num_pairs, num_pairs, head_dim - 2 * num_pairs], dim=-1)
+    qk = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unturned], dim=-1)
     page = slots // PAGE_SIZE
     offset = slots % PAGE_SIZE
     cache.keys[page, :, offset] = _saturating_cast(qk[:, num_heads:], cache.keys.dtype)

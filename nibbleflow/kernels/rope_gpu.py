@@ -27,6 +27,7 @@ def _rope_and_store_kv(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -34,7 +35,14 @@ def _rope_and_store_kv(
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
-    column = tl.arange(0, HALF)[None, :]
+    PAIRS: tl.constexpr = ROTARY_DIM // 2
+    pair = tl.arange(0, HALF)[None, :]
+    if ROTARY_DIM == HEAD_DIM:
+        column = pair
+        partner = HALF
+    else:  # the dimensions that RoPE leaves alone are paired too, and turned by an angle of zero
+        column = tl.where(pair < PAIRS, pair, pair + PAIRS)
+        partner = tl.where(pair < PAIRS, PAIRS, HALF - PAIRS)
     mask = head < NUM_HEADS + 2 * NUM_KV_HEADS
     part = (head >= NUM_HEADS).to(tl.int32) + (head >= NUM_HEADS + NUM_KV_HEADS).to(tl.int32)  # 0 q, 1 k, 2 v
     is_qk = part < 2
@@ -43,35 +51,35 @@ def _rope_and_store_kv(
     position = tl.load(positions + token)
     source = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM + column
     x1 = tl.load(source, mask, 0).to(tl.float32)
-    x2 = tl.load(source + HALF, mask, 0).to(tl.float32)
-    cos = tl.load(cos_sin + position * HEAD_DIM + column)
-    sin = tl.load(cos_sin + position * HEAD_DIM + HALF + column)
+    x2 = tl.load(source + partner, mask, 0).to(tl.float32)
+    cos = tl.load(cos_sin + position * ROTARY_DIM + pair, pair < PAIRS, 1.0)
+    sin = tl.load(cos_sin + position * ROTARY_DIM + PAIRS + pair, pair < PAIRS, 0.0)
     if relative_scales is not None:
         relative_scale = tl.load(relative_scales + part)
         x1 = x1 * relative_scale
         x2 = x2 * relative_scale
     if bias is not None:
         x1 += tl.load(bias + head * HEAD_DIM + column, mask, 0).to(tl.float32)
-        x2 += tl.load(bias + head * HEAD_DIM + HALF + column, mask, 0).to(tl.float32)
+        x2 += tl.load(bias + head * HEAD_DIM + partner + column, mask, 0).to(tl.float32)
     if norms is not None:
         mean_square = tl.sum(x1 * x1 + x2 * x2, axis=1, keep_dims=True) / HEAD_DIM
         inverse_rms = tl.where(is_qk, tl.rsqrt(mean_square + EPSILON), 1.0)
         x1 *= inverse_rms * tl.load(norms + part * HEAD_DIM + column, is_qk, 1).to(tl.float32)
-        x2 *= inverse_rms * tl.load(norms + part * HEAD_DIM + HALF + column, is_qk, 1).to(tl.float32)
+        x2 *= inverse_rms * tl.load(norms + part * HEAD_DIM + partner + column, is_qk, 1).to(tl.float32)
     out1 = tl.where(is_qk, x1 * cos - x2 * sin, x1)
     out2 = tl.where(is_qk, x2 * cos + x1 * sin, x2)
 
     target = queries + (token * NUM_HEADS + head) * HEAD_DIM + column
     tl.store(target, out1, part == 0)
-    tl.store(target + HALF, out2, part == 0)
+    tl.store(target + partner, out2, part == 0)
     kv_head = head - NUM_HEADS - (part - 1) * NUM_KV_HEADS
     cache_offset = (
         (slot // PAGE_SIZE * NUM_KV_HEADS + kv_head) * PAGE_SIZE + slot % PAGE_SIZE
     ) * HEAD_DIM + column
     tl.store(keys + cache_offset, out1, part == 1)
-    tl.store(keys + cache_offset + HALF, out2, part == 1)
+    tl.store(keys + cache_offset + partner, out2, part == 1)
     tl.store(values + cache_offset, out1, mask & (part == 2))
-    tl.store(values + cache_offset + HALF, out2, mask & (part == 2))
+    tl.store(values + cache_offset + partner, out2, mask & (part == 2))
 
 
 def rope_and_store_kv(
@@ -103,6 +111,7 @@ def rope_and_store_kv(
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
+        ROTARY_DIM=epilogue.cos_sin.shape[1],
         PAGE_SIZE=PAGE_SIZE,
         BLOCK_HEADS=HEADS_PER_PROGRAM,
         num_warps=2,

@@ -76,10 +76,11 @@ def test_silu_and_mul(width, experts):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "extras"), [(9, 3, 64, False), (32, 4, 128, True), (7, 1, 64, True)]
 )
-def test_rope_and_store_kv(heads, kv_heads, dim, extras):
+@pytest.mark.parametrize("rotary_share", [1, 0.5, 0.75])
+def test_rope_and_store_kv(heads, kv_heads, dim, extras, rotary_share):
     width = (heads + 2 * kv_heads) * dim
     optional = [normal(1, 3, dtype=torch.float32), normal(width), normal(2 * dim)] if extras else [None] * 3
-    epilogue = QkvEpilogue(*optional, 1e-2, normal(50, dim, dtype=torch.float32))
+    epilogue = QkvEpilogue(*optional, 1e-2, normal(50, int(dim * rotary_share), dtype=torch.float32))
     positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
     cache = LayerCache(normal(3, kv_heads, PAGE_SIZE, dim), normal(3, kv_heads, PAGE_SIZE, dim))
     arguments = [normal(6, width), epilogue, positions, slots, cache]
