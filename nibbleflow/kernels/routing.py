@@ -31,3 +31,31 @@ def route(
     if normalize:
         topk_weights = topk_weights / topk_weights.sum(dim=-1, keepdim=True)
     return Routing(experts, topk_weights)
+
+
+class GroupLimit(NamedTuple):
+    """A token may use only the experts of its best groups, which are judged by their two best experts."""
+
+    num_groups: int
+    top_groups: int
+
+
+def route_by_sigmoid(
+    logits: torch.Tensor,
+    bias: torch.Tensor,
+    limit: GroupLimit,
+    top_k: int,
+    normalize: bool,
+    scaling: float,
+    real_rows: torch.Tensor | None = None,
+) -> Routing:
+    """Choose experts as DeepSeek-V3 does. The `bias` [experts] sways the choice, but not the weights."""
+    scores = 1 / logits.neg().exp_().add_(1)  # torch's own sigmoid rounds by an element's place in the batch
+    grouped = (scores + bias).unflatten(1, (limit.num_groups, -1))
+    best_groups = grouped.topk(2).values.sum(dim=2).topk(limit.top_groups).indices
+    is_allowed = torch.zeros(grouped.shape[:2], dtype=torch.bool).scatter_(1, best_groups, True)
+    experts = grouped.where(is_allowed[..., None], -torch.inf).flatten(1).topk(top_k).indices
+    topk_weights = scores.gather(1, experts)
+    if normalize:
+        topk_weights = topk_weights / (topk_weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return Routing(experts, topk_weights * scaling)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from nibbleflow.kernels.integers import next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
-from nibbleflow.kernels.routing import ExpertGroups, Routing
+from nibbleflow.kernels.routing import ExpertGroups, GroupLimit, Routing
 
 
 @triton.jit
@@ -44,6 +44,64 @@ def _topk_softmax(
         denominator = tl.sum(topk_values)
     tl.store(experts + token * TOP_K + choice, topk_ids, choice < TOP_K)
     tl.store(topk_weights + token * TOP_K + choice, topk_values / denominator, choice < TOP_K)
+
+
+@triton.jit
+def _argmax(keys: tl.tensor, labels: tl.tensor) -> tl.tensor:
+    """Return the lowest of the labels whose key is the largest."""
+    return tl.min(tl.where(keys == tl.max(keys), labels, 1 << 30))
+
+
+@triton.jit
+def _topk_sigmoid(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    topk_weights: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    SCALING: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Choose one token's experts within its best groups. Ties go to the lowest index."""
+    pdl_wait(USE_PDL)
+    token = tl.program_id(0)
+    lane = tl.arange(0, BLOCK_EXPERTS)
+    is_real = lane < NUM_EXPERTS
+    score = tl.sigmoid(tl.load(logits + token * NUM_EXPERTS + lane, is_real, 0.0))
+    key = score + tl.load(bias + lane, is_real, 0.0)
+    # Even with NaN scores, every token must get k distinct, real experts.
+    key = tl.where(is_real, tl.where(tl.abs(key) < 1e30, key, -1e30), float("-inf"))
+    if TOP_GROUPS < NUM_GROUPS:
+        group = lane // (NUM_EXPERTS // NUM_GROUPS)
+        group_key = tl.full([BLOCK_EXPERTS], float("-inf"), tl.float32)
+        for index in tl.static_range(NUM_GROUPS):
+            members = tl.where(group == index, key, float("-inf"))
+            second = tl.max(tl.where(lane == _argmax(members, lane), float("-inf"), members))
+            group_key = tl.where(group == index, tl.max(members) + second, group_key)
+        is_allowed = lane < 0
+        for _ in tl.static_range(TOP_GROUPS):
+            is_best = group == _argmax(group_key, group)
+            is_allowed = is_allowed | is_best
+            group_key = tl.where(is_best, float("-inf"), group_key)
+        key = tl.where(is_allowed, key, float("-inf"))
+    choice = tl.arange(0, BLOCK_TOP_K)
+    topk_ids = tl.zeros([BLOCK_TOP_K], tl.int32)
+    topk_values = tl.zeros([BLOCK_TOP_K], tl.float32)
+    for index in tl.static_range(TOP_K):
+        expert = _argmax(key, lane)
+        topk_ids = tl.where(choice == index, expert, topk_ids)
+        topk_values = tl.where(choice == index, tl.sum(tl.where(lane == expert, score, 0.0)), topk_values)
+        key = tl.where(lane == expert, float("-inf"), key)
+    if NORMALIZE:
+        topk_values = topk_values / (tl.sum(topk_values) + 1e-20)
+    tl.store(experts + token * TOP_K + choice, topk_ids, choice < TOP_K)
+    tl.store(topk_weights + token * TOP_K + choice, topk_values * SCALING, choice < TOP_K)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -127,7 +185,44 @@ def route(
         num_warps=1,
         **pdl_launch_args(),
     )
+    return _grouped(Routing(experts, topk_weights), num_experts, real_rows, always_group)
+
+
+def route_by_sigmoid(
+    logits: torch.Tensor,
+    bias: torch.Tensor,
+    limit: GroupLimit,
+    top_k: int,
+    normalize: bool,
+    scaling: float,
+    real_rows: torch.Tensor | None = None,
+    always_group: bool = False,
+) -> Routing:
+    """Choose each token's experts as `routing.route_by_sigmoid` does, and group the pairs if that pays."""
+    num_tokens, num_experts = logits.shape
+    experts = torch.empty(num_tokens, top_k, dtype=torch.int32, device=logits.device)
+    topk_weights = torch.empty(num_tokens, top_k, dtype=torch.float32, device=logits.device)
+    _topk_sigmoid[(num_tokens,)](
+        logits,
+        bias,
+        experts,
+        topk_weights,
+        NUM_EXPERTS=num_experts,
+        BLOCK_EXPERTS=next_power_of_2(num_experts),
+        NUM_GROUPS=limit.num_groups,
+        TOP_GROUPS=limit.top_groups,
+        TOP_K=top_k,
+        BLOCK_TOP_K=next_power_of_2(top_k),
+        NORMALIZE=normalize,
+        SCALING=scaling,
+        num_warps=1,
+        **pdl_launch_args(),
+    )
+    return _grouped(Routing(experts, topk_weights), num_experts, real_rows, always_group)
+
+
+def _grouped(routing: Routing, num_experts: int, real_rows: torch.Tensor | None, always: bool) -> Routing:
     # So few pairs rarely share an expert, and grouping them would cost more than it saves.
-    if 2 * experts.numel() <= num_experts and not always_group:
-        return Routing(experts, topk_weights)
-    return Routing(experts, topk_weights, group_by_expert(experts, num_experts, real_rows))
+    if 2 * routing.experts.numel() <= num_experts and not always:
+        return routing
+    return routing._replace(groups=group_by_expert(routing.experts, num_experts, real_rows))

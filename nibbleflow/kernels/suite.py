@@ -19,6 +19,7 @@ class Kernels:
     rope_and_store_kv: Callable[..., torch.Tensor] = rope.rope_and_store_kv
     silu_and_mul: Callable[..., torch.Tensor] = activation.silu_and_mul
     route: Callable[..., routing.Routing] = routing.route
+    route_by_sigmoid: Callable[..., routing.Routing] = routing.route_by_sigmoid
     compute_logits: Callable[..., torch.Tensor] = linear.compute_logits
     log_softmax: Callable[..., torch.Tensor] = sampling.log_softmax
     sample: Callable[..., None] = sampling.sample
@@ -47,6 +48,7 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         rope_and_store_kv=rope_gpu.rope_and_store_kv,
         silu_and_mul=activation_gpu.silu_and_mul,
         route=partial(routing_gpu.route, always_group=deterministic),
+        route_by_sigmoid=partial(routing_gpu.route_by_sigmoid, always_group=deterministic),
         compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,
         log_softmax=sampling.deterministic_log_softmax if deterministic else sampling.log_softmax,
         sample=sampling_gpu.sample,

@@ -17,6 +17,7 @@ from nibbleflow.kernels.gemm import linear_gpu
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
+from nibbleflow.kernels.routing import GroupLimit
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import offsets_of
 from tests.support.formats import decode_awq, encode_awq
@@ -103,8 +104,23 @@ def test_route(tokens, experts, k, normalize):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
 def test_route_gives_distinct_real_experts_whatever_the_logits(value):
-    topk_ids = TRITON.route(torch.full((2, 5), value, device=DEVICE), 3, True).experts.tolist()
-    assert all(len(set(row)) == 3 and set(row) <= set(range(5)) for row in topk_ids)
+    logits = torch.full((2, 6), value, device=DEVICE)
+    by_sigmoid = TRITON.route_by_sigmoid(logits, logits[0], GroupLimit(3, 2), 3, True, 1.0)
+    topk_ids = TRITON.route(logits, 3, True).experts.tolist() + by_sigmoid.experts.tolist()
+    assert all(len(set(row)) == 3 and set(row) <= set(range(6)) for row in topk_ids)
+
+
+@pytest.mark.parametrize(
+    ("experts", "limit", "k", "normalize"),
+    [(256, (8, 4), 8, True), (160, (1, 1), 8, True), (15, (5, 2), 5, False)],
+)
+def test_route_by_sigmoid(experts, limit, k, normalize):
+    logits, bias = normal(7, experts, dtype=torch.float32), normal(experts, dtype=torch.float32) / 4 - 1
+    settings = (GroupLimit(*limit), k, normalize, 2.5)
+    actual = TRITON.route_by_sigmoid(logits, bias, *settings)
+    expected = REFERENCE.route_by_sigmoid(to_reference(logits), to_reference(bias), *settings)
+    assert actual.experts.tolist() == expected.experts.tolist()
+    torch.testing.assert_close(actual.topk_weights.cpu(), expected.topk_weights)
 
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(33, 5, 3), (256, 3, 1), (2500, 9, 8), (4097, 2, 2)])
