@@ -10,14 +10,17 @@ def add_norm(
     weight: torch.Tensor,
     epsilon: float,
     bias: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Add `update` to `residual` [tokens, hidden] in place, and return the normalized sum.
 
     The norm is LayerNorm if there is a `bias`, and RMSNorm otherwise. With `topk_weights`, `update` holds
-    the experts' outputs, as for `combine_experts`.
+    the experts' outputs, as for `combine_experts`. `shared` is a shared expert's, which is added too.
     """
     if update is not None:
         residual += combine_experts(update, topk_weights)
+    if shared is not None:
+        residual += shared
     if bias is not None:
         return torch.nn.functional.layer_norm(residual, weight.shape, weight, bias, epsilon)
     return torch.nn.functional.rms_norm(residual, weight.shape, weight, epsilon)

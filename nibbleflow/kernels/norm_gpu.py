@@ -15,6 +15,7 @@ def _add_norm(
     topk_weights: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    shared: tl.tensor,
     out: tl.tensor,
     EPSILON: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
@@ -34,6 +35,8 @@ def _add_norm(
         if topk_weights is not None:
             value *= tl.load(topk_weights + token * NUM_UPDATES + index)
         hidden += value
+    if shared is not None:
+        hidden += tl.load(shared + token * HIDDEN_SIZE + column, mask, 0).to(tl.float32)
     if NUM_UPDATES > 0:
         tl.store(residual + token * HIDDEN_SIZE + column, hidden, mask)
     if bias is not None:
@@ -51,6 +54,7 @@ def add_norm(
     weight: torch.Tensor,
     epsilon: float,
     bias: torch.Tensor | None = None,
+    shared: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Add `update` to `residual` in place and return the normalized sum, as `norm.add_norm` does."""
     num_tokens, hidden_size = residual.shape
@@ -64,6 +68,7 @@ def add_norm(
         topk_weights,
         weight,
         bias,
+        shared,
         out,
         EPSILON=epsilon,
         HIDDEN_SIZE=hidden_size,

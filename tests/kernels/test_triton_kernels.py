@@ -61,6 +61,7 @@ def test_add_norm(width, num_updates, layer_norm):
     topk_weights = normal(5, num_updates, dtype=torch.float32)
     arguments = [normal(5, width), update, topk_weights if num_updates > 1 else None, normal(width), 1e-2]
     arguments.append(normal(width) if layer_norm else None)
+    arguments.append(normal(5, width) if num_updates == 3 else None)
     copies = list(map(to_reference, arguments))
     assert_close(TRITON.add_norm(*arguments), REFERENCE.add_norm(*copies))
     assert_close(arguments[0], copies[0])

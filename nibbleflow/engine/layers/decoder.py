@@ -27,8 +27,8 @@ class AddNorm:
 
     def forward(self, residual: torch.Tensor, update: Update | None) -> torch.Tensor:
         """Add an update to `residual` in place, and return the normalized sum."""
-        values, topk_weights = update or (None, None)
-        return self._add_norm(residual, values, topk_weights, self.weight, self.epsilon, self.bias)
+        values, topk_weights, shared = update or (None, None, None)
+        return self._add_norm(residual, values, topk_weights, self.weight, self.epsilon, self.bias, shared)
 
 
 class DecoderLayer:

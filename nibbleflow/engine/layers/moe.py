@@ -3,9 +3,11 @@
 import torch
 
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
+from nibbleflow.engine.layers.mlp import DenseBlock
 from nibbleflow.engine.layers.resources import ModelResources, Update
 from nibbleflow.kernels.norm import combine_experts
-from nibbleflow.models.parts.moe import MoE
+from nibbleflow.kernels.routing import GroupLimit, Routing
+from nibbleflow.models.parts.moe import SHARED_PREFIX, MoE
 
 
 class SparseBlock:
@@ -18,13 +20,12 @@ class SparseBlock:
         self.router = resources.tensors[f"{prefix}router"]
         self.gate_up_proj = resources.linear(f"{prefix}gate_up")
         self.down_proj = resources.linear(f"{prefix}down")
+        self.router_bias = resources.tensors.get(f"{prefix}router_bias")
+        self.shared = DenseBlock(resources, spec.shared, prefix + SHARED_PREFIX) if spec.shared else None
 
     def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch) -> Update:
         """Return each expert's output apart. With several ranks they are combined, before the all-reduce."""
-        router_logits = self.kernels.compute_logits(hidden_states, self.router)
-        routing = self.kernels.route(
-            router_logits, self.spec.top_k, self.spec.normalize, forward_batch.num_actual_tokens
-        )
+        routing = self._route(hidden_states, forward_batch.num_actual_tokens)
         if forward_batch.routed_experts is not None:
             forward_batch.routed_experts.append(routing.experts)
         intermediate = self.gate_up_proj.forward_experts_silu(hidden_states, routing)
@@ -34,6 +35,24 @@ class SparseBlock:
                 gate_up, self.gate_up_proj.relative_scales, routing.experts
             )
         output = self.down_proj.forward_experts(intermediate, routing)
+        shared = self.shared.local_output(hidden_states) if self.shared else None
         if self.tp_group.world_size == 1:
-            return Update(output, routing.topk_weights)
-        return Update(self.tp_group.all_reduce(combine_experts(output, routing.topk_weights)))
+            return Update(output, routing.topk_weights, shared)
+        combined = combine_experts(output, routing.topk_weights)
+        return Update(self.tp_group.all_reduce(combined if shared is None else combined.add_(shared)))
+
+    def _route(self, hidden_states: torch.Tensor, real_rows: torch.Tensor) -> Routing:
+        spec = self.spec
+        logits = self.kernels.compute_logits(hidden_states, self.router)
+        if spec.sigmoid is None:
+            return self.kernels.route(logits, spec.top_k, spec.normalize, real_rows)
+        limit = GroupLimit(spec.sigmoid.num_groups, spec.sigmoid.top_groups)
+        return self.kernels.route_by_sigmoid(
+            logits,
+            self.router_bias,
+            limit,
+            spec.top_k,
+            spec.normalize,
+            spec.sigmoid.routed_scaling,
+            real_rows,
+        )

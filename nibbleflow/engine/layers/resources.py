@@ -20,6 +20,7 @@ class Update(NamedTuple):
 
     values: torch.Tensor  # [num_tokens, hidden_size], or with `topk_weights` a row for each token and expert
     topk_weights: torch.Tensor | None = None
+    shared: torch.Tensor | None = None  # a shared expert's output, [num_tokens, hidden_size]
 
 
 class ModelResources(NamedTuple):

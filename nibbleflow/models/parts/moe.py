@@ -6,6 +6,18 @@ from dataclasses import dataclass, replace
 from nibbleflow.models.parameters import Parameter, Site
 from nibbleflow.models.parts.mlp import MLP
 
+SHARED_PREFIX = "shared_"  # of the shared expert's parameters
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """DeepSeek-V3's routing: sigmoid scores, a bias on the choice, and a limit on the groups of experts."""
+
+    num_groups: int
+    top_groups: int
+    routed_scaling: float  # the factor on the top-k weights
+    bias_suffix: str = "e_score_correction_bias"
+
 
 @dataclass(frozen=True)
 class MoE:
@@ -15,6 +27,8 @@ class MoE:
     top_k: int
     expert_width: int
     normalize: bool  # whether a token's top-k weights are scaled to sum to one
+    sigmoid: SigmoidRouting | None = None  # without it, the scores are a softmax
+    shared: MLP | None = None  # an expert that every token uses; its module lies within the layer
     module: str = "mlp"
     router_module: str = "gate"
     expert_modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -23,10 +37,23 @@ class MoE:
         """Raise ValueError for sizes that no model can have."""
         if self.top_k > self.num_experts:
             raise ValueError("num_experts_per_tok exceeds the number of experts")
+        if self.sigmoid:
+            group_size, remainder = divmod(self.num_experts, self.sigmoid.num_groups)
+            if remainder or group_size < 2:
+                raise ValueError("n_group must divide the experts into equal groups of two or more")
+            if not self.top_k <= self.sigmoid.top_groups * group_size <= self.num_experts:
+                raise ValueError("topk_group must be at most n_group, and leave num_experts_per_tok experts")
 
     def parameters(self, layer: Site) -> Iterator[Parameter]:
         site = layer.within(self.module)
         yield replace(site.vector("router", {self.router_module: self.num_experts}), columns=site.hidden_size)
+        if self.sigmoid:
+            bias = site.vector(
+                "router_bias", {self.router_module: self.num_experts}, self.sigmoid.bias_suffix
+            )
+            yield replace(bias, is_float32=True)  # its differences are finer than bf16's steps
         gate, up, down = self.expert_modules
         expert = MLP(self.expert_width, module="experts.{}", gate_up_modules=(gate, up), down_module=down)
         yield from expert.parameters(replace(site, experts=self.num_experts))
+        if self.shared:
+            yield from self.shared.parameters(replace(layer, name=layer.name + SHARED_PREFIX))
