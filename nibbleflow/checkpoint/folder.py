@@ -1,9 +1,10 @@
 """Opens a model folder, refusing it unless its structure is whole. No weight is read."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 
 from nibbleflow.checkpoint.contents import list_folder
@@ -31,7 +32,7 @@ from nibbleflow.files.shards import (
 )
 from nibbleflow.files.small import read_json
 from nibbleflow.files.weight_files import select_partial_weights, select_weights
-from nibbleflow.formats.quantization import FP8, Awq, Declaration
+from nibbleflow.formats.quantization import FLOATS, FP8, Awq, Declaration
 from nibbleflow.models.parameters import HEAD
 
 NAMED_WEIGHTS = "transformers_weights"
@@ -180,10 +181,11 @@ def _check_tensors(
         return description.quantization, tensors, faults
     if index:
         faults = _index_faults(parse_index(index), tensors, partial)
-    tensors = _strip_wrapper_prefixes(tensors)
-    _refuse_if_not_built_in(description, tensors)
+    tensors = _renamed(tensors, lambda name: WRAPPER_PREFIXES.sub("", name))
     if description.architecture.moe_layers:
         tensors = unstack(tensors)
+    _refuse_if_not_built_in(description, tensors)
+    tensors = _renamed(tensors, description.architecture.names.as_stored)
     if prefix := description.architecture.names.optional_prefix:
         tensors = _restore_prefix(tensors, prefix)
     if description.architecture.tied_head and not partial:
@@ -195,10 +197,23 @@ def _check_tensors(
 
 def _refuse_if_not_built_in(description: ModelDescription, tensors: dict[str, StoredTensor]) -> None:
     """Raise NotBuiltInError for a sound checkpoint that only its tensors show to be beyond that engine."""
-    head_format = description.quantization.format_of(HEAD) if description.quantization else None
-    if head_format and any(f"{HEAD}.{suffix}" in tensors for suffix in head_format.suffixes[1:]):
-        size = "An 8-bit" if head_format.kind == FP8 else "A 4-bit"
-        raise NotBuiltInError(f"{size} head is not supported by the built-in engine.")
+    model = description.architecture
+    declaration = description.quantization
+    if declaration is None:
+        return
+    routers = [each.parts[0][0] for each in model.parameters() if each.name.endswith(".router")]
+    for module in (HEAD, *routers):
+        module_format = declaration.format_of(module)
+        if module_format and any(f"{module}.{suffix}" in tensors for suffix in module_format.suffixes[1:]):
+            size = "An 8-bit" if module_format.kind == FP8 else "A 4-bit"
+            kind = "head" if module == HEAD else "router"
+            raise NotBuiltInError(f"{size} {kind} is not supported by the built-in engine.")
+    # The configuration's patterns would no longer match the modules that they mean.
+    is_packed = (tensor.dtype not in FLOATS for tensor in tensors.values())
+    if renamed := next(
+        (name for name in compress(tensors, is_packed) if model.names.as_stored(name) != name), None
+    ):
+        raise NotBuiltInError(f"The built-in engine needs {renamed} as {model.names.as_stored(renamed)}.")
 
 
 def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:
@@ -212,11 +227,11 @@ def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool)
     return faults
 
 
-def _strip_wrapper_prefixes(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def _renamed(tensors: dict[str, StoredTensor], usual: Callable[[str], str]) -> dict[str, StoredTensor]:
     """Give tensors their usual names. One whose usual name is taken keeps its own, and so is a fault."""
     renamed: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
-        usual_name = WRAPPER_PREFIXES.sub("", name)
+        usual_name = usual(name)
         renamed[name if usual_name in tensors or usual_name in renamed else usual_name] = tensor
     return renamed
 

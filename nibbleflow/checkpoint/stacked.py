@@ -7,7 +7,6 @@ from nibbleflow.files.shards import StoredTensor
 _STACKED = re.compile(
     r"(.*)\.(input_linear\.weight|output_linear\.weight|experts\.gate_up_proj|experts\.down_proj)"
 )
-_OTHER_ROUTER = re.compile(r"(.*\.router)\.weight")
 
 
 def unstack(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -34,16 +33,8 @@ def stacked_modules(name: str) -> tuple[str, ...] | None:
     return tuple(f"{prefix}.experts.{{}}.{part}" for part in parts)
 
 
-def usual_router_name(name: str) -> str | None:
-    """Return the name under which quantizers store a router that transformers calls otherwise."""
-    match = _OTHER_ROUTER.fullmatch(name)
-    return f"{match[1]}.layer.weight" if match else None
-
-
 def _views_of(name: str, tensor: StoredTensor) -> dict[str, StoredTensor] | None:
     """Return the tensors that a stored one stands for, or None if it stands only for itself."""
-    if router := usual_router_name(name):
-        return {router: tensor}
     if len(tensor.shape) != 3 or not all(tensor.shape):
         return None
     parts = stacked_modules(name)

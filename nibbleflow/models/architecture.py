@@ -1,5 +1,6 @@
 """A model as a list of layers, each made of parts. `families` reads it from config.json."""
 
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple, Self
@@ -41,7 +42,22 @@ class ModuleNames:
     positions: str | None = None  # a learned table, which takes the place of RoPE
     layer: str = "model.layers.{}"
     optional_prefix: str = ""  # missing from the names if the model was saved without its head
-    ignored: str = r".*\.rotary_emb\.inv_freq|mtp\..*"  # buffers that some writers store
+    # Buffers that some writers store.
+    ignored: str = r".*\.rotary_emb\.inv_freq|mtp\..*"
+    renames: tuple[
+        tuple[str, str], ...
+    ] = ()  # from the names in transformers' model to the usual stored ones
+
+    def as_stored(self, name: str) -> str:
+        """Return the name that a tensor has in this family's published checkpoints."""
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    def ignoring_layers(self, first: int, count: int) -> Self:
+        """Return the same names, but ignore some layers, such as those for multi-token prediction."""
+        layers = (re.escape(self.layer.format(index)) + r"\..*" for index in range(first, first + count))
+        return replace(self, ignored="|".join([self.ignored, *layers]))
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,7 @@ class Family(NamedTuple):
     model_type: str
     name: str  # transformers' class
     read: Callable[[dict[str, Any]], Architecture]  # takes config.json
+    other_names: tuple[str, ...] = ()  # of classes that share the `model_type`
 
 
 def refuse_if_used(features: Mapping[str, object]) -> None:

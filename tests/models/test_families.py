@@ -81,6 +81,9 @@ def rope(kind, **parameters):
         ("llama", {"attention_bias": True, "tie_word_embeddings": False, "dtype": torch.float32}),
         ("llama", {"num_key_value_heads": 4, "dtype": torch.float16, "shard_size": "200KB"}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "num_experts": 5}),
+        ("granitemoehybrid", {"num_local_experts": 4, "position_embedding_type": "nope"}),
+        ("glm4_moe", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "use_qk_norm": False}),
+        ("glm4_moe", rope("yarn", original_max_position_embeddings=256, partial_rotary_factor=0.25)),
     ],
 )
 def test_variants(tmp_path, family, config, device):

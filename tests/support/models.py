@@ -1,6 +1,7 @@
 """Tiny random models written by transformers, and transformers as the reference for what they compute."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from functools import cache
@@ -16,6 +17,7 @@ from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+GRANITE_EXPERT = re.compile(r"block_sparse_moe\.experts\.\d+\.\w+_proj")
 VOCABULARY = 260
 END = 256
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -56,6 +58,30 @@ FAMILIES = {
         "logits_scaling": 2.0,
         "rms_norm_eps": 1e-3,
     },
+    "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": None},
+    "phi3": {"partial_rotary_factor": 0.75, "pad_token_id": None},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 64,
+        "routed_scaling_factor": 1.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 160,
+        "position_embedding_type": "rope",
+        "embedding_multiplier": 1.5,
+        "attention_multiplier": 0.07,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+    },
 }
 
 
@@ -71,6 +97,9 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
         del config["num_key_value_heads"], config["head_dim"]
     configuration = transformers.AutoConfig.for_model(family, **config)
     model = transformers.AutoModelForCausalLM.from_config(configuration)
+    for name, tensor in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            tensor += 0.2 * torch.randn_like(tensor)
     for tensor in model.parameters():
         if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
             tensor.data += 0.3 * torch.randn_like(tensor)
@@ -217,7 +246,7 @@ def reference_model(folder):
     config = json.loads((folder / "config.json").read_text())
     for module, weight in pop_quantized(tensors):
         tensors[f"{module}.weight"] = (weight.T if config["model_type"] == "gpt2" else weight).contiguous()
-    for root in {name.partition(".experts.")[0] for name in tensors if "block_sparse_moe.experts." in name}:
+    for root in {name.partition(".experts.")[0] for name in tensors if GRANITE_EXPERT.search(name)}:
         experts = range(len(tensors[f"{root}.router.layer.weight"]))
         for stacked, parts in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
             tensors[f"{root}.{stacked}.weight"] = torch.stack(

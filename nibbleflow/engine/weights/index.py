@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nibbleflow.checkpoint.folder import WRAPPER_PREFIXES
 from nibbleflow.checkpoint.inventory import SCALAR_SHAPES, UNUSED_SCALES
-from nibbleflow.checkpoint.stacked import stacked_modules, usual_router_name
+from nibbleflow.checkpoint.stacked import stacked_modules
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.engine.weights.online import FLAG
 from nibbleflow.formats.quantization import FLOATS, INPUT_SCALE, TENSOR_NAMES, Nvfp4, Quantization, TensorSpec
@@ -79,7 +79,9 @@ class TensorIndex:
         if name == f"{HEAD}.weight" and self._model.tied_head:
             embeddings = self.places_of(f"{self._model.names.embedding}.weight")
             return [place._replace(is_tied_head=True) for place in embeddings]
-        places = list(self._stack_places(name)) or list(self._module_places(usual_router_name(name) or name))
+        places = list(self._stack_places(name)) or list(
+            self._module_places(self._model.names.as_stored(name))
+        )
         if places or self._ignored.fullmatch(name):
             return places
         if ".lora_" in name or ".base_layer." in name:
@@ -88,9 +90,10 @@ class TensorIndex:
 
     def _stack_places(self, name: str) -> Iterator[Place]:
         modules = stacked_modules(name)
-        if not modules or modules[0] not in self._parts:
+        first_module = self._model.names.as_stored(modules[0]) if modules else None
+        if first_module not in self._parts:
             return
-        parameter, _ = self._parts[modules[0]][0]
+        parameter, _ = self._parts[first_module][0]
         whole = self.unsharded(parameter)
         is_packed = any(module in self._module_formats for module, _ in whole.modules())
         if is_packed and parameter.name not in self._layout.online_names:

@@ -27,13 +27,15 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     if not isinstance(model_type, str) or not isinstance(class_names, list):
         raise ValueError("model_type must be a string and architectures a list")
     family = known_families().get(model_type)
-    if family is None or (class_names and family.name not in class_names):
+    known_names = [family.name, *family.other_names] if family else []
+    name = next((name for name in known_names if name in class_names or not class_names), None)
+    if family is None or name is None:
         described = ", ".join(map(str, class_names)) or model_type
         raise NotBuiltInError(
             f"Architecture {described} (model_type {model_type!r}) is not supported by the built-in engine, "
             f"which runs {', '.join(known.name for known in known_families().values())}."
         )
-    model = replace(family.read(config), name=family.name, model_type=model_type)
+    model = replace(family.read(config), name=name, model_type=model_type)
     for layer in model.layers:
         layer.mixer.validate()
         layer.ffn.validate()

@@ -35,8 +35,12 @@ class _Config(BaseModel):
     rope_parameters: dict[str, Any] | None = None
 
 
-def llama(config: dict[str, Any]) -> Architecture:
-    """Read a Llama configuration."""
+class _WindowConfig(BaseModel):
+    sliding_window: PositiveInt | None = None
+
+
+def llama(config: dict[str, Any], has_partial_rope: bool = False) -> Architecture:
+    """Read a Llama configuration. Only some of its variants honour `partial_rotary_factor`."""
     parsed = _Config.model_validate(config)
     rope = _read_rope(config, parsed)
     refuse_if_used(
@@ -44,7 +48,7 @@ def llama(config: dict[str, Any]) -> Architecture:
             f"hidden_act {parsed.hidden_act!r}": parsed.hidden_act != "silu",
             "mlp_bias": parsed.mlp_bias,
             f"RoPE type {rope.rope_type!r}": rope.rope_type not in ROPE_TYPES,
-            "partial_rotary_factor": rope.partial_rotary_factor != 1,
+            "partial_rotary_factor": rope.partial_rotary_factor != 1 and not has_partial_rope,
         }
     )
     attention = GQA(
@@ -69,6 +73,12 @@ def llama(config: dict[str, Any]) -> Architecture:
         layers=(layer,) * parsed.num_hidden_layers,
         norm=Norm("model.norm", parsed.rms_norm_eps),
     )
+
+
+def refuse_window(model: Architecture, config: dict[str, Any]) -> None:
+    """Raise NotBuiltInError if the configuration's `sliding_window` could hide a token."""
+    window = _WindowConfig.model_validate(config).sliding_window
+    refuse_if_used({"sliding-window attention": window and window < model.usable_context})
 
 
 def _read_rope(config: dict[str, Any], parsed: _Config) -> Rope:

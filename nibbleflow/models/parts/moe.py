@@ -37,6 +37,8 @@ class MoE:
         """Raise ValueError for sizes that no model can have."""
         if self.top_k > self.num_experts:
             raise ValueError("num_experts_per_tok exceeds the number of experts")
+        if not self.top_k:
+            raise ValueError("num_experts_per_tok must be positive")
         if self.sigmoid:
             group_size, remainder = divmod(self.num_experts, self.sigmoid.num_groups)
             if remainder or group_size < 2:
