@@ -1,5 +1,6 @@
 """The engine computes what transformers computes."""
 
+import gc
 import json
 
 import pytest
@@ -27,20 +28,20 @@ def assert_matches_transformers(folder, device, **options):
     assert_driver_matches(Driver(folder, device, chunked_prefill_size=70, **options), folder, device)
 
 
-def assert_driver_matches(driver, folder, device):
+def assert_driver_matches(driver, folder, device, model=None, new_tokens=12):
     """Compare chunked prefill, and decoding after a shared prefix, with transformers on the same tokens."""
-    model = reference_model(folder)
+    model = model or reference_model(folder)
     prefix = random_tokens(90)
     prompts = [prefix + random_tokens(3 + 11 * i, i + 1) for i in range(4)]
-    scored = driver.submit(prompts[0], 12, logprobs=True, logprob_start=0)
-    outputs = [*driver.generate(prompts[1:], 12, logprobs=True), driver.result(scored)]
+    scored = driver.submit(prompts[0], new_tokens, logprobs=True, logprob_start=0)
+    outputs = [*driver.generate(prompts[1:], new_tokens, logprobs=True), driver.result(scored)]
     errors = []
     for prompt, output in zip([*prompts[1:], prompts[0]], outputs, strict=True):
         tokens = prompt + output.tokens
         actual = torch.tensor(output.prompt_logprobs + output.logprobs)
         expected = reference_logprobs(model, tokens)[:-1]
         chosen = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
-        errors += [actual - chosen[-len(actual) :], (expected.amax(1) - chosen)[-12:]]
+        errors += [actual - chosen[-len(actual) :], (expected.amax(1) - chosen)[-new_tokens:]]
     assert len(outputs[-1].prompt_logprobs) == len(prompts[0]) - 1
     errors = torch.cat(errors).abs()
     if device == "cpu":
@@ -244,3 +245,20 @@ def test_smollm_on_a_gpu_is_as_close_to_fp32_as_transformers_is(smollm):
         by_dtype[dtype] = logprobs.gather(1, tokens[0, len(prompt) :, None])[:, 0].cpu()
     transformers_error = (by_dtype[torch.bfloat16] - by_dtype[torch.float32]).abs().mean()
     assert (torch.tensor(output.logprobs) - by_dtype[torch.float32]).abs().mean() < 1.5 * transformers_error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_published_model_is_transformers(name):
+    import transformers
+
+    folder = locate(name).path
+    prompt = load_tokenizer(folder).encode("Question: A farmer has 17 sheep, and buys 25 more. " * 3).ids
+    (output,) = Driver(folder, engine="builtin", max_total_tokens=256).generate([prompt], 8, logprobs=True)
+    gc.collect()  # two copies of the larger one would not fit in memory
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(
+        False
+    )
+    best = reference_logprobs(model, prompt + output.tokens)[len(prompt) - 1 : -1].max(1)
+    assert output.tokens == best.indices.tolist()
+    assert output.logprobs == pytest.approx(best.values.tolist(), abs=1e-3)
