@@ -21,6 +21,7 @@ from nibbleflow.kernels.integers import ceil_div
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import offsets_of
+from nibbleflow.models.caches import AttentionShape
 
 HIDDEN_SIZE = 2048
 NUM_HEADS = 32
@@ -197,16 +198,18 @@ def decode_case(num_decodes: int) -> tuple[AttentionPlan, list[LayerCache]]:
 
 
 def _attention_rows() -> Iterator[Row]:
+    shape = AttentionShape(NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5)
+
     def time_flashinfer(plan: AttentionPlan, kv_spans: Spans, query_starts: np.ndarray) -> float:
-        attention = PrefillAttention(queries.device, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM**-0.5)
-        wrapper = attention.prepare(plan._replace(prompts=kv_spans, prompt_starts=query_starts), causal=False)
-        return microseconds([partial(wrapper.run, queries, tuple(cache), out=out) for cache in caches])
+        attention = PrefillAttention(shape, queries.device)
+        attend = attention.prepare(plan._replace(prompts=kv_spans, prompt_starts=query_starts), causal=False)
+        return microseconds([partial(attend, queries, cache, out) for cache in caches])
 
     for num_decodes in TOKEN_COUNTS[:-1]:
         plan, caches = decode_case(num_decodes)
         queries = normal(num_decodes, NUM_HEADS, HEAD_DIM)
         out = normal(num_decodes, NUM_HEADS, HEAD_DIM)
-        cascade = CascadeAttention(caches[0].keys, NUM_HEADS, HEAD_DIM**-0.5, num_decodes, 128)
+        cascade = CascadeAttention(shape, queries.device, num_decodes, 128)
         attend = cascade.prepare(plan, num_decodes)
         prefix_pages = np.tile(plan.prefixes.pages, (num_decodes, 1))
         page_table = np.hstack([prefix_pages, plan.suffixes.pages.reshape(num_decodes, -1)])

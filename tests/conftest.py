@@ -40,7 +40,7 @@ pytest_plugins = [
 def pytest_collection_modifyitems(items):
     from nibbleflow.engine.backends.device import gpu_unsupported_reason
 
-    if obstacle := gpu_unsupported_reason(head_dim=64):
+    if obstacle := gpu_unsupported_reason():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {obstacle}"))

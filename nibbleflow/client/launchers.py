@@ -70,9 +70,9 @@ class OwnLauncher:
         if self.uses_gpu():
             import torch
 
-            from nibbleflow.engine.backends.device import GPU_HEAD_DIMS, gpu_unsupported_reason
+            from nibbleflow.engine.backends.device import gpu_unsupported_reason
 
-            kernels = "without" if gpu_unsupported_reason(GPU_HEAD_DIMS[0]) else "with"
+            kernels = "without" if gpu_unsupported_reason() else "with"
             hardware = f"{torch.cuda.get_device_name()}, {kernels} the built-in kernels"
         return f"nibbleflow {__version__}; {self._options.engine}; {self._options.tp_size} x {hardware}"
 
@@ -102,7 +102,7 @@ class OwnLauncher:
             architecture = open_checkpoint(folder).description.architecture
         except NotBuiltInError:
             return False
-        return not (self.uses_gpu() and gpu_unsupported_reason(architecture.attention_shape().head_dim))
+        return not (self.uses_gpu() and gpu_unsupported_reason(architecture))
 
 
 class PeerLauncher:

@@ -85,8 +85,8 @@ def decode_only_plan(plan: AttentionPlan, positions: IntArray) -> AttentionPlan:
     group_chunks = np.flatnonzero(is_group)
     seq_lens = positions[num_decodes:] + 1
     prefix_lens = prefix_pages[group_chunks] * PAGE_SIZE
-    suffixes = _slice_spans(plan.prompts, chunk_of_token, prefix_pages[chunk_of_token], seq_lens)
-    prefixes = _slice_spans(plan.prompts, group_chunks, np.zeros_like(group_chunks), prefix_lens)
+    suffixes = plan.prompts.cut(chunk_of_token, prefix_pages[chunk_of_token], seq_lens)
+    prefixes = plan.prompts.cut(group_chunks, np.zeros_like(group_chunks), prefix_lens)
     members = np.concatenate([plan.members, num_decodes + np.flatnonzero(is_group[chunk_of_token])])
     group_sizes = np.concatenate([np.diff(plan.member_starts), chunk_lens[group_chunks]])
     return AttentionPlan(
@@ -97,14 +97,6 @@ def decode_only_plan(plan: AttentionPlan, positions: IntArray) -> AttentionPlan:
         NO_SPANS,
         NO_SPANS.starts,
     )
-
-
-def _slice_spans(spans: Spans, indices: IntArray, first_pages: IntArray, seq_lens: IntArray) -> Spans:
-    """Return the spans at `indices`, each cut from its page `first_pages` up to its token `seq_lens`."""
-    num_pages = -(-seq_lens // PAGE_SIZE) - first_pages
-    span_index, offsets = expand_counts(num_pages)
-    pages = spans.pages[(spans.starts[indices] + first_pages)[span_index] + offsets]
-    return Spans(pages, offsets_of(num_pages), seq_lens - first_pages * PAGE_SIZE)
 
 
 def _concatenate_spans(first: Spans, second: Spans) -> Spans:

@@ -50,8 +50,8 @@ def start_engine(
 def _open_for_builtin(folder: Path, options: EngineOptions) -> Checkpoint:
     """Open a checkpoint. Raise NotBuiltInError unless the built-in engine runs it on the chosen device."""
     checkpoint = unless_stalled(folder, partial(open_checkpoint, folder, options.model_overrides))
-    head_dim = checkpoint.description.architecture.attention_shape().head_dim
-    if options.device == "cuda" and (obstacle := gpu_unsupported_reason(head_dim)):
+    model = checkpoint.description.architecture
+    if options.device == "cuda" and (obstacle := gpu_unsupported_reason(model)):
         raise NotBuiltInError(f"The built-in engine runs this model here only with --device cpu: {obstacle}.")
     return checkpoint
 

@@ -1,6 +1,7 @@
 """The KV cache's dtype and memory."""
 
 import math
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -21,23 +22,31 @@ KV_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8
 def allocate_cache(
     model: Architecture, rank: Rank, num_pages: int, dtype: torch.dtype, memory: MemorySaver
 ) -> list[LayerCache]:
-    """Allocate each layer's keys and values, [pages, kv_heads, PAGE_SIZE, head_dim]."""
-    heads = model.attention_shape(rank)
-    page_shape = (heads.kv_heads, PAGE_SIZE, heads.head_dim)
-    page_bytes = math.prod(page_shape) * dtype.itemsize
-    num_bytes = len(model.layers) * 2 * num_pages * page_bytes
+    """Allocate each layer's keys and values."""
+    page_shapes = [
+        (shape.kv_heads, PAGE_SIZE, width)
+        for shape in model.caches(rank)
+        for width in (shape.key_dim, shape.head_dim)
+    ]
+    page_bytes = [math.prod(shape) * dtype.itemsize for shape in page_shapes]
+    starts = list(accumulate((num_pages * size for size in page_bytes), initial=0))
     # A trainer sends weights while the cache is released, and their canary needs the scratch page.
-    starts = range(SCRATCH_PAGE * page_bytes, num_bytes, num_pages * page_bytes)
-    raw = memory.zeros(KV_CACHE, num_bytes, kept=[range(start, start + page_bytes) for start in starts])
-    cache = raw.view(dtype).view(len(model.layers), 2, num_pages, *page_shape)
-    return [LayerCache(keys, values) for keys, values in cache]
+    scratch_pages = [
+        range(start + SCRATCH_PAGE * size, start + (SCRATCH_PAGE + 1) * size)
+        for start, size in zip(starts, page_bytes, strict=False)
+    ]
+    raw = memory.zeros(KV_CACHE, starts[-1], kept=scratch_pages)
+    tensors = [
+        raw[start:end].view(dtype).view(num_pages, *shape)
+        for (start, end), shape in zip(pairwise(starts), page_shapes, strict=True)
+    ]
+    return [LayerCache(keys, values) for keys, values in zip(tensors[::2], tensors[1::2], strict=True)]
 
 
 def bytes_per_token(model: Architecture, rank: Rank, dtype: torch.dtype, options: EngineOptions) -> int:
     """Return the size of one token's keys and values in all layers, with any record of its experts."""
     record_bytes = recorded_bytes_per_token(model) if options.enable_return_routed_experts else 0
-    heads = model.attention_shape(rank)
-    return 2 * len(model.layers) * heads.kv_heads * heads.head_dim * dtype.itemsize + record_bytes
+    return sum(shape.elements_per_token for shape in model.caches(rank)) * dtype.itemsize + record_bytes
 
 
 def check_kv_scales(checkpoint: Checkpoint, kv_cache_dtype: CacheType) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import IntArray, Uploader, padded
+from nibbleflow.models.caches import AttentionShape
 
 MAX_GRAPH_PREFILL_TOKENS = 512  # with more, the prefill attention kernel gains more than a graph saves
 
@@ -74,7 +75,7 @@ class ModelRunner:
     def __init__(
         self,
         model: Decoder,
-        attention: Attention,
+        attention: Mapping[AttentionShape, Attention],
         kv_caches: Sequence[LayerCache],
         limits: SchedulerLimits,
         routed_experts: RoutedExperts | None,
@@ -134,7 +135,6 @@ class ModelRunner:
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         warmup_model = self.model.warmup_model()
-        warmup_caches = self._kv_caches[: len(warmup_model.layers)]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _gc_disabled():
             for size in sorted(sizes, reverse=True):  # smaller graphs then reuse the largest one's memory
@@ -142,7 +142,7 @@ class ModelRunner:
                 graph = torch.cuda.CUDAGraph()
                 # NCCL connects at a collective's first use, which must come before the capture.
                 self.model.tp_group.broadcast(forward_batch.input_ids)
-                warmup_model.forward(forward_batch, warmup_caches)  # compiles for this size
+                warmup_model.forward(forward_batch, self._kv_caches)  # compiles for this size
                 graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA
                 hidden_states = self._run_model(forward_batch)
                 graph.capture_end()
@@ -162,7 +162,10 @@ class ModelRunner:
                 np.array([num_tokens]),
             ]
         )
-        attend = self._attention.prepare(inputs.attention, num_decode_rows)
+        attend = {
+            shape: backend.prepare(inputs.attention, num_decode_rows)
+            for shape, backend in self._attention.items()
+        }
         return ForwardBatch(input_ids, positions, slot_mapping, num_actual_tokens, attend)
 
     def _run_model(self, forward_batch: ForwardBatch) -> torch.Tensor:

@@ -10,8 +10,8 @@ PAGE_SIZE = 16  # tokens in a page of the KV cache
 class LayerCache(NamedTuple):
     """One layer's paged KV cache."""
 
-    keys: torch.Tensor  # [pages, kv heads, PAGE_SIZE, head_dim]
-    values: torch.Tensor
+    keys: torch.Tensor  # [pages, kv heads, PAGE_SIZE, key_dim]
+    values: torch.Tensor  # [pages, kv heads, PAGE_SIZE, head_dim]
 
 
 class QkvEpilogue(NamedTuple):

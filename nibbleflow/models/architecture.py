@@ -8,8 +8,9 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field
 
 from nibbleflow.errors import NotBuiltInError
+from nibbleflow.models.caches import AttentionShape
 from nibbleflow.models.parameters import HEAD, Parameter, Site
-from nibbleflow.models.parts.attention import GQA, AttentionShape
+from nibbleflow.models.parts.attention import GQA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
@@ -102,6 +103,18 @@ class Architecture:
         layers = tuple(replace(layer, mixer=replace(layer.mixer, **changes)) for layer in self.layers)
         return replace(self, layers=layers)
 
+    def with_window(self, window: int | None, indices: Container[int] | None = None) -> Self:
+        """Return the same model with a sliding window in the given layers, or in all."""
+        if window is None or window >= self.usable_context:  # it would never hide a token
+            return self
+        layers = tuple(
+            replace(layer, mixer=replace(layer.mixer, window=window))
+            if indices is None or index in indices
+            else layer
+            for index, layer in enumerate(self.layers)
+        )
+        return replace(self, layers=layers)
+
     def with_ffn(self, ffn: MLP | MoE, indices: Container[int] | None = None) -> Self:
         """Return the same model with this feed-forward part in the given layers, or in all."""
         layers = tuple(
@@ -116,13 +129,8 @@ class Architecture:
         return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MoE)}
 
     @property
-    def window(self) -> int | None:
-        """The narrowest sliding window of any layer."""
-        return min((layer.mixer.window for layer in self.layers if layer.mixer.window), default=None)
-
-    @property
     def usable_context(self) -> int:
-        """The longest context that can be served, given YaRN and the sliding window.
+        """The longest context that can be served, given YaRN.
 
         YaRN is switched on by adding it to a configuration, often with the old length left in place.
         """
@@ -131,12 +139,15 @@ class Architecture:
             if rope and rope.rope_type == "yarn":
                 trained_context = rope.original_max_position_embeddings or self.context_length
                 context = max(context, int(trained_context * rope.factor))
-        return min(context, self.window or context)
+        return context
 
-    def attention_shape(self, rank: Rank = WHOLE) -> AttentionShape:
-        """Return a rank's heads. Attention is planned once for a step, so all layers must agree on them."""
-        (shape,) = {layer.mixer.shape(rank) for layer in self.layers}
-        return shape
+    def caches(self, rank: Rank = WHOLE) -> list[AttentionShape]:
+        """List what each layer caches."""
+        return [layer.mixer.cache(rank) for layer in self.layers]
+
+    def attention_shapes(self, rank: Rank = WHOLE) -> list[AttentionShape]:
+        """List the kinds of attention. Each is planned once for a step, and serves all of its layers."""
+        return list(dict.fromkeys(self.caches(rank)))
 
     def parameters(self, rank: Rank = WHOLE) -> list[Parameter]:
         """List a rank's parameters in the order of the forward pass, in which files tend to hold them."""

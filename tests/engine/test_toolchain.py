@@ -33,7 +33,7 @@ def host(tmp_path, monkeypatch):
 
 def test_each_missing_tool_is_named(host, monkeypatch):
     def reason():
-        return device.gpu_unsupported_reason(64)
+        return device.gpu_unsupported_reason()
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))

@@ -9,7 +9,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.engine.layers.rotary import cos_sin_cache
-from nibbleflow.errors import NotBuiltInError
 from nibbleflow.models.families import known_families, read_architecture
 from tests.support.models import copy_of, editing_json
 
@@ -72,11 +71,7 @@ def test_a_scaled_rope_without_its_factor_is_refused():
 )
 def test_a_window_counts_only_if_a_layer_slides(model_type, settings, slides):
     config = {"model_type": model_type, "use_sliding_window": True, **settings}
-    if slides:
-        with pytest.raises(NotBuiltInError, match="sliding-window"):
-            read_architecture(config)
-    else:
-        assert read_architecture(config) == read_architecture({"model_type": model_type})
+    assert (read_architecture(config).layers[-1].mixer.window == 4096) == slides
 
 
 def test_what_transformers_reads_past_is_no_fault(tiny, tmp_path):

@@ -10,7 +10,6 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.batch import as_decode_only
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES
 from nibbleflow.engine.runner import ModelRunner
-from nibbleflow.errors import UsageError
 from nibbleflow.registry.locate import locate
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import (
@@ -82,6 +81,8 @@ def rope(kind, **parameters):
         ("llama", {"attention_bias": True, "tie_word_embeddings": False, "dtype": torch.float32}),
         ("llama", {"num_key_value_heads": 4, "dtype": torch.float16, "shard_size": "200KB"}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "num_experts": 5}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 33}),
         ("granitemoehybrid", {"num_local_experts": 4, "position_embedding_type": "nope"}),
         ("glm4_moe", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "use_qk_norm": False}),
         ("glm4_moe", rope("yarn", original_max_position_embeddings=256, partial_rotary_factor=0.25)),
@@ -98,12 +99,6 @@ def test_rope_scaling_can_be_switched_on_from_outside(tmp_path):
     overrides = {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}}
     driver = Driver(plain, model_overrides=overrides)
     assert driver.reload(plain).success and driver.signature() == expected != Driver(plain).signature()
-
-
-def test_a_sliding_window_bounds_the_context(tiny):
-    assert Driver(tiny("mistral")).engine.info["context_length"] == 512
-    with pytest.raises(UsageError, match="sliding window"):
-        Driver(tiny("mistral"), context_length=513)
 
 
 @pytest.mark.parametrize("cache", ["fp8_e4m3", "fp8_e5m2"])

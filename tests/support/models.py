@@ -36,7 +36,7 @@ SHAPE = {
 }
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
-    "mistral": {"sliding_window": 512},
+    "mistral": {"sliding_window": 40},
     "gpt2": {"hidden_size": 256, "tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {},
@@ -59,7 +59,7 @@ FAMILIES = {
         "rms_norm_eps": 1e-3,
     },
     "smollm3": {"no_rope_layers": [1, 0], "pad_token_id": None},
-    "phi3": {"partial_rotary_factor": 0.75, "pad_token_id": None},
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 70, "pad_token_id": None},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": {
         "n_routed_experts": 8,

@@ -31,7 +31,6 @@ DEFAULT_PREFILL_TOKENS = 1024
 def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:
     """Load this rank's shard of the model, and build its KV cache and runner."""
     model = checkpoint.description.architecture
-    heads = model.attention_shape(tp_group.place)
     deterministic = options.deterministic
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, tp_group.place, torch.float32, False, options)
@@ -58,10 +57,9 @@ def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
 
     kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
     attention_class = TokenwiseAttention if deterministic else TorchAttention
+    attention = {shape: attention_class(shape) for shape in model.attention_shapes(tp_group.place)}
     routed_experts = make_record(model, options, limits.num_pages, memory)
-    runner = ModelRunner(
-        decoder, attention_class(heads.kv_heads, heads.scale), kv_caches, limits, routed_experts
-    )
+    runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
 
     execution: dict[str, Any] = {
         "device": "cpu",

@@ -6,9 +6,12 @@ import torch
 
 from nibbleflow.engine.backends.toolchain import missing_compiler, require_no_unusable_gpu
 from nibbleflow.errors import UnsupportedError
+from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.caches import AttentionShape
 from nibbleflow.options.common import Device
 
-GPU_HEAD_DIMS = (64, 128, 256)
+GPU_HEAD_DIMS = (64, 128, 256, 512)
+GPU_LATENT_DIMS = (512, 64)
 
 
 def choose_device(requested: Device) -> Device:
@@ -23,14 +26,23 @@ def choose_device(requested: Device) -> Device:
     return "cpu"
 
 
-def gpu_unsupported_reason(head_dim: int) -> str | None:
-    """Return why the built-in engine cannot run a model with this head size on the GPU, or None if it can."""
+def gpu_unsupported_reason(model: Architecture | None = None) -> str | None:
+    """Return why the built-in engine cannot run this model, or any, on the GPU. Return None if it can."""
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device"
     if missing := [name for name in ("flashinfer", "humming", "triton", "cuda") if not find_spec(name)]:
         return f"{', '.join(missing)} missing; install nibbleflow with its `gpu` extra"
     if torch.cuda.get_device_capability() != (9, 0):
         return f"the kernels are for Hopper, and this is {torch.cuda.get_device_name()}"
-    if head_dim not in GPU_HEAD_DIMS:
-        return f"the attention kernels need a head_dim in {GPU_HEAD_DIMS}, and this model's is {head_dim}"
-    return missing_compiler()
+    shapes = model.caches() if model else []
+    return next(filter(None, map(_missing_kernel, shapes)), None) or missing_compiler()
+
+
+def _missing_kernel(shape: AttentionShape) -> str | None:
+    if shape.rope_dim and (dims := (shape.head_dim, shape.rope_dim)) != GPU_LATENT_DIMS:
+        return f"the kernels need a kv_lora_rank and qk_rope_head_dim of {GPU_LATENT_DIMS}, not {dims}"
+    if shape.head_dim not in GPU_HEAD_DIMS:
+        return (
+            f"the attention kernels need a head_dim in {GPU_HEAD_DIMS}, and this model's is {shape.head_dim}"
+        )
+    return None

@@ -27,14 +27,14 @@ from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
-from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, PrefillAttention
+from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, Prefill, make_prefill
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
-from nibbleflow.models.parts.attention import AttentionShape
+from nibbleflow.models.caches import AttentionShape
 
 log = logging.getLogger(__name__)
 WORKING_BYTES = 6 << 30  # activations, logits, and a reload's read buffers
@@ -43,13 +43,12 @@ DEFAULT_RUNNING_REQUESTS = 2048
 DEFAULT_PREFILL_TOKENS = 8192
 PROGRESS_SECONDS = 10
 LOAD_JOB = "loading weights"
-FLASHINFER_JOB = "compiling FlashInfer attention"
 
 
 def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:
     """Load this rank's shard of the model, build its KV cache and runner, and capture CUDA graphs."""
     model = checkpoint.description.architecture
-    heads = model.attention_shape(tp_group.place)
+    shapes = model.attention_shapes(tp_group.place)
     device = torch.device("cuda", torch.cuda.current_device())
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.bfloat16)
     deterministic = options.deterministic
@@ -63,8 +62,12 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     memory = MemorySaver(device, options)
     arena = Arena(layout, device, stage_on_gpu, memory)
     jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
+    prefills: dict[AttentionShape, Prefill] = {}
     if not deterministic:
-        jobs[FLASHINFER_JOB] = partial(_build_prefill_attention, heads, device, cache_dtype)
+        prefills = {shape: make_prefill(shape, device, cache_dtype) for shape in shapes}
+    for number, prefill in enumerate(prefills.values(), 1):
+        first_plan = partial(prefill.prepare, dummy_inputs(0, num_prefills=1).attention)  # it compiles
+        jobs[f"compiling FlashInfer attention {number} of {len(prefills)}"] = first_plan
     for name, shape in layout.packed.items():
         size = " x ".join(str(extent) for extent in shape if extent)
         jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
@@ -80,7 +83,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
         tp_group=tp_group,
     )
     decoder = Decoder(resources)
-    attention = _build_attention(heads, limits, kv_caches[0].keys, job_results.get(FLASHINFER_JOB))
+    attention = {each: _build_attention(each, limits, device, prefills.get(each)) for each in shapes}
     routed_experts = make_record(model, options, limits.num_pages, memory)
     runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
 
@@ -135,30 +138,15 @@ def _budget_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
     return stage_on_gpu, cache_bytes
 
 
-def _build_prefill_attention(
-    shape: AttentionShape, device: torch.device, cache_dtype: torch.dtype
-) -> PrefillAttention:
-    """Build FlashInfer's prefill attention, and compile it."""
-    attention = PrefillAttention(
-        device, shape.heads, shape.kv_heads, shape.head_dim, shape.scale, cache_dtype
-    )
-    attention.prepare(dummy_inputs(0, num_prefills=1).attention)  # the first plan compiles
-    return attention
-
-
 def _build_attention(
-    shape: AttentionShape, limits: SchedulerLimits, layer_keys: torch.Tensor, prefill: PrefillAttention | None
+    shape: AttentionShape, limits: SchedulerLimits, device: torch.device, prefill: Prefill | None
 ) -> Attention:
-    """Build the attention backend. `prefill` is None in deterministic mode, where one kernel does it all."""
-    heads = shape.heads
-    scale = shape.scale
+    """Build an attention backend. `prefill` is None in deterministic mode, where one kernel does it all."""
     max_rows = limits.max_running_requests
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:
-        return DeterministicAttention(
-            layer_keys, heads, scale, max_rows, max_pages, limits.max_prefill_tokens
-        )
-    return GpuAttention(prefill, CascadeAttention(layer_keys, heads, scale, max_rows, max_pages))
+        return DeterministicAttention(shape, device, max_rows, max_pages, limits.max_prefill_tokens)
+    return GpuAttention(prefill, CascadeAttention(shape, device, max_rows, max_pages))
 
 
 def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear:

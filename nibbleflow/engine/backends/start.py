@@ -20,13 +20,10 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
     """Check the options against the model, and return them with the device chosen."""
     model = checkpoint.description.architecture
     if (options.context_length or 0) > model.usable_context:
-        window = ""
-        if model.window == model.usable_context:
-            window = " within its sliding window, which is not supported beyond"
         raise UsageError(
-            f"--context-length is {options.context_length}; the model has {model.usable_context}{window}."
+            f"--context-length is {options.context_length}; the model has {model.usable_context}."
         )
-    heads = model.attention_shape().heads
+    heads = min(cache.heads for cache in model.caches())
     if options.tp_size > heads:
         raise UsageError(f"--tp is {options.tp_size}, but the model has only {heads} attention heads.")
     if options.enable_return_routed_experts and not model.moe_layers:

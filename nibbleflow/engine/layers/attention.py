@@ -14,6 +14,7 @@ class SelfAttention:
     def __init__(self, resources: ModelResources, spec: GQA, prefix: str) -> None:
         self.kernels = resources.kernels
         self.tp_group = resources.tp_group
+        self.shape = spec.cache(resources.tp_group.place)
         self.qkv_proj = resources.linear(f"{prefix}qkv")
         self.o_proj = resources.linear(f"{prefix}output")
         self.o_bias = resources.tensors.get(f"{prefix}output_bias")
@@ -33,5 +34,5 @@ class SelfAttention:
         queries = self.kernels.rope_and_store_kv(
             qkv, self.qkv_epilogue, forward_batch.positions, forward_batch.slot_mapping, kv_cache
         )
-        output = self.o_proj.forward(forward_batch.attend(queries, kv_cache).flatten(1))
+        output = self.o_proj.forward(forward_batch.attend[self.shape](queries, kv_cache).flatten(1))
         return Update(add_bias(self.tp_group.all_reduce(output), self.o_bias))

@@ -34,7 +34,9 @@ class AddNorm:
 class DecoderLayer:
     """A layer's mixer and then its feed-forward part, each after its norm."""
 
-    def __init__(self, resources: ModelResources, spec: LayerSpec, prefix: str) -> None:
+    def __init__(self, resources: ModelResources, spec: LayerSpec, index: int) -> None:
+        self.index = index
+        prefix = f"{index}."
         self.mixer_norm = AddNorm(resources, spec.mixer_norm, f"{prefix}attention_norm")
         self.mixer = SelfAttention(resources, spec.mixer, prefix)
         self.ffn_norm = AddNorm(resources, spec.ffn_norm, f"{prefix}mlp_norm")
@@ -71,15 +73,15 @@ class Decoder:
         self.norm = AddNorm(resources, self.architecture.norm, "norm")
         self.lm_head = resources.tensors["embedding" if self.architecture.tied_head else "head"]
         self.layers = [
-            DecoderLayer(resources, spec, f"{index}.") for index, spec in enumerate(self.architecture.layers)
+            DecoderLayer(resources, spec, index) for index, spec in enumerate(self.architecture.layers)
         ]
 
     def forward(self, forward_batch: ForwardBatch, kv_caches: Sequence[LayerCache]) -> torch.Tensor:
         """Return the hidden states after the final norm, [num_tokens, hidden_size]."""
         residual = self._embed(forward_batch.input_ids, forward_batch.positions)
         update = None
-        for layer, kv_cache in zip(self.layers, kv_caches, strict=True):
-            update = layer.forward(residual, update, forward_batch, kv_cache)
+        for layer in self.layers:
+            update = layer.forward(residual, update, forward_batch, kv_caches[layer.index])
         return self.norm.forward(residual, update)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:

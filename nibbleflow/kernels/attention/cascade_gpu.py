@@ -9,10 +9,13 @@ import torch
 from nibbleflow.kernels.attention import cascade_plan
 from nibbleflow.kernels.attention.cascade_kernels_gpu import attend_prefixes, attend_suffixes, merge_states
 from nibbleflow.kernels.attention.interface import AttentionPlan
+from nibbleflow.kernels.attention.tiles_gpu import shape_constants
+from nibbleflow.kernels.attention.window import within_window
 from nibbleflow.kernels.integers import ceil_div, next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Uploader
+from nibbleflow.models.caches import AttentionShape
 
 
 class CascadeConfig(NamedTuple):
@@ -31,21 +34,23 @@ SUFFIX_CONFIGS = {
     3: CascadeConfig(32, 2, 2),
     math.inf: CascadeConfig(16, 1, 3),
 }
+# Heads of 512 dimensions need more threads for their accumulators, and leave room for fewer stages.
+WIDE_PREFIX_CONFIG = CascadeConfig(32, 8, 2)
+WIDE_SUFFIX_CONFIG = CascadeConfig(16, 4, 3)
 MERGE_BLOCK_M = 16
 
 
 class CascadeAttention:
     """Plans and launches the cascade kernels, and owns their workspace."""
 
-    def __init__(
-        self, key_cache: torch.Tensor, num_heads: int, scale: float, max_decodes: int, max_pages: int
-    ) -> None:
-        """Allocate the workspace. `key_cache` is one layer's; `max_pages` is the most for one request."""
-        _, self._num_kv_heads, _, head_dim = key_cache.shape
-        self._gqa_group = num_heads // self._num_kv_heads
-        self._scale_log2 = scale * math.log2(math.e)
-        if key_cache.is_cuda:
-            self._num_sms = torch.cuda.get_device_properties(key_cache.device).multi_processor_count
+    def __init__(self, shape: AttentionShape, device: torch.device, max_decodes: int, max_pages: int) -> None:
+        """Allocate the workspace. `max_pages` is the most for one request."""
+        self._shape = shape
+        self._constants = shape_constants(shape)
+        self._num_kv_heads = int(self._constants["NUM_KV_HEADS"])
+        self._gqa_group = shape.heads // self._num_kv_heads
+        if device.type == "cuda":
+            self._num_sms = torch.cuda.get_device_properties(device).multi_processor_count
         else:
             self._num_sms = 8  # in Triton's interpreter
         self._suffix_block_m = max(16, next_power_of_2(self._gqa_group))
@@ -54,29 +59,27 @@ class CascadeAttention:
         self._target_items = max(1, self._num_sms // self._num_kv_heads)
 
         max_partials = cascade_plan.max_partials(max_decodes, self._target_items, self._tile_rows)
-        partial_dtype = torch.bfloat16 if key_cache.is_cuda else None
-        self._partials = key_cache.new_zeros(max_partials, num_heads, head_dim, dtype=partial_dtype)
-        self._partial_lse = key_cache.new_zeros(max_partials, num_heads, dtype=torch.float32)
-        self._suffix_lse = key_cache.new_zeros(max_decodes, num_heads, dtype=torch.float32)
+        partial_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self._partials = torch.zeros(
+            max_partials, shape.heads, shape.head_dim, dtype=partial_dtype, device=device
+        )
+        self._partial_lse = torch.zeros(max_partials, shape.heads, device=device)
+        self._suffix_lse = torch.zeros(max_decodes, shape.heads, device=device)
         max_items = cascade_plan.max_items(max_decodes, self._target_items)
-        tables_size = max_items * cascade_plan.ITEM_FIELDS + 8 * max_decodes
-        self._uploader = Uploader(key_cache.device, tables_size + max_decodes * max_pages + 64)
+        tables_size = max_items * cascade_plan.ITEM_FIELDS + (cascade_plan.ROW_FIELDS + 4) * max_decodes
+        self._uploader = Uploader(device, tables_size + max_decodes * max_pages + 64)
 
     def prepare(
         self, plan: AttentionPlan, num_decodes: int
     ) -> Callable[[torch.Tensor, LayerCache, torch.Tensor], None]:
         """Upload one step's plan, and return a function of (queries, cache, out) for every layer to call."""
+        plan = within_window(plan, self._shape.window)
         tables = cascade_plan.plan_cascade(plan, num_decodes, self._tile_rows, self._target_items)
         num_items, items, members, row_table, pages = self._uploader.send(tables)
         suffixes_per_sm = num_decodes * self._num_kv_heads / self._num_sms
-        suffix_config = next(config for limit, config in SUFFIX_CONFIGS.items() if suffixes_per_sm <= limit)
+        prefix_config, suffix_config = _choose_configs(self._shape.head_dim, suffixes_per_sm)
         suffix_lse = self._suffix_lse if suffixes_per_sm > 2 else None
         _, num_heads, head_dim = self._partials.shape
-        prefix_block_n = PREFIX_CONFIG.block_n
-        suffix_block_n = suffix_config.block_n
-        if head_dim > 128:  # halve the tiles, or they outgrow shared memory
-            prefix_block_n //= 2
-            suffix_block_n = max(16, suffix_block_n // 2)
 
         def attend(queries: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
             attend_prefixes[(self._num_sms,)](
@@ -90,14 +93,11 @@ class CascadeAttention:
                 members,
                 row_table,
                 pages,
-                SCALE=self._scale_log2,
-                NUM_KV_HEADS=self._num_kv_heads,
-                GQA_GROUP=self._gqa_group,
-                HEAD_DIM=head_dim,
+                **self._constants,
                 BLOCK_M=self._prefix_block_m,
-                BLOCK_N=prefix_block_n,
-                num_warps=PREFIX_CONFIG.num_warps,
-                num_stages=PREFIX_CONFIG.num_stages,
+                BLOCK_N=prefix_config.block_n,
+                num_warps=prefix_config.num_warps,
+                num_stages=prefix_config.num_stages,
                 **pdl_launch_args(),
             )
             attend_suffixes[(self._num_kv_heads, num_decodes)](
@@ -110,12 +110,9 @@ class CascadeAttention:
                 pages,
                 out,
                 suffix_lse,
-                SCALE=self._scale_log2,
-                NUM_KV_HEADS=self._num_kv_heads,
-                GQA_GROUP=self._gqa_group,
-                HEAD_DIM=head_dim,
+                **self._constants,
                 BLOCK_M=self._suffix_block_m,
-                BLOCK_N=suffix_block_n,
+                BLOCK_N=suffix_config.block_n,
                 num_warps=suffix_config.num_warps,
                 num_stages=suffix_config.num_stages,
                 **pdl_launch_args(),
@@ -134,3 +131,17 @@ class CascadeAttention:
                 )
 
         return attend
+
+
+def _choose_configs(head_dim: int, suffixes_per_sm: float) -> tuple[CascadeConfig, CascadeConfig]:
+    """Return the launch configurations for prefixes and for suffixes."""
+    if head_dim > 256:
+        return WIDE_PREFIX_CONFIG, WIDE_SUFFIX_CONFIG
+    suffix_config = next(config for limit, config in SUFFIX_CONFIGS.items() if suffixes_per_sm <= limit)
+    if head_dim <= 128:
+        return PREFIX_CONFIG, suffix_config
+    # Whole tiles would outgrow shared memory.
+    return (
+        PREFIX_CONFIG._replace(block_n=PREFIX_CONFIG.block_n // 2),
+        suffix_config._replace(block_n=max(16, suffix_config.block_n // 2)),
+    )

@@ -3,12 +3,14 @@
 The first is compute-bound and the second memory-bound, so they run at the same time.
 The whole plan is in device arrays, so one CUDA graph serves any prefixes and lengths.
 A tile is BLOCK_M query heads by BLOCK_N cached tokens. An LSE is a log-sum-exp, in base 2.
+In latent attention, ROPE_DIM is set, and what is called a KV head is a group of query heads.
 """
 
 import triton
 import triton.language as tl
 
 from nibbleflow.kernels.attention import cascade_plan
+from nibbleflow.kernels.attention.tiles_gpu import load_queries, scores_of
 from nibbleflow.kernels.launch_gpu import pdl_launch_dependents, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE
 
@@ -20,35 +22,46 @@ PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
 @triton.jit
 def _online_softmax(
     queries: tl.tensor,
+    rope_queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    kv_head: tl.tensor,
     pages: tl.tensor,
     length: tl.tensor,
+    first_seen: tl.tensor,
     SCALE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """Attend a tile of queries to `length` cached tokens. Return the unnormalized output, max and sum."""
+    """Attend a tile of queries to `length` cached tokens. Return the unnormalized output, max and sum.
+
+    With a window, each query sees the tokens from its `first_seen` on, and its sum is 0 if there are none.
+    """
     BLOCK_M: tl.constexpr = queries.shape[0]
     HEAD_DIM: tl.constexpr = queries.shape[1]
     token = tl.arange(0, BLOCK_N)
-    page_offsets = (token % PAGE_TOKENS * HEAD_DIM)[:, None] + tl.arange(0, HEAD_DIM)[None, :]
     row_max = tl.full([BLOCK_M], -1e30, tl.float32)
     row_sum = tl.zeros([BLOCK_M], tl.float32)
     acc = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
     for start in range(0, length, BLOCK_N):
         mask = start + token < length
-        page = tl.load(pages + (start + token) // PAGE_TOKENS, mask, 0).to(tl.int64)
-        kv_offsets = (page * (NUM_KV_HEADS * PAGE_TOKENS * HEAD_DIM))[:, None] + page_offsets
-        kv = tl.load(keys + kv_offsets, mask[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(kv))
+        page = tl.load(pages + (start + token) // PAGE_TOKENS, mask, 0)
+        scores, kv, kv_offsets = scores_of(
+            queries, rope_queries, keys, values, page, kv_head, mask, NUM_KV_HEADS, ROPE_DIM
+        )
         scores = tl.where(mask[None, :], scores, -1e30)
+        if WINDOW:
+            is_seen = mask[None, :] & ((start + token)[None, :] >= first_seen)
+            scores = tl.where(is_seen, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_max[:, None])
         rescale = tl.exp2(row_max - new_max)
         row_max = new_max
         row_sum = row_sum * rescale + tl.sum(weights, axis=1)
-        kv = tl.load(values + kv_offsets, mask[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
+        if not ROPE_DIM:
+            kv = tl.load(values + kv_offsets, mask[:, None], 0.0, cache_modifier=".cg").to(queries.dtype)
         acc = tl.dot(weights.to(kv.dtype), kv, acc * rescale[:, None])
     return acc, row_max, row_sum
 
@@ -69,6 +82,8 @@ def attend_prefixes(
     NUM_KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -84,22 +99,27 @@ def attend_prefixes(
         mask = lane // GQA_GROUP < tl.load(item + 1)
         row = tl.load(members + tl.load(item) + lane // GQA_GROUP, mask, 0)
         head = kv_head * GQA_GROUP + lane % GQA_GROUP
-        head_offset = kv_head * PAGE_TOKENS * HEAD_DIM
-        q = tl.load(
-            queries + ((row * NUM_KV_HEADS * GQA_GROUP + head) * HEAD_DIM)[:, None] + column, mask[:, None], 0
-        )
+        q, rope_q = load_queries(queries, row * NUM_KV_HEADS * GQA_GROUP + head, mask, HEAD_DIM, ROPE_DIM)
         first_page = tl.load(item + 2)
         length = tl.load(item + 3) * PAGE_TOKENS
+        first_seen = (tl.load(row_table + row * ROW_FIELDS + 4) - WINDOW - tl.load(item + 5))[:, None]
         acc, row_max, row_sum = _online_softmax(
             q,
-            keys + head_offset,
-            values + head_offset,
+            rope_q,
+            keys,
+            values,
+            kv_head,
             pages + first_page,
             length,
+            first_seen,
             SCALE,
             NUM_KV_HEADS,
+            ROPE_DIM,
+            WINDOW,
             BLOCK_N,
         )
+        if WINDOW:  # a row that sees nothing here keeps its max of -1e30, which merges with a weight of 0
+            row_sum = tl.where(row_sum == 0, 1.0, row_sum)
         partial_index = (
             tl.load(row_table + row * ROW_FIELDS + 2) + tl.load(item + 4)
         ) * NUM_KV_HEADS * GQA_GROUP + head
@@ -154,6 +174,8 @@ def attend_suffixes(
     NUM_KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -170,16 +192,27 @@ def attend_suffixes(
     column = tl.arange(0, HEAD_DIM)[None, :]
     mask = lane < GQA_GROUP
     head = kv_head * GQA_GROUP + lane
-    head_offset = kv_head * PAGE_TOKENS * HEAD_DIM
     fields = row_table + row * ROW_FIELDS
     first_page = tl.load(fields)
     length = tl.load(fields + 1)
     first_partial = tl.load(fields + 2)
     num_partials = tl.load(fields + 3)
     query_index = row * NUM_KV_HEADS * GQA_GROUP + head
-    q = tl.load(queries + (query_index * HEAD_DIM)[:, None] + column, mask[:, None], 0, cache_modifier=".cg")
+    q, rope_q = load_queries(queries, query_index, mask, HEAD_DIM, ROPE_DIM)
     acc, row_max, row_sum = _online_softmax(
-        q, keys + head_offset, values + head_offset, pages + first_page, length, SCALE, NUM_KV_HEADS, BLOCK_N
+        q,
+        rope_q,
+        keys,
+        values,
+        kv_head,
+        pages + first_page,
+        length,
+        length - WINDOW,
+        SCALE,
+        NUM_KV_HEADS,
+        ROPE_DIM,
+        WINDOW,
+        BLOCK_N,
     )
     if suffix_lse is None:
         pdl_wait(USE_PDL)

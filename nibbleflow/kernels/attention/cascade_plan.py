@@ -11,8 +11,12 @@ from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of, padde
 MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_ITEM_PAGES = 8
 LONG_SUFFIX_PAGES = 32
-ITEM_FIELDS = 5
-ROW_FIELDS = 4
+# An item's fields are: first member, members, first page, pages, index among a row's partial results, and
+# its first token's position, counted from the start of a member's whole suffix.
+ITEM_FIELDS = 6
+# A row's fields are: the first page and the tokens that it reads alone, first partial result, partial
+# results, and the tokens of its whole suffix.
+ROW_FIELDS = 5
 
 
 class CascadePlan(NamedTuple):
@@ -22,11 +26,9 @@ class CascadePlan(NamedTuple):
     """
 
     num_items: IntArray
-    items: IntArray  # columns: first member, members, first page, pages, index among a row's partial results
+    items: IntArray
     members: IntArray  # the decode rows that the items refer to
-    row_table: (
-        IntArray  # columns: suffix's first page, suffix's tokens, first partial result, partial results
-    )
+    row_table: IntArray
     pages: IntArray
 
 
@@ -55,6 +57,7 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
     real_rows = row_table[: len(suffix_pages)]
     real_rows[:, 0] = suffixes.starts[:-1]
     real_rows[:, 1] = suffixes.lengths
+    real_rows[:, 4] = suffixes.lengths
     if not len(long_rows) and not len(plan.members):
         zeros = np.zeros(max_items(num_decodes, target_items) * ITEM_FIELDS, np.int32)
         return CascadePlan(zeros[:1], zeros, zeros[: 2 * num_decodes], row_table, suffixes.pages)
@@ -67,6 +70,7 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
     span_rows = np.concatenate([np.diff(plan.member_starts), np.ones_like(long_rows)])
     first_page = np.concatenate([len(suffixes.pages) + prefixes.starts[:-1], suffixes.starts[long_rows]])
     span_pages = np.concatenate([np.diff(prefixes.starts), moved_pages])
+    first_position = np.concatenate([-prefixes.lengths, np.zeros_like(long_rows)])
 
     # -(-a // b) divides, rounding up.
     num_tiles = -(-span_rows // tile_rows)
@@ -89,6 +93,7 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
         first_page[span] + split * item_pages[span],
         np.minimum(item_pages[span], span_pages[span] - split * item_pages[span]),
         first_partial[span] + split,
+        first_position[span] + split * item_pages[span] * PAGE_SIZE,
     ]
     return CascadePlan(
         num_items=np.array([len(span)]),

@@ -2,9 +2,9 @@
 
 Each token reads its keys from the first on, a block at a time, in prefill as in decode.
 Rows that share a prefix read it together, save their softmax state unrounded, and go on alone.
+A block that lies wholly before a token's window changes no bit of that state, so it may be skipped.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,10 +13,12 @@ import triton.language as tl
 
 from nibbleflow.kernels.attention import deterministic_plan
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
+from nibbleflow.kernels.attention.tiles_gpu import load_queries, scores_of, shape_constants
 from nibbleflow.kernels.integers import next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
+from nibbleflow.models.caches import AttentionShape
 
 JOB_FIELDS = tl.constexpr(deterministic_plan.JOB_FIELDS)
 PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
@@ -35,6 +37,9 @@ class DeterministicConfig(NamedTuple):
 BLOCK_TOKENS = 64  # cached tokens in each iteration
 TILE_CONFIG = DeterministicConfig(64, 4, 5)
 SUFFIX_CONFIG = DeterministicConfig(16, 2, 3)
+# Heads of 512 dimensions need more threads for their accumulators, and leave room for fewer stages.
+WIDE_TILE_CONFIG = DeterministicConfig(32, 8, 2)
+WIDE_SUFFIX_CONFIG = DeterministicConfig(16, 4, 2)
 SPARE_PROGRAMS = 16  # for tiles that are not full; any beyond these wait for a program to finish a job
 
 
@@ -49,11 +54,14 @@ def _deterministic_attention(
     num_jobs_ptr: tl.tensor,
     jobs: tl.tensor,
     members: tl.tensor,
+    row_lengths: tl.tensor,
     pages: tl.tensor,
     SCALE: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     IS_SUFFIX: tl.constexpr,
@@ -65,7 +73,6 @@ def _deterministic_attention(
     token = tl.arange(0, BLOCK_N)
     kv_head = tl.program_id(0)
     num_jobs = tl.load(num_jobs_ptr)  # the plan was copied in before the first kernel
-    page_offsets = ((kv_head * PAGE_TOKENS + token % PAGE_TOKENS) * HEAD_DIM)[:, None] + column
     pdl_wait(USE_PDL)
     for job_index in range(tl.program_id(1), num_jobs, tl.num_programs(1)):
         job = jobs + job_index * JOB_FIELDS
@@ -79,7 +86,7 @@ def _deterministic_attention(
         row = tl.load(members + tl.load(job) + lane // GQA_GROUP, lane_mask, 0)
         query_index = (row * NUM_KV_HEADS + kv_head) * GQA_GROUP + lane % GQA_GROUP
         query_offsets = (query_index.to(tl.int64) * HEAD_DIM)[:, None] + column
-        q = tl.load(queries + query_offsets, lane_mask[:, None], 0)
+        q, rope_q = load_queries(queries, query_index, lane_mask, HEAD_DIM, ROPE_DIM)
         causal_length = length - tl.maximum(
             tl.where(mode == PREFIX, 0, num_members) - 1 - lane // GQA_GROUP, 0
         )
@@ -92,16 +99,26 @@ def _deterministic_attention(
             acc = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
             row_max = tl.full([BLOCK_M], -1e30, tl.float32)
             row_sum = tl.zeros([BLOCK_M], tl.float32)
-        for start in range(0, length, BLOCK_N):
+        first_token = 0
+        if WINDOW:
+            in_prefix = lane // GQA_GROUP < tl.where(mode == PREFIX, num_members, 0)
+            whole_length = tl.load(row_lengths + row, in_prefix, 0)
+            first_seen = tl.where(in_prefix, whole_length, causal_length) - WINDOW
+            first_token = tl.maximum(tl.min(tl.where(lane_mask, first_seen, length)), 0) // BLOCK_N * BLOCK_N
+        for start in range(first_token, length, BLOCK_N):
             token_mask = start + token < length
             page_index = (start + token) // PAGE_TOKENS
             page_index += tl.where(page_index < num_borrowed, first_borrowed, first_page - num_borrowed)
-            page = tl.load(pages + page_index, token_mask, 0).to(tl.int64)
-            kv_offsets = (page * (NUM_KV_HEADS * PAGE_TOKENS * HEAD_DIM))[:, None] + page_offsets
-            kv = tl.load(keys + kv_offsets, token_mask[:, None], 0.0, cache_modifier=".cg").to(q.dtype)
-            scores = tl.where(
-                (start + token)[None, :] < causal_length[:, None], tl.dot(q, tl.trans(kv)), -1e30
+            page = tl.load(pages + page_index, token_mask, 0)
+            scores, kv, kv_offsets = scores_of(
+                q, rope_q, keys, values, page, kv_head, token_mask, NUM_KV_HEADS, ROPE_DIM
             )
+            is_earlier = (start + token)[None, :] < causal_length[:, None]
+            if WINDOW:
+                is_seen = is_earlier & ((start + token)[None, :] >= first_seen[:, None])
+                scores = tl.where(is_seen, scores, float("-inf"))
+            else:
+                scores = tl.where(is_earlier, scores, -1e30)
             new_max = tl.maximum(row_max, tl.max(scores, axis=1) * SCALE)
             weights = tl.exp2(tl.fma(scores, SCALE, -new_max[:, None]))
             rescale = tl.exp2(row_max - new_max)
@@ -109,7 +126,8 @@ def _deterministic_attention(
             fixed_point_sum = tl.sum((weights + 1).to(tl.int32, bitcast=True) - 0x3F800000, axis=1)
             row_max = new_max
             row_sum = tl.fma(row_sum, rescale, fixed_point_sum.to(tl.float32) * 2.0**-23)
-            kv = tl.load(values + kv_offsets, token_mask[:, None], 0.0, cache_modifier=".cg").to(q.dtype)
+            if not ROPE_DIM:
+                kv = tl.load(values + kv_offsets, token_mask[:, None], 0.0, cache_modifier=".cg").to(q.dtype)
             acc = tl.dot(weights.to(q.dtype), kv, acc * rescale[:, None])
         if mode == PREFIX:
             tl.store(saved_acc + query_offsets, acc, lane_mask[:, None])
@@ -124,31 +142,35 @@ class DeterministicAttention:
 
     def __init__(
         self,
-        key_cache: torch.Tensor,
-        num_heads: int,
-        scale: float,
+        shape: AttentionShape,
+        device: torch.device,
         max_decodes: int,
         max_pages: int,
         max_prefill_tokens: int,
     ) -> None:
-        """Allocate the workspace. `key_cache` is one layer's; `max_pages` is the most for one request."""
-        _, self._num_kv_heads, _, self._head_dim = key_cache.shape
-        self._gqa_group = num_heads // self._num_kv_heads
-        self._block_n = BLOCK_TOKENS // 2 if self._head_dim > 128 else BLOCK_TOKENS
-        self._scale_log2 = scale * math.log2(math.e)
-        self._saved_acc = key_cache.new_zeros(max_decodes, num_heads, self._head_dim, dtype=torch.float32)
-        self._saved_max_sum = key_cache.new_zeros(max_decodes, num_heads, 2, dtype=torch.float32)
-        tables_size = (2 * max_decodes + max_prefill_tokens) * (deterministic_plan.JOB_FIELDS + 1)
-        self._uploader = Uploader(key_cache.device, tables_size + max_decodes * max_pages + 64)
+        """Allocate the workspace. `max_pages` is the most for one request."""
+        self._constants = shape_constants(shape)
+        self._head_dim = shape.head_dim
+        self._num_kv_heads = int(self._constants["NUM_KV_HEADS"])
+        self._gqa_group = shape.heads // self._num_kv_heads
+        self._block_n = BLOCK_TOKENS // 2 if shape.head_dim > 128 else BLOCK_TOKENS
+        self._saved_acc = torch.zeros(max_decodes, shape.heads, shape.head_dim, device=device)
+        self._saved_max_sum = torch.zeros(max_decodes, shape.heads, 2, device=device)
+        tables_size = (2 * max_decodes + max_prefill_tokens) * (deterministic_plan.JOB_FIELDS + 2)
+        self._uploader = Uploader(device, tables_size + max_decodes * max_pages + 64)
 
     def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
         """Upload one step's jobs, and return the function that every layer calls."""
         min_block_m = next_power_of_2(self._gqa_group)
-        tile_config = TILE_CONFIG._replace(block_m=max(TILE_CONFIG.block_m, min_block_m))
-        suffix_config = SUFFIX_CONFIG._replace(block_m=max(SUFFIX_CONFIG.block_m, min_block_m))
+        configs = (
+            (WIDE_TILE_CONFIG, WIDE_SUFFIX_CONFIG) if self._head_dim > 256 else (TILE_CONFIG, SUFFIX_CONFIG)
+        )
+        tile_config, suffix_config = (
+            each._replace(block_m=max(each.block_m, min_block_m)) for each in configs
+        )
         tile_rows = tile_config.block_m // self._gqa_group
         jobs = deterministic_plan.list_jobs(plan, num_decodes, tile_rows, self._block_n // PAGE_SIZE)
-        num_tiles, tiles, num_suffixes, suffixes, members, pages = self._uploader.send(jobs)
+        num_tiles, tiles, num_suffixes, suffixes, members, row_lengths, pages = self._uploader.send(jobs)
         prefill_programs = len(jobs.tiles) - num_decodes
         prefix_programs = min(num_decodes, num_decodes // tile_rows + SPARE_PROGRAMS)
         launches = [(prefill_programs + prefix_programs, num_tiles, tiles, tile_config, False)]
@@ -156,7 +178,7 @@ class DeterministicAttention:
             launches.append((num_decodes, num_suffixes, suffixes, suffix_config, True))
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            out = torch.empty_like(queries)
+            out = queries.new_empty(*queries.shape[:2], self._head_dim)
             for num_programs, num_jobs, job_table, config, is_suffix in launches:
                 _deterministic_attention[(self._num_kv_heads, num_programs)](
                     queries,
@@ -168,11 +190,9 @@ class DeterministicAttention:
                     num_jobs,
                     job_table,
                     members,
+                    row_lengths,
                     pages,
-                    SCALE=self._scale_log2,
-                    NUM_KV_HEADS=self._num_kv_heads,
-                    GQA_GROUP=self._gqa_group,
-                    HEAD_DIM=self._head_dim,
+                    **self._constants,
                     BLOCK_N=self._block_n,
                     BLOCK_M=config.block_m,
                     IS_SUFFIX=is_suffix,

@@ -26,6 +26,7 @@ class Jobs(NamedTuple):
     num_suffixes: IntArray
     suffixes: IntArray  # one job for each decode row
     members: IntArray  # the query tokens that the jobs refer to
+    row_lengths: IntArray  # of each decode row that shares a prefix, with that prefix
     pages: IntArray
 
 
@@ -74,12 +75,15 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
     )
     tile_jobs = np.concatenate([prefill_jobs[::-1], prefix_jobs])  # a chunk's longest job starts first
     all_tokens = np.arange(num_decodes + plan.prompt_starts[-1])
+    row_lengths = padded(suffixes.lengths, num_decodes)
+    row_lengths[plan.members] += prefixes.lengths[member_group]
     return Jobs(
         num_tiles=np.array([len(tile_jobs)]),
         tiles=padded(tile_jobs, num_decodes + len(prefill_jobs)),
         num_suffixes=np.array([len(suffix_jobs)]),
         suffixes=padded(suffix_jobs, num_decodes),
         members=np.concatenate([padded(plan.members, num_decodes), all_tokens]),
+        row_lengths=row_lengths,
         pages=np.concatenate([suffixes.pages, prefixes.pages, prompts.pages]),
     )
 

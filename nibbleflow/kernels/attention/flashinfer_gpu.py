@@ -1,5 +1,8 @@
 """Attention on a GPU: FlashInfer for prefill chunks, and the cascade kernels for decode rows."""
 
+from collections.abc import Callable
+from typing import Protocol
+
 import flashinfer
 import torch
 
@@ -7,65 +10,108 @@ from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import IntArray
+from nibbleflow.models.caches import AttentionShape
 
 WORKSPACE_BYTES = 384 << 20
+NUM_WRAPPERS = 2  # planning writes a pinned buffer that the step before may not have read yet
+AttendInto = Callable[[torch.Tensor, LayerCache, torch.Tensor], object]  # takes queries, cache and out
+
+
+class Prefill(Protocol):
+    """Attention for prefill chunks."""
+
+    def prepare(self, plan: AttentionPlan) -> AttendInto:
+        """Plan one step's chunks, and return the function that runs them."""
 
 
 class PrefillAttention:
     """FlashInfer's paged prefill attention."""
 
     def __init__(
-        self,
-        device: torch.device,
-        num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        scale: float,
-        kv_dtype: torch.dtype = torch.bfloat16,
+        self, shape: AttentionShape, device: torch.device, kv_dtype: torch.dtype = torch.bfloat16
     ) -> None:
-        self._num_heads = num_heads
-        self._num_kv_heads = num_kv_heads
-        self._head_dim = head_dim
-        self._scale = scale
+        self._shape = shape
         self._kv_dtype = kv_dtype
         workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        # Planning writes a pinned buffer that the step before may not have read yet, so two alternate.
         self._wrappers = [
-            flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2") for _ in range(2)
+            flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend="fa2")
+            for _ in range(NUM_WRAPPERS)
         ]
 
-    def prepare(
-        self, plan: AttentionPlan, causal: bool = True
-    ) -> flashinfer.BatchPrefillWithPagedKVCacheWrapper:
-        """Plan one step's prefill chunks, and return the wrapper that runs them."""
-
-        def pinned(array: IntArray) -> torch.Tensor:
-            return torch.tensor(array, dtype=torch.int32).pin_memory()
-
+    def prepare(self, plan: AttentionPlan, causal: bool = True) -> AttendInto:
+        """Plan one step's chunks, and return the function that runs them."""
         self._wrappers.reverse()
+        wrapper = self._wrappers[0]
+        shape = self._shape
         prompts = plan.prompts
         last_page_lengths = (prompts.lengths - 1) % PAGE_SIZE + 1
-        self._wrappers[0].plan(
-            pinned(plan.prompt_starts),
-            pinned(prompts.starts),
-            pinned(prompts.pages),
-            pinned(last_page_lengths),
-            self._num_heads,
-            self._num_kv_heads,
-            self._head_dim,
+        wrapper.plan(
+            _pinned(plan.prompt_starts),
+            _pinned(prompts.starts),
+            _pinned(prompts.pages),
+            _pinned(last_page_lengths),
+            shape.heads,
+            shape.kv_heads,
+            shape.head_dim,
             PAGE_SIZE,
             causal=causal,
-            sm_scale=self._scale,
+            sm_scale=shape.scale,
+            window_left=shape.window - 1 if shape.window else -1,
             q_data_type=torch.bfloat16,
             kv_data_type=self._kv_dtype,
         )
-        return self._wrappers[0]
+        return lambda queries, cache, out: wrapper.run(queries, tuple(cache), out=out, enable_pdl=False)
+
+
+class LatentPrefillAttention:
+    """FlashInfer's paged latent attention."""
+
+    def __init__(self, shape: AttentionShape, device: torch.device) -> None:
+        self._shape = shape
+        workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._wrappers = [
+            flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, backend="fa2")
+            for _ in range(NUM_WRAPPERS)
+        ]
+
+    def prepare(self, plan: AttentionPlan) -> AttendInto:
+        """Plan one step's chunks, and return the function that runs them."""
+        self._wrappers.reverse()
+        wrapper = self._wrappers[0]
+        shape = self._shape
+        wrapper.plan(
+            _pinned(plan.prompt_starts),
+            _pinned(plan.prompts.starts),
+            _pinned(plan.prompts.pages),
+            _pinned(plan.prompts.lengths),
+            shape.heads,
+            shape.head_dim,
+            shape.rope_dim,
+            PAGE_SIZE,
+            causal=True,
+            sm_scale=shape.scale,
+            q_data_type=torch.bfloat16,
+            kv_data_type=torch.bfloat16,
+        )
+
+        def attend(queries: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
+            latent_queries, rope_queries = queries.split([shape.head_dim, shape.rope_dim], dim=2)
+            wrapper.run(latent_queries, rope_queries, cache.values[:, 0], cache.keys[:, 0], out=out)
+
+        return attend
+
+
+def make_prefill(shape: AttentionShape, device: torch.device, kv_dtype: torch.dtype) -> Prefill:
+    """Build the prefill attention that suits a shape."""
+    return (
+        LatentPrefillAttention(shape, device) if shape.rope_dim else PrefillAttention(shape, device, kv_dtype)
+    )
 
 
 class GpuAttention:
     """The default GPU attention backend, which runs decode and prefill in separate kernels."""
 
-    def __init__(self, prefill: PrefillAttention, decode: CascadeAttention) -> None:
+    def __init__(self, prefill: Prefill, decode: CascadeAttention) -> None:
         self._prefill = prefill
         self._decode = decode
 
@@ -75,11 +121,15 @@ class GpuAttention:
         prefill = self._prefill.prepare(plan) if len(plan.prompts.lengths) else None
 
         def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            out = torch.empty_like(queries)
+            out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
             if decode:
                 decode(queries, cache, out)
             if prefill:
-                prefill.run(queries[num_decodes:], tuple(cache), out=out[num_decodes:], enable_pdl=False)
+                prefill(queries[num_decodes:], cache, out[num_decodes:])
             return out
 
         return attend
+
+
+def _pinned(array: IntArray) -> torch.Tensor:
+    return torch.tensor(array, dtype=torch.int32).pin_memory()

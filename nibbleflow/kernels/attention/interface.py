@@ -5,10 +5,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from nibbleflow.kernels.rope import LayerCache
-from nibbleflow.kernels.upload import IntArray
+from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
+from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of
 
-# Maps one layer's queries [tokens, heads, head_dim] and KV cache to an output of the queries' shape.
+# Maps one layer's queries [tokens, heads, head_dim + rope_dim] and KV cache to [tokens, heads, head_dim].
 Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
 
 
@@ -21,6 +21,13 @@ class Spans(NamedTuple):
 
     def pages_of(self, span: int) -> IntArray:
         return self.pages[self.starts[span] : self.starts[span + 1]]
+
+    def cut(self, indices: IntArray, first_pages: IntArray, ends: IntArray) -> "Spans":
+        """Return the spans at `indices`, each cut from its page `first_pages` up to its token `ends`."""
+        num_pages = -(-ends // PAGE_SIZE) - first_pages
+        span_index, offsets = expand_counts(num_pages)
+        pages = self.pages[(self.starts[indices] + first_pages)[span_index] + offsets]
+        return Spans(pages, offsets_of(num_pages), ends - first_pages * PAGE_SIZE)
 
 
 class AttentionPlan(NamedTuple):

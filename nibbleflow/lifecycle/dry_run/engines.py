@@ -36,5 +36,5 @@ def plan_engine(options: ReleaseOptions, role: str, model: Configuration) -> Eng
 def _builtin_obstacle(model: Configuration, device: str) -> str | None:
     if model.summary.builtin_obstacle or device == "cpu":
         return model.summary.builtin_obstacle
-    obstacle = gpu_unsupported_reason(read_architecture(model.config).attention_shape().head_dim)
+    obstacle = gpu_unsupported_reason(read_architecture(model.config))
     return obstacle and f"The built-in engine cannot use this GPU: {obstacle}."

@@ -12,6 +12,8 @@ from nibbleflow.models.parts.rope import Rope
 
 SCALED_ROPE_TYPES = ("linear", "llama3", "yarn")
 ROPE_TYPES = ("default", *SCALED_ROPE_TYPES)
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -75,10 +77,18 @@ def llama(config: dict[str, Any], has_partial_rope: bool = False) -> Architectur
     )
 
 
-def refuse_window(model: Architecture, config: dict[str, Any]) -> None:
-    """Raise NotBuiltInError if the configuration's `sliding_window` could hide a token."""
-    window = _WindowConfig.model_validate(config).sliding_window
-    refuse_if_used({"sliding-window attention": window and window < model.usable_context})
+def read_window(config: dict[str, Any]) -> int | None:
+    """Read `sliding_window`."""
+    return _WindowConfig.model_validate(config).sliding_window
+
+
+def layers_of_type(layer_type: str, layer_types: list[str], model: Architecture) -> set[int]:
+    """Return the indices of the layers to which `layer_types` gives this type."""
+    if len(layer_types) != len(model.layers):
+        raise ValueError("layer_types must have an entry for every layer")
+    unknown = set(layer_types) - {layer_type, FULL_ATTENTION}
+    refuse_if_used({f"layers of type {other!r}": True for other in sorted(unknown)})
+    return {index for index, each in enumerate(layer_types) if each == layer_type}
 
 
 def _read_rope(config: dict[str, Any], parsed: _Config) -> Rope:

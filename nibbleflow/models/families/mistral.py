@@ -2,23 +2,22 @@
 
 from typing import Any
 
-from pydantic import BaseModel, PositiveInt
-
 from nibbleflow.models.architecture import Architecture, Family
-from nibbleflow.models.families.llama import llama
+from nibbleflow.models.families.llama import llama, read_window
 
-DEFAULTS = {"intermediate_size": 14_336, "num_key_value_heads": 8, "max_position_embeddings": 131_072}
+DEFAULTS = {
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+}
 FIXED = {"attention_bias": False, "mlp_bias": False}  # whatever config.json says
-
-
-class _Config(BaseModel):
-    sliding_window: PositiveInt | None = 4096
 
 
 def mistral(config: dict[str, Any]) -> Architecture:
     """Read a Mistral configuration."""
-    dense = llama(DEFAULTS | config | FIXED)
-    return dense.with_mixers(window=_Config.model_validate(config).sliding_window)
+    config = DEFAULTS | config | FIXED
+    return llama(config).with_window(read_window(config))
 
 
 FAMILIES = [Family("mistral", "MistralForCausalLM", mistral)]

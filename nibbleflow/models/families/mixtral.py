@@ -11,7 +11,7 @@ from nibbleflow.models.architecture import (
     Family,
     ModuleNames,
 )
-from nibbleflow.models.families.llama import llama, refuse_window
+from nibbleflow.models.families.llama import llama, read_window
 from nibbleflow.models.parts.moe import MoE
 
 DEFAULTS = {
@@ -39,8 +39,7 @@ class _Config(BaseModel):
 
 def mixtral(config: dict[str, Any]) -> Architecture:
     """Read a Mixtral configuration."""
-    dense = llama(DEFAULTS | config | FIXED)
-    refuse_window(dense, config)
+    dense = llama(DEFAULTS | config | FIXED).with_window(read_window(config))
     parsed = _Config.model_validate(config)
     moe = MoE(
         num_experts=parsed.num_local_experts,

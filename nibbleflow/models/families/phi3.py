@@ -8,7 +8,7 @@ from nibbleflow.models.architecture import (
     Family,
     refuse_if_used,
 )
-from nibbleflow.models.families.llama import llama, refuse_window
+from nibbleflow.models.families.llama import llama, read_window
 from nibbleflow.models.parts.mlp import MLP
 
 DEFAULTS = {
@@ -29,10 +29,9 @@ def phi3(config: dict[str, Any]) -> Architecture:
     assert first.mixer.rope is not None
     # This family takes yarn for another name of longrope, whose frequencies change with a request's length.
     refuse_if_used({"RoPE type 'longrope'": first.mixer.rope.rope_type == "yarn"})
-    refuse_window(model, config)
     assert isinstance(first.ffn, MLP)
     mlp = replace(first.ffn, gate_up_modules=("gate_up_proj",))
-    return model.with_mixers(qkv_modules=("qkv_proj",)).with_ffn(mlp)
+    return model.with_mixers(qkv_modules=("qkv_proj",)).with_ffn(mlp).with_window(read_window(config))
 
 
 FAMILIES = [Family("phi3", "Phi3ForCausalLM", phi3)]

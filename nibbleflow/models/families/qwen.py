@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from nibbleflow.models.architecture import Architecture, Count, Family, refuse_if_used
-from nibbleflow.models.families.llama import llama
+from nibbleflow.models.architecture import Architecture, Count, Family
+from nibbleflow.models.families.llama import SLIDING_ATTENTION, layers_of_type, llama
 from nibbleflow.models.parts.moe import MoE
 
 DENSE_DEFAULTS = {
@@ -68,18 +68,16 @@ def _with_qk_norm(model: Architecture) -> Architecture:
 
 
 def _qwen(config: dict[str, Any]) -> Architecture:
-    """Read what the three families share, and refuse a window that hides a token from some layer."""
+    """Read what the three families share."""
     model = llama(config | {"mlp_bias": False})
     parsed = _WindowConfig.model_validate(config)
-    window = parsed.sliding_window if parsed.use_sliding_window else None
+    if not parsed.use_sliding_window:
+        return model
     if parsed.layer_types is None:
-        has_sliding_layer = parsed.max_window_layers < len(model.layers)
+        sliding = set(range(parsed.max_window_layers, len(model.layers)))
     else:
-        has_sliding_layer = "sliding_attention" in parsed.layer_types
-    refuse_if_used(
-        {"sliding-window attention": has_sliding_layer and window and window < model.usable_context}
-    )
-    return model
+        sliding = layers_of_type(SLIDING_ATTENTION, parsed.layer_types, model)
+    return model.with_window(parsed.sliding_window, sliding)
 
 
 FAMILIES = [

@@ -9,7 +9,7 @@ from nibbleflow.models.architecture import (
     Architecture,
     Family,
 )
-from nibbleflow.models.families.llama import llama, refuse_window
+from nibbleflow.models.families.llama import SLIDING_ATTENTION, layers_of_type, llama, read_window
 
 DEFAULTS = {
     "vocab_size": 128_256,
@@ -34,8 +34,6 @@ def smollm3(config: dict[str, Any]) -> Architecture:
     """Read a SmolLM3 configuration."""
     model = llama(DEFAULTS | config)
     parsed = _Config.model_validate(config)
-    if parsed.use_sliding_window or "sliding_attention" in (parsed.layer_types or ()):
-        refuse_window(model, config)
     numbers = range(1, len(model.layers) + 1)
     has_rope = parsed.no_rope_layers or [number % parsed.no_rope_layer_interval != 0 for number in numbers]
     if len(has_rope) < len(model.layers):
@@ -44,7 +42,12 @@ def smollm3(config: dict[str, Any]) -> Architecture:
         layer if is_rotary else replace(layer, mixer=replace(layer.mixer, rope=None))
         for layer, is_rotary in zip(model.layers, has_rope, strict=False)
     )
-    return replace(model, layers=layers)
+    if parsed.layer_types is None:
+        without_rope = {index for index, layer in enumerate(layers) if not layer.mixer.rope}
+        sliding = without_rope if parsed.use_sliding_window else set()
+    else:
+        sliding = layers_of_type(SLIDING_ATTENTION, parsed.layer_types, model)
+    return replace(model, layers=layers).with_window(read_window(config), sliding)
 
 
 FAMILIES = [Family("smollm3", "SmolLM3ForCausalLM", smollm3)]

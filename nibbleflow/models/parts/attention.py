@@ -2,20 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from nibbleflow.models.caches import AttentionShape
 from nibbleflow.models.parameters import Parameter, Site
 from nibbleflow.models.parts.rope import Rope
 from nibbleflow.models.sharding import Rank, Slice, Slices
-
-
-class AttentionShape(NamedTuple):
-    """One rank's heads, with any padding. Its cache has a key and a value for each token and KV head."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
 
 
 @dataclass(frozen=True)
@@ -30,7 +21,7 @@ class GQA:
     output_bias: bool = False
     qk_norm_epsilon: float | None = None  # set if each head's queries and keys are normalized
     scale: float | None = None  # of the scores, if not one over the root of head_dim
-    window: int | None = None  # the sliding window; the context is capped to it
+    window: int | None = None  # how many tokens a query sees, counting its own
     module: str = "self_attn"
     qkv_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one, fused
     output_module: str = "o_proj"
@@ -50,11 +41,10 @@ class GQA:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise ValueError("partial_rotary_factor must leave an even number of a head's dimensions")
 
-    def shape(self, rank: Rank) -> AttentionShape:
+    def cache(self, rank: Rank) -> AttentionShape:
         query_heads, kv_heads = self._heads_of(rank)
-        return AttentionShape(
-            query_heads.size, kv_heads.size, self.head_dim, self.scale or self.head_dim**-0.5
-        )
+        scale = self.scale or self.head_dim**-0.5
+        return AttentionShape(query_heads.size, kv_heads.size, self.head_dim, scale, self.window)
 
     def parameters(self, layer: Site) -> Iterator[Parameter]:
         site = layer.within(self.module)

@@ -43,7 +43,7 @@ def test_published_configurations_are_accepted_unless_they_need_remote_code(shar
             summarize_model(folder)
         except UnsupportedError as error:
             refused[folder.name] = str(error)
-    assert len(folders) == 38 and refused.keys() == {"inclusionAI--Ling-1T", "moonshotai--Kimi-K3"}
+    assert len(folders) == 38 and refused.keys() == {"moonshotai--Kimi-K3"}
     assert all("never runs remote code" in cause for cause in refused.values())
     mixed = summarize_model(shared / "configs/nvidia--Qwen3.6-35B-A3B-NVFP4").quantization
     modules = ["linear_attn.out_proj", "mlp.experts.17.up_proj", "linear_attn.in_proj_a"]
