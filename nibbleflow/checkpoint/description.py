@@ -66,6 +66,7 @@ class ModelDescription:
     architecture: Architecture
     quantization: Declaration | None
     stop_token_ids: tuple[int, ...] = field(default=(), compare=False)
+    has_packed_head: bool = False  # only the tensors show this, since few writers exclude a 16-bit head
 
     @property
     def format(self) -> str:
@@ -99,9 +100,13 @@ def _module_formats(description: ModelDescription) -> Mapping[str, Quantization]
     quantization = description.quantization
     if not quantization:
         return {}
-    quantizable = (parameter for parameter in description.architecture.parameters() if parameter.quantizable)
-    modules = (module for parameter in quantizable for module, _ in parameter.modules())
-    return {module: found for module in modules if (found := quantization.format_of(module))}
+    model = description.architecture
+    quantizable = (parameter for parameter in model.parameters() if parameter.quantizable)
+    modules = [module for parameter in quantizable for module, _ in parameter.modules()]
+    if not model.tied_head and not description.has_packed_head:
+        modules.remove(model.names.head)
+    formats = ((module, quantization.format_under(model.names.spellings(module))) for module in modules)
+    return {module: found for module, found in formats if found}
 
 
 def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:

@@ -32,7 +32,8 @@ from nibbleflow.files.shards import (
 )
 from nibbleflow.files.small import read_json
 from nibbleflow.files.weight_files import select_partial_weights, select_weights
-from nibbleflow.formats.quantization import FLOATS, FP8, Awq, Declaration
+from nibbleflow.formats.quantization import FLOATS, FP8, Awq, Quantization
+from nibbleflow.models.architecture import ModuleNames
 from nibbleflow.models.parameters import HEAD
 
 NAMED_WEIGHTS = "transformers_weights"
@@ -78,7 +79,7 @@ class Checkpoint(WeightFiles):
     def tied_copies(self) -> list[tuple[str, str]]:
         """Pair a head that is tied, but stored too, with the embedding that it must equal."""
         model = self.description.architecture
-        head = f"{HEAD}.weight"
+        head = f"{model.names.head}.weight"
         return [(head, f"{model.names.embedding}.weight")] if model.tied_head and head in self.tensors else []
 
 
@@ -107,6 +108,7 @@ def open_partial(folder: Path, base: ModelDescription, overrides: Overrides = No
     if isinstance(base.quantization, Awq) and isinstance(description.quantization, Awq):
         quantization = replace(description.quantization, excludes=base.quantization.excludes)
         description = replace(description, quantization=quantization)
+    description = replace(description, has_packed_head=base.has_packed_head)
     if not (folder / GENERATION_CONFIG).exists():  # it then has no say in where generation ends
         description = replace(description, stop_token_ids=())
     return _open(folder, description, partial=True, needs_tokenizer=False)
@@ -135,13 +137,15 @@ def _read_shards(folder: Path, partial: bool) -> tuple[tuple[Shard, ...], bytes 
 def _open(folder: Path, description: ModelDescription, partial: bool, needs_tokenizer: bool) -> Checkpoint:
     shards, index, faults = _read_shards(folder, partial)
     all_read = not faults
-    quantization, tensors, tensor_faults = _check_tensors(description, shards, index, all_read, partial)
+    stored, tensors, tensor_faults = _check_tensors(description, shards, index, all_read, partial)
     faults += tensor_faults
     if needs_tokenizer:
         faults += vocabulary_faults(list_folder(folder))
     if faults:
         raise CheckpointError(folder, faults)
-    return Checkpoint(folder, shards, tensors, replace(description, quantization=quantization), partial)
+    return Checkpoint(
+        folder, shards, tensors, replace(stored, stop_token_ids=description.stop_token_ids), partial
+    )
 
 
 def _merge_headers(shards: tuple[Shard, ...]) -> tuple[dict[str, StoredTensor], list[Fault]]:
@@ -171,49 +175,61 @@ def _check_tensors(
     index: bytes | None,
     all_read: bool,
     partial: bool,
-) -> tuple[Declaration | None, dict[str, StoredTensor], list[Fault]]:
-    """Return the quantization as it is stored, the tensors under their usual names, and their faults.
+) -> tuple[ModelDescription, dict[str, StoredTensor], list[Fault]]:
+    """Return the model as it is stored, the tensors under their usual names, and their faults.
 
     It is cached on the headers' bytes, so that a trainer's next checkpoint costs no work per tensor.
     """
     tensors, faults = _merge_headers(shards)
     if faults or not all_read:  # a bad shard's tensors would only bury the cause
-        return description.quantization, tensors, faults
+        return description, tensors, faults
     if index:
         faults = _index_faults(parse_index(index), tensors, partial)
+    model = description.architecture
     tensors = _renamed(tensors, lambda name: WRAPPER_PREFIXES.sub("", name))
-    if description.architecture.moe_layers:
+    if model.moe_layers:
         tensors = unstack(tensors)
     _refuse_if_not_built_in(description, tensors)
-    tensors = _renamed(tensors, description.architecture.names.as_stored)
-    if prefix := description.architecture.names.optional_prefix:
+    tensors = _renamed(tensors, model.names.as_stored)
+    if prefix := model.names.optional_prefix:
         tensors = _restore_prefix(tensors, prefix)
-    if description.architecture.tied_head and not partial:
-        tensors = _restore_embedding(tensors, description.architecture.names.embedding)
+    if model.tied_head and not partial:
+        tensors = _restore_embedding(tensors, model.names)
     if not partial:
-        description = exclude_unpacked_modules(description, tensors)
-    return description.quantization, tensors, inventory_faults(description, tensors, partial) + faults
+        has_packed_head = _packed_format(description, model.names.head, tensors) is not None
+        description = exclude_unpacked_modules(replace(description, has_packed_head=has_packed_head), tensors)
+    return description, tensors, inventory_faults(description, tensors, partial) + faults
+
+
+def _packed_format(
+    description: ModelDescription, module: str, tensors: dict[str, StoredTensor]
+) -> Quantization | None:
+    """Return a module's declared format, if its scales are among the tensors."""
+    declaration = description.quantization
+    found = (
+        declaration.format_under(description.architecture.names.spellings(module)) if declaration else None
+    )
+    return found if found and any(f"{module}.{suffix}" in tensors for suffix in found.suffixes[1:]) else None
 
 
 def _refuse_if_not_built_in(description: ModelDescription, tensors: dict[str, StoredTensor]) -> None:
     """Raise NotBuiltInError for a sound checkpoint that only its tensors show to be beyond that engine."""
     model = description.architecture
-    declaration = description.quantization
-    if declaration is None:
+    if description.quantization is None:
         return
-    routers = [each.parts[0][0] for each in model.parameters() if each.name.endswith(".router")]
-    for module in (HEAD, *routers):
-        module_format = declaration.format_of(module)
-        if module_format and any(f"{module}.{suffix}" in tensors for suffix in module_format.suffixes[1:]):
+    kinds = {each.parts[0][0]: "router" for each in model.parameters() if each.name.endswith("router")}
+    if model.tied_head:
+        kinds[model.names.head] = "head that is tied to the embedding"
+    for module, kind in kinds.items():
+        if module_format := _packed_format(description, module, tensors):
             size = "An 8-bit" if module_format.kind == FP8 else "A 4-bit"
-            kind = "head" if module == HEAD else "router"
             raise NotBuiltInError(f"{size} {kind} is not supported by the built-in engine.")
     # The configuration's patterns would no longer match the modules that they mean.
+    renames_only = replace(model.names, moves=())
     is_packed = (tensor.dtype not in FLOATS for tensor in tensors.values())
-    if renamed := next(
-        (name for name in compress(tensors, is_packed) if model.names.as_stored(name) != name), None
-    ):
-        raise NotBuiltInError(f"The built-in engine needs {renamed} as {model.names.as_stored(renamed)}.")
+    for name in compress(tensors, is_packed):
+        if (usual_name := renames_only.as_stored(name)) != name:
+            raise NotBuiltInError(f"The built-in engine needs {name} as {usual_name}.")
 
 
 def _index_faults(index: Index, tensors: dict[str, StoredTensor], partial: bool) -> list[Fault]:
@@ -236,12 +252,13 @@ def _renamed(tensors: dict[str, StoredTensor], usual: Callable[[str], str]) -> d
     return renamed
 
 
-def _restore_embedding(tensors: dict[str, StoredTensor], embedding: str) -> dict[str, StoredTensor]:
+def _restore_embedding(tensors: dict[str, StoredTensor], names: ModuleNames) -> dict[str, StoredTensor]:
     """Of a tied head and embedding, safetensors' `save_model` keeps only the head."""
-    head = f"{HEAD}.weight"
-    if f"{embedding}.weight" in tensors:
+    head = f"{names.head}.weight"
+    embedding = f"{names.embedding}.weight"
+    if embedding in tensors:
         return tensors
-    return {f"{embedding}.weight" if name == head else name: tensor for name, tensor in tensors.items()}
+    return {embedding if name == head else name: tensor for name, tensor in tensors.items()}
 
 
 def _restore_prefix(tensors: dict[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:

@@ -9,7 +9,6 @@ from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.errors import Fault
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import FLOATS, Awq, TensorSpec
-from nibbleflow.models.parameters import HEAD
 
 UNUSED_SCALES = r".*\.([kv]_scale|input_scale|input_global_scale)"  # unless activations are emulated
 SCALAR_SHAPES = {(), (1,)}  # either stands for the other
@@ -51,13 +50,13 @@ def inventory_faults(
     """List the tensors that are unexpected, of the wrong dtype or shape, or, unless `partial`, missing."""
     model = description.architecture
     expected = dict(expected_tensors(description))
-    ignored = re.compile(f"{UNUSED_SCALES}|{model.names.ignored}")
+    ignored = re.compile(f"{UNUSED_SCALES}|{model.names.unused}")
     update_faults = []
     if partial:
         used = [name for name in stored if name in expected and not ignored.fullmatch(name)]
         update_faults = _partial_update_faults(description, used)
-    if model.tied_head and f"{HEAD}.weight" in stored:
-        expected[f"{HEAD}.weight"] = TensorSpec(FLOATS, (model.vocab_size, model.hidden_size))
+    if model.tied_head and f"{model.names.head}.weight" in stored:
+        expected[f"{model.names.head}.weight"] = TensorSpec(FLOATS, (model.vocab_size, model.hidden_size))
     faults = list(_shape_errors(description))
     for name, spec in expected.items():
         tensor = stored.get(name)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nibbleflow.checkpoint.any_model import AnyCheckpoint, open_model
 from nibbleflow.checkpoint.contents import TRAINING_STATE, list_folder, matching
 from nibbleflow.checkpoint.doubts import checkpoint_warnings
-from nibbleflow.checkpoint.folder import WeightFiles
+from nibbleflow.checkpoint.folder import Checkpoint, WeightFiles
 from nibbleflow.checkpoint.manifest import (
     Manifest,
     Provenance,
@@ -65,7 +65,7 @@ def verify(
         faults += error.faults
     try:
         checkpoint = open_model(folder)
-        faults += [*_value_faults(checkpoint, check_values), *_tokenizer_faults(checkpoint)]
+        faults += [*_value_faults(_with_towers(checkpoint), check_values), *_tokenizer_faults(checkpoint)]
     except CheckpointError as error:
         faults += error.faults
     if faults:
@@ -100,6 +100,15 @@ def unusable_values(checkpoint: WeightFiles, names: list[str]) -> list[Fault]:
         for job_problems in pool.map(lambda job: check(*job), jobs):
             problems |= job_problems
     return [Fault(name, problems[name]) for name in names if name in problems]
+
+
+def _with_towers(checkpoint: AnyCheckpoint) -> AnyCheckpoint:
+    """Open a multimodal checkpoint again as a whole, since other engines need more than its text model."""
+    if not (isinstance(checkpoint, Checkpoint) and checkpoint.description.architecture.has_towers):
+        return checkpoint
+    from nibbleflow.checkpoint.pretrained.folder import open_pretrained  # imports transformers
+
+    return open_pretrained(checkpoint.folder)
 
 
 def _value_faults(checkpoint: AnyCheckpoint, check_values: bool) -> Iterator[Fault]:

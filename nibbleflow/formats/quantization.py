@@ -100,6 +100,12 @@ class Declaration(ABC):
         kind = self.kind_of(module)
         return next((entry for entry in self.module_formats if entry.kind == kind), None)
 
+    def format_under(self, spellings: list[str]) -> "Quantization | None":
+        """Return the format of a module that may be declared, or excluded, under any of several names."""
+        if len(spellings) > 1 and any(map(self._excluded.match, spellings)):
+            return None
+        return next(filter(None, map(self.format_of, spellings)), None)
+
     def excludes_module(self, module: str) -> bool:
         """Return whether the named module stays in 16 bits."""
         return self._excluded.match(module) is not None

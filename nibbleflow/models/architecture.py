@@ -42,23 +42,39 @@ class ModuleNames:
     embedding: str = "model.embed_tokens"
     positions: str | None = None  # a learned table, which takes the place of RoPE
     layer: str = "model.layers.{}"
+    head: str = HEAD
     optional_prefix: str = ""  # missing from the names if the model was saved without its head
     # Buffers that some writers store.
     ignored: str = r".*\.rotary_emb\.inv_freq|mtp\..*"
-    renames: tuple[
-        tuple[str, str], ...
-    ] = ()  # from the names in transformers' model to the usual stored ones
+    # Patterns in the names of transformers' model, each with what published checkpoints have instead.
+    renames: tuple[tuple[str, str], ...] = ()
+    # Prefixes in published checkpoints, each with what transformers' model has instead.
+    moves: tuple[tuple[str, str], ...] = ()
+    extra_layers: range = range(0)  # such as those for multi-token prediction, which are ignored
+
+    @property
+    def unused(self) -> str:
+        """A pattern for the stored tensors that the engine has no use for."""
+        layers = (re.escape(self.layer.format(index)) + r"\..*" for index in self.extra_layers)
+        return "|".join([self.ignored, *layers])
 
     def as_stored(self, name: str) -> str:
         """Return the name that a tensor has in this family's published checkpoints."""
+        for stored, in_model in self.moves:
+            if name.startswith(in_model):
+                name = stored + name.removeprefix(in_model)
         for pattern, replacement in self.renames:
             name = re.sub(pattern, replacement, name)
         return name
 
+    def spellings(self, module: str) -> list[str]:
+        """List the names under which a quantizer may have declared a stored module."""
+        moved = (new + module.removeprefix(old) for old, new in self.moves if module.startswith(old))
+        return [module, *moved]
+
     def ignoring_layers(self, first: int, count: int) -> Self:
         """Return the same names, but ignore some layers, such as those for multi-token prediction."""
-        layers = (re.escape(self.layer.format(index)) + r"\..*" for index in range(first, first + count))
-        return replace(self, ignored="|".join([self.ignored, *layers]))
+        return replace(self, extra_layers=range(first, first + count))
 
 
 @dataclass(frozen=True)
@@ -95,6 +111,7 @@ class Architecture:
     multipliers: Multipliers = Multipliers()
     transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
     names: ModuleNames = ModuleNames()
+    has_towers: bool = False  # for images or sound, which the engine leaves out
     name: str = ""  # transformers' class
     model_type: str = ""
 
@@ -167,7 +184,7 @@ class Architecture:
             parameters += layer.parameters(top.within(self.names.layer.format(index), f"{index}."))
         parameters += self.norm.parameters(top, "norm")
         if not self.tied_head:
-            parameters.append(by_token("head", HEAD))
+            parameters.append(replace(by_token("head", self.names.head), quantizable=True, stays_dense=True))
         return parameters
 
 

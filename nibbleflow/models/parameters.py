@@ -21,6 +21,7 @@ class Parameter:
     experts: int = 0
     suffix: str = "weight"
     quantizable: bool = False
+    stays_dense: bool = False  # whether it is never rounded here, and is dequantized if it comes so
     transposed: bool = False  # whether it is stored as [columns, rows] when it is not quantized
     is_float32: bool = False  # whether it is held so on every device
     # What this rank takes of each stored part's rows, and of their columns. None at all keeps everything.

@@ -72,6 +72,7 @@ class Decoder:
         self.position_embedding = resources.tensors.get("positions")
         self.norm = AddNorm(resources, self.architecture.norm, "norm")
         self.lm_head = resources.tensors["embedding" if self.architecture.tied_head else "head"]
+        self.head_rounding = resources.input_rounding("head")
         self.layers = [
             DecoderLayer(resources, spec, index) for index, spec in enumerate(self.architecture.layers)
         ]
@@ -86,6 +87,8 @@ class Decoder:
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
         """Return fp32 logits, [rows, vocab_size], gathered from all ranks."""
+        if self.head_rounding:
+            hidden_states = self.head_rounding(hidden_states)
         logits = self.kernels.compute_logits(hidden_states, self.lm_head)
         if self.tp_group.world_size > 1:
             logits = torch.cat(self.tp_group.all_gather(logits), dim=1)

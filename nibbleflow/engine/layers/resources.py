@@ -8,7 +8,7 @@ import torch
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.weights.layout import input_scale_name
 from nibbleflow.formats.quantization import FP8, NVFP4
-from nibbleflow.kernels.fp4.input_rounding import W4A4Linear, round_inputs_to_fp8
+from nibbleflow.kernels.fp4.input_rounding import InputRounding, W4A4Linear, round_inputs_to_fp8
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.suite import Kernels
 from nibbleflow.models.architecture import Architecture
@@ -34,12 +34,17 @@ class ModelResources(NamedTuple):
     tp_group: TensorParallelGroup
 
     def linear(self, name: str) -> Linear:
-        """Build a linear layer. The arena holds activation scales only where their rounding is emulated."""
+        """Build a linear layer, which rounds its inputs where that is emulated."""
         linear = self.make_linear(name)
+        rounding = self.input_rounding(name)
+        return W4A4Linear(linear, rounding) if rounding else linear
+
+    def input_rounding(self, name: str) -> InputRounding | None:
+        """Return the rounding of a matrix's inputs. The arena has their scales only if it is emulated."""
         for kind, round_inputs in ((NVFP4, self.kernels.round_inputs), (FP8, round_inputs_to_fp8)):
             if (input_scales := self.tensors.get(input_scale_name(name, kind))) is not None:
-                return W4A4Linear(linear, input_scales, round_inputs)
-        return linear
+                return InputRounding(input_scales, round_inputs)
+        return None
 
 
 def add_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from nibbleflow.engine.weights.layout import WeightImage
 from nibbleflow.engine.weights.parts import Part, Stack, index_experts
 from nibbleflow.engine.weights.writer import ImageWriter
 from nibbleflow.errors import FAULTS_SHOWN, Fault, NibbleflowError
-from nibbleflow.models.parameters import HEAD, Parameter
+from nibbleflow.models.parameters import Parameter
 
 MAX_HELD_DEVICE_BYTES = 1 << 30  # of tensors that wait for their siblings; the rest wait on the host
 EMBEDDING = "embedding"
@@ -111,7 +111,12 @@ class Assembler:
             return
         faults = list(self._missing_tensors(self._unfinished, "missing; fused matrices are replaced whole"))
         if self._tied_names == {True}:
-            faults.append(Fault(f"{HEAD}.weight", "is tied to the embedding, which must be sent too"))
+            faults.append(
+                Fault(
+                    f"{self._layout.model.names.head}.weight",
+                    "is tied to the embedding, which must be sent too",
+                )
+            )
         if not faults and sum(map(len, self._missing.values())) == self._num_matrices:
             faults.append(Fault("the partial update", "none of its tensors is one of the model's weights"))
         _require_no_faults(faults)

@@ -24,14 +24,14 @@ class Fingerprint:
         old = self._layout.description
         new = checkpoint.description
         if self._layout.online_names and not new.quantization:
-            new = replace(new, quantization=old.quantization)
+            new = replace(new, quantization=old.quantization, has_packed_head=old.has_packed_head)
         differences = list(dict.fromkeys(_differences("architecture", old.architecture, new.architecture)))
         lacks_scales = self._layout.emulate_w4a4 and _scaled_kinds(old) != _scaled_kinds(new)
         if lacks_scales or _kinds(old) != _kinds(new):
             differences.append(f"its format is {new.format}, not {old.format}")
         elif _awq_group_size(old) != _awq_group_size(new):
             differences.append(f"its group_size is {_awq_group_size(new)}, not {_awq_group_size(old)}")
-        elif not differences and old.quantization != new.quantization:
+        elif not differences and old != new:
             if modules := old.packed_modules ^ new.packed_modules:
                 differences.append(f"other modules are quantized, such as {min(modules)}")
             elif modules := _fp8_modules(old) ^ _fp8_modules(new):

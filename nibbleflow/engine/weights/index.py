@@ -42,7 +42,7 @@ class TensorIndex:
         self._layout = layout
         self._model = layout.model
         self._module_formats = layout.description.module_formats
-        self._ignored = re.compile(f"{UNUSED_SCALES}|{self._model.names.ignored}")
+        self._ignored = re.compile(f"{UNUSED_SCALES}|{self._model.names.unused}")
         self._unsharded = {parameter.name: parameter for parameter in layout.parameters}
         self._unsharded |= {parameter.name: parameter for parameter in self._model.parameters()}
         # By the name of a part, with {} for any expert's number. A module may have a weight and a bias.
@@ -76,13 +76,13 @@ class TensorIndex:
         name = TRAINING_WRAPPERS.sub("", WRAPPER_PREFIXES.sub("", name))
         if not name.startswith((self._model.names.optional_prefix, HEAD)):
             name = self._model.names.optional_prefix + name
-        if name == f"{HEAD}.weight" and self._model.tied_head:
+        if self._model.names.as_stored(name) == f"{self._model.names.head}.weight" and self._model.tied_head:
             embeddings = self.places_of(f"{self._model.names.embedding}.weight")
             return [place._replace(is_tied_head=True) for place in embeddings]
         places = list(self._stack_places(name)) or list(
             self._module_places(self._model.names.as_stored(name))
         )
-        if places or self._ignored.fullmatch(name):
+        if places or self._ignored.fullmatch(self._model.names.as_stored(name)):
             return places
         if ".lora_" in name or ".base_layer." in name:
             raise PlacementError(ADAPTER_PROBLEM)

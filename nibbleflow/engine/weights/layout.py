@@ -68,7 +68,8 @@ class Layout:
             formats = _formats_of(parameter, module_formats)
             if options.quantizes_online and any(formats):
                 self.online_names.add(parameter.name)
-            if keep_packed and len(formats) == 1 and self._try_add_quantized(parameter, *formats):
+            may_stay_packed = keep_packed and len(formats) == 1 and not parameter.stays_dense
+            if may_stay_packed and self._try_add_quantized(parameter, *formats):
                 continue
             if any(formats):
                 self.dequantized_names.append(parameter.name)

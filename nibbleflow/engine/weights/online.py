@@ -7,7 +7,7 @@ from nibbleflow.checkpoint.description import ModelDescription
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import BLOCK, NVFP4_ONLINE, W4A16, Nvfp4
-from nibbleflow.models.parameters import HEAD, Parameter
+from nibbleflow.models.parameters import Parameter
 
 FLAG = f"--quantization {NVFP4_ONLINE}"
 
@@ -19,16 +19,16 @@ def served_description(stored: ModelDescription, options: EngineOptions) -> Mode
     if stored.quantization:
         _check_packed_start(stored, options)
         return stored
-    all_parameters = stored.architecture.parameters()
+    all_parameters = [each for each in stored.architecture.parameters() if each.name != "head"]
     patterns = tuple(options.exclude or ())
-    _check_patterns(patterns, all_parameters)
+    _check_patterns(patterns, all_parameters, stored.architecture.names.head)
     is_excluded = Nvfp4(W4A16, patterns).excludes_module
     excludes: list[str] = []
     groups = _fused_groups(all_parameters)
     for names, group in groups.items():
-        is_aligned = not any((parameter.columns or 0) % BLOCK for parameter in group)
+        can_round = not any(parameter.stays_dense or (parameter.columns or 0) % BLOCK for parameter in group)
         modules = (module for parameter in group for module, _ in parameter.modules())
-        if not is_aligned or (patterns and any(map(is_excluded, modules))):
+        if not can_round or (patterns and any(map(is_excluded, modules))):
             excludes += names
     if len(excludes) == sum(map(len, groups)):
         raise UsageError("Nothing is left to quantize.")
@@ -45,10 +45,10 @@ def _fused_groups(all_parameters: list[Parameter]) -> dict[tuple[str, ...], list
     return groups
 
 
-def _check_patterns(patterns: tuple[str, ...], all_parameters: list[Parameter]) -> None:
+def _check_patterns(patterns: tuple[str, ...], all_parameters: list[Parameter], head: str) -> None:
     modules = [module for parameter in all_parameters for module, _ in parameter.modules()]
     for pattern in patterns:
-        if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, [HEAD, *modules])):
+        if not any(map(Nvfp4(W4A16, (pattern,)).excludes_module, [head, *modules])):
             example = next(parameter.parts[0][0] for parameter in all_parameters if parameter.quantizable)
             raise UsageError(f"--exclude {pattern!r} matches no module. They have names like {example}.")
 

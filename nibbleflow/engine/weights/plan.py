@@ -14,7 +14,7 @@ from nibbleflow.files.hashing import HASH_BLOCK
 from nibbleflow.files.shards import StoredTensor
 from nibbleflow.formats.quantization import INPUT_SCALE, Nvfp4, Quantization
 from nibbleflow.formats.values import DTYPES
-from nibbleflow.models.parameters import HEAD, Parameter
+from nibbleflow.models.parameters import Parameter
 
 UNIT_BYTES = 192 << 20  # read and packed at a time; blocks on a unit's edge are read twice
 WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by size in bytes
@@ -102,7 +102,7 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
             tensor.end - tensor.start for part in parts for stack in part.stacks for tensor in stack.stored
         )
 
-    head_name = f"{HEAD}.weight"
+    head_name = f"{checkpoint.description.architecture.names.head}.weight"
     tied_head = None
     if checkpoint.description.architecture.tied_head and head_name in checkpoint.tensors:
         tied_head = TensorStack([head_name], checkpoint.tensors)

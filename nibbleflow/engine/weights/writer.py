@@ -18,6 +18,8 @@ from nibbleflow.formats.values import find_unusable
 from nibbleflow.kernels.fp4.rounding import amax_of, round_fused
 from nibbleflow.models.parameters import Parameter
 
+DEQUANTIZED_ROWS = 8192
+
 
 class _Check(NamedTuple):
     """A flag on the device for each of some tensors, and what a raised flag means."""
@@ -134,11 +136,21 @@ class ImageWriter:
         if part.is_quantized and isinstance(part.format, Fp8):
             return dequantize_fp8(self._read_fp8(part))
         if part.is_quantized:
-            return dequantize(self._read_nvfp4(part))
+            return self._dequantize(self._read_nvfp4(part))
         if parameter.suffix == INPUT_SCALE:
             return self._read_global_scales(part)[:, None]
         values = self._checked(part.stacks[0])
         return values.mT if parameter.transposed else values
+
+    def _dequantize(self, weight: PackedNvfp4) -> torch.Tensor:
+        """Dequantize some rows at a time, since a whole head in fp32 would not fit beside the KV cache."""
+        num_experts, num_rows, num_bytes = weight.codes.shape
+        out = weight.codes.new_empty(num_experts, num_rows, 2 * num_bytes, dtype=self._layout.dtype)
+        for start in range(0, num_rows, DEQUANTIZED_ROWS):
+            rows = slice(start, start + DEQUANTIZED_ROWS)
+            chunk = PackedNvfp4(weight.codes[:, rows], weight.block_scales[:, rows], weight.global_scale)
+            out[:, rows] = dequantize(chunk)
+        return out
 
     def _write_awq(self, parameter: Parameter, parts: list[Part]) -> None:
         """Write a matrix that stays in AWQ, whose tensors have columns along dim 1 and rows along dim 2."""

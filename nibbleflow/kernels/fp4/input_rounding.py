@@ -1,6 +1,7 @@
 """W4A4 emulation: a GEMM's inputs are rounded to NVFP4 as Blackwell's FP4 tensor cores would see them."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -27,18 +28,26 @@ def round_inputs_to_fp8(inputs: torch.Tensor, scale: torch.Tensor) -> torch.Tens
     return codes.float().mul_(scale).to(inputs.dtype)
 
 
-class W4A4Linear:
-    """A linear layer whose inputs are first rounded to NVFP4, or to FP8 if its weight is in FP8.
+class InputRounding(NamedTuple):
+    """Rounds a GEMM's inputs to NVFP4, or to FP8 if its weight is in FP8.
 
     Fused projections and experts all use the largest of their `input_scales`.
     """
 
-    def __init__(
-        self, linear: Linear, input_scales: torch.Tensor, fake_quantize: Callable[..., torch.Tensor]
-    ) -> None:
+    input_scales: torch.Tensor
+    fake_quantize: Callable[..., torch.Tensor]
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        # The maximum is taken on every call, because a reload changes the scales.
+        return self.fake_quantize(inputs, self.input_scales.amax())
+
+
+class W4A4Linear:
+    """A linear layer whose inputs are rounded first."""
+
+    def __init__(self, linear: Linear, rounding: InputRounding) -> None:
         self._linear = linear
-        self._input_scales = input_scales
-        self._fake_quantize = fake_quantize
+        self._round = rounding
         self.relative_scales = linear.relative_scales
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -49,7 +58,3 @@ class W4A4Linear:
 
     def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
         return self._linear.forward_experts_silu(self._round(inputs), routing)
-
-    def _round(self, inputs: torch.Tensor) -> torch.Tensor:
-        # The maximum is taken on every call, because a reload changes the scales.
-        return self._fake_quantize(inputs, self._input_scales.amax())

@@ -29,7 +29,7 @@ def round_coarsely(snapshot: Snapshot, out: Path) -> Manifest:
     targets = [
         entry
         for entry in source.description.architecture.parameters()
-        if entry.quantizable and not (entry.columns or 0) % BLOCK
+        if entry.quantizable and not entry.stays_dense and not (entry.columns or 0) % BLOCK
     ]
     suffixes = TENSOR_NAMES[MODELOPT].weight_suffixes
     for parameter in targets:

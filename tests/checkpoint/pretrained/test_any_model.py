@@ -11,8 +11,10 @@ from nibbleflow.checkpoint.pretrained.folder import open_pretrained
 from nibbleflow.checkpoint.pretrained.loading import load_model
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
+from tests.models.test_families import assert_driver_matches
 from tests.quantize.test_streaming import quantize
 from tests.support.architectures import load_plain, write_architecture
+from tests.support.driver import Driver
 from tests.support.formats import decode_nvfp4
 from tests.support.models import (
     FAMILIES,
@@ -181,7 +183,7 @@ def test_modelopts_mixed_precision_and_4_bit_head(tiny, tmp_path, with_fp8):
     source = tiny("qwen3_moe")
     export = export_with_modelopt(source, tmp_path / "export", rules)
     summary = verify(export).summary
-    assert summary.format == ("MIXED_PRECISION" if with_fp8 else "NVFP4") and summary.builtin_obstacle
+    assert summary.format == ("MIXED_PRECISION" if with_fp8 else "NVFP4")
 
     stored = all_tensors(export)
     plain = {}
@@ -193,6 +195,11 @@ def test_modelopts_mixed_precision_and_4_bit_head(tiny, tmp_path, with_fp8):
             plain[name] = stored[name].float() * stored[f"{name}_scale"]
     assert stored["lm_head.weight"].dtype == torch.uint8
     assert (stored["model.layers.0.self_attn.q_proj.weight"].dtype == torch.float8_e4m3fn) == with_fp8
-    assert (
-        loaded_logprobs(export) - reference_logprobs(load_plain(source, plain), TOKENS)
-    ).abs().max() < 1e-4
+    model = load_plain(source, plain)
+    assert (loaded_logprobs(export) - reference_logprobs(model, TOKENS)).abs().max() < 1e-4
+    assert_driver_matches(Driver(export, engine="builtin"), export, "cpu", model)
+    by_engine = [
+        Driver(export, engine=engine, emulate_w4a4=True).generate([TOKENS[:1]], 1, logprobs=True)[0].logprobs
+        for engine in ("builtin", "reference")
+    ]
+    assert by_engine[0] == pytest.approx(by_engine[1], abs=1e-4)
