@@ -30,7 +30,7 @@ CATEGORIES = {
     "add_norm": "Expert sum, residual and norm",
     "rope_and_store_kv": "q/k norm, RoPE and KV write",
     "silu_and_mul": "Activation, where not fused",
-    "^_topk_softmax|^_group_by_expert": "Routing",
+    "^_topk_|^_group_by_expert": "Routing",
     "^_sample_": "Sampling",
     "": "Copies and the rest",
 }

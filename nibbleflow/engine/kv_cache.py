@@ -21,7 +21,7 @@ KV_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "fp8
 
 def allocate_cache(
     model: Architecture, rank: Rank, num_pages: int, dtype: torch.dtype, memory: MemorySaver
-) -> list[LayerCache]:
+) -> dict[int, LayerCache]:
     """Allocate each layer's keys and values."""
     page_shapes = [
         (shape.kv_heads, PAGE_SIZE, width)
@@ -40,7 +40,7 @@ def allocate_cache(
         raw[start:end].view(dtype).view(num_pages, *shape)
         for (start, end), shape in zip(pairwise(starts), page_shapes, strict=True)
     ]
-    return [LayerCache(keys, values) for keys, values in zip(tensors[::2], tensors[1::2], strict=True)]
+    return dict(enumerate(map(LayerCache, tensors[::2], tensors[1::2])))
 
 
 def bytes_per_token(model: Architecture, rank: Rank, dtype: torch.dtype, options: EngineOptions) -> int:

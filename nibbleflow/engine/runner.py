@@ -76,7 +76,7 @@ class ModelRunner:
         self,
         model: Decoder,
         attention: Mapping[AttentionShape, Attention],
-        kv_caches: Sequence[LayerCache],
+        kv_caches: Mapping[int, LayerCache],
         limits: SchedulerLimits,
         routed_experts: RoutedExperts | None,
     ) -> None:
@@ -142,7 +142,7 @@ class ModelRunner:
                 graph = torch.cuda.CUDAGraph()
                 # NCCL connects at a collective's first use, which must come before the capture.
                 self.model.tp_group.broadcast(forward_batch.input_ids)
-                warmup_model.forward(forward_batch, self._kv_caches)  # compiles for this size
+                warmup_model.forward(forward_batch)  # compiles for this size
                 graph.capture_begin(pool, "thread_local")  # other threads, such as NCCL's, go on using CUDA
                 hidden_states = self._run_model(forward_batch)
                 graph.capture_end()
@@ -166,7 +166,7 @@ class ModelRunner:
             shape: backend.prepare(inputs.attention, num_decode_rows)
             for shape, backend in self._attention.items()
         }
-        return ForwardBatch(input_ids, positions, slot_mapping, num_actual_tokens, attend)
+        return ForwardBatch(input_ids, positions, slot_mapping, num_actual_tokens, attend, self._kv_caches)
 
     def _run_model(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """Run what a CUDA graph captures. Only rank 0 samples, so it broadcasts the resolved tokens."""
@@ -175,7 +175,7 @@ class ModelRunner:
         forward_batch = forward_batch._replace(
             input_ids=input_ids, routed_experts=choices if self.routed_experts else None
         )
-        hidden_states = self.model.forward(forward_batch, self._kv_caches)
+        hidden_states = self.model.forward(forward_batch)
         if self.routed_experts:
             self.routed_experts.record(forward_batch.slot_mapping, choices)
         return hidden_states

@@ -34,25 +34,35 @@ def route(
 
 
 class GroupLimit(NamedTuple):
-    """A token may use only the experts of its best groups, which are judged by their two best experts."""
+    """A token may use only the experts of its best groups."""
 
     num_groups: int
     top_groups: int
 
 
-def route_by_sigmoid(
+def route_in_groups(
     logits: torch.Tensor,
-    bias: torch.Tensor,
+    bias: torch.Tensor | None,
     limit: GroupLimit,
     top_k: int,
     normalize: bool,
     scaling: float,
     real_rows: torch.Tensor | None = None,
 ) -> Routing:
-    """Choose experts as DeepSeek-V3 does. The `bias` [experts] sways the choice, but not the weights."""
-    scores = 1 / logits.neg().exp_().add_(1)  # torch's own sigmoid rounds by an element's place in the batch
-    grouped = (scores + bias).unflatten(1, (limit.num_groups, -1))
-    best_groups = grouped.topk(2).values.sum(dim=2).topk(limit.top_groups).indices
+    """Choose experts as DeepSeek does.
+
+    With a `bias` [experts], which sways the choice but not the weights, the scores are sigmoids and a group
+    is judged by its two best. Without one they are a softmax, and a group is judged by its best.
+    """
+    if bias is None:
+        scores = logits.softmax(dim=1)
+        grouped = scores.unflatten(1, (limit.num_groups, -1))
+        group_scores = grouped.amax(dim=2)
+    else:
+        scores = 1 / logits.neg().exp_().add_(1)  # torch's sigmoid rounds by an element's place in the batch
+        grouped = (scores + bias).unflatten(1, (limit.num_groups, -1))
+        group_scores = grouped.topk(2).values.sum(dim=2)
+    best_groups = group_scores.topk(limit.top_groups).indices
     is_allowed = torch.zeros(grouped.shape[:2], dtype=torch.bool).scatter_(1, best_groups, True)
     experts = grouped.where(is_allowed[..., None], -torch.inf).flatten(1).topk(top_k).indices
     topk_weights = scores.gather(1, experts)

@@ -53,7 +53,7 @@ def _argmax(keys: tl.tensor, labels: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _topk_sigmoid(
+def _topk_in_groups(
     logits: tl.tensor,
     bias: tl.tensor,
     experts: tl.tensor,
@@ -73,8 +73,14 @@ def _topk_sigmoid(
     token = tl.program_id(0)
     lane = tl.arange(0, BLOCK_EXPERTS)
     is_real = lane < NUM_EXPERTS
-    score = tl.sigmoid(tl.load(logits + token * NUM_EXPERTS + lane, is_real, 0.0))
-    key = score + tl.load(bias + lane, is_real, 0.0)
+    logit = tl.load(logits + token * NUM_EXPERTS + lane, is_real, -1e30)
+    if bias is None:
+        score = tl.exp(logit - tl.max(logit))
+        score = score / tl.sum(score)
+        key = score
+    else:
+        score = tl.sigmoid(logit)
+        key = score + tl.load(bias + lane, is_real, 0.0)
     # Even with NaN scores, every token must get k distinct, real experts.
     key = tl.where(is_real, tl.where(tl.abs(key) < 1e30, key, -1e30), float("-inf"))
     if TOP_GROUPS < NUM_GROUPS:
@@ -82,8 +88,10 @@ def _topk_sigmoid(
         group_key = tl.full([BLOCK_EXPERTS], float("-inf"), tl.float32)
         for index in tl.static_range(NUM_GROUPS):
             members = tl.where(group == index, key, float("-inf"))
-            second = tl.max(tl.where(lane == _argmax(members, lane), float("-inf"), members))
-            group_key = tl.where(group == index, tl.max(members) + second, group_key)
+            group_score = tl.max(members)
+            if bias is not None:
+                group_score += tl.max(tl.where(lane == _argmax(members, lane), float("-inf"), members))
+            group_key = tl.where(group == index, group_score, group_key)
         is_allowed = lane < 0
         for _ in tl.static_range(TOP_GROUPS):
             is_best = group == _argmax(group_key, group)
@@ -188,9 +196,9 @@ def route(
     return _grouped(Routing(experts, topk_weights), num_experts, real_rows, always_group)
 
 
-def route_by_sigmoid(
+def route_in_groups(
     logits: torch.Tensor,
-    bias: torch.Tensor,
+    bias: torch.Tensor | None,
     limit: GroupLimit,
     top_k: int,
     normalize: bool,
@@ -198,11 +206,11 @@ def route_by_sigmoid(
     real_rows: torch.Tensor | None = None,
     always_group: bool = False,
 ) -> Routing:
-    """Choose each token's experts as `routing.route_by_sigmoid` does, and group the pairs if that pays."""
+    """Choose each token's experts as `routing.route_in_groups` does, and group the pairs if that pays."""
     num_tokens, num_experts = logits.shape
     experts = torch.empty(num_tokens, top_k, dtype=torch.int32, device=logits.device)
     topk_weights = torch.empty(num_tokens, top_k, dtype=torch.float32, device=logits.device)
-    _topk_sigmoid[(num_tokens,)](
+    _topk_in_groups[(num_tokens,)](
         logits,
         bias,
         experts,

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from nibbleflow.kernels import activation, norm, rope, routing, sampling
+from nibbleflow.kernels import activation, latent, norm, rope, routing, sampling
 from nibbleflow.kernels.fp4 import input_rounding
 from nibbleflow.kernels.gemm import linear
 
@@ -17,9 +17,11 @@ class Kernels:
 
     add_norm: Callable[..., torch.Tensor] = norm.add_norm
     rope_and_store_kv: Callable[..., torch.Tensor] = rope.rope_and_store_kv
+    rope_and_store_latent: Callable[..., None] = latent.rope_and_store_latent
+    per_head_gemm: Callable[..., None] = latent.per_head_gemm
     silu_and_mul: Callable[..., torch.Tensor] = activation.silu_and_mul
     route: Callable[..., routing.Routing] = routing.route
-    route_by_sigmoid: Callable[..., routing.Routing] = routing.route_by_sigmoid
+    route_in_groups: Callable[..., routing.Routing] = routing.route_in_groups
     compute_logits: Callable[..., torch.Tensor] = linear.compute_logits
     log_softmax: Callable[..., torch.Tensor] = sampling.log_softmax
     sample: Callable[..., None] = sampling.sample
@@ -31,6 +33,7 @@ def cpu_kernels(deterministic: bool) -> Kernels:
     if not deterministic:
         return Kernels()
     return Kernels(
+        per_head_gemm=latent.deterministic_per_head_gemm,
         silu_and_mul=partial(activation.silu_and_mul, silu=activation.deterministic_silu),
         compute_logits=linear.deterministic_linear,
         log_softmax=sampling.deterministic_log_softmax,
@@ -39,16 +42,18 @@ def cpu_kernels(deterministic: bool) -> Kernels:
 
 def gpu_kernels(deterministic: bool = False) -> Kernels:
     """Import and return the kernels for a GPU."""
-    from nibbleflow.kernels import activation_gpu, norm_gpu, rope_gpu, routing_gpu, sampling_gpu
+    from nibbleflow.kernels import activation_gpu, latent_gpu, norm_gpu, rope_gpu, routing_gpu, sampling_gpu
     from nibbleflow.kernels.fp4 import input_rounding_gpu
     from nibbleflow.kernels.gemm import linear_gpu
 
     return Kernels(
         add_norm=norm_gpu.add_norm,
         rope_and_store_kv=rope_gpu.rope_and_store_kv,
+        rope_and_store_latent=latent_gpu.rope_and_store_latent,
+        per_head_gemm=latent_gpu.per_head_gemm,
         silu_and_mul=activation_gpu.silu_and_mul,
         route=partial(routing_gpu.route, always_group=deterministic),
-        route_by_sigmoid=partial(routing_gpu.route_by_sigmoid, always_group=deterministic),
+        route_in_groups=partial(routing_gpu.route_in_groups, always_group=deterministic),
         compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,
         log_softmax=sampling.deterministic_log_softmax if deterministic else sampling.log_softmax,
         sample=sampling_gpu.sample,

@@ -11,12 +11,14 @@ from nibbleflow.errors import NotBuiltInError
 from nibbleflow.models.caches import AttentionShape
 from nibbleflow.models.parameters import HEAD, Parameter, Site
 from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
 from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
+Mixer = GQA | MLA
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class LayerSpec:
     """One decoder layer: a part that mixes tokens and a feed-forward part, each after its norm."""
 
     mixer_norm: Norm
-    mixer: GQA
+    mixer: Mixer
     ffn_norm: Norm
     ffn: MLP | MoE
 
@@ -115,27 +117,30 @@ class Architecture:
     name: str = ""  # transformers' class
     model_type: str = ""
 
-    def with_mixers(self, **changes: Any) -> Self:
-        """Return the same model with these fields changed in every layer's mixer."""
-        layers = tuple(replace(layer, mixer=replace(layer.mixer, **changes)) for layer in self.layers)
-        return replace(self, layers=layers)
+    def with_mixer(self, mixer: Mixer, indices: Container[int] | None = None) -> Self:
+        """Return the same model with this mixer in the given layers, or in all."""
+        return self.with_layers(lambda layer: replace(layer, mixer=mixer), indices)
+
+    def with_attention(self, indices: Container[int] | None = None, **changes: Any) -> Self:
+        """Return the same model with these fields of the attention changed in the given layers, or in all."""
+        return self.with_layers(lambda layer: replace(layer, mixer=replace(layer.mixer, **changes)), indices)
 
     def with_window(self, window: int | None, indices: Container[int] | None = None) -> Self:
         """Return the same model with a sliding window in the given layers, or in all."""
         if window is None or window >= self.usable_context:  # it would never hide a token
             return self
-        layers = tuple(
-            replace(layer, mixer=replace(layer.mixer, window=window))
-            if indices is None or index in indices
-            else layer
-            for index, layer in enumerate(self.layers)
-        )
-        return replace(self, layers=layers)
+        return self.with_attention(indices, window=window)
 
     def with_ffn(self, ffn: MLP | MoE, indices: Container[int] | None = None) -> Self:
         """Return the same model with this feed-forward part in the given layers, or in all."""
+        return self.with_layers(lambda layer: replace(layer, ffn=ffn), indices)
+
+    def with_layers(
+        self, change: Callable[[LayerSpec], LayerSpec], indices: Container[int] | None = None
+    ) -> Self:
+        """Return the same model with the given layers changed, or all."""
         layers = tuple(
-            replace(layer, ffn=ffn) if indices is None or index in indices else layer
+            change(layer) if indices is None or index in indices else layer
             for index, layer in enumerate(self.layers)
         )
         return replace(self, layers=layers)

@@ -74,6 +74,10 @@ class Site:
         parts = tuple((self.module + module, size) for module, size in sizes.items())
         return Parameter(self.name + name, parts, suffix=suffix)
 
+    def replicated(self, name: str, sizes: Mapping[str, int]) -> Parameter:
+        """State projections from the hidden states, fused, that every rank holds whole."""
+        return self._matrix(name, self.vector(name, sizes).parts, self.hidden_size)
+
     def column_parallel(
         self, name: str, outputs: Mapping[str, Slices], has_bias: bool
     ) -> Iterator[Parameter]:

@@ -10,6 +10,7 @@ from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.gemm import linear_gpu
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
+from nibbleflow.kernels.latent import LatentRope
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.routing import GroupLimit
 from tests.support.formats import decode_awq, encode_awq
@@ -59,6 +60,30 @@ def test_rope_and_store_kv(heads, kv_heads, dim, extras, rotary_share):
     assert_close(cache.values, copies[-1].values)
 
 
+@pytest.mark.parametrize(("heads", "is_interleaved"), [(3, True), (20, False)])
+def test_rope_and_store_latent(heads, is_interleaved):
+    positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
+    cache = LayerCache(normal(3, 1, PAGE_SIZE, 64), normal(3, 1, PAGE_SIZE, 512))
+    rope = LatentRope(normal(50, 64, dtype=torch.float32), is_interleaved)
+    inputs = [normal(6, heads, 96)[..., 32:], normal(6, 576)[:, 512:], normal(6, 512), rope, positions, slots]
+    arguments = [*inputs, cache, normal(6, heads, 576)[..., 512:]]
+    copies = list(map(to_reference, arguments))
+    TRITON.rope_and_store_latent(*arguments)
+    REFERENCE.rope_and_store_latent(*copies)
+    for actual, expected in zip([*cache, arguments[-1]], [*copies[-2], copies[-1]], strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("tokens", "n", "k", "is_transposed"), [(1, 512, 48, True), (70, 48, 512, False)])
+def test_per_head_gemm(tokens, n, k, is_transposed):
+    weight = normal(3, k + 16, n)[:, :k].mT if is_transposed else normal(3, n + 16, k)[:, 16:]
+    arguments = [normal(tokens, 3, k + 64)[..., :k], weight, normal(tokens, 3, n + 64)[..., :n]]
+    copies = list(map(to_reference, arguments))
+    TRITON.per_head_gemm(*arguments)
+    REFERENCE.per_head_gemm(*copies)
+    assert_close(arguments[-1], copies[-1])
+
+
 @pytest.mark.parametrize(
     ("tokens", "experts", "k", "normalize"), [(1, 128, 8, True), (37, 5, 3, False), (9, 60, 4, True)]
 )
@@ -73,7 +98,7 @@ def test_route(tokens, experts, k, normalize):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
 def test_route_gives_distinct_real_experts_whatever_the_logits(value):
     logits = torch.full((2, 6), value, device=DEVICE)
-    by_sigmoid = TRITON.route_by_sigmoid(logits, logits[0], GroupLimit(3, 2), 3, True, 1.0)
+    by_sigmoid = TRITON.route_in_groups(logits, logits[0], GroupLimit(3, 2), 3, True, 1.0)
     topk_ids = TRITON.route(logits, 3, True).experts.tolist() + by_sigmoid.experts.tolist()
     assert all(len(set(row)) == 3 and set(row) <= set(range(6)) for row in topk_ids)
 
@@ -82,11 +107,13 @@ def test_route_gives_distinct_real_experts_whatever_the_logits(value):
     ("experts", "limit", "k", "normalize"),
     [(256, (8, 4), 8, True), (160, (1, 1), 8, True), (15, (5, 2), 5, False)],
 )
-def test_route_by_sigmoid(experts, limit, k, normalize):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_route_in_groups(experts, limit, k, normalize, has_bias):
     logits, bias = normal(7, experts, dtype=torch.float32), normal(experts, dtype=torch.float32) / 4 - 1
+    bias = bias if has_bias else None
     settings = (GroupLimit(*limit), k, normalize, 2.5)
-    actual = TRITON.route_by_sigmoid(logits, bias, *settings)
-    expected = REFERENCE.route_by_sigmoid(to_reference(logits), to_reference(bias), *settings)
+    actual = TRITON.route_in_groups(logits, bias, *settings)
+    expected = REFERENCE.route_in_groups(to_reference(logits), to_reference(bias), *settings)
     assert actual.experts.tolist() == expected.experts.tolist()
     torch.testing.assert_close(actual.topk_weights.cpu(), expected.topk_weights)
 

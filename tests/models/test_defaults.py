@@ -19,10 +19,14 @@ def filled_in(config):
 
 
 # Without these, the defaults make no model that can be built in.
-NEEDED = {"glm4_moe": {"head_dim": 128}, "granitemoehybrid": {"layer_types": ["attention"] * 32}}
+NEEDED = {
+    "glm4_moe": {"head_dim": 128},
+    "granitemoehybrid": {"layer_types": ["attention"] * 32},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+}
 
 
-@pytest.mark.parametrize("model_type", sorted(known_families().keys() - {"bailing_moe"}))
+@pytest.mark.parametrize("model_type", sorted(known_families().keys() - {"bailing_moe", "kimi_k2"}))
 def test_every_key_has_transformers_default(model_type):
     bare = {"model_type": model_type} | NEEDED.get(model_type, {})
     assert read_architecture(bare) == read_architecture(filled_in(bare))

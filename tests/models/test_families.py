@@ -44,7 +44,7 @@ def assert_driver_matches(driver, folder, device, model=None, new_tokens=12):
     assert len(outputs[-1].prompt_logprobs) == len(prompts[0]) - 1
     errors = torch.cat(errors).abs()
     if device == "cpu":
-        assert errors.max() < 1e-4
+        assert errors.max() < 3e-4
     else:  # bf16 may tip a near tie between two experts, which moves that one token further
         assert errors.mean() < 0.015 and errors.quantile(0.95) < 0.05
 

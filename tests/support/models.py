@@ -34,6 +34,26 @@ SHAPE = {
     "eos_token_id": END,
     "bos_token_id": None,
 }
+LATENT = {
+    "num_key_value_heads": 4,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 5000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 256,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 40},
@@ -72,6 +92,8 @@ FAMILIES = {
         "attention_bias": True,
         "use_qk_norm": True,
     },
+    "deepseek_v2": LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": LATENT | {"q_lora_rank": 64},
     "granitemoehybrid": {
         "layer_types": ["attention", "attention"],
         "num_local_experts": 0,

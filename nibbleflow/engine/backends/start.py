@@ -28,6 +28,8 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         raise UsageError(f"--tp is {options.tp_size}, but the model has only {heads} attention heads.")
     if options.enable_return_routed_experts and not model.moe_layers:
         raise UsageError("--enable-return-routed-experts needs a model that has experts.")
+    if options.kv_cache_dtype.startswith("fp8") and any(shape.rope_dim for shape in model.attention_shapes()):
+        raise UsageError(f"--kv-cache-dtype {options.kv_cache_dtype} is not supported for latent attention.")
     check_kv_scales(checkpoint, options.kv_cache_dtype)
     return replace(options, device=choose_device(options.device))
 

@@ -4,7 +4,7 @@ import torch
 
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.layers.resources import ModelResources, Update, add_bias
-from nibbleflow.kernels.rope import LayerCache, QkvEpilogue
+from nibbleflow.kernels.rope import QkvEpilogue
 from nibbleflow.models.parts.attention import GQA
 
 
@@ -26,10 +26,9 @@ class SelfAttention:
             resources.cos_sin_caches[spec],
         )
 
-    def forward(
-        self, hidden_states: torch.Tensor, forward_batch: ForwardBatch, kv_cache: LayerCache
-    ) -> Update:
+    def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch, layer: int) -> Update:
         """Write the tokens' keys and values to the cache, and attend."""
+        kv_cache = forward_batch.kv_caches[layer]
         qkv = self.qkv_proj.forward(hidden_states)
         queries = self.kernels.rope_and_store_kv(
             qkv, self.qkv_epilogue, forward_batch.positions, forward_batch.slot_mapping, kv_cache

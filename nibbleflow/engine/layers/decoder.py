@@ -1,19 +1,26 @@
 """The decoder-only transformer that runs every family's list of layers."""
 
 import copy
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from nibbleflow.engine.layers.attention import SelfAttention
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
+from nibbleflow.engine.layers.mla import LatentAttention
 from nibbleflow.engine.layers.mlp import DenseBlock
 from nibbleflow.engine.layers.moe import SparseBlock
 from nibbleflow.engine.layers.resources import ModelResources, Update
-from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.models.architecture import LayerSpec
+from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.mla import MLA
+from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
+
+# The class that runs each kind of part.
+MIXERS: dict[type, Any] = {GQA: SelfAttention, MLA: LatentAttention}
+FEED_FORWARD_BLOCKS: dict[type, Any] = {MLP: DenseBlock, MoE: SparseBlock}
 
 
 class AddNorm:
@@ -38,13 +45,9 @@ class DecoderLayer:
         self.index = index
         prefix = f"{index}."
         self.mixer_norm = AddNorm(resources, spec.mixer_norm, f"{prefix}attention_norm")
-        self.mixer = SelfAttention(resources, spec.mixer, prefix)
+        self.mixer = MIXERS[type(spec.mixer)](resources, spec.mixer, prefix)
         self.ffn_norm = AddNorm(resources, spec.ffn_norm, f"{prefix}mlp_norm")
-        self.ffn: DenseBlock | SparseBlock
-        if isinstance(spec.ffn, MoE):
-            self.ffn = SparseBlock(resources, spec.ffn, prefix)
-        else:
-            self.ffn = DenseBlock(resources, spec.ffn, prefix)
+        self.ffn = FEED_FORWARD_BLOCKS[type(spec.ffn)](resources, spec.ffn, prefix)
         weight_dtypes = tuple(
             (name.removeprefix(prefix), tensor.dtype)
             for name, tensor in resources.tensors.items()
@@ -52,11 +55,9 @@ class DecoderLayer:
         )
         self.kernel_key = (spec, weight_dtypes)  # is equal for layers that launch the same kernels
 
-    def forward(
-        self, residual: torch.Tensor, update: Update | None, forward_batch: ForwardBatch, kv_cache: LayerCache
-    ) -> Update:
+    def forward(self, residual: torch.Tensor, update: Update | None, forward_batch: ForwardBatch) -> Update:
         """Take the update of the layer before, and return this one's. `residual` is changed in place."""
-        update = self.mixer.forward(self.mixer_norm.forward(residual, update), forward_batch, kv_cache)
+        update = self.mixer.forward(self.mixer_norm.forward(residual, update), forward_batch, self.index)
         return self.ffn.forward(self.ffn_norm.forward(residual, update), forward_batch)
 
 
@@ -77,12 +78,12 @@ class Decoder:
             DecoderLayer(resources, spec, index) for index, spec in enumerate(self.architecture.layers)
         ]
 
-    def forward(self, forward_batch: ForwardBatch, kv_caches: Sequence[LayerCache]) -> torch.Tensor:
+    def forward(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """Return the hidden states after the final norm, [num_tokens, hidden_size]."""
         residual = self._embed(forward_batch.input_ids, forward_batch.positions)
         update = None
         for layer in self.layers:
-            update = layer.forward(residual, update, forward_batch, kv_caches[layer.index])
+            update = layer.forward(residual, update, forward_batch)
         return self.norm.forward(residual, update)
 
     def compute_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:

@@ -44,15 +44,15 @@ class SparseBlock:
     def _route(self, hidden_states: torch.Tensor, real_rows: torch.Tensor) -> Routing:
         spec = self.spec
         logits = self.kernels.compute_logits(hidden_states, self.router)
-        if spec.sigmoid is None:
+        if spec.routing is None:
             return self.kernels.route(logits, spec.top_k, spec.normalize, real_rows)
-        limit = GroupLimit(spec.sigmoid.num_groups, spec.sigmoid.top_groups)
-        return self.kernels.route_by_sigmoid(
+        limit = GroupLimit(spec.routing.num_groups, spec.routing.top_groups)
+        return self.kernels.route_in_groups(
             logits,
             self.router_bias,
             limit,
             spec.top_k,
             spec.normalize,
-            spec.sigmoid.routed_scaling,
+            spec.routing.routed_scaling,
             real_rows,
         )

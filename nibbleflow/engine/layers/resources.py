@@ -11,8 +11,7 @@ from nibbleflow.formats.quantization import FP8, NVFP4
 from nibbleflow.kernels.fp4.input_rounding import InputRounding, W4A4Linear, round_inputs_to_fp8
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.suite import Kernels
-from nibbleflow.models.architecture import Architecture
-from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.architecture import Architecture, Mixer
 
 
 class Update(NamedTuple):
@@ -29,7 +28,7 @@ class ModelResources(NamedTuple):
     model: Architecture
     tensors: Mapping[str, torch.Tensor]  # views of the weight arena, by parameter name
     make_linear: Callable[[str], Linear]  # builds the backend's linear layer for a parameter name
-    cos_sin_caches: Mapping[GQA, torch.Tensor]
+    cos_sin_caches: Mapping[Mixer, torch.Tensor]
     kernels: Kernels
     tp_group: TensorParallelGroup
 
@@ -50,3 +49,12 @@ class ModelResources(NamedTuple):
 def add_bias(output: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Add a bias in place, if there is one."""
     return output if bias is None else output.add_(bias)
+
+
+def split_fused(output: torch.Tensor, first_width: int, linear: Linear) -> tuple[torch.Tensor, torch.Tensor]:
+    """Split a GEMM's output in two. If those are separate projections, apply the scales that it left."""
+    first = output[:, :first_width]
+    second = output[:, first_width:]
+    if (scales := linear.relative_scales) is None:
+        return first, second
+    return first * scales[0, 0], second * scales[0, 1]

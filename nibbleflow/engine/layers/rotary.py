@@ -4,18 +4,21 @@ import math
 
 import torch
 
-from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.architecture import Architecture, Mixer
 from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.rope import Rope
 
 
-def cos_sin_caches(model: Architecture, num_positions: int, device: torch.device) -> dict[GQA, torch.Tensor]:
+def cos_sin_caches(
+    model: Architecture, num_positions: int, device: torch.device
+) -> dict[Mixer, torch.Tensor]:
     """Return the table of each kind of attention that the model has."""
     mixers = {layer.mixer for layer in model.layers}
     return {mixer: cos_sin_cache(mixer, model.context_length, num_positions).to(device) for mixer in mixers}
 
 
-def cos_sin_cache(attention: GQA, context_length: int, num_positions: int) -> torch.Tensor:
+def cos_sin_cache(attention: GQA | MLA, context_length: int, num_positions: int) -> torch.Tensor:
     """Return [num_positions, rotary_dim]: cosines, then sines. A layer without RoPE gets angles of zero."""
     rope = attention.rope
     rotary_dim = attention.rotary_dim
@@ -60,12 +63,8 @@ def _yarn_extrapolation(rope: Rope, rotary_dim: int, original_context: int) -> t
 
 def _yarn_mscale(rope: Rope) -> float:
     """Return the factor by which YaRN scales the cosines and sines."""
-
-    def mscale(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
-
     if rope.attention_factor:
         return rope.attention_factor
     if rope.mscale and rope.mscale_all_dim:
-        return mscale(rope.mscale) / mscale(rope.mscale_all_dim)
-    return mscale(1)
+        return rope.magnitude(rope.mscale) / rope.magnitude(rope.mscale_all_dim)
+    return rope.magnitude(1)

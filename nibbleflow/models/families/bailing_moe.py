@@ -17,7 +17,7 @@ from nibbleflow.models.architecture import (
 )
 from nibbleflow.models.families.llama import llama
 from nibbleflow.models.parts.mlp import MLP
-from nibbleflow.models.parts.moe import MoE, SigmoidRouting
+from nibbleflow.models.parts.moe import GroupedRouting, MoE
 
 NAMES = ModuleNames(embedding="model.word_embeddings")
 SECOND_VERSION = "BailingMoeV2ForCausalLM"
@@ -59,9 +59,9 @@ def bailing_moe(config: dict[str, Any]) -> Architecture:
 
     model = llama(config, has_partial_rope=True)
     if parsed.rotary_dim and not parsed.partial_rotary_factor:
-        factor = parsed.rotary_dim / model.layers[0].mixer.head_dim
+        factor = parsed.rotary_dim / model.attention_shapes()[0].head_dim
         model = llama(config | {"partial_rotary_factor": factor}, has_partial_rope=True)
-    model = model.with_mixers(
+    model = model.with_attention(
         qkv_bias=parsed.use_qkv_bias,
         output_bias=False,
         qk_norm_epsilon=model.norm.norm_epsilon if parsed.use_qk_norm else None,
@@ -83,7 +83,7 @@ def _read_moe(parsed: _Config) -> MoE:
     refuse_if_used(
         {"routing that is neither a plain softmax nor a sigmoid with an expert bias": not is_known}
     )
-    sigmoid = SigmoidRouting(
+    sigmoid = GroupedRouting(
         parsed.n_group or 1, parsed.topk_group or 1, parsed.routed_scaling_factor, "expert_bias"
     )
     shared_width = parsed.moe_shared_expert_intermediate_size or parsed.moe_intermediate_size
@@ -93,7 +93,7 @@ def _read_moe(parsed: _Config) -> MoE:
         top_k=parsed.num_experts_per_tok,
         expert_width=parsed.moe_intermediate_size,
         normalize=parsed.norm_topk_prob,
-        sigmoid=sigmoid if is_sigmoid else None,
+        routing=sigmoid if is_sigmoid else None,
         shared=shared if shared.width else None,
     )
 

@@ -13,7 +13,7 @@ from nibbleflow.models.architecture import (
 )
 from nibbleflow.models.families.llama import llama
 from nibbleflow.models.parts.mlp import MLP
-from nibbleflow.models.parts.moe import MoE, SigmoidRouting
+from nibbleflow.models.parts.moe import GroupedRouting, MoE
 
 DEFAULTS = {
     "vocab_size": 151_552,
@@ -55,13 +55,13 @@ def glm4_moe(config: dict[str, Any]) -> Architecture:
         top_k=parsed.num_experts_per_tok,
         expert_width=parsed.moe_intermediate_size,
         normalize=parsed.norm_topk_prob,
-        sigmoid=SigmoidRouting(parsed.n_group, parsed.topk_group, parsed.routed_scaling_factor),
+        routing=GroupedRouting(parsed.n_group, parsed.topk_group, parsed.routed_scaling_factor),
         shared=MLP(parsed.moe_intermediate_size * parsed.n_shared_experts, module="mlp.shared_experts"),
     )
     num_layers = len(dense.layers)
     qk_norm_epsilon = dense.norm.norm_epsilon if parsed.use_qk_norm else None
     model = replace(dense, names=dense.names.ignoring_layers(num_layers, parsed.num_mtp_layers))
-    model = model.with_mixers(output_bias=False, qk_norm_epsilon=qk_norm_epsilon)
+    model = model.with_attention(output_bias=False, qk_norm_epsilon=qk_norm_epsilon)
     return model.with_ffn(moe, range(parsed.first_k_dense_replace, num_layers))
 
 

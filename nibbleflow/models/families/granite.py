@@ -50,7 +50,7 @@ def granite_4(config: dict[str, Any]) -> Architecture:
     refuse_if_used({"Mamba layers": not ATTENTION_TYPES.issuperset(parsed.layer_types or ["mamba"])})
     model = _granite(config, parsed)
     if parsed.position_embedding_type != "rope":
-        model = model.with_mixers(rope=None)
+        model = model.with_attention(rope=None)
     shared = MLP(
         parsed.shared_intermediate_size,
         module="shared_mlp",
@@ -63,7 +63,9 @@ def granite_4(config: dict[str, Any]) -> Architecture:
 def _granite(config: dict[str, Any], parsed: _Config) -> Architecture:
     dense = llama(config | {"mlp_bias": False})
     multipliers = Multipliers(parsed.embedding_multiplier, parsed.residual_multiplier, parsed.logits_scaling)
-    return replace(dense, multipliers=multipliers, names=NAMES).with_mixers(scale=parsed.attention_multiplier)
+    return replace(dense, multipliers=multipliers, names=NAMES).with_attention(
+        scale=parsed.attention_multiplier
+    )
 
 
 def _moe(parsed: _Config, shared: MLP | None) -> MoE:

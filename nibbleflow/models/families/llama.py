@@ -44,7 +44,7 @@ class _WindowConfig(BaseModel):
 def llama(config: dict[str, Any], has_partial_rope: bool = False) -> Architecture:
     """Read a Llama configuration. Only some of its variants honour `partial_rotary_factor`."""
     parsed = _Config.model_validate(config)
-    rope = _read_rope(config, parsed)
+    rope = read_rope(config)
     refuse_if_used(
         {
             f"hidden_act {parsed.hidden_act!r}": parsed.hidden_act != "silu",
@@ -91,8 +91,9 @@ def layers_of_type(layer_type: str, layer_types: list[str], model: Architecture)
     return {index for index, each in enumerate(layer_types) if each == layer_type}
 
 
-def _read_rope(config: dict[str, Any], parsed: _Config) -> Rope:
+def read_rope(config: dict[str, Any]) -> Rope:
     """Read RoPE's parameters, which older configurations keep at the top and newer in `rope_parameters`."""
+    parsed = _Config.model_validate(config)
     # `rope_scaling` is added to configurations of either kind, and must not cost them their theta.
     fields: dict[str, Any] = {}
     for section in (config, parsed.rope_parameters or {}):

@@ -31,7 +31,7 @@ def phi3(config: dict[str, Any]) -> Architecture:
     refuse_if_used({"RoPE type 'longrope'": first.mixer.rope.rope_type == "yarn"})
     assert isinstance(first.ffn, MLP)
     mlp = replace(first.ffn, gate_up_modules=("gate_up_proj",))
-    return model.with_mixers(qkv_modules=("qkv_proj",)).with_ffn(mlp).with_window(read_window(config))
+    return model.with_attention(qkv_modules=("qkv_proj",)).with_ffn(mlp).with_window(read_window(config))
 
 
 FAMILIES = [Family("phi3", "Phi3ForCausalLM", phi3)]

@@ -40,7 +40,7 @@ class _ExpertConfig(BaseModel):
 
 def qwen2(config: dict[str, Any]) -> Architecture:
     """Read a Qwen2 configuration: Llama with a bias on Q, K and V."""
-    return _qwen(DENSE_DEFAULTS | config).with_mixers(qkv_bias=True, output_bias=False)
+    return _qwen(DENSE_DEFAULTS | config).with_attention(qkv_bias=True, output_bias=False)
 
 
 def qwen3(config: dict[str, Any]) -> Architecture:
@@ -64,7 +64,7 @@ def qwen3_moe(config: dict[str, Any]) -> Architecture:
 
 
 def _with_qk_norm(model: Architecture) -> Architecture:
-    return model.with_mixers(qk_norm_epsilon=model.norm.norm_epsilon)
+    return model.with_attention(qk_norm_epsilon=model.norm.norm_epsilon)
 
 
 def _qwen(config: dict[str, Any]) -> Architecture:

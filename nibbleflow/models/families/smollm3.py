@@ -1,6 +1,5 @@
 """SmolLM3: Llama, in which every fourth layer has no RoPE."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
@@ -38,16 +37,12 @@ def smollm3(config: dict[str, Any]) -> Architecture:
     has_rope = parsed.no_rope_layers or [number % parsed.no_rope_layer_interval != 0 for number in numbers]
     if len(has_rope) < len(model.layers):
         raise ValueError("no_rope_layers must have an entry for every layer")
-    layers = tuple(
-        layer if is_rotary else replace(layer, mixer=replace(layer.mixer, rope=None))
-        for layer, is_rotary in zip(model.layers, has_rope, strict=False)
-    )
+    without_rope = {index for index in range(len(model.layers)) if not has_rope[index]}
     if parsed.layer_types is None:
-        without_rope = {index for index, layer in enumerate(layers) if not layer.mixer.rope}
         sliding = without_rope if parsed.use_sliding_window else set()
     else:
         sliding = layers_of_type(SLIDING_ATTENTION, parsed.layer_types, model)
-    return replace(model, layers=layers).with_window(read_window(config), sliding)
+    return model.with_attention(without_rope, rope=None).with_window(read_window(config), sliding)
 
 
 FAMILIES = [Family("smollm3", "SmolLM3ForCausalLM", smollm3)]

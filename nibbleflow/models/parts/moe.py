@@ -10,13 +10,16 @@ SHARED_PREFIX = "shared_"  # of the shared expert's parameters
 
 
 @dataclass(frozen=True)
-class SigmoidRouting:
-    """DeepSeek-V3's routing: sigmoid scores, a bias on the choice, and a limit on the groups of experts."""
+class GroupedRouting:
+    """DeepSeek's routing, which limits a token to its best groups of experts.
+
+    With a bias on the choice the scores are sigmoids, as in V3. Without one they are a softmax, as in V2.
+    """
 
     num_groups: int
     top_groups: int
     routed_scaling: float  # the factor on the top-k weights
-    bias_suffix: str = "e_score_correction_bias"
+    bias_suffix: str | None = "e_score_correction_bias"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class MoE:
     top_k: int
     expert_width: int
     normalize: bool  # whether a token's top-k weights are scaled to sum to one
-    sigmoid: SigmoidRouting | None = None  # without it, the scores are a softmax
+    routing: GroupedRouting | None = None  # without it, the best of a softmax are taken
     shared: MLP | None = None  # an expert that every token uses; its module lies within the layer
     module: str = "mlp"
     router_module: str = "gate"
@@ -39,19 +42,19 @@ class MoE:
             raise ValueError("num_experts_per_tok exceeds the number of experts")
         if not self.top_k:
             raise ValueError("num_experts_per_tok must be positive")
-        if self.sigmoid:
-            group_size, remainder = divmod(self.num_experts, self.sigmoid.num_groups)
+        if self.routing:
+            group_size, remainder = divmod(self.num_experts, self.routing.num_groups)
             if remainder or group_size < 2:
                 raise ValueError("n_group must divide the experts into equal groups of two or more")
-            if not self.top_k <= self.sigmoid.top_groups * group_size <= self.num_experts:
+            if not self.top_k <= self.routing.top_groups * group_size <= self.num_experts:
                 raise ValueError("topk_group must be at most n_group, and leave num_experts_per_tok experts")
 
     def parameters(self, layer: Site) -> Iterator[Parameter]:
         site = layer.within(self.module)
         yield replace(site.vector("router", {self.router_module: self.num_experts}), columns=site.hidden_size)
-        if self.sigmoid:
+        if self.routing and self.routing.bias_suffix:
             bias = site.vector(
-                "router_bias", {self.router_module: self.num_experts}, self.sigmoid.bias_suffix
+                "router_bias", {self.router_module: self.num_experts}, self.routing.bias_suffix
             )
             yield replace(bias, is_float32=True)  # its differences are finer than bf16's steps
         gate, up, down = self.expert_modules

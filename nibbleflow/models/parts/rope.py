@@ -1,5 +1,7 @@
 """Rotary position embeddings."""
 
+import math
+
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
 
@@ -19,3 +21,7 @@ class Rope(BaseModel, frozen=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+
+    def magnitude(self, weight: float) -> float:
+        """Return the factor by which YaRN makes up for a longer context, given an `mscale` weight."""
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
