@@ -24,8 +24,7 @@ def expected_tensors(description: ModelDescription) -> Iterator[tuple[str, Tenso
                 for suffix, spec in module_formats[module].tensor_specs(*shape).items():
                     yield f"{module}.{suffix}", spec
             else:
-                stored_shape = shape[::-1] if parameter.transposed else shape
-                yield f"{module}.{parameter.suffix}", TensorSpec(FLOATS, stored_shape)
+                yield f"{module}.{parameter.suffix}", TensorSpec(FLOATS, parameter.stored_shape(shape))
 
 
 def exclude_unpacked_modules(

@@ -13,7 +13,7 @@ from nibbleflow.engine.requests import RequestTable
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.sampling import noise_keys
-from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of
+from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of, padded
 
 
 class ModelInputs(NamedTuple):
@@ -23,6 +23,9 @@ class ModelInputs(NamedTuple):
     positions: IntArray  # [num_tokens]
     slot_mapping: IntArray  # [num_tokens]: where each key and value goes, as page * PAGE_SIZE + offset
     attention: AttentionPlan
+    # For a model with states: the slots that each decode row, and then each chunk, reads and writes.
+    state_sources: IntArray = NO_ROWS
+    state_targets: IntArray = NO_ROWS
 
     @property
     def num_decodes(self) -> int:
@@ -103,9 +106,16 @@ def inputs_from_lists(inputs: list[Any]) -> ModelInputs:
             return Spans._make(map(restore, entry))
         return np.array(entry, np.int64)
 
-    input_ids, positions, slot_mapping, plan_fields = inputs
+    input_ids, positions, slot_mapping, plan_fields, sources, targets = inputs
     plan = AttentionPlan._make(map(restore, plan_fields))
-    return ModelInputs(restore(input_ids), restore(positions), restore(slot_mapping), plan)
+    return ModelInputs(
+        restore(input_ids),
+        restore(positions),
+        restore(slot_mapping),
+        plan,
+        restore(sources),
+        restore(targets),
+    )
 
 
 def dummy_inputs(num_decodes: int, num_prefills: int = 0) -> ModelInputs:
@@ -129,6 +139,14 @@ def dummy_inputs(num_decodes: int, num_prefills: int = 0) -> ModelInputs:
 def as_decode_only(inputs: ModelInputs) -> ModelInputs:
     """Return the same step with each prefill token as a decode row, so that a CUDA graph can run it."""
     return inputs._replace(attention=decode_only_plan(inputs.attention, inputs.positions))
+
+
+def list_runs(inputs: ModelInputs, num_decode_rows: int) -> IntArray:
+    """Return the table of `Runs`. Rows that pad a graph's batch have no state, as in `dummy_inputs`."""
+    lengths = np.concatenate([np.ones(num_decode_rows, np.int64), np.diff(inputs.attention.prompt_starts)])
+    sources = padded(inputs.state_sources, len(lengths))
+    targets = padded(inputs.state_targets, len(lengths))
+    return np.stack([offsets_of(lengths)[:-1], lengths, sources, targets], axis=1)
 
 
 def build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: IntArray) -> SamplingBatch:

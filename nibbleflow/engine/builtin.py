@@ -24,6 +24,7 @@ from nibbleflow.engine.push import PUSH_ENDED, PushJob
 from nibbleflow.engine.reload import open_update
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
+from nibbleflow.engine.state_scheduler import StateScheduler
 from nibbleflow.engine.weights.arena import StagedWeights
 from nibbleflow.formats.quantization import NVFP4_ONLINE
 from nibbleflow.kernels.rope import PAGE_SIZE
@@ -58,13 +59,14 @@ class BuiltinEngine(EngineCore):
         self.backend = start_backend(checkpoint, self._options, self._tp_group)
         self._weights = DistributedArena(self.backend.arena, self._followers)
         self._weights.require_same_weights(self.backend.weights_identity)
+        self._scheduler_class = StateScheduler if self.backend.limits.num_states else Scheduler
         self._overlap = self.backend.arena.live.buffer.is_cuda  # schedule a step while the last one runs
         self._running_step: RunningStep | None = None
         self.backend.runner.canary()
         if self._overlap:
             self._warm_up()
         record = self.backend.runner.routed_experts
-        self.scheduler = Scheduler(
+        self.scheduler = self._scheduler_class(
             self.backend.limits, not options.disable_radix_cache, report, record.read if record else None
         )
         self._announce(checkpoint, model_path or str(folder), weight_version or self.backend.weights_identity)
@@ -145,7 +147,7 @@ class BuiltinEngine(EngineCore):
     def _warm_up(self) -> None:
         """Compile the kernels that only prefill and sampling use, so that no request waits for a compiler."""
         limits = self.backend.limits
-        scheduler = Scheduler(limits, enable_prefix_cache=False, report=lambda _: None)
+        scheduler = self._scheduler_class(limits, enable_prefix_cache=False, report=lambda _: None)
         lengths = {min(length, limits.context_length - 2) for length in WARMUP_PROMPT_LENGTHS}
         for length in sorted(lengths):
             scheduler.add_request(

@@ -23,9 +23,10 @@ def allocate_cache(
     model: Architecture, rank: Rank, num_pages: int, dtype: torch.dtype, memory: MemorySaver
 ) -> dict[int, LayerCache]:
     """Allocate each layer's keys and values."""
+    shapes = model.paged_caches(rank)
     page_shapes = [
         (shape.kv_heads, PAGE_SIZE, width)
-        for shape in model.caches(rank)
+        for shape in shapes.values()
         for width in (shape.key_dim, shape.head_dim)
     ]
     page_bytes = [math.prod(shape) * dtype.itemsize for shape in page_shapes]
@@ -40,13 +41,16 @@ def allocate_cache(
         raw[start:end].view(dtype).view(num_pages, *shape)
         for (start, end), shape in zip(pairwise(starts), page_shapes, strict=True)
     ]
-    return dict(enumerate(map(LayerCache, tensors[::2], tensors[1::2])))
+    return dict(zip(shapes, map(LayerCache, tensors[::2], tensors[1::2]), strict=True))
 
 
 def bytes_per_token(model: Architecture, rank: Rank, dtype: torch.dtype, options: EngineOptions) -> int:
     """Return the size of one token's keys and values in all layers, with any record of its experts."""
     record_bytes = recorded_bytes_per_token(model) if options.enable_return_routed_experts else 0
-    return sum(shape.elements_per_token for shape in model.caches(rank)) * dtype.itemsize + record_bytes
+    return (
+        sum(shape.elements_per_token for shape in model.paged_caches(rank).values()) * dtype.itemsize
+        + record_bytes
+    )
 
 
 def check_kv_scales(checkpoint: Checkpoint, kv_cache_dtype: CacheType) -> None:

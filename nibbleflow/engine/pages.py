@@ -35,17 +35,20 @@ class PagePool:
         """The number of pages that are free or can be evicted."""
         return len(self._free) + len(self._evictable)
 
-    def match_prefix(self, token_ids: IntArray) -> tuple[list[int], int]:
-        """Return the cached pages that hold the start of `token_ids`, and that prefix's id."""
+    def match_prefix(self, token_ids: IntArray) -> tuple[list[int], list[int]]:
+        """Return the cached pages that hold the start of `token_ids`, and the ids of their prefixes.
+
+        The first id is that of the empty prefix, and the last that of all the pages.
+        """
         pages = []
-        prefix_id = NO_PREFIX
+        prefix_ids = [NO_PREFIX]
         for content in _page_contents(token_ids):
-            entry = self._cache.get((prefix_id, content))
+            entry = self._cache.get((prefix_ids[-1], content))
             if entry is None:
                 break
-            page, prefix_id = entry
-            pages.append(page)
-        return pages, prefix_id
+            pages.append(entry[0])
+            prefix_ids.append(entry[1])
+        return pages, prefix_ids
 
     def count_evictable(self, pages: list[int]) -> int:
         """Count how many of these cached pages no request uses."""

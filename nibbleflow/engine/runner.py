@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nibbleflow.engine.batch import Batch, ModelInputs, SamplingBatch, as_decode_only, as_lists, dummy_inputs
+from nibbleflow.engine.batch import (
+    Batch,
+    ModelInputs,
+    SamplingBatch,
+    as_decode_only,
+    as_lists,
+    dummy_inputs,
+    list_runs,
+)
 from nibbleflow.engine.layers.decoder import Decoder
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.messages import LogprobOutputs
@@ -18,11 +26,13 @@ from nibbleflow.engine.sampler import PendingLogprobs, Sampler
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
+from nibbleflow.kernels.delta_net import RUN_FIELDS, LayerState, Runs
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import IntArray, Uploader, padded
 from nibbleflow.models.caches import AttentionShape
 
 MAX_GRAPH_PREFILL_TOKENS = 512  # with more, the prefill attention kernel gains more than a graph saves
+NO_RUNS = np.zeros((1, RUN_FIELDS), np.int32)
 
 
 def capture_sizes(max_size: int) -> list[int]:
@@ -77,6 +87,7 @@ class ModelRunner:
         model: Decoder,
         attention: Mapping[AttentionShape, Attention],
         kv_caches: Mapping[int, LayerCache],
+        states: Mapping[int, LayerState],
         limits: SchedulerLimits,
         routed_experts: RoutedExperts | None,
     ) -> None:
@@ -84,12 +95,17 @@ class ModelRunner:
         self.routed_experts = routed_experts
         self._attention = attention
         self._kv_caches = kv_caches
+        self._states = states
+        # A state goes through its tokens in order, so they cannot be run as separate decode rows.
+        self._max_graph_prefill_tokens = 0 if states else MAX_GRAPH_PREFILL_TOKENS
         self._device = model.embedding.device
         self._sampler = Sampler(
             self._compute_logits, model.kernels, self._device, limits.max_running_requests
         )
         max_tokens = limits.max_running_requests + limits.max_prefill_tokens
-        self._uploader = Uploader(self._device, 3 * (max_tokens + 32))
+        self._uploader = Uploader(
+            self._device, 3 * (max_tokens + 32) + RUN_FIELDS * limits.max_running_requests
+        )
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}  # each with its output
         self.graph_sizes: list[int] = []
 
@@ -109,7 +125,7 @@ class ModelRunner:
         num_tokens = len(inputs.input_ids)
         num_prefill_tokens = num_tokens - inputs.num_decodes
         graph_index = bisect_left(self.graph_sizes, num_tokens)
-        if num_prefill_tokens > MAX_GRAPH_PREFILL_TOKENS or graph_index == len(self.graph_sizes):
+        if num_prefill_tokens > self._max_graph_prefill_tokens or graph_index == len(self.graph_sizes):
             return self._run_model(self._prepare_inputs(inputs, inputs.num_decodes))
         if num_prefill_tokens:
             inputs = as_decode_only(inputs)
@@ -154,19 +170,23 @@ class ModelRunner:
         """Upload the inputs and plan attention. `num_decode_rows` counts any padding rows too."""
         num_tokens = len(inputs.input_ids)
         num_rows = num_tokens + num_decode_rows - inputs.num_decodes
-        input_ids, positions, slot_mapping, num_actual_tokens = self._uploader.send(
+        input_ids, positions, slot_mapping, num_actual_tokens, run_table = self._uploader.send(
             [
                 padded(inputs.input_ids, num_rows),
                 padded(inputs.positions, num_rows),
                 padded(inputs.slot_mapping, num_rows),
                 np.array([num_tokens]),
+                list_runs(inputs, num_decode_rows) if self._states else NO_RUNS,
             ]
         )
         attend = {
             shape: backend.prepare(inputs.attention, num_decode_rows)
             for shape, backend in self._attention.items()
         }
-        return ForwardBatch(input_ids, positions, slot_mapping, num_actual_tokens, attend, self._kv_caches)
+        runs = Runs(run_table.view(-1, RUN_FIELDS), num_decode_rows)
+        return ForwardBatch(
+            input_ids, positions, slot_mapping, num_actual_tokens, attend, self._kv_caches, runs, self._states
+        )
 
     def _run_model(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """Run what a CUDA graph captures. Only rank 0 samples, so it broadcasts the resolved tokens."""

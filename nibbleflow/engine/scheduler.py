@@ -24,6 +24,7 @@ class SchedulerLimits(NamedTuple):
     max_running_requests: int
     max_prefill_tokens: int  # in one step
     num_pages: int  # counting the scratch page
+    num_states: int = 0  # for a model that has them, counting the snapshots and NO_STATE
 
 
 class Scheduler(RequestQueue):
@@ -74,7 +75,7 @@ class Scheduler(RequestQueue):
         prefill_slots, chunk_lens = self._schedule_prefills(slots[num_uncomputed > 1].tolist(), admit_new)
         if not len(decode_slots) and not len(prefill_slots):
             return None
-        batch = build_batch(table, decode_slots, prefill_slots, chunk_lens)
+        batch = self._build_batch(decode_slots, prefill_slots, chunk_lens)
         table.num_computed_tokens[decode_slots] += 1
         table.num_computed_tokens[prefill_slots] += chunk_lens
         if len(prefill_slots):
@@ -89,12 +90,14 @@ class Scheduler(RequestQueue):
         )
         return batch
 
+    def _build_batch(self, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray) -> Batch:
+        return build_batch(self.table, decode_slots, prefill_slots, chunk_lens)
+
     def _schedule_prefills(self, partial_slots: list[int], admit_new: bool) -> tuple[IntArray, IntArray]:
         """Spend the step's prefill budget on partly computed prompts, and then on waiting requests.
 
         Return the slots and the number of tokens that each computes.
         """
-        table = self.table
         token_budget = self._limits.max_prefill_tokens
         slots = []
         chunk_lens = []
@@ -102,13 +105,23 @@ class Scheduler(RequestQueue):
             slot = partial_slots.pop() if partial_slots else self._admit(admit_new)
             if slot is None:
                 break
-            chunk_len = min(token_budget, int(table.num_tokens[slot] - table.num_computed_tokens[slot]))
-            # A layer writes all of a step's keys before it attends, so the next request can share these now.
-            self._cache_full_pages(table.requests[slot], int(table.num_computed_tokens[slot]) + chunk_len)
+            chunk_len = self._take_chunk(slot, token_budget)
             slots.append(slot)
             chunk_lens.append(chunk_len)
             token_budget -= chunk_len
         return np.array(slots, np.int64), np.array(chunk_lens, np.int64)
+
+    def _take_chunk(self, slot: int, token_budget: int) -> int:
+        """Return how many of its tokens a request computes in this step."""
+        num_computed = int(self.table.num_computed_tokens[slot])
+        chunk_len = min(token_budget, int(self.table.num_tokens[slot]) - num_computed)
+        # A layer writes all of a step's keys before it attends, so the next request can share these now.
+        self._cache_full_pages(self.table.requests[slot], num_computed + chunk_len)
+        return chunk_len
+
+    def _usable_prefix(self, request: Request) -> tuple[list[int], list[int]]:
+        """Return the cached pages that a request need not compute, and the ids of their prefixes."""
+        return self.pool.match_prefix(request.token_ids[: request.max_prefix_length])
 
     def _admit(self, admit_new: bool) -> int | None:
         """Give the first waiting request its pages and a slot. Return the slot, or None if it must wait."""
@@ -117,7 +130,7 @@ class Scheduler(RequestQueue):
         request = self.waiting[0]
         if not (admit_new or request.started):
             return None
-        cached_pages, prefix_id = self.pool.match_prefix(request.token_ids[: request.max_prefix_length])
+        cached_pages, prefix_ids = self._usable_prefix(request)
         num_new_pages = -(-len(request.token_ids) // PAGE_SIZE) - len(cached_pages)
         # One page is kept back for each running request, or admitting would lead straight to preempting.
         num_required = num_new_pages + self.pool.count_evictable(cached_pages) + self.num_running
@@ -126,7 +139,7 @@ class Scheduler(RequestQueue):
 
         self.waiting.popleft()
         self.pool.acquire(cached_pages)
-        request.prefix_id = prefix_id
+        request.prefix_id = prefix_ids[-1]
         request.num_cached_pages = len(cached_pages)
         pages = cached_pages + self.pool.allocate(num_new_pages)
         return self._allocate(request, pages, len(cached_pages) * PAGE_SIZE)

@@ -31,6 +31,11 @@ def deterministic_silu(values: torch.Tensor) -> torch.Tensor:
     return values / values.neg().exp_().add_(1)
 
 
+def deterministic_sigmoid(values: torch.Tensor) -> torch.Tensor:
+    """Compute the sigmoid with the same rounding for every element."""
+    return 1 / values.neg().exp_().add_(1)
+
+
 def gelu(values: torch.Tensor) -> torch.Tensor:
     """Compute GELU's tanh approximation. On a CPU it is written out, as `deterministic_silu` is."""
     if values.is_cuda:

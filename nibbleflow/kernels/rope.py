@@ -22,6 +22,7 @@ class QkvEpilogue(NamedTuple):
     norms: torch.Tensor | None  # q's RMSNorm weight, then k's
     epsilon: float
     cos_sin: torch.Tensor  # [positions, rotary_dim]: cosines, then sines. A head's later dimensions stay
+    has_gates: bool = False  # whether each query head is followed by a gate of its size, which is skipped
 
 
 def rope_and_store_kv(
@@ -37,6 +38,8 @@ def rope_and_store_kv(
     """
     _, num_kv_heads, _, head_dim = cache.keys.shape
     heads = qkv.unflatten(1, (-1, head_dim))
+    if epilogue.has_gates:
+        heads = torch.cat([heads[:, : -2 * num_kv_heads : 2], heads[:, -2 * num_kv_heads :]], dim=1)
     num_heads = heads.shape[1] - 2 * num_kv_heads
     if epilogue.relative_scales is not None:
         head_counts = torch.tensor([num_heads, num_kv_heads, num_kv_heads], device=qkv.device)

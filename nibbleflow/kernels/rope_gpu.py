@@ -28,6 +28,8 @@ def _rope_and_store_kv(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
+    HAS_GATES: tl.constexpr,
+    QKV_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -49,7 +51,10 @@ def _rope_and_store_kv(
     pdl_wait(USE_PDL)
     slot = tl.load(slots + token).to(tl.int64)
     position = tl.load(positions + token)
-    source = qkv + (token * (NUM_HEADS + 2 * NUM_KV_HEADS) + head) * HEAD_DIM + column
+    source_head = head
+    if HAS_GATES:
+        source_head += tl.minimum(head, NUM_HEADS)
+    source = qkv + token * QKV_STRIDE + source_head * HEAD_DIM + column
     x1 = tl.load(source, mask, 0).to(tl.float32)
     x2 = tl.load(source + partner, mask, 0).to(tl.float32)
     cos = tl.load(cos_sin + position * ROTARY_DIM + pair, pair < PAIRS, 1.0)
@@ -92,10 +97,11 @@ def rope_and_store_kv(
     """Store keys and values in the cache and return the queries, as `rope.rope_and_store_kv` does."""
     _, num_kv_heads, _, head_dim = cache.keys.shape
     num_tokens = len(qkv)
-    total_heads = qkv.shape[1] // head_dim
-    num_heads = total_heads - 2 * num_kv_heads
+    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    if epilogue.has_gates:
+        num_heads //= 2
     queries = qkv.new_empty(num_tokens, num_heads, head_dim)
-    grid = (num_tokens, ceil_div(total_heads, HEADS_PER_PROGRAM))
+    grid = (num_tokens, ceil_div(num_heads + 2 * num_kv_heads, HEADS_PER_PROGRAM))
     _rope_and_store_kv[grid](
         qkv,
         epilogue.relative_scales,
@@ -112,6 +118,8 @@ def rope_and_store_kv(
         NUM_KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         ROTARY_DIM=epilogue.cos_sin.shape[1],
+        HAS_GATES=epilogue.has_gates,
+        QKV_STRIDE=qkv.shape[1],
         PAGE_SIZE=PAGE_SIZE,
         BLOCK_HEADS=HEADS_PER_PROGRAM,
         num_warps=2,

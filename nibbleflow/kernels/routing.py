@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from nibbleflow.kernels.activation import deterministic_sigmoid
+
 
 class ExpertGroups(NamedTuple):
     """The pairs that were routed to each expert, numbered token * top_k + choice."""
@@ -59,7 +61,7 @@ def route_in_groups(
         grouped = scores.unflatten(1, (limit.num_groups, -1))
         group_scores = grouped.amax(dim=2)
     else:
-        scores = 1 / logits.neg().exp_().add_(1)  # torch's sigmoid rounds by an element's place in the batch
+        scores = deterministic_sigmoid(logits)
         grouped = (scores + bias).unflatten(1, (limit.num_groups, -1))
         group_scores = grouped.topk(2).values.sum(dim=2)
     best_groups = group_scores.topk(limit.top_groups).indices

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from nibbleflow.kernels import activation, latent, norm, rope, routing, sampling
+from nibbleflow.kernels import activation, delta_net, gating, latent, norm, rope, routing, sampling
 from nibbleflow.kernels.fp4 import input_rounding
 from nibbleflow.kernels.gemm import linear
 
@@ -19,6 +19,9 @@ class Kernels:
     rope_and_store_kv: Callable[..., torch.Tensor] = rope.rope_and_store_kv
     rope_and_store_latent: Callable[..., None] = latent.rope_and_store_latent
     per_head_gemm: Callable[..., None] = latent.per_head_gemm
+    causal_conv: Callable[..., torch.Tensor] = delta_net.causal_conv
+    gated_delta_rule: Callable[..., torch.Tensor] = delta_net.gated_delta_rule
+    apply_gate: Callable[..., torch.Tensor] = gating.apply_gate
     silu_and_mul: Callable[..., torch.Tensor] = activation.silu_and_mul
     route: Callable[..., routing.Routing] = routing.route
     route_in_groups: Callable[..., routing.Routing] = routing.route_in_groups
@@ -34,6 +37,7 @@ def cpu_kernels(deterministic: bool) -> Kernels:
         return Kernels()
     return Kernels(
         per_head_gemm=latent.deterministic_per_head_gemm,
+        gated_delta_rule=partial(delta_net.gated_delta_rule, tokenwise=True),
         silu_and_mul=partial(activation.silu_and_mul, silu=activation.deterministic_silu),
         compute_logits=linear.deterministic_linear,
         log_softmax=sampling.deterministic_log_softmax,
@@ -42,7 +46,16 @@ def cpu_kernels(deterministic: bool) -> Kernels:
 
 def gpu_kernels(deterministic: bool = False) -> Kernels:
     """Import and return the kernels for a GPU."""
-    from nibbleflow.kernels import activation_gpu, latent_gpu, norm_gpu, rope_gpu, routing_gpu, sampling_gpu
+    from nibbleflow.kernels import (
+        activation_gpu,
+        delta_net_gpu,
+        gating_gpu,
+        latent_gpu,
+        norm_gpu,
+        rope_gpu,
+        routing_gpu,
+        sampling_gpu,
+    )
     from nibbleflow.kernels.fp4 import input_rounding_gpu
     from nibbleflow.kernels.gemm import linear_gpu
 
@@ -51,6 +64,9 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         rope_and_store_kv=rope_gpu.rope_and_store_kv,
         rope_and_store_latent=latent_gpu.rope_and_store_latent,
         per_head_gemm=latent_gpu.per_head_gemm,
+        causal_conv=delta_net_gpu.causal_conv,
+        gated_delta_rule=delta_net_gpu.gated_delta_rule,
+        apply_gate=gating_gpu.apply_gate,
         silu_and_mul=activation_gpu.silu_and_mul,
         route=partial(routing_gpu.route, always_group=deterministic),
         route_in_groups=partial(routing_gpu.route_in_groups, always_group=deterministic),

@@ -8,9 +8,10 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field
 
 from nibbleflow.errors import NotBuiltInError
-from nibbleflow.models.caches import AttentionShape
+from nibbleflow.models.caches import AttentionShape, StateShape
 from nibbleflow.models.parameters import HEAD, Parameter, Site
 from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.delta_net import GatedDeltaNet
 from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
@@ -18,7 +19,7 @@ from nibbleflow.models.parts.norm import Norm
 from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
-Mixer = GQA | MLA
+Mixer = GQA | MLA | GatedDeltaNet
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,19 @@ class Architecture:
         """Return the same model with this feed-forward part in the given layers, or in all."""
         return self.with_layers(lambda layer: replace(layer, ffn=ffn), indices)
 
+    def with_zero_centred_norms(self) -> Self:
+        """Return the same model with norms that multiply by one plus their weight."""
+
+        def change(layer: LayerSpec) -> LayerSpec:
+            norms = {name: part for name, part in vars(layer).items() if isinstance(part, Norm)}
+            changes: dict[str, Any] = {
+                name: replace(norm, is_zero_centred=True) for name, norm in norms.items()
+            }
+            return replace(layer, **changes)
+
+        model = self.with_layers(change).with_attention(is_qk_norm_zero_centred=True)
+        return replace(model, norm=replace(self.norm, is_zero_centred=True))
+
     def with_layers(
         self, change: Callable[[LayerSpec], LayerSpec], indices: Container[int] | None = None
     ) -> Self:
@@ -151,25 +165,36 @@ class Architecture:
         return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MoE)}
 
     @property
+    def attention_layers(self) -> dict[int, GQA | MLA]:
+        """The mixers that use the paged cache, by the index of their layer."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {index: mixer for index, mixer in mixers if not isinstance(mixer, GatedDeltaNet)}
+
+    @property
     def usable_context(self) -> int:
         """The longest context that can be served, given YaRN.
 
         YaRN is switched on by adding it to a configuration, often with the old length left in place.
         """
         context = self.context_length
-        for rope in {layer.mixer.rope for layer in self.layers}:
+        for rope in {mixer.rope for mixer in self.attention_layers.values()}:
             if rope and rope.rope_type == "yarn":
                 trained_context = rope.original_max_position_embeddings or self.context_length
                 context = max(context, int(trained_context * rope.factor))
         return context
 
-    def caches(self, rank: Rank = WHOLE) -> list[AttentionShape]:
-        """List what each layer caches."""
-        return [layer.mixer.cache(rank) for layer in self.layers]
+    def paged_caches(self, rank: Rank = WHOLE) -> dict[int, AttentionShape]:
+        """Return the shapes of the layers that cache something for each token, by their index."""
+        return {index: mixer.cache(rank) for index, mixer in self.attention_layers.items()}
+
+    def state_caches(self, rank: Rank = WHOLE) -> dict[int, StateShape]:
+        """Return the shapes of the layers that keep a state for each request, by their index."""
+        caches = enumerate(layer.mixer.cache(rank) for layer in self.layers)
+        return {index: cache for index, cache in caches if isinstance(cache, StateShape)}
 
     def attention_shapes(self, rank: Rank = WHOLE) -> list[AttentionShape]:
         """List the kinds of attention. Each is planned once for a step, and serves all of its layers."""
-        return list(dict.fromkeys(self.caches(rank)))
+        return list(dict.fromkeys(self.paged_caches(rank).values()))
 
     def parameters(self, rank: Rank = WHOLE) -> list[Parameter]:
         """List a rank's parameters in the order of the forward pass, in which files tend to hold them."""

@@ -25,3 +25,28 @@ class AttentionShape(NamedTuple):
     @property
     def elements_per_token(self) -> int:
         return self.kv_heads * (self.key_dim + self.head_dim)
+
+
+class StateShape(NamedTuple):
+    """One rank's heads of a gated delta net, with any padding. Each request has a state, of a fixed size."""
+
+    heads: int  # of values
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """The convolution's channels, which are those of the queries, the keys and the values."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def conv(self) -> tuple[int, int]:
+        """The shape of the convolution's last inputs."""
+        return self.conv_width - 1, self.channels
+
+    @property
+    def recurrent(self) -> tuple[int, int, int]:
+        """The shape of the delta rule's matrices."""
+        return self.heads, self.value_dim, self.key_dim

@@ -38,6 +38,7 @@ def wrapped(read_text: Reader, is_tied: bool, is_nested: bool = False) -> Reader
             layer=moved(names.layer),
             head=NESTED_ROOT + HEAD if is_nested else HEAD,
             ignored=f"{names.ignored}|{TOWERS}",
+            renames=(),
             moves=((root, TEXT_ROOT), (NESTED_ROOT + HEAD, HEAD)) if is_nested else (),
         )
         return replace(

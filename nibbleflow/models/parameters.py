@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import pairwise
+from typing import Any, Self
 
 from nibbleflow.models.sharding import Rank, Slice, Slices
 
@@ -23,6 +24,8 @@ class Parameter:
     quantizable: bool = False
     stays_dense: bool = False  # whether it is never rounded here, and is dequantized if it comes so
     transposed: bool = False  # whether it is stored as [columns, rows] when it is not quantized
+    is_depthwise: bool = False  # whether it is a convolution, which is stored as [rows, 1, columns]
+    is_zero_centred: bool = False  # whether it is stored as its difference from one
     is_float32: bool = False  # whether it is held so on every device
     # What this rank takes of each stored part's rows, and of their columns. None at all keeps everything.
     row_slices: tuple[Slices, ...] = ()
@@ -35,6 +38,12 @@ class Parameter:
     def slices(self, part_index: int) -> tuple[Slices, Slices]:
         """Return the slices that this rank takes of a stored part's rows, and of its columns."""
         return self.row_slices[part_index] if self.row_slices else (), self.column_slices
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the shape in which an unquantized module of this shape is stored."""
+        if self.is_depthwise:
+            return shape[0], 1, shape[1]
+        return shape[::-1] if self.transposed else shape
 
     def part_rows(self) -> Iterator[tuple[str, slice]]:
         """Yield each part's name, and the slice of the fused rows that it fills."""
@@ -74,6 +83,21 @@ class Site:
         parts = tuple((self.module + module, size) for module, size in sizes.items())
         return Parameter(self.name + name, parts, suffix=suffix)
 
+    def norm(self, name: str, sizes: Mapping[str, int], is_zero_centred: bool) -> Parameter:
+        """State a norm's weight. Adding one to a zero-centred weight in 16 bits would lose its precision."""
+        return replace(self.vector(name, sizes), is_zero_centred=is_zero_centred, is_float32=is_zero_centred)
+
+    def rows(self, name: str, rows: Mapping[str, Slices], columns: int | None, **traits: Any) -> Parameter:
+        """State a tensor of which this rank has these rows, in this order."""
+        parts = tuple(
+            (self.module + module, sum(span.size for span in spans)) for module, spans in rows.items()
+        )
+        is_in_order = all(
+            first.stop == second.start for spans in rows.values() for first, second in pairwise(spans)
+        )
+        row_slices = () if is_in_order and not self.rank.is_sharded else tuple(rows.values())
+        return Parameter(self.name + name, parts, columns, row_slices=row_slices, **traits)
+
     def replicated(self, name: str, sizes: Mapping[str, int]) -> Parameter:
         """State projections from the hidden states, fused, that every rank holds whole."""
         return self._matrix(name, self.vector(name, sizes).parts, self.hidden_size)
@@ -82,13 +106,16 @@ class Site:
         self, name: str, outputs: Mapping[str, Slices], has_bias: bool
     ) -> Iterator[Parameter]:
         """State projections from the hidden states, fused, of which each rank has these outputs."""
-        parts = tuple(
-            (self.module + module, sum(span.size for span in spans)) for module, spans in outputs.items()
+        yield self.rows(
+            name,
+            outputs,
+            self.hidden_size,
+            experts=self.experts,
+            quantizable=True,
+            transposed=self.transposed,
         )
-        row_slices = tuple(outputs.values()) if self.rank.is_sharded else ()
-        yield replace(self._matrix(name, parts, self.hidden_size), row_slices=row_slices)
         if has_bias:
-            yield Parameter(f"{self.name}{name}_bias", parts, suffix="bias", row_slices=row_slices)
+            yield self.rows(f"{name}_bias", outputs, None, suffix="bias")
 
     def row_parallel(self, name: str, module: str, inputs: Slice, has_bias: bool) -> Iterator[Parameter]:
         """State a projection to the hidden states, of which each rank has these inputs."""

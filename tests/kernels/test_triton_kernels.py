@@ -7,12 +7,14 @@ import torch
 pytest.importorskip("triton")
 
 from nibbleflow.kernels import routing_gpu, sampling
+from nibbleflow.kernels.delta_net import NO_STATE, Decay, LayerState, Runs
 from nibbleflow.kernels.gemm import linear_gpu
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
 from nibbleflow.kernels.latent import LatentRope
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.routing import GroupLimit
+from nibbleflow.models.caches import StateShape
 from tests.support.formats import decode_awq, encode_awq
 from tests.support.kernels import DEVICE, REFERENCE, TRITON, assert_close, normal, to_reference
 
@@ -58,6 +60,40 @@ def test_rope_and_store_kv(heads, kv_heads, dim, extras, rotary_share):
     assert_close(TRITON.rope_and_store_kv(*arguments), REFERENCE.rope_and_store_kv(*copies))
     assert_close(cache.keys, copies[-1].keys)
     assert_close(cache.values, copies[-1].values)
+
+
+@pytest.mark.parametrize(("heads", "width", "gate_width"), [(9, 48, 48), (4, 256, 256), (1, 2000, 1)])
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_apply_gate(heads, width, gate_width, has_norm):
+    gates = normal(5, 2 * heads + 3, gate_width)[:, 1 : 2 * heads : 2]
+    extras = [normal(2, dtype=torch.float32)[1], normal(width), 1e-2] if has_norm else []
+    arguments = [normal(5, heads, width), gates, *extras]
+    assert_close(TRITON.apply_gate(*arguments), REFERENCE.apply_gate(*map(to_reference, arguments)))
+
+
+def delta_net_step(shape):
+    """Return runs that have no state, keep theirs, share a snapshot or write one, and the states."""
+    lengths = torch.tensor([1, 1, 1, 1, 2, 70])
+    slots = [[1, 1], [7, 2], [NO_STATE, NO_STATE], [7, 3], [4, 4], [NO_STATE, 6]]
+    table = torch.cat([(lengths.cumsum(0) - lengths)[:, None], lengths[:, None], torch.tensor(slots)], dim=1)
+    state = LayerState(normal(8, *shape.conv), normal(8, *shape.recurrent, dtype=torch.float32))
+    for states in state:
+        states[NO_STATE] = 0
+    return Runs(table.to(DEVICE, torch.int32), 4), state
+
+
+@pytest.mark.parametrize("shape", [StateShape(4, 2, 24, 48, 3), StateShape(1, 1, 128, 128, 4)])
+def test_delta_net(shape):
+    runs, state = delta_net_step(shape)
+    inputs = normal(76, shape.channels + 64)[:, :-64]
+    conv = [inputs, normal(2, dtype=torch.float32)[1], normal(shape.channels, shape.conv_width), runs, state]
+    decay = Decay(*(normal(shape.heads, dtype=torch.float32) - 2 for _ in range(2)))
+    rule = [inputs.contiguous(), normal(76, 2 * shape.heads), decay, runs, state]
+    for kernel, arguments, part in (("causal_conv", conv, 0), ("gated_delta_rule", rule, 1)):
+        copies = list(map(to_reference, arguments))
+        assert_close(getattr(TRITON, kernel)(*arguments), getattr(REFERENCE, kernel)(*copies))
+        assert_close(state[part], copies[-1][part])
+        assert not state[part][NO_STATE].any()
 
 
 @pytest.mark.parametrize(("heads", "is_interleaved"), [(3, True), (20, False)])

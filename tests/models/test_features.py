@@ -10,7 +10,17 @@ from tests.support.adapters import load
 from tests.support.driver import Driver
 from tests.support.models import write_tokenizer
 
-FAMILIES = ["smollm3", "phi3", "mixtral", "glm4_moe", "granitemoehybrid", "deepseek_v2", "deepseek_v3"]
+FAMILIES = [
+    "smollm3",
+    "phi3",
+    "mixtral",
+    "glm4_moe",
+    "granitemoehybrid",
+    "deepseek_v2",
+    "deepseek_v3",
+    "qwen3_5_text",
+    "qwen3_next",
+]
 # Starting ranks takes seconds. These two have all the ways of dividing tensors that the others have.
 ON_TWO_RANKS = ["phi3", "glm4_moe"]
 

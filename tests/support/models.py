@@ -54,6 +54,19 @@ LATENT = {
         "mscale_all_dim": 0.7,
     },
 }
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+}
+GATED_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 40},
@@ -94,6 +107,8 @@ FAMILIES = {
     },
     "deepseek_v2": LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": LATENT | {"q_lora_rank": 64},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | GATED_SHARED_EXPERT,
     "granitemoehybrid": {
         "layer_types": ["attention", "attention"],
         "num_local_experts": 0,
@@ -125,6 +140,9 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
     for tensor in model.parameters():
         if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
             tensor.data += 0.3 * torch.randn_like(tensor)
+    for name, tensor in model.named_parameters():
+        if name.endswith("A_log"):  # as they start, states would fade within a token or two
+            tensor.data -= 5
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder

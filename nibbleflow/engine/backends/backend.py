@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.runner import ModelRunner
 from nibbleflow.engine.scheduler import SchedulerLimits
+from nibbleflow.engine.state_scheduler import FIRST_REQUEST_STATE
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.errors import NibbleflowError
@@ -13,6 +14,9 @@ from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.architecture import Architecture
 
 log = logging.getLogger(__name__)
+MAX_STATE_FRACTION = 0.85  # of the caches' memory; the rest is left for the paged cache
+REQUESTS_PER_SNAPSHOT = 8
+MIN_SNAPSHOTS = 4
 
 
 class Backend(NamedTuple):
@@ -25,15 +29,27 @@ class Backend(NamedTuple):
     execution: dict[str, Any]  # which device and kernels run the model, for the log and /get_model_info
 
 
+class CacheBudget(NamedTuple):
+    """The memory for one rank's caches, and what takes it."""
+
+    total_bytes: int
+    bytes_per_token: int
+    bytes_per_state: int  # 0 unless the model keeps a state for each request
+
+
 def fit_limits(
     model: Architecture,
     options: EngineOptions,
-    capacity_tokens: int,
+    budget: CacheBudget,
     default_running_requests: int,
     default_prefill_tokens: int,
 ) -> SchedulerLimits:
-    """Choose the scheduler's limits, given memory for `capacity_tokens` tokens of KV cache."""
+    """Choose the scheduler's limits, so that the caches fit their budget."""
     max_running_requests = options.max_running_requests or default_running_requests
+    num_states = 0
+    if budget.bytes_per_state:
+        max_running_requests, num_states = _fit_states(budget, max_running_requests)
+    capacity_tokens = (budget.total_bytes - num_states * budget.bytes_per_state) // budget.bytes_per_token
     requested_context = options.context_length or model.usable_context
     usable_tokens = max_running_requests * (requested_context + PAGE_SIZE)
     num_pages = min(capacity_tokens, options.max_total_tokens or capacity_tokens, usable_tokens) // PAGE_SIZE
@@ -49,7 +65,21 @@ def fit_limits(
         max_running_requests=max_running_requests,
         max_prefill_tokens=options.chunked_prefill_size or default_prefill_tokens,
         num_pages=num_pages + 1,  # with the scratch page
+        num_states=num_states,
     )
+
+
+def _fit_states(budget: CacheBudget, wanted_requests: int) -> tuple[int, int]:
+    """Return how many requests can run at once, and the slots for their states and for snapshots."""
+    room = int(budget.total_bytes * MAX_STATE_FRACTION) // budget.bytes_per_state - FIRST_REQUEST_STATE
+    num_snapshots = max(min(room, wanted_requests) // REQUESTS_PER_SNAPSHOT, MIN_SNAPSHOTS)
+    num_requests = min(wanted_requests, room - num_snapshots)
+    size = f"{budget.bytes_per_state / 1e6:.0f} MB"
+    if num_requests < 1:
+        raise NibbleflowError(f"There is no room for the requests' states, which take {size} each.")
+    if num_requests < wanted_requests:
+        log.warning("States of %s each limit the running requests to %d.", size, num_requests)
+    return num_requests, FIRST_REQUEST_STATE + num_requests + num_snapshots
 
 
 def format_name(layout: Layout) -> str:

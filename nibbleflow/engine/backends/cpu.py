@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
+from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder
 from nibbleflow.engine.layers.resources import ModelResources
@@ -16,6 +16,7 @@ from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.routed_experts import make_record
 from nibbleflow.engine.runner import ModelRunner
+from nibbleflow.engine.state_cache import allocate_states, bytes_per_state
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout
 from nibbleflow.errors import NibbleflowError
@@ -34,10 +35,12 @@ def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     deterministic = options.deterministic
     cache_dtype = KV_CACHE_DTYPES.get(options.kv_cache_dtype, torch.float32)
     layout = Layout(checkpoint.description, tp_group.place, torch.float32, False, options)
-    capacity_tokens = _cache_bytes(layout, options, tp_group) // bytes_per_token(
-        model, tp_group.place, cache_dtype, options
+    budget = CacheBudget(
+        _cache_bytes(layout, options, tp_group),
+        bytes_per_token(model, tp_group.place, cache_dtype, options),
+        bytes_per_state(model, tp_group.place, torch.float32),
     )
-    limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
+    limits = fit_limits(model, options, budget, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
     device = torch.device("cpu")
     memory = MemorySaver(device, options)
@@ -56,10 +59,11 @@ def start_on_cpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     decoder = Decoder(resources)
 
     kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
+    states = allocate_states(model, tp_group.place, limits.num_states, torch.float32, memory)
     attention_class = TokenwiseAttention if deterministic else TorchAttention
     attention = {shape: attention_class(shape) for shape in model.attention_shapes(tp_group.place)}
     routed_experts = make_record(model, options, limits.num_pages, memory)
-    runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
+    runner = ModelRunner(decoder, attention, kv_caches, states, limits, routed_experts)
 
     execution: dict[str, Any] = {
         "device": "cpu",

@@ -34,7 +34,7 @@ def gpu_unsupported_reason(model: Architecture | None = None) -> str | None:
         return f"{', '.join(missing)} missing; install nibbleflow with its `gpu` extra"
     if torch.cuda.get_device_capability() != (9, 0):
         return f"the kernels are for Hopper, and this is {torch.cuda.get_device_name()}"
-    shapes = model.caches() if model else []
+    shapes = model.attention_shapes() if model else []
     return next(filter(None, map(_missing_kernel, shapes)), None) or missing_compiler()
 
 

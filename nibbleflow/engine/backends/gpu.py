@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
-from nibbleflow.engine.backends.backend import Backend, fit_limits, format_name
+from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
 from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder
@@ -22,6 +22,7 @@ from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.routed_experts import make_record
 from nibbleflow.engine.runner import ModelRunner, capture_sizes
 from nibbleflow.engine.scheduler import SchedulerLimits
+from nibbleflow.engine.state_cache import allocate_states, bytes_per_state
 from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.errors import NibbleflowError
@@ -54,10 +55,12 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     deterministic = options.deterministic
     layout = Layout(checkpoint.description, tp_group.place, torch.bfloat16, True, options)
     stage_on_gpu, cache_bytes = _budget_memory(layout, options)
-    capacity_tokens = tp_group.all_reduce_min(
-        cache_bytes // bytes_per_token(model, tp_group.place, cache_dtype, options), device
+    budget = CacheBudget(
+        tp_group.all_reduce_min(cache_bytes, device),
+        bytes_per_token(model, tp_group.place, cache_dtype, options),
+        bytes_per_state(model, tp_group.place, torch.bfloat16),
     )
-    limits = fit_limits(model, options, capacity_tokens, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
+    limits = fit_limits(model, options, budget, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
     memory = MemorySaver(device, options)
     arena = Arena(layout, device, stage_on_gpu, memory)
@@ -74,6 +77,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     job_results = _run_concurrently(jobs)
 
     kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
+    states = allocate_states(model, tp_group.place, limits.num_states, torch.bfloat16, memory)
     resources = ModelResources(
         model=model,
         tensors=arena.live.tensors,
@@ -85,7 +89,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     decoder = Decoder(resources)
     attention = {each: _build_attention(each, limits, device, prefills.get(each)) for each in shapes}
     routed_experts = make_record(model, options, limits.num_pages, memory)
-    runner = ModelRunner(decoder, attention, kv_caches, limits, routed_experts)
+    runner = ModelRunner(decoder, attention, kv_caches, states, limits, routed_experts)
 
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured

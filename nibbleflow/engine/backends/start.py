@@ -23,7 +23,7 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         raise UsageError(
             f"--context-length is {options.context_length}; the model has {model.usable_context}."
         )
-    heads = min(cache.heads for cache in model.caches())
+    heads = min(shape.heads for shape in model.attention_shapes())
     if options.tp_size > heads:
         raise UsageError(f"--tp is {options.tp_size}, but the model has only {heads} attention heads.")
     if options.enable_return_routed_experts and not model.moe_layers:

@@ -18,12 +18,15 @@ class SelfAttention:
         self.qkv_proj = resources.linear(f"{prefix}qkv")
         self.o_proj = resources.linear(f"{prefix}output")
         self.o_bias = resources.tensors.get(f"{prefix}output_bias")
+        scales = self.qkv_proj.relative_scales
+        self.gate_scale = None if scales is None else scales[0, 0]
         self.qkv_epilogue = QkvEpilogue(
-            self.qkv_proj.relative_scales,
+            scales,
             resources.tensors.get(f"{prefix}qkv_bias"),
             resources.tensors.get(f"{prefix}qk_norm"),
             spec.qk_norm_epsilon or 0.0,
             resources.cos_sin_caches[spec],
+            spec.has_output_gate,
         )
 
     def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch, layer: int) -> Update:
@@ -33,5 +36,9 @@ class SelfAttention:
         queries = self.kernels.rope_and_store_kv(
             qkv, self.qkv_epilogue, forward_batch.positions, forward_batch.slot_mapping, kv_cache
         )
-        output = self.o_proj.forward(forward_batch.attend[self.shape](queries, kv_cache).flatten(1))
+        values = forward_batch.attend[self.shape](queries, kv_cache)
+        if self.qkv_epilogue.has_gates:
+            gates = qkv.unflatten(1, (-1, self.shape.head_dim))[:, 1 : 2 * self.shape.heads : 2]
+            values = self.kernels.apply_gate(values, gates, self.gate_scale)
+        output = self.o_proj.forward(values.flatten(1))
         return Update(add_bias(self.tp_group.all_reduce(output), self.o_bias))

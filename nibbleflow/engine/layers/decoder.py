@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nibbleflow.engine.layers.attention import SelfAttention
+from nibbleflow.engine.layers.delta_net import LinearAttention
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.layers.mla import LatentAttention
 from nibbleflow.engine.layers.mlp import DenseBlock
@@ -13,13 +14,14 @@ from nibbleflow.engine.layers.moe import SparseBlock
 from nibbleflow.engine.layers.resources import ModelResources, Update
 from nibbleflow.models.architecture import LayerSpec
 from nibbleflow.models.parts.attention import GQA
+from nibbleflow.models.parts.delta_net import GatedDeltaNet
 from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
 
 # The class that runs each kind of part.
-MIXERS: dict[type, Any] = {GQA: SelfAttention, MLA: LatentAttention}
+MIXERS: dict[type, Any] = {GQA: SelfAttention, MLA: LatentAttention, GatedDeltaNet: LinearAttention}
 FEED_FORWARD_BLOCKS: dict[type, Any] = {MLP: DenseBlock, MoE: SparseBlock}
 
 

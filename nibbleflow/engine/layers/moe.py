@@ -21,6 +21,7 @@ class SparseBlock:
         self.gate_up_proj = resources.linear(f"{prefix}gate_up")
         self.down_proj = resources.linear(f"{prefix}down")
         self.router_bias = resources.tensors.get(f"{prefix}router_bias")
+        self.shared_router = resources.tensors.get(f"{prefix}shared_router")
         self.shared = DenseBlock(resources, spec.shared, prefix + SHARED_PREFIX) if spec.shared else None
 
     def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch) -> Update:
@@ -36,6 +37,9 @@ class SparseBlock:
             )
         output = self.down_proj.forward_experts(intermediate, routing)
         shared = self.shared.local_output(hidden_states) if self.shared else None
+        if shared is not None and self.shared_router is not None:
+            gates = self.kernels.compute_logits(hidden_states, self.shared_router)
+            shared = self.kernels.apply_gate(shared[:, None], gates[:, None])[:, 0]
         if self.tp_group.world_size == 1:
             return Update(output, routing.topk_weights, shared)
         combined = combine_experts(output, routing.topk_weights)

@@ -14,7 +14,7 @@ def cos_sin_caches(
     model: Architecture, num_positions: int, device: torch.device
 ) -> dict[Mixer, torch.Tensor]:
     """Return the table of each kind of attention that the model has."""
-    mixers = {layer.mixer for layer in model.layers}
+    mixers = set(model.attention_layers.values())
     return {mixer: cos_sin_cache(mixer, model.context_length, num_positions).to(device) for mixer in mixers}
 
 

@@ -112,7 +112,7 @@ class TensorIndex:
             whole = self.unsharded(parameter)
             _, rows = whole.parts[part_index]
             shape = (rows,) if whole.columns is None else (rows, whole.columns)
-            spec = TensorSpec(FLOATS, shape[::-1] if parameter.transposed else shape)
+            spec = TensorSpec(FLOATS, parameter.stored_shape(shape))
             place = Place(parameter, part_index, expert, spec)
             if module_format and parameter.suffix == INPUT_SCALE:
                 for form in _dialects(module_format):

@@ -140,6 +140,10 @@ class ImageWriter:
         if parameter.suffix == INPUT_SCALE:
             return self._read_global_scales(part)[:, None]
         values = self._checked(part.stacks[0])
+        if parameter.is_zero_centred:
+            return values.float() + 1
+        if parameter.is_depthwise:
+            return values[:, :, 0]
         return values.mT if parameter.transposed else values
 
     def _dequantize(self, weight: PackedNvfp4) -> torch.Tensor:

@@ -8,7 +8,7 @@ from nibbleflow.models.architecture import (
     Family,
     refuse_if_used,
 )
-from nibbleflow.models.families.llama import llama, read_window
+from nibbleflow.models.families.llama import llama, read_rope, read_window
 from nibbleflow.models.parts.mlp import MLP
 
 DEFAULTS = {
@@ -26,9 +26,8 @@ def phi3(config: dict[str, Any]) -> Architecture:
     """Read a Phi-3 configuration."""
     model = llama(DEFAULTS | config | FIXED, has_partial_rope=True)
     first = model.layers[0]
-    assert first.mixer.rope is not None
     # This family takes yarn for another name of longrope, whose frequencies change with a request's length.
-    refuse_if_used({"RoPE type 'longrope'": first.mixer.rope.rope_type == "yarn"})
+    refuse_if_used({"RoPE type 'longrope'": read_rope(DEFAULTS | config).rope_type == "yarn"})
     assert isinstance(first.ffn, MLP)
     mlp = replace(first.ffn, gate_up_modules=("gate_up_proj",))
     return model.with_attention(qkv_modules=("qkv_proj",)).with_ffn(mlp).with_window(read_window(config))

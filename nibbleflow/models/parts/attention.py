@@ -20,6 +20,8 @@ class GQA:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm_epsilon: float | None = None  # set if each head's queries and keys are normalized
+    is_qk_norm_zero_centred: bool = False
+    has_output_gate: bool = False  # whose rows follow each head's own in the queries' projection
     scale: float | None = None  # of the scores, if not one over the root of head_dim
     window: int | None = None  # how many tokens a query sees, counting its own
     module: str = "self_attn"
@@ -56,13 +58,16 @@ class GQA:
             outputs: list[Slices] = [(queries, keys, values)]
         else:
             keys = kv_heads.scaled(self.head_dim)
-            outputs = [(queries,), (keys,), (keys,)]
+            with_gates = queries.scaled(2 if self.has_output_gate else 1)
+            outputs = [(with_gates,), (keys,), (keys,)]
         yield from site.column_parallel(
             "qkv", dict(zip(self.qkv_modules, outputs, strict=True)), self.qkv_bias
         )
         yield from site.row_parallel("output", self.output_module, queries, self.output_bias)
         if self.qk_norm_epsilon:
-            yield site.vector("qk_norm", dict.fromkeys(self.qk_norm_modules, self.head_dim))
+            yield site.norm(
+                "qk_norm", dict.fromkeys(self.qk_norm_modules, self.head_dim), self.is_qk_norm_zero_centred
+            )
 
     def _heads_of(self, rank: Rank) -> tuple[Slice, Slice]:
         """Return a rank's query heads and its KV heads."""

@@ -32,6 +32,7 @@ class MoE:
     normalize: bool  # whether a token's top-k weights are scaled to sum to one
     routing: GroupedRouting | None = None  # without it, the best of a softmax are taken
     shared: MLP | None = None  # an expert that every token uses; its module lies within the layer
+    has_shared_gate: bool = False  # whether a sigmoid of its own weights the shared expert
     module: str = "mlp"
     router_module: str = "gate"
     expert_modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
@@ -62,3 +63,5 @@ class MoE:
         yield from expert.parameters(replace(site, experts=self.num_experts))
         if self.shared:
             yield from self.shared.parameters(replace(layer, name=layer.name + SHARED_PREFIX))
+        if self.has_shared_gate:
+            yield replace(site.vector("shared_router", {"shared_expert_gate": 1}), columns=site.hidden_size)
