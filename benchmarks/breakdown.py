@@ -29,7 +29,7 @@ CATEGORIES = {
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: dequantized weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
     "rope_and_store_kv": "q/k norm, RoPE and KV write",
-    "silu_and_mul": "Activation, where not fused",
+    "act_and_mul": "Activation, where not fused",
     "^_topk_|^_group_by_expert": "Routing",
     "^_sample_": "Sampling",
     "": "Copies and the rest",

@@ -259,7 +259,7 @@ def _fused_cases(num_tokens: int) -> Iterator[tuple[str, str, tuple[Any, ...], i
     logits = normal(num_tokens, NUM_EXPERTS, dtype=torch.float32)
     yield "Routing and grouping (torch: routing alone)", "route", (logits, TOP_K, True), logits.nbytes
     gate_up = normal(num_tokens * TOP_K, 2 * EXPERT_WIDTH)
-    yield "Activation", "silu_and_mul", (gate_up, None, None), gate_up.nbytes * 3 // 2
+    yield "Activation", "act_and_mul", (gate_up, None, None), gate_up.nbytes * 3 // 2
     logits = normal(num_tokens, VOCAB_SIZE, dtype=torch.float32)
     arguments = (logits, logits.new_zeros(num_tokens), positions.repeat(2), positions.clone())
     yield "Greedy sampling (torch: argmax)", "sample", arguments, logits.nbytes

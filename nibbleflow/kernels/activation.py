@@ -1,18 +1,21 @@
-"""The MLP's activation functions."""
+"""Activation functions."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
+from nibbleflow.models.parts.mlp import Activation
 
-def silu_and_mul(
+
+def act_and_mul(
     gate_up: torch.Tensor,
     relative_scales: torch.Tensor | None,
     experts: torch.Tensor | None,
+    activation: Activation = "silu",
     silu: Callable[[torch.Tensor], torch.Tensor] = torch.nn.functional.silu,
 ) -> torch.Tensor:
-    """Return silu(gate) * up, [rows, width], for `gate_up` [rows, 2 * width].
+    """Return activation(gate) * up, [rows, width], for `gate_up` [rows, 2 * width].
 
     Gate and up are first multiplied by `relative_scales` [experts, 2]; `experts` gives each row's expert.
     """
@@ -20,7 +23,13 @@ def silu_and_mul(
     if relative_scales is not None:
         row_scales = relative_scales if experts is None else relative_scales[experts.flatten()]
         halves = halves * row_scales[..., None]
-    return silu(halves[:, 0]).mul_(halves[:, 1])
+    activate = gelu if activation == "gelu" else silu
+    return activate(halves[:, 0]).mul_(halves[:, 1])
+
+
+def soft_cap(logits: torch.Tensor, cap: float) -> None:
+    """Replace float32 `logits` by cap * tanh(logits / cap). Infinity becomes NaN, to be noticed later."""
+    logits.copy_(cap * torch.tanh(logits / cap) + 0 * logits)
 
 
 def deterministic_silu(values: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,8 @@ class QkvEpilogue(NamedTuple):
     epsilon: float
     cos_sin: torch.Tensor  # [positions, rotary_dim]: cosines, then sines. A head's later dimensions stay
     has_gates: bool = False  # whether each query head is followed by a gate of its size, which is skipped
+    normalizes_values: bool = False  # by an RMSNorm without a weight; it needs `norms`
+    has_values: bool = True  # if not, the keys' projection gives them too
 
 
 def rope_and_store_kv(
@@ -38,16 +40,22 @@ def rope_and_store_kv(
     """
     _, num_kv_heads, _, head_dim = cache.keys.shape
     heads = qkv.unflatten(1, (-1, head_dim))
+    relative_scales = epilogue.relative_scales
+    if not epilogue.has_values:
+        heads = torch.cat([heads, heads[:, -num_kv_heads:]], dim=1)
+        relative_scales = None if relative_scales is None else relative_scales[:, [0, 1, 1]]
     if epilogue.has_gates:
         heads = torch.cat([heads[:, : -2 * num_kv_heads : 2], heads[:, -2 * num_kv_heads :]], dim=1)
     num_heads = heads.shape[1] - 2 * num_kv_heads
-    if epilogue.relative_scales is not None:
+    if relative_scales is not None:
         head_counts = torch.tensor([num_heads, num_kv_heads, num_kv_heads], device=qkv.device)
-        heads = heads * epilogue.relative_scales[0].repeat_interleave(head_counts)[:, None]
+        heads = heads * relative_scales[0].repeat_interleave(head_counts)[:, None]
     if epilogue.bias is not None:
         heads = heads + epilogue.bias.view(-1, head_dim)
     qk = heads[:, :-num_kv_heads]
     values = heads[:, -num_kv_heads:]
+    if epilogue.normalizes_values:
+        values = torch.nn.functional.rms_norm(values, (head_dim,), None, epilogue.epsilon)
     if epilogue.norms is not None:
         qk = torch.nn.functional.rms_norm(qk, (head_dim,), None, epilogue.epsilon)
         qk[:, :num_heads] *= epilogue.norms[:head_dim]

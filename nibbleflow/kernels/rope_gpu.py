@@ -29,6 +29,8 @@ def _rope_and_store_kv(
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     HAS_GATES: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
     QKV_STRIDE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -54,13 +56,17 @@ def _rope_and_store_kv(
     source_head = head
     if HAS_GATES:
         source_head += tl.minimum(head, NUM_HEADS)
+    source_part = part
+    if not HAS_VALUES:
+        source_head -= tl.where(is_qk, 0, NUM_KV_HEADS)
+        source_part = tl.minimum(part, 1)
     source = qkv + token * QKV_STRIDE + source_head * HEAD_DIM + column
     x1 = tl.load(source, mask, 0).to(tl.float32)
     x2 = tl.load(source + partner, mask, 0).to(tl.float32)
     cos = tl.load(cos_sin + position * ROTARY_DIM + pair, pair < PAIRS, 1.0)
     sin = tl.load(cos_sin + position * ROTARY_DIM + PAIRS + pair, pair < PAIRS, 0.0)
     if relative_scales is not None:
-        relative_scale = tl.load(relative_scales + part)
+        relative_scale = tl.load(relative_scales + source_part)
         x1 = x1 * relative_scale
         x2 = x2 * relative_scale
     if bias is not None:
@@ -68,7 +74,9 @@ def _rope_and_store_kv(
         x2 += tl.load(bias + head * HEAD_DIM + partner + column, mask, 0).to(tl.float32)
     if norms is not None:
         mean_square = tl.sum(x1 * x1 + x2 * x2, axis=1, keep_dims=True) / HEAD_DIM
-        inverse_rms = tl.where(is_qk, tl.rsqrt(mean_square + EPSILON), 1.0)
+        inverse_rms = tl.rsqrt(mean_square + EPSILON)
+        if not NORMALIZES_VALUES:
+            inverse_rms = tl.where(is_qk, inverse_rms, 1.0)
         x1 *= inverse_rms * tl.load(norms + part * HEAD_DIM + column, is_qk, 1).to(tl.float32)
         x2 *= inverse_rms * tl.load(norms + part * HEAD_DIM + partner + column, is_qk, 1).to(tl.float32)
     out1 = tl.where(is_qk, x1 * cos - x2 * sin, x1)
@@ -97,7 +105,7 @@ def rope_and_store_kv(
     """Store keys and values in the cache and return the queries, as `rope.rope_and_store_kv` does."""
     _, num_kv_heads, _, head_dim = cache.keys.shape
     num_tokens = len(qkv)
-    num_heads = qkv.shape[1] // head_dim - 2 * num_kv_heads
+    num_heads = qkv.shape[1] // head_dim - (2 if epilogue.has_values else 1) * num_kv_heads
     if epilogue.has_gates:
         num_heads //= 2
     queries = qkv.new_empty(num_tokens, num_heads, head_dim)
@@ -119,10 +127,12 @@ def rope_and_store_kv(
         HEAD_DIM=head_dim,
         ROTARY_DIM=epilogue.cos_sin.shape[1],
         HAS_GATES=epilogue.has_gates,
+        NORMALIZES_VALUES=epilogue.normalizes_values,
+        HAS_VALUES=epilogue.has_values,
         QKV_STRIDE=qkv.shape[1],
         PAGE_SIZE=PAGE_SIZE,
         BLOCK_HEADS=HEADS_PER_PROGRAM,
-        num_warps=2,
+        num_warps=2 if head_dim <= 256 else 4,
         **pdl_launch_args(),
     )
     return queries

@@ -22,7 +22,8 @@ class Kernels:
     causal_conv: Callable[..., torch.Tensor] = delta_net.causal_conv
     gated_delta_rule: Callable[..., torch.Tensor] = delta_net.gated_delta_rule
     apply_gate: Callable[..., torch.Tensor] = gating.apply_gate
-    silu_and_mul: Callable[..., torch.Tensor] = activation.silu_and_mul
+    act_and_mul: Callable[..., torch.Tensor] = activation.act_and_mul
+    soft_cap: Callable[..., None] = activation.soft_cap
     route: Callable[..., routing.Routing] = routing.route
     route_in_groups: Callable[..., routing.Routing] = routing.route_in_groups
     compute_logits: Callable[..., torch.Tensor] = linear.compute_logits
@@ -38,7 +39,7 @@ def cpu_kernels(deterministic: bool) -> Kernels:
     return Kernels(
         per_head_gemm=latent.deterministic_per_head_gemm,
         gated_delta_rule=partial(delta_net.gated_delta_rule, tokenwise=True),
-        silu_and_mul=partial(activation.silu_and_mul, silu=activation.deterministic_silu),
+        act_and_mul=partial(activation.act_and_mul, silu=activation.deterministic_silu),
         compute_logits=linear.deterministic_linear,
         log_softmax=sampling.deterministic_log_softmax,
     )
@@ -67,7 +68,8 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         causal_conv=delta_net_gpu.causal_conv,
         gated_delta_rule=delta_net_gpu.gated_delta_rule,
         apply_gate=gating_gpu.apply_gate,
-        silu_and_mul=activation_gpu.silu_and_mul,
+        act_and_mul=activation_gpu.act_and_mul,
+        soft_cap=activation_gpu.soft_cap,
         route=partial(routing_gpu.route, always_group=deterministic),
         route_in_groups=partial(routing_gpu.route_in_groups, always_group=deterministic),
         compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,

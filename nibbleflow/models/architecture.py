@@ -16,10 +16,12 @@ from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
+from nibbleflow.models.parts.parallel_ffn import ParallelFFN
 from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
 Mixer = GQA | MLA | GatedDeltaNet
+FeedForward = MLP | MoE | ParallelFFN
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,22 @@ class LayerSpec:
     mixer_norm: Norm
     mixer: Mixer
     ffn_norm: Norm
-    ffn: MLP | MoE
+    ffn: FeedForward
+    mixer_post_norm: Norm | None = None  # of the part's output, before it joins the residual stream
+    ffn_post_norm: Norm | None = None
+    has_scalar: bool = False  # a stored factor on the residual stream, at the layer's end
 
     def parameters(self, site: Site) -> Iterator[Parameter]:
         yield from self.mixer_norm.parameters(site, "attention_norm")
         yield from self.mixer.parameters(site)
+        if self.mixer_post_norm:
+            yield from self.mixer_post_norm.parameters(site, "attention_post_norm")
         yield from self.ffn_norm.parameters(site, "mlp_norm")
         yield from self.ffn.parameters(site)
+        if self.ffn_post_norm:
+            yield from self.ffn_post_norm.parameters(site, "mlp_post_norm")
+        if self.has_scalar:
+            yield site.own().vector("scalar", {"": 1}, "layer_scalar")
 
 
 @dataclass(frozen=True)
@@ -82,11 +93,13 @@ class ModuleNames:
 
 @dataclass(frozen=True)
 class Multipliers:
-    """Granite's factors on the embeddings and on each part's output, and its divisor of the logits."""
+    """Factors on the embeddings and on each part's output, and what is done to the logits."""
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0
+    logits_scaling: float = 1.0  # a divisor
+    normalizer: float = 1.0  # Gemma's factor on the embeddings, which is rounded to the activations' type
+    logit_cap: float | None = None  # the limit that a tanh sets to the logits
 
     @property
     def embedding_gain(self) -> float:
@@ -132,7 +145,7 @@ class Architecture:
             return self
         return self.with_attention(indices, window=window)
 
-    def with_ffn(self, ffn: MLP | MoE, indices: Container[int] | None = None) -> Self:
+    def with_ffn(self, ffn: FeedForward, indices: Container[int] | None = None) -> Self:
         """Return the same model with this feed-forward part in the given layers, or in all."""
         return self.with_layers(lambda layer: replace(layer, ffn=ffn), indices)
 
@@ -162,7 +175,10 @@ class Architecture:
     @property
     def moe_layers(self) -> dict[int, MoE]:
         """The mixtures of experts, by the index of their layer."""
-        return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MoE)}
+        parts = (
+            layer.ffn.experts if isinstance(layer.ffn, ParallelFFN) else layer.ffn for layer in self.layers
+        )
+        return {index: part for index, part in enumerate(parts) if isinstance(part, MoE)}
 
     @property
     def attention_layers(self) -> dict[int, GQA | MLA]:

@@ -76,12 +76,18 @@ class Site:
 
     def within(self, module: str, name: str = "") -> Self:
         """Return the site of a submodule, whose parameters' names may have a prefix of their own."""
-        return replace(self, name=self.name + name, module=f"{self.module}{module}.")
+        return replace(
+            self, name=self.name + name, module=f"{self.module}{module}." if module else self.module
+        )
 
     def vector(self, name: str, sizes: Mapping[str, int], suffix: str = "weight") -> Parameter:
         """State a vector that every rank holds whole. It may join those of several modules."""
         parts = tuple((self.module + module, size) for module, size in sizes.items())
         return Parameter(self.name + name, parts, suffix=suffix)
+
+    def own(self) -> Self:
+        """Return the site of the tensors that belong to this module itself, and to no submodule."""
+        return replace(self, module=self.module.removesuffix("."))
 
     def norm(self, name: str, sizes: Mapping[str, int], is_zero_centred: bool) -> Parameter:
         """State a norm's weight. Adding one to a zero-centred weight in 16 bits would lose its precision."""

@@ -38,11 +38,46 @@ def test_add_norm(width, num_updates, layer_norm):
 
 
 @pytest.mark.parametrize(("width", "experts"), [(100, None), (4304, 1), (768, 6)])
-def test_silu_and_mul(width, experts):
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_act_and_mul(width, experts, activation):
     relative_scales = normal(experts, 2, dtype=torch.float32) if experts else None
     topk_ids = torch.randint(6, (7, 2), device=DEVICE, dtype=torch.int32) if experts == 6 else None
-    arguments = [normal(14, 2 * width), relative_scales, topk_ids]
-    assert_close(TRITON.silu_and_mul(*arguments), REFERENCE.silu_and_mul(*map(to_reference, arguments)))
+    arguments = [normal(14, 2 * width), relative_scales, topk_ids, activation]
+    assert_close(TRITON.act_and_mul(*arguments), REFERENCE.act_and_mul(*map(to_reference, arguments)))
+
+
+def test_soft_cap_keeps_broken_logits_broken():
+    logits = 40 * normal(3, 5000, dtype=torch.float32)
+    logits[0, :2] = torch.tensor([torch.inf, torch.nan])
+    expected = to_reference(logits)
+    TRITON.soft_cap(logits, 30.0)
+    REFERENCE.soft_cap(expected, 30.0)
+    torch.testing.assert_close(logits.cpu(), expected, atol=2e-5, rtol=0, equal_nan=True)
+    assert expected[0, :2].isnan().all() and expected[1:].abs().max() <= 30
+
+
+@pytest.mark.parametrize(
+    ("width", "settings"),
+    [
+        (14, {"has_gates": True}),
+        (9, {"normalizes_values": True}),
+        (7, {"normalizes_values": True, "has_values": False}),
+    ],
+)
+def test_rope_with_gates_or_normalized_values(width, settings):
+    scales = normal(1, 2 if width == 7 else 3, dtype=torch.float32)
+    epilogue = QkvEpilogue(scales, None, normal(128), 1e-2, normal(50, 16, dtype=torch.float32), **settings)
+    assert_rope_matches(normal(6, width * 64), epilogue, 2, 64)
+
+
+def assert_rope_matches(qkv, epilogue, kv_heads, dim):
+    positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
+    cache = LayerCache(normal(3, kv_heads, PAGE_SIZE, dim), normal(3, kv_heads, PAGE_SIZE, dim))
+    arguments = [qkv, epilogue, positions, slots, cache]
+    copies = list(map(to_reference, arguments))
+    assert_close(TRITON.rope_and_store_kv(*arguments), REFERENCE.rope_and_store_kv(*copies))
+    assert_close(cache.keys, copies[-1].keys)
+    assert_close(cache.values, copies[-1].values)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +88,7 @@ def test_rope_and_store_kv(heads, kv_heads, dim, extras, rotary_share):
     width = (heads + 2 * kv_heads) * dim
     optional = [normal(1, 3, dtype=torch.float32), normal(width), normal(2 * dim)] if extras else [None] * 3
     epilogue = QkvEpilogue(*optional, 1e-2, normal(50, int(dim * rotary_share), dtype=torch.float32))
-    positions, slots = (torch.randperm(48, device=DEVICE)[:6].int() for _ in range(2))
-    cache = LayerCache(normal(3, kv_heads, PAGE_SIZE, dim), normal(3, kv_heads, PAGE_SIZE, dim))
-    arguments = [normal(6, width), epilogue, positions, slots, cache]
-    copies = list(map(to_reference, arguments))
-    assert_close(TRITON.rope_and_store_kv(*arguments), REFERENCE.rope_and_store_kv(*copies))
-    assert_close(cache.keys, copies[-1].keys)
-    assert_close(cache.values, copies[-1].values)
+    assert_rope_matches(normal(6, width), epilogue, kv_heads, dim)
 
 
 @pytest.mark.parametrize(("heads", "width", "gate_width"), [(9, 48, 48), (4, 256, 256), (1, 2000, 1)])

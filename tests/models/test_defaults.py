@@ -22,6 +22,8 @@ def filled_in(config):
 NEEDED = {
     "glm4_moe": {"head_dim": 128},
     "granitemoehybrid": {"layer_types": ["attention"] * 32},
+    "gemma4_text": {"hidden_size_per_layer_input": 0},
+    "gemma4": {"text_config": {"hidden_size_per_layer_input": 0}},
     "deepseek_v2": {"num_experts_per_tok": 6},
 }
 

@@ -20,6 +20,8 @@ FAMILIES = [
     "deepseek_v3",
     "qwen3_5_text",
     "qwen3_next",
+    "gemma3_text",
+    "gemma4_text",
 ]
 # Starting ranks takes seconds. These two have all the ways of dividing tensors that the others have.
 ON_TWO_RANKS = ["phi3", "glm4_moe"]

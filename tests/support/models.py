@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 
@@ -17,7 +18,14 @@ from tests.support.formats import encode_awq, pop_quantized
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-GRANITE_EXPERT = re.compile(r"block_sparse_moe\.experts\.\d+\.\w+_proj")
+# Experts that transformers reads only as stacks: a pattern for one of them, and the names of the two stacks.
+STACKED_EXPERTS = {
+    r"(.*block_sparse_moe)\.experts\.(\d+)\.down_proj\.weight": (
+        "input_linear.weight",
+        "output_linear.weight",
+    ),
+    r"(.*layers\.\d+)\.experts\.(\d+)\.down_proj\.weight": ("experts.gate_up_proj", "experts.down_proj"),
+}
 VOCABULARY = 260
 END = 256
 CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -67,6 +75,12 @@ GATED_SHARED_EXPERT = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "final_logit_softcapping": 4.0,
+    "pad_token_id": None,
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 40},
@@ -109,6 +123,18 @@ FAMILIES = {
     "deepseek_v3": LATENT | {"q_lora_rank": 64},
     "qwen3_5_text": DELTA_NET,
     "qwen3_next": DELTA_NET | GATED_SHARED_EXPERT,
+    "gemma3_text": GEMMA
+    | {"query_pre_attn_scalar": 50, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma4_text": GEMMA
+    | {
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 96,
+    },
     "granitemoehybrid": {
         "layer_types": ["attention", "attention"],
         "num_local_experts": 0,
@@ -135,14 +161,15 @@ def write_model(folder, family="llama", seed=0, dtype=torch.bfloat16, shard_size
     configuration = transformers.AutoConfig.for_model(family, **config)
     model = transformers.AutoModelForCausalLM.from_config(configuration)
     for name, tensor in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
             tensor += 0.2 * torch.randn_like(tensor)
-    for tensor in model.parameters():
+    for name, tensor in model.named_parameters():
         if tensor.ndim == 1:  # norms start as ones and biases as zeros, which would hide their misuse
             tensor.data += 0.3 * torch.randn_like(tensor)
-    for name, tensor in model.named_parameters():
         if name.endswith("A_log"):  # as they start, states would fade within a token or two
             tensor.data -= 5
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):  # nothing else scales its scores
+            tensor.data /= 8
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
     return folder
@@ -286,15 +313,15 @@ def reference_model(folder):
     config = json.loads((folder / "config.json").read_text())
     for module, weight in pop_quantized(tensors):
         tensors[f"{module}.weight"] = (weight.T if config["model_type"] == "gpt2" else weight).contiguous()
-    for root in {name.partition(".experts.")[0] for name in tensors if GRANITE_EXPERT.search(name)}:
-        experts = range(len(tensors[f"{root}.router.layer.weight"]))
-        for stacked, parts in (("input_linear", ("gate", "up")), ("output_linear", ("down",))):
-            tensors[f"{root}.{stacked}.weight"] = torch.stack(
-                [
-                    torch.cat([tensors.pop(f"{root}.experts.{e}.{part}_proj.weight") for part in parts])
-                    for e in experts
+    for pattern, stack_names in STACKED_EXPERTS.items():
+        roots = Counter(match[1] for name in tensors if (match := re.fullmatch(pattern, name)))
+        for root, num_experts in roots.items():
+            for stack, parts in zip(stack_names, (("gate", "up"), ("down",)), strict=True):
+                experts = [
+                    torch.cat([tensors.pop(f"{root}.experts.{expert}.{part}_proj.weight") for part in parts])
+                    for expert in range(num_experts)
                 ]
-            )
+                tensors[f"{root}.{stack}"] = torch.stack(experts)
     config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as plain:
         save_file(

@@ -26,7 +26,9 @@ class SelfAttention:
             resources.tensors.get(f"{prefix}qk_norm"),
             spec.qk_norm_epsilon or 0.0,
             resources.cos_sin_caches[spec],
-            spec.has_output_gate,
+            has_gates=spec.has_output_gate,
+            normalizes_values=spec.has_value_norm,
+            has_values=len(spec.qkv_modules) != 2,
         )
 
     def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch, layer: int) -> Update:

@@ -11,6 +11,8 @@ from nibbleflow.engine.layers.forward_batch import ForwardBatch
 from nibbleflow.engine.layers.mla import LatentAttention
 from nibbleflow.engine.layers.mlp import DenseBlock
 from nibbleflow.engine.layers.moe import SparseBlock
+from nibbleflow.engine.layers.norm import AddNorm
+from nibbleflow.engine.layers.parallel_ffn import ParallelBlock
 from nibbleflow.engine.layers.resources import ModelResources, Update
 from nibbleflow.models.architecture import LayerSpec
 from nibbleflow.models.parts.attention import GQA
@@ -19,25 +21,11 @@ from nibbleflow.models.parts.mla import MLA
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
 from nibbleflow.models.parts.norm import Norm
+from nibbleflow.models.parts.parallel_ffn import ParallelFFN
 
 # The class that runs each kind of part.
 MIXERS: dict[type, Any] = {GQA: SelfAttention, MLA: LatentAttention, GatedDeltaNet: LinearAttention}
-FEED_FORWARD_BLOCKS: dict[type, Any] = {MLP: DenseBlock, MoE: SparseBlock}
-
-
-class AddNorm:
-    """A residual add fused with RMSNorm, or with LayerNorm if there is a bias."""
-
-    def __init__(self, resources: ModelResources, spec: Norm, name: str) -> None:
-        self._add_norm = resources.kernels.add_norm
-        self.weight = resources.tensors[name]
-        self.bias = resources.tensors.get(f"{name}_bias")
-        self.epsilon = resources.model.multipliers.epsilon_of(spec)
-
-    def forward(self, residual: torch.Tensor, update: Update | None) -> torch.Tensor:
-        """Add an update to `residual` in place, and return the normalized sum."""
-        values, topk_weights, shared = update or (None, None, None)
-        return self._add_norm(residual, values, topk_weights, self.weight, self.epsilon, self.bias, shared)
+FEED_FORWARD_BLOCKS: dict[type, Any] = {MLP: DenseBlock, MoE: SparseBlock, ParallelFFN: ParallelBlock}
 
 
 class DecoderLayer:
@@ -46,10 +34,17 @@ class DecoderLayer:
     def __init__(self, resources: ModelResources, spec: LayerSpec, index: int) -> None:
         self.index = index
         prefix = f"{index}."
-        self.mixer_norm = AddNorm(resources, spec.mixer_norm, f"{prefix}attention_norm")
+        self.mixer_norm = _make_norm(resources, spec.mixer_norm, f"{prefix}attention_norm")
         self.mixer = MIXERS[type(spec.mixer)](resources, spec.mixer, prefix)
-        self.ffn_norm = AddNorm(resources, spec.ffn_norm, f"{prefix}mlp_norm")
+        self.ffn_norm = _make_norm(resources, spec.ffn_norm, f"{prefix}mlp_norm")
         self.ffn = FEED_FORWARD_BLOCKS[type(spec.ffn)](resources, spec.ffn, prefix)
+        self.mixer_post_norm = None
+        if spec.mixer_post_norm:
+            self.mixer_post_norm = _make_norm(resources, spec.mixer_post_norm, f"{prefix}attention_post_norm")
+        self.ffn_post_norm = None
+        if spec.ffn_post_norm:
+            self.ffn_post_norm = _make_norm(resources, spec.ffn_post_norm, f"{prefix}mlp_post_norm")
+        self.scalar = resources.tensors.get(f"{prefix}scalar")
         weight_dtypes = tuple(
             (name.removeprefix(prefix), tensor.dtype)
             for name, tensor in resources.tensors.items()
@@ -57,10 +52,21 @@ class DecoderLayer:
         )
         self.kernel_key = (spec, weight_dtypes)  # is equal for layers that launch the same kernels
 
-    def forward(self, residual: torch.Tensor, update: Update | None, forward_batch: ForwardBatch) -> Update:
-        """Take the update of the layer before, and return this one's. `residual` is changed in place."""
-        update = self.mixer.forward(self.mixer_norm.forward(residual, update), forward_batch, self.index)
-        return self.ffn.forward(self.ffn_norm.forward(residual, update), forward_batch)
+    def forward(
+        self, residual: torch.Tensor, update: Update | None, forward_batch: ForwardBatch
+    ) -> Update | None:
+        """Take the update of the layer before, and return any of its own. `residual` is changed in place."""
+        mixed = self.mixer.forward(self.mixer_norm.forward(residual, update), forward_batch, self.index)
+        if self.mixer_post_norm:
+            mixed = Update(self.mixer_post_norm.of_update(mixed))
+        output = self.ffn.forward(self.ffn_norm.forward(residual, mixed), residual, forward_batch)
+        if self.ffn_post_norm:
+            output = Update(self.ffn_post_norm.of_update(output))
+        if self.scalar is None:
+            return output
+        assert self.ffn_post_norm, "only a post-norm leaves the output as one tensor"
+        residual.add_(output.values).mul_(self.scalar)
+        return None
 
 
 class Decoder:
@@ -72,8 +78,11 @@ class Decoder:
         self.architecture = resources.model
         self.embedding = resources.tensors["embedding"]
         self.vocab_shard_size = len(self.embedding)
+        multipliers = self.architecture.multipliers
+        normalizer = torch.tensor(multipliers.normalizer, dtype=self.embedding.dtype)
+        self.embedding_gain = multipliers.embedding_gain * float(normalizer)
         self.position_embedding = resources.tensors.get("positions")
-        self.norm = AddNorm(resources, self.architecture.norm, "norm")
+        self.norm = _make_norm(resources, self.architecture.norm, "norm")
         self.lm_head = resources.tensors["embedding" if self.architecture.tied_head else "head"]
         self.head_rounding = resources.input_rounding("head")
         self.layers = [
@@ -98,6 +107,8 @@ class Decoder:
             logits = logits[:, : self.architecture.vocab_size].contiguous()  # without the shards' padding
         if self.architecture.multipliers.logits_scaling != 1:
             logits.div_(self.architecture.multipliers.logits_scaling)
+        if cap := self.architecture.multipliers.logit_cap:
+            self.kernels.soft_cap(logits, cap)
         return logits
 
     def warmup_model(self) -> "Decoder":
@@ -116,8 +127,12 @@ class Decoder:
             embeddings = self.embedding.index_select(0, clamped_ids)
             embeddings = embeddings.where((clamped_ids == local_ids)[:, None], 0)
             embeddings = self.tp_group.all_reduce(embeddings)
-        if self.architecture.multipliers.embedding_gain != 1:
-            embeddings *= self.architecture.multipliers.embedding_gain
+        if self.embedding_gain != 1:
+            embeddings *= self.embedding_gain
         if self.position_embedding is not None:
             embeddings.add_(self.position_embedding.index_select(0, positions))
         return embeddings
+
+
+def _make_norm(resources: ModelResources, spec: Norm, name: str) -> AddNorm:
+    return AddNorm(resources, name, resources.model.multipliers.epsilon_of(spec))

@@ -3,6 +3,7 @@
 import torch
 
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
+from nibbleflow.engine.layers.norm import AddNorm
 from nibbleflow.engine.layers.resources import ModelResources, Update, split_fused
 from nibbleflow.kernels.latent import LatentRope
 from nibbleflow.models.parts.mla import LATENT_NORM_EPSILON, MLA
@@ -22,8 +23,10 @@ class LatentAttention:
         self.latents_proj = resources.linear(f"{prefix}latents")
         self.query_proj = resources.linear(f"{prefix}queries")
         self.o_proj = resources.linear(f"{prefix}output")
-        self.query_norm = resources.tensors.get(f"{prefix}query_norm")
-        self.latent_norm = resources.tensors[f"{prefix}latent_norm"]
+        self.query_norm = (
+            AddNorm(resources, f"{prefix}query_norm", LATENT_NORM_EPSILON) if spec.q_lora_rank else None
+        )
+        self.latent_norm = AddNorm(resources, f"{prefix}latent_norm", LATENT_NORM_EPSILON)
         self.latent_rounding = resources.input_rounding(f"{prefix}expansion")
         expansion = resources.tensors[f"{prefix}expansion"].unflatten(0, (self.shape.heads, -1))
         self.key_expansion, self.value_expansion = expansion.split(
@@ -38,7 +41,7 @@ class LatentAttention:
         projected, compressed = self._project(hidden_states)
         plain_queries, rope_queries = projected.split([spec.qk_nope_head_dim, spec.qk_rope_head_dim], dim=2)
         latents, rope_keys = compressed.split([spec.kv_lora_rank, spec.qk_rope_head_dim], dim=1)
-        latents = self._normalize(latents, self.latent_norm)
+        latents = self.latent_norm.forward(latents.contiguous())
         if self.latent_rounding:
             latents = self.latent_rounding(latents)
 
@@ -63,10 +66,7 @@ class LatentAttention:
         """Return the queries [tokens, heads, width], and each token's latent with its RoPE key."""
         compressed = self.latents_proj.forward(hidden_states)
         query_inputs = hidden_states
-        if self.query_norm is not None:
-            query_inputs, compressed = split_fused(compressed, len(self.query_norm), self.latents_proj)
-            query_inputs = self._normalize(query_inputs, self.query_norm)
+        if self.query_norm:
+            query_inputs, compressed = split_fused(compressed, len(self.query_norm.weight), self.latents_proj)
+            query_inputs = self.query_norm.forward(query_inputs.contiguous())
         return self.query_proj.forward(query_inputs).unflatten(1, (self.shape.heads, -1)), compressed
-
-    def _normalize(self, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return self.kernels.add_norm(values.contiguous(), None, None, weight, LATENT_NORM_EPSILON)

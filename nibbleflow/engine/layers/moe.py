@@ -24,16 +24,30 @@ class SparseBlock:
         self.shared_router = resources.tensors.get(f"{prefix}shared_router")
         self.shared = DenseBlock(resources, spec.shared, prefix + SHARED_PREFIX) if spec.shared else None
 
-    def forward(self, hidden_states: torch.Tensor, forward_batch: ForwardBatch) -> Update:
-        """Return each expert's output apart. With several ranks they are combined, before the all-reduce."""
-        routing = self._route(hidden_states, forward_batch.num_actual_tokens)
+    def forward(
+        self, hidden_states: torch.Tensor, residual: torch.Tensor, forward_batch: ForwardBatch
+    ) -> Update:
+        return self.run_experts(hidden_states, self.route(self.router_logits(hidden_states), forward_batch))
+
+    def router_logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self.kernels.compute_logits(hidden_states, self.router)
+
+    def route(self, logits: torch.Tensor, forward_batch: ForwardBatch) -> Routing:
+        """Choose each token's experts, and note the choice if it is being recorded."""
+        routing = self._choose(logits, forward_batch.num_actual_tokens)
         if forward_batch.routed_experts is not None:
             forward_batch.routed_experts.append(routing.experts)
-        intermediate = self.gate_up_proj.forward_experts_silu(hidden_states, routing)
+        return routing
+
+    def run_experts(self, hidden_states: torch.Tensor, routing: Routing) -> Update:
+        """Return each expert's output apart. With several ranks they are combined, before the all-reduce."""
+        intermediate = None
+        if self.spec.activation == "silu":
+            intermediate = self.gate_up_proj.forward_experts_silu(hidden_states, routing)
         if intermediate is None:  # there is no fused kernel for this case
             gate_up = self.gate_up_proj.forward_experts(hidden_states, routing)
-            intermediate = self.kernels.silu_and_mul(
-                gate_up, self.gate_up_proj.relative_scales, routing.experts
+            intermediate = self.kernels.act_and_mul(
+                gate_up, self.gate_up_proj.relative_scales, routing.experts, self.spec.activation
             )
         output = self.down_proj.forward_experts(intermediate, routing)
         shared = self.shared.local_output(hidden_states) if self.shared else None
@@ -45,9 +59,8 @@ class SparseBlock:
         combined = combine_experts(output, routing.topk_weights)
         return Update(self.tp_group.all_reduce(combined if shared is None else combined.add_(shared)))
 
-    def _route(self, hidden_states: torch.Tensor, real_rows: torch.Tensor) -> Routing:
+    def _choose(self, logits: torch.Tensor, real_rows: torch.Tensor) -> Routing:
         spec = self.spec
-        logits = self.kernels.compute_logits(hidden_states, self.router)
         if spec.routing is None:
             return self.kernels.route(logits, spec.top_k, spec.normalize, real_rows)
         limit = GroupLimit(spec.routing.num_groups, spec.routing.top_groups)

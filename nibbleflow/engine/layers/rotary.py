@@ -1,4 +1,4 @@
-"""Computes RoPE's cosines and sines, with linear, Llama 3 or YaRN scaling."""
+"""Computes RoPE's cosines and sines, with linear, Llama 3, YaRN or proportional scaling."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 from nibbleflow.models.architecture import Architecture, Mixer
 from nibbleflow.models.parts.attention import GQA
 from nibbleflow.models.parts.mla import MLA
-from nibbleflow.models.parts.rope import Rope
+from nibbleflow.models.parts.rope import PROPORTIONAL, Rope
 
 
 def cos_sin_caches(
@@ -31,6 +31,8 @@ def cos_sin_cache(attention: GQA | MLA, context_length: int, num_positions: int)
     mscale = 1.0
     if rope.rope_type == "default":
         extrapolation += 1
+    elif rope.rope_type == PROPORTIONAL:
+        inv_freq[int(rope.partial_rotary_factor * rotary_dim // 2) :] = 0
     elif rope.rope_type == "llama3":
         num_rotations = original_context * inv_freq / (2 * math.pi)
         ramp = (num_rotations - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)

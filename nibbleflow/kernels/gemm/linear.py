@@ -30,7 +30,7 @@ class Linear(Protocol):
         """Return [tokens * top_k, out_features]. `inputs` has a row for each token, or for each pair."""
 
     def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
-        """Run `forward_experts` and `silu_and_mul` as one kernel, or return None if none fits this case."""
+        """Run `forward_experts` and `act_and_mul` as one kernel, or return None if none fits this case."""
 
 
 def deterministic_linear(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -136,7 +136,7 @@ class Nvfp4Linear:
     def grouped_gemm(
         self, inputs: torch.Tensor, num_pairs: int, groups: ExpertGroups, gated: bool
     ) -> torch.Tensor:
-        """Run every expert's GEMM on its pairs in one launch. If `gated`, apply `silu_and_mul` too."""
+        """Run every expert's GEMM on its pairs in one launch. If `gated`, apply `act_and_mul` too."""
         num_experts, rows, columns = self.shape
         codes, scales, global_scale, relative_scales = self.tensors
         out_features = rows // 2 if gated else rows

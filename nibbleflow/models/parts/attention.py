@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nibbleflow.models.caches import AttentionShape
 from nibbleflow.models.parameters import Parameter, Site
-from nibbleflow.models.parts.rope import Rope
+from nibbleflow.models.parts.rope import PROPORTIONAL, Rope
 from nibbleflow.models.sharding import Rank, Slice, Slices
 
 
@@ -21,18 +21,22 @@ class GQA:
     output_bias: bool = False
     qk_norm_epsilon: float | None = None  # set if each head's queries and keys are normalized
     is_qk_norm_zero_centred: bool = False
+    has_value_norm: bool = False  # an RMSNorm without a weight, on each head's values
     has_output_gate: bool = False  # whose rows follow each head's own in the queries' projection
     scale: float | None = None  # of the scores, if not one over the root of head_dim
     window: int | None = None  # how many tokens a query sees, counting its own
     module: str = "self_attn"
-    qkv_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one, fused
+    # Or one, fused. Or two, in which case the keys' projection gives the values too.
+    qkv_modules: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     output_module: str = "o_proj"
     qk_norm_modules: tuple[str, str] = ("q_norm", "k_norm")
 
     @property
     def rotary_dim(self) -> int:
         """How many of a head's leading dimensions RoPE turns."""
-        return int(self.head_dim * self.rope.partial_rotary_factor) if self.rope else self.head_dim
+        if self.rope is None or self.rope.rope_type == PROPORTIONAL:
+            return self.head_dim
+        return int(self.head_dim * self.rope.partial_rotary_factor)
 
     def validate(self) -> None:
         """Raise ValueError for sizes that no model can have."""
@@ -60,6 +64,7 @@ class GQA:
             keys = kv_heads.scaled(self.head_dim)
             with_gates = queries.scaled(2 if self.has_output_gate else 1)
             outputs = [(with_gates,), (keys,), (keys,)]
+            outputs = outputs[: len(self.qkv_modules)]
         yield from site.column_parallel(
             "qkv", dict(zip(self.qkv_modules, outputs, strict=True)), self.qkv_bias
         )

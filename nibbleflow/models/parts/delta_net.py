@@ -1,7 +1,7 @@
 """The gated delta net, a linear attention that keeps a state of fixed size in place of keys and values."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nibbleflow.models.caches import StateShape
 from nibbleflow.models.parameters import Parameter, Site
@@ -53,9 +53,8 @@ class GatedDeltaNet:
         yield site.rows("inputs", inputs, site.hidden_size, quantizable=True)
         yield site.rows("gates", gates, site.hidden_size, quantizable=True, stays_dense=True)
         yield site.rows("conv", {"conv1d": channels}, self.conv_width, is_depthwise=True)
-        own = replace(layer, module=site.module.removesuffix("."))
         for suffix in ("A_log", "dt_bias"):
-            yield own.rows(suffix, {"": (value_heads,)}, None, suffix=suffix, is_float32=True)
+            yield site.own().rows(suffix, {"": (value_heads,)}, None, suffix=suffix, is_float32=True)
         yield site.vector("output_norm", {"norm": self.value_dim})
         yield from site.row_parallel("output", "out_proj", values, has_bias=False)
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from nibbleflow.models.parameters import Parameter, Site
 from nibbleflow.models.sharding import MLP_WIDTH_MULTIPLE, Slices
 
+Activation = Literal["silu", "gelu"]  # the latter is the tanh approximation
+
 
 @dataclass(frozen=True)
 class MLP:
-    """SwiGLU, or else GELU without a gate. Ranks divide its width."""
+    """A gated activation, such as SwiGLU, or else GELU without a gate. Ranks divide its width."""
 
     width: int
     is_gated: bool = True
+    activation: Activation = "silu"  # of the gate
     has_bias: bool = False
     module: str = "mlp"
     gate_up_modules: tuple[str, ...] = ("gate_proj", "up_proj")  # or one, which has both if it is gated

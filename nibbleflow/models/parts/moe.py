@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nibbleflow.models.parameters import Parameter, Site
-from nibbleflow.models.parts.mlp import MLP
+from nibbleflow.models.parts.mlp import MLP, Activation
 
 SHARED_PREFIX = "shared_"  # of the shared expert's parameters
 
@@ -30,6 +30,7 @@ class MoE:
     top_k: int
     expert_width: int
     normalize: bool  # whether a token's top-k weights are scaled to sum to one
+    activation: Activation = "silu"
     routing: GroupedRouting | None = None  # without it, the best of a softmax are taken
     shared: MLP | None = None  # an expert that every token uses; its module lies within the layer
     has_shared_gate: bool = False  # whether a sigmoid of its own weights the shared expert

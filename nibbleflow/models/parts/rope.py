@@ -4,6 +4,8 @@ import math
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
 
+PROPORTIONAL = "proportional"  # pairs a whole head's halves, but turns only the first pairs
+
 
 class Rope(BaseModel, frozen=True):
     """The parameters of rotary position embeddings, under their names in config.json."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nibbleflow.kernels.activation import silu_and_mul
+from nibbleflow.kernels.activation import act_and_mul
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 from tests.support.formats import decode_nvfp4
@@ -68,7 +68,7 @@ def test_experts(experts, k, rows, columns):
         expected = TorchLinear(weight).forward_experts(inputs.float(), routing)
         assert_close_and_repeatable(lambda x=inputs, r=routing: layer.forward_experts(x, r), expected)
         if (activated := layer.forward_experts_silu(inputs, routing)) is not None:
-            expected = silu_and_mul(expected, layer.relative_scales, routing.experts)
+            expected = act_and_mul(expected, layer.relative_scales, routing.experts)
             torch.testing.assert_close(
                 activated.float(), expected, rtol=0.03, atol=0.02 * float(expected.std())
             )
