@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import synthetic
+from benchmarks.shapes import DEFAULT_SHAPE, SHAPES
 from nibbleflow.evaluate.options import TaskOptions
 from nibbleflow.evaluate.task import load_task
 from nibbleflow.options.common import HubOptions
@@ -18,6 +19,7 @@ from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
 SECTIONS = ("kernels", "serving", "reload", "push", "modes", "breakdown", "quantizer", "versus")
+ANY_SHAPE = ("serving", "reload", "breakdown")
 
 
 def main() -> None:
@@ -26,7 +28,8 @@ def main() -> None:
     parser.add_argument(
         "--checkpoints", type=Path, help="keeps the synthetic checkpoints A and B between runs"
     )
-    parser.add_argument("--layers", type=int, default=48, help="of the synthetic checkpoints")
+    parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE, help="of the synthetic checkpoints")
+    parser.add_argument("--layers", type=int, help="of the synthetic checkpoints, if not all of the shape's")
     parser.add_argument("--deterministic", action="store_true", help="for the breakdown")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dataset", default="gsm8k")
@@ -47,12 +50,19 @@ def main() -> None:
 
 
 def _run(section: str, arguments: argparse.Namespace) -> None:
+    is_default = arguments.shape == DEFAULT_SHAPE
+    checkpoints = arguments.checkpoints if is_default else arguments.checkpoints / arguments.shape
+
     def checkpoint(seed: int) -> Path:
-        folder = arguments.checkpoints / "AB"[seed]
-        return folder if folder.exists() else synthetic.write_checkpoint(folder, seed, arguments.layers)
+        folder = checkpoints / "AB"[seed]
+        if not folder.exists():
+            synthetic.write_checkpoint(folder, seed, arguments.layers, shape=arguments.shape)
+        return folder
 
     if section != "versus" and not ON_GPU:
         raise SystemExit(f"The section {section} needs a GPU.")
+    if not is_default and section not in ANY_SHAPE:
+        raise SystemExit(f"--shape applies only to the sections {', '.join(ANY_SHAPE)}.")
     run = import_module(f"benchmarks.{section}").run
     if section in ("kernels", "quantizer"):
         run()

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks import synthetic
 from benchmarks.report import print_table
+from benchmarks.shapes import DEFAULT_SHAPE, config_of
 from benchmarks.silence import CLIENTS, under_load
 from nibbleflow import EngineClient
 from nibbleflow.checkpoint.description import describe
@@ -33,12 +34,13 @@ FLAGS = [
 Tensors = dict[str, torch.Tensor]
 
 
-def run(folder: Path, layers: int) -> None:
+def run(folder: Path, layers: int | None) -> None:
     """Print the times. The 16-bit model is saved under `folder`, and must fit in the page cache."""
     with TemporaryDirectory(dir=folder) as saved, TemporaryDirectory() as scratch:
         source = Path(saved)
         packed = Path(scratch) / "packed"
-        synthetic.write_description(source, synthetic.CONFIG | {"num_hidden_layers": layers})
+        config = config_of(DEFAULT_SHAPE, layers)
+        synthetic.write_description(source, config)
         stacked, one_by_one = _trainer_tensors(source)
         size = sum(tensor.nbytes for tensor in stacked.values())
         steps = {
@@ -46,7 +48,8 @@ def run(folder: Path, layers: int) -> None:
             "Quantize with `max`": partial(_quantize, source, packed),
         }
         rows = ((name, _seconds(step)) for name, step in steps.items())
-        print_table(f"Through files, {layers} layers, {size / 1e9:.1f} GB", ["Step", "Seconds"], rows)
+        title = f"Through files, {config['num_hidden_layers']} layers, {size / 1e9:.1f} GB"
+        print_table(title, ["Step", "Seconds"], rows)
         torch.cuda.empty_cache()
         free_without_engine, _ = torch.cuda.mem_get_info()
         with EngineProcess(source, "cuda", FLAGS) as process:

@@ -1,4 +1,4 @@
-"""A checkpoint of Qwen3-30B-A3B's shape with random weights, and a load shaped like 8-shot GSM8K."""
+"""A checkpoint of a published model's shape with random weights, and a load shaped like 8-shot GSM8K."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.shapes import DEFAULT_SHAPE, SHAPES, config_of
 from nibbleflow.checkpoint.description import describe
 from nibbleflow.checkpoint.inventory import expected_tensors
 from nibbleflow.checkpoint.tensors import as_bytes
@@ -19,24 +20,6 @@ from nibbleflow.formats.declaring import declare
 from nibbleflow.formats.quantization import W4A4, Nvfp4, TensorSpec
 from nibbleflow.quantize.background import BoundedExecutor
 
-CONFIG: dict[str, Any] = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "dtype": "bfloat16",
-    "model_type": "qwen3_moe",
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-    "max_position_embeddings": 40_960,
-    "rope_theta": 1e6,
-}
-NVFP4, _ = declare(Nvfp4(W4A4, ("lm_head", "*.mlp.gate")), {}, {"name": "modelopt"})
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 PREFIX_TOKENS = 1486
 REQUESTS = 1209
@@ -78,15 +61,23 @@ def write_description(folder: Path, config: dict[str, Any]) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def write_checkpoint(folder: Path, seed: int, layers: int, packed: bool = True, **changes: Any) -> Path:
+def write_checkpoint(
+    folder: Path,
+    seed: int,
+    layers: int | None,
+    packed: bool = True,
+    shape: str = DEFAULT_SHAPE,
+    **changes: Any,
+) -> Path:
     """Write a checkpoint with random weights, in NVFP4 if `packed`. `changes` override its configuration.
 
     Embeddings outweigh the layers' outputs, so tokens spread evenly over experts: the costliest case.
     """
     folder.mkdir(parents=True)
-    config = CONFIG | {"num_hidden_layers": layers}
+    config = config_of(shape, layers)
     if packed:
-        config["quantization_config"] = NVFP4
+        quantization = Nvfp4(W4A4, ("lm_head", *SHAPES[shape].excludes))
+        config["quantization_config"], _ = declare(quantization, {}, {"name": "modelopt"})
     write_description(folder, config | changes)
     specs = dict(expected_tensors(describe(folder)))
     random_tensors = _RandomTensors(seed)
@@ -122,7 +113,9 @@ class _RandomTensors:
             return pool[start : start + math.prod(spec.shape)]
         if not spec.shape:
             return self._scale
-        tensor = torch.ones(spec.shape) if "norm" in name else torch.randn(spec.shape, device=self._device)
-        if "norm" not in name and "embed" not in name:
+        if len(spec.shape) == 1:
+            return as_bytes(torch.ones(spec.shape, dtype=torch.bfloat16))
+        tensor = torch.randn(spec.shape, device=self._device)
+        if "embed" not in name:
             tensor *= 0.001 if name.endswith("scales") else 0.03
         return as_bytes(tensor.bfloat16().cpu())
