@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from nibbleflow.formats.values import DTYPES
 from nibbleflow.models.parameters import Parameter
 
 UNIT_BYTES = 192 << 20  # read and packed at a time; blocks on a unit's edge are read twice
+MAX_REREAD_FRACTION = 0.25  # of a stack of experts, beyond which it joins the unit before it
 WORD_DTYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by size in bytes
 FileBlock = tuple[str, int]  # a safetensors file's name, and which HASH_BLOCK of it
 
@@ -90,17 +91,22 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     """
     groups: list[list[StoredParameter]] = [[]]
     group_bytes = 0
+    group_blocks: set[FileBlock] = set()
     for parameter in layout.parameters:
         parts = list(_stored_parts(parameter, checkpoint))
         if not parts:
             continue  # a partial update leaves it as it is
-        if group_bytes >= UNIT_BYTES:
+        tensors = [tensor for part in parts for stack in part.stacks for tensor in stack.stored]
+        blocks = _blocks_of(tensors)
+        # Files are sorted by name, so each expert's down projection lies between two others' gate and up.
+        is_interleaved = parameter.experts and len(blocks & group_blocks) > MAX_REREAD_FRACTION * len(blocks)
+        if group_bytes >= UNIT_BYTES and not is_interleaved:
             groups.append([])
             group_bytes = 0
+            group_blocks = set()
         groups[-1].append((parameter, parts))
-        group_bytes += sum(
-            tensor.end - tensor.start for part in parts for stack in part.stacks for tensor in stack.stored
-        )
+        group_bytes += sum(tensor.end - tensor.start for tensor in tensors)
+        group_blocks |= blocks
 
     head_name = f"{checkpoint.description.architecture.names.head}.weight"
     tied_head = None
@@ -154,15 +160,16 @@ def _make_unit(group: list[StoredParameter], tied_head: TensorStack | None, devi
     stacks = [stack for _, parts in group for part in parts for stack in part.stacks]
     if tied_head:
         stacks.append(tied_head)
-    blocks = sorted(
-        {
-            (tensor.shard, index)
-            for stack in stacks
-            for tensor in stack.stored
-            for index in range(tensor.start // HASH_BLOCK, (tensor.end - 1) // HASH_BLOCK + 1)
-        }
-    )
+    blocks = sorted(_blocks_of(tensor for stack in stacks for tensor in stack.stored))
     block_offsets = {block: index * HASH_BLOCK for index, block in enumerate(blocks)}
     for stack in stacks:
         stack.locate(block_offsets, device)
     return LoadUnit(blocks, group, tied_head)
+
+
+def _blocks_of(tensors: Iterable[StoredTensor]) -> set[FileBlock]:
+    return {
+        (tensor.shard, index)
+        for tensor in tensors
+        for index in range(tensor.start // HASH_BLOCK, (tensor.end - 1) // HASH_BLOCK + 1)
+    }
