@@ -23,8 +23,8 @@ def to_reference(value):
     return value.to("cpu", torch.float32 if value.is_floating_point() else None, copy=True)
 
 
-def assert_close(actual, expected):
-    tolerance = 0.012 if ON_GPU else 2e-5
+def assert_close(actual, expected, gpu_tolerance=0.012):
+    tolerance = gpu_tolerance if ON_GPU else 2e-5
     torch.testing.assert_close(
         to_reference(actual), expected, rtol=tolerance, atol=tolerance * float(expected.std())
     )

@@ -105,9 +105,9 @@ ADAPTERS = {
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("case", ADAPTERS)
 def test_an_adapter_is_merged_on_the_way_and_leaves_no_files(tiny, tmp_path, monkeypatch, case, device):
-    pytest.importorskip("peft")
-    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
     family, settings = ADAPTERS[case]
+    pytest.importorskip("peft", "0.22" if settings is STACKS else None)  # older square experts are refused
+    monkeypatch.setenv("NIBBLEFLOW_HOME", str(tmp_path / "home"))
     write_adapter(tmp_path / "adapter", tiny(family, 1), **settings)
     driver = Driver(tiny(family, 0), device, quantizes_online=True)
     expected_hash = EngineClient.hash_weights(tmp_path / "adapter")
