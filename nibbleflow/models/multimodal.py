@@ -20,7 +20,9 @@ class _Config(BaseModel):
     tie_word_embeddings: bool | None = None
 
 
-def wrapped(read_text: Reader, is_tied: bool, is_nested: bool = False) -> Reader:
+def wrapped(
+    read_text: Reader, is_tied: bool, is_nested: bool = False, renames: tuple[tuple[str, str], ...] = ()
+) -> Reader:
     """Return the reader of a wrapper, given its text model's and whether its head is tied by default."""
 
     def read(config: dict[str, Any]) -> Architecture:
@@ -38,7 +40,7 @@ def wrapped(read_text: Reader, is_tied: bool, is_nested: bool = False) -> Reader
             layer=moved(names.layer),
             head=NESTED_ROOT + HEAD if is_nested else HEAD,
             ignored=f"{names.ignored}|{TOWERS}",
-            renames=(),
+            renames=renames,
             moves=((root, TEXT_ROOT), (NESTED_ROOT + HEAD, HEAD)) if is_nested else (),
         )
         return replace(

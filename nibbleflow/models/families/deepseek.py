@@ -36,6 +36,8 @@ V3_DEFAULTS = {
     "norm_topk_prob": True,
     "num_mtp_layers": 1,
 }
+# When transformers saves this wrapper, it gives the text model's layers the name of the tower's.
+KIMI_RENAMES = ((r"^language_model\.model\.blocks\.", "language_model.model.layers."),)
 
 
 class _Config(BaseModel):
@@ -137,7 +139,7 @@ FAMILIES = [
     Family(
         "kimi_k25",
         "KimiK25ForConditionalGeneration",
-        wrapped(deepseek_v3, is_tied=True, is_nested=True),
+        wrapped(deepseek_v3, is_tied=True, is_nested=True, renames=KIMI_RENAMES),
         ("Kimi_K25ForConditionalGeneration",),
     ),
 ]

@@ -87,6 +87,12 @@ def gemma3(config: dict[str, Any]) -> Architecture:
     return model.with_attention(scale=parsed.query_pre_attn_scalar**-0.5).with_zero_centred_norms()
 
 
+def _wrapped_gemma3(config: dict[str, Any]) -> Architecture:
+    # transformers applies this cap to the text model alone, and ignores it in the wrapper.
+    refuse_if_used({"final_logit_softcapping": config.get("final_logit_softcapping")})
+    return gemma3(config)
+
+
 def gemma4(config: dict[str, Any]) -> Architecture:
     """Read the configuration of Gemma 4's text model."""
     config = GEMMA_4_DEFAULTS | config | {"sliding_window_pattern": 6}
@@ -189,7 +195,9 @@ def _sizes_by_layer(parsed: _Gemma4Config, full: set[int]) -> dict[int, dict[str
 
 FAMILIES = [
     Family("gemma3_text", "Gemma3ForCausalLM", gemma3),
-    Family("gemma3", "Gemma3ForConditionalGeneration", wrapped(gemma3, is_tied=True, is_nested=True)),
+    Family(
+        "gemma3", "Gemma3ForConditionalGeneration", wrapped(_wrapped_gemma3, is_tied=True, is_nested=True)
+    ),
     Family("gemma4_text", "Gemma4ForCausalLM", gemma4),
     Family("gemma4", "Gemma4ForConditionalGeneration", wrapped(gemma4, is_tied=True)),
 ]
