@@ -61,7 +61,10 @@ def test_any_schedule_gives_each_request_its_own_tokens(
     tiny, reference, arrivals, cache, chunk, running, overlap
 ):
     limits = {"max_total_tokens": cache, "chunked_prefill_size": chunk, "max_running_requests": running}
-    driver = Driver(tiny("qwen3"), overlap=overlap, **limits)
+    assert_schedule_changes_nothing(Driver(tiny("qwen3"), overlap=overlap, **limits), reference, arrivals)
+
+
+def assert_schedule_changes_nothing(driver, reference, arrivals):
     requests = []
     for arrival in arrivals:
         prompt = random_tokens(arrival["prefix_length"], arrival["prefix_seed"]) + random_tokens(
