@@ -24,12 +24,14 @@ CATEGORIES = {
     "^dequantize": "Dequantizing weights for cuBLAS",
     "deterministic_attention": "Attention in a fixed order",
     "^_dense_gemm|^_moe_gemm": "Triton GEMMs: head and routers",
+    "^_per_head_gemm": "Latent attention's expansions",
+    "^_causal_conv|^_gated_delta_rule": "Gated delta net",
     "^attend_|^merge_states": "Attention: decoding",
     "flashinfer": "Attention: prompts (FlashInfer)",
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: dequantized weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
-    "rope_and_store_kv": "q/k norm, RoPE and KV write",
-    "act_and_mul": "Activation, where not fused",
+    "rope_and_store_": "q/k norm, RoPE and KV write",
+    "act_and_mul|^_apply_gate|^_soft_cap": "Activation, where not fused",
     "^_topk_|^_group_by_expert": "Routing",
     "^_sample_": "Sampling",
     "": "Copies and the rest",
@@ -54,7 +56,7 @@ def _measure(engine: BuiltinEngine, requests: list[synthetic.Question]) -> Count
     """Serve `requests` under the profiler, and return the seconds spent in each category."""
 
     def serve() -> None:
-        engine.scheduler.pool.reset_prefix_cache()
+        engine.scheduler.reset_prefix_cache()
         for request_id, (prompt, new_tokens) in enumerate(requests):
             engine.handle_message(GenerateRequest(request_id, prompt, new_tokens, ignore_eos=True))
         while engine.step():
