@@ -201,6 +201,17 @@ def test_a_malformed_configuration_never_crashes(tiny, tmp_path_factory, data):
         "Qwen--Qwen3-30B-A3B": ("16-bit", 0),
         "nvidia--Qwen3-30B-A3B-NVFP4": ("NVFP4", 48 * (4 + 128 * 3)),
         "nvidia--Qwen3-235B-A22B-NVFP4": ("NVFP4", 94 * (4 + 128 * 3)),
+        "Qwen--Qwen3-Next-80B-A3B-Instruct": ("16-bit", 0),
+        "deepseek-ai--DeepSeek-V2-Lite": ("16-bit", 0),
+        "inclusionAI--Ling-1T": ("16-bit", 0),
+        "mistralai--Mixtral-8x7B-v0.1": ("16-bit", 0),
+        "nvidia--DeepSeek-V3.1-NVFP4": ("NVFP4", 61 + 3 * 3 + 58 * 257 * 3),
+        "nvidia--Gemma-4-26B-A4B-NVFP4": ("NVFP4", 30 * 128 * 3),
+        "nvidia--Gemma-4-31B-IT-NVFP4": ("NVFP4", 60 * 3),
+        "nvidia--Kimi-K2.6-NVFP4": ("NVFP4", 60 * 384 * 3),
+        "nvidia--Qwen3.5-122B-A10B-NVFP4": ("NVFP4", 48 * 256 * 3),
+        "nvidia--Qwen3.6-27B-NVFP4": ("MIXED_PRECISION", 64 * 3 + 16 * 4 + 48 * 3),
+        "nvidia--Qwen3.6-35B-A3B-NVFP4": ("MIXED_PRECISION", 40 * 257 * 3 + 10 * 4 + 30 * 3),
     }.items(),
 )
 def test_published_configurations(shared, name, expected):
@@ -211,7 +222,8 @@ def test_published_configurations(shared, name, expected):
 @pytest.mark.parametrize(
     ("name", "named"),
     {
-        "configs/nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4",
+        "configs/nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": "NemotronH",
+        "configs/deepseek-ai--DeepSeek-V3": "FP8 weights",
         "configs/nvidia--DeepSeek-V4-Flash-NVFP4": "DeepseekV4",
     }.items(),
 )

@@ -1,5 +1,7 @@
 """The engine emulates 4-bit activations as ModelOpt rounds them."""
 
+import re
+
 import pytest
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
@@ -42,7 +44,7 @@ def test_rounding_is_modelopts(kernel):
     assert kernel.round_inputs(inputs.to(DEVICE), scale.to(DEVICE))[0, 0].isnan()
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "phi3", "deepseek_v3", "qwen3_next", "gemma4_text"])
 def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, family, device, monkeypatch):
     folder = calibrated(tiny(family), tmp_path / "out")
     tokens = random_tokens(200)
@@ -55,7 +57,7 @@ def test_the_engine_is_transformers_with_modelopts_rounding(tiny, tmp_path, fami
 
     scales = {}
     for name, weight in model.named_parameters():
-        module = name.removesuffix(".weight").replace("experts.", "experts.0.").replace("gate_up", "up")
+        module = re.sub(r"\.experts\.(gate_)?", ".experts.0.", name.removesuffix(".weight"))
         if f"{module}.input_scale" in stored:
             scales[weight.untyped_storage().data_ptr()] = stored[f"{module}.input_scale"]
 

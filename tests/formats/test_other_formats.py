@@ -63,6 +63,10 @@ def test_autoawq_reads_the_same_weights(peers):
         ("qwen2", {"group": 128, "unconverted": ["layers.1.self_attn.o_proj"]}),
         ("qwen3_moe", {"group": 32}),
         ("qwen3_moe", {"unannounced": ["0.self_attn.k_proj", "1.mlp.experts.2.up_proj"]}),
+        ("deepseek_v2", {}),
+        # As in public exports of DeepSeek-R1, where q_a_proj is fused with it and has 4 bits.
+        ("deepseek_v3", {"unconverted": ["self_attn.kv_a_proj_with_mqa"]}),
+        ("deepseek_v3", {"unannounced": ["kv_a_proj_with_mqa"]}),
     ],
 )
 def test_awq_is_its_dequantized_weights(tiny, tmp_path, family, options, device):

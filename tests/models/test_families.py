@@ -10,6 +10,7 @@ from nibbleflow.checkpoint.tokenizer import load_tokenizer
 from nibbleflow.engine.batch import as_decode_only
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES
 from nibbleflow.engine.runner import ModelRunner
+from nibbleflow.errors import UsageError
 from nibbleflow.registry.locate import locate
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import (
@@ -125,6 +126,11 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, 
     assert errors[0] < (0.1 if device == "cpu" else 0.8) * errors[1]
 
 
+def test_an_fp8_cache_is_refused_for_latent_attention(tiny):
+    with pytest.raises(UsageError, match="fp8_e4m3 is not supported for latent attention"):
+        Driver(tiny("deepseek_v3"), kv_cache_dtype="fp8_e4m3")
+
+
 def test_stored_scales_that_an_e4m3_cache_would_need_are_not_ignored(tiny, tmp_path):
     folder = copy_of(tiny(nvfp4=True), tmp_path / "model")
     with editing_tensors(folder) as tensors:
@@ -140,10 +146,11 @@ def test_a_config_with_older_field_names(tiny, tmp_path):
     assert_matches_transformers(folder, "cpu")
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v3", "qwen3_5_text", "gemma4_text"])
 def test_fused_projections_keep_their_own_global_scales(tiny, tmp_path, family, device):
     folder = copy_of(tiny(family, nvfp4=True), tmp_path / "unequal")
     factors = {"q_proj": 0.4, "v_proj": 1.7, "gate_proj": 0.3, "up_proj": 3.0}
+    factors |= {"q_a_proj": 0.5, "kv_a_proj_with_mqa": 1.6, "in_proj_qkv": 0.6, "in_proj_z": 1.8}
     with editing_tensors(folder) as tensors:
         for name in (name for name in tensors if name.endswith("weight_scale_2")):
             tensors[name] *= factors.get(name.split(".")[-2], 1) * (0.5 if "experts.1.gate" in name else 1)

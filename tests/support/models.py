@@ -278,7 +278,7 @@ def as_awq(folder, target, group=64, unconverted=(), unannounced=()):
     only the former.
     """
     with editing_tensors(copy_of(folder, target)) as tensors:
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if re.search(r"_proj(_with_mqa)?\.weight$", name)]:
             if not any(part in name for part in (*unconverted, *unannounced)):
                 stored = encode_awq(tensors.pop(name), group)
                 tensors |= {name.removesuffix("weight") + suffix: t for suffix, t in stored.items()}
