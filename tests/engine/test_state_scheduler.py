@@ -58,6 +58,12 @@ def test_requests_that_arrive_apart_share_their_prefix_from_the_third_on(tiny, r
     assert cached == [[0], [0], [96]]
 
 
+def test_a_chat_reuses_all_but_its_previous_turn(tiny, reference):
+    driver = Driver(tiny(FAMILY))
+    cached = [ask(driver, reference, [random_tokens(65 * turns)]) for turns in (1, 2, 3, 4)]
+    assert cached == [[0], [0], [64], [128]]
+
+
 def test_a_prompt_that_parts_before_the_saved_state_does_not_use_it(tiny, reference):
     driver = Driver(tiny(FAMILY))
     prefix = random_tokens(150)

@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from nibbleflow import fake_quantize
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.models.families import read_architecture
+from tests.engine.test_deterministic import assert_batch_invariant
 from tests.models.test_families import assert_driver_matches
 from tests.support.driver import Driver
 from tests.support.models import SHAPE, all_tensors, write_tokenizer
@@ -41,8 +43,9 @@ SECOND = FIRST | {
 }
 
 
-def write_bailing(folder, config):
-    torch.manual_seed(0)
+def write_bailing(folder, config, seed=0):
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
     shapes = {
         "model.word_embeddings.weight": (260, 128),
         "lm_head.weight": (260, 128),
@@ -146,6 +149,25 @@ class Bailing:
 def test_the_engine_matches_an_independent_forward_pass(tmp_path, config, device):
     folder = write_bailing(tmp_path, config)
     assert_driver_matches(Driver(folder, device, chunked_prefill_size=70), folder, device, Bailing(folder))
+
+
+def test_online_quantization_a_reload_preemption_and_deterministic_mode(tmp_path, device):
+    old, new = (write_bailing(tmp_path / str(seed), SECOND, seed) for seed in (0, 1))
+    options = {"deterministic": True, "chunked_prefill_size": 70, "max_total_tokens": 224}
+    driver = Driver(old, device, quantizes_online=True, **options)
+    assert driver.reload(new).success
+    assert driver.checksum() == Driver(new, device, quantizes_online=True, **options).checksum()
+    model = Bailing(new)
+    weights = model.weights
+    for name in list(weights):
+        if name.endswith("gate_proj.weight"):
+            up = name.replace("gate_proj", "up_proj")
+            weights[name], weights[up] = fake_quantize(weights[name], weights[up])
+        elif name.endswith(("query_key_value.weight", "dense.weight", "down_proj.weight")):
+            weights[name] = fake_quantize(weights[name])
+    assert_driver_matches(driver, new, device, model, new_tokens=50)
+    assert driver.engine.scheduler.num_preemptions
+    assert_batch_invariant(driver, 3)
 
 
 @pytest.mark.slow

@@ -102,8 +102,11 @@ def test_rope_scaling_can_be_switched_on_from_outside(tmp_path):
     assert driver.reload(plain).success and driver.signature() == expected != Driver(plain).signature()
 
 
-@pytest.mark.parametrize("cache", ["fp8_e4m3", "fp8_e5m2"])
-def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, device):
+@pytest.mark.parametrize(
+    ("family", "cache"),
+    [("qwen2", "fp8_e4m3"), ("qwen2", "fp8_e5m2"), ("gemma4_text", "fp8_e4m3"), ("qwen3_5_text", "fp8_e4m3")],
+)
+def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, family, cache, device):
     import transformers
 
     class Rounding(transformers.DynamicCache):
@@ -112,13 +115,13 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, cache, 
                 *(t.to(KV_CACHE_DTYPES[cache]).float() for t in (keys, values)), *rest, **more
             )
 
-    model = reference_model(tiny("qwen2"))
+    model = reference_model(tiny(family))
     prompt = random_tokens(600)
-    driver = Driver(tiny("qwen2"), device, kv_cache_dtype=cache, chunked_prefill_size=550)
+    driver = Driver(tiny(family), device, kv_cache_dtype=cache, chunked_prefill_size=550)
     (output,) = driver.generate([prompt], 40, logprobs=True, logprob_start=0)
     tokens = torch.tensor([prompt + output.tokens])
     errors = []
-    for past in (Rounding(), None):
+    for past in (Rounding(config=model.config), None):
         expected = (
             model(tokens, past_key_values=past).logits[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])
         )

@@ -11,6 +11,7 @@ from tests.support.driver import Driver
 from tests.support.models import write_tokenizer
 
 FAMILIES = [
+    "mistral",
     "smollm3",
     "phi3",
     "mixtral",
