@@ -20,6 +20,7 @@ from nibbleflow.models.parts.parallel_ffn import ParallelFFN
 from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
+VALUE_HEAD = r"(\w+\.)?(v_head|value_head|score)\..*"  # which PPO's trainers save beside the model
 Mixer = GQA | MLA | GatedDeltaNet
 FeedForward = MLP | MoE | ParallelFFN
 
@@ -70,7 +71,7 @@ class ModuleNames:
     def unused(self) -> str:
         """A pattern for the stored tensors that the engine has no use for."""
         layers = (re.escape(self.layer.format(index)) + r"\..*" for index in self.extra_layers)
-        return "|".join([self.ignored, *layers])
+        return "|".join([self.ignored, VALUE_HEAD, *layers])
 
     def as_stored(self, name: str) -> str:
         """Return the name that a tensor has in this family's published checkpoints."""

@@ -223,6 +223,13 @@ def test_the_published_gpt2_is_transformers():
     assert output.logprobs == pytest.approx(best.values.tolist(), abs=2e-4)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_value_head_beside_the_model_is_ignored(tiny, tmp_path, family):
+    with editing_tensors(folder := copy_of(tiny(family), tmp_path / "model")) as tensors:
+        tensors |= {"v_head.summary.weight": torch.ones(1, 128), "v_head.summary.bias": torch.ones(1)}
+    assert Driver(folder, engine="builtin").checksum() == Driver(tiny(family)).checksum()
+
+
 def test_gpt2_as_it_is_published(tiny, tmp_path):
     folder = copy_of(tiny("gpt2"), tmp_path / "bare")
     with editing_tensors(folder) as tensors:
