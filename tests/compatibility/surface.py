@@ -103,7 +103,9 @@ def _describe_flag(flag, spelling):
 
 def _describe_value(parameter):
     descriptor = parameter.type_descriptor
-    kind = get_args(descriptor.annotation)[0] if descriptor.is_list else descriptor.annotation
+    kind = descriptor.annotation
+    if get_origin(kind) is list:
+        (kind,) = get_args(kind)
     if descriptor.choices:
         attributes = {"type": "choice", "choices": [_plain(choice) for choice in descriptor.choices]}
     else:
