@@ -24,13 +24,11 @@ def test_a_read_only_store(prefect, hub, bucket, s3_server, tiny, monkeypatch):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize(
-    ("family", "protocol", "context"), [("llama", "completion", "1,024"), ("mistral", "chat", "512")]
-)
-def test_questions_longer_than_the_context(prefect, hub, tiny, tmp_path, family, protocol, context):
+@pytest.mark.parametrize(("family", "protocol"), [("llama", "completion"), ("mistral", "chat")])
+def test_questions_longer_than_the_context(prefect, hub, tiny, tmp_path, family, protocol):
     hub.publish("owner/m", tiny(family))
     rows = [*sums(0, 3), {"question": "x" * 1000 + " 1 + 1?", "answer": "#### 2"}]
     asked = {"dataset": str(write_jsonl(tmp_path / "q.jsonl", rows)), "num_shots": 0, "max_new_tokens": 30}
-    with pytest.raises(NibbleflowError, match=f"1 of the 4 questions .* is {context} tokens. Question 4 "):
+    with pytest.raises(NibbleflowError, match=r"1 of the 4 questions .* is 1,024 tokens. Question 4 "):
         release("owner/m", "m", store=str(tmp_path / "store"), protocol=protocol, device="cpu", **asked)
     assert "model.safetensors" not in hub.downloads

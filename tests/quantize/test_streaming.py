@@ -1,6 +1,7 @@
 """The streaming recipes: max, search and gptq."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -31,17 +32,22 @@ from tests.support.services import cli
 MODELOPT = "modelopt:NVFP4_DEFAULT_CFG"
 TEXT = load_calibration(None, 3000)
 SHORT = load_calibration(None, 100)
+# ModelOpt rounds kv_b_proj, which engines need in 16 bits, and gives two unfused matrices one scale.
+UNLIKE_MODELOPT = {"deepseek_v3": "kv_b_proj", "deepseek_v2": "kv_b_proj|q_proj|kv_a_proj_with_mqa"}
 
 
 def quantize(source, out, recipe, calibration=SHORT, device="cpu", **options):
     return run.quantize(Snapshot(str(source), source), out, Recipe(recipe, **options), calibration, device)
 
 
-def assert_max_is_modelopt(source, tmp_path, device):
+def assert_max_is_modelopt(source, tmp_path, device, differing=None):
     quantize(source, tmp_path / "max", "max", device=device)
     quantize(source, tmp_path / "modelopt", MODELOPT)
     actual = all_tensors(tmp_path / "max")
     expected = all_tensors(tmp_path / "modelopt")
+    if differing:
+        expected = {name: tensor for name, tensor in expected.items() if not re.search(differing, name)}
+        actual = {name: tensor for name, tensor in actual.items() if not re.search(differing, name)}
     assert actual.keys() == expected.keys()
     for name, tensor in expected.items():
         if name.endswith("input_scale"):  # this also checks the quantizer's own forward pass
@@ -55,7 +61,7 @@ def assert_max_is_modelopt(source, tmp_path, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_max_writes_modelopts_bytes(tiny, tmp_path, family, device):
-    assert_max_is_modelopt(tiny(family), tmp_path, device)
+    assert_max_is_modelopt(tiny(family), tmp_path, device, UNLIKE_MODELOPT.get(family))
 
 
 @pytest.mark.slow

@@ -78,7 +78,9 @@ def test_what_cannot_be_read_is_refused_from_its_configuration(tmp_path, config,
 @pytest.fixture(scope="module")
 def deepseek(tmp_path_factory):
     root = tmp_path_factory.mktemp("deepseek")
-    as_fp8(write_architecture(root / "plain", "deepseek_v3"), root / "fp8")
+    plain = write_architecture(root / "plain", "deepseek_v3", attention_bias=True)  # so it is not built in
+    assert summarize_model(plain).builtin_obstacle
+    as_fp8(plain, root / "fp8")
     quantize(root / "fp8", root / "nvfp4", "max")
     return root
 

@@ -127,7 +127,7 @@ def test_an_abort_leaves_the_rest_of_a_cohort_alone(exported):
 
 
 def test_a_server_answers_for_a_family_that_is_not_built_in(exported):
-    export, source = exported("deepseek_v3")
+    export, source = exported("gpt_oss")
     flags = ["--quantization=modelopt_fp4", '--json-model-override-args={"max_position_embeddings": 200}']
     with (
         EngineProcess(export, "cpu", flags) as engine,

@@ -125,7 +125,7 @@ def test_the_self_test_steps_down_from_what_a_family_gets_wrong(
         build(self, module, device)
 
     monkeypatch.setattr(ReferenceModel, "__init__", build)
-    driver = Driver(export)
+    driver = Driver(export, engine="reference")
     assert driver.engine.info["execution"]["batching"] == batching and "rules out" in caplog.text
     assert errors_of(dequantized_model(export, source), mixed_batch(driver)).max() < 1e-3
 
@@ -202,7 +202,8 @@ def test_running_out_of_memory_fails_only_a_request_that_cannot_fit_alone(export
 
 
 def test_deterministic_output_is_the_same_bits_in_company_and_after_a_retraction(exported, device):
-    driver = Driver(exported("qwen3_5_moe")[0], device, deterministic=True, chunked_prefill_size=16)
+    export, _ = exported("qwen3_5_moe")
+    driver = Driver(export, device, engine="reference", deterministic=True, chunked_prefill_size=16)
     prompt = random_tokens(40)
     sampling = {"logprobs": True, "temperature": 1.0, "seed": 5}
     (alone,) = driver.generate([prompt], 8, **sampling)
