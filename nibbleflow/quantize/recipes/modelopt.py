@@ -156,7 +156,8 @@ def _calibrate_and_export(
 
     model = _load_model(source, device)
     stored_dtype = _stored_dtype(source)
-    config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in _unaligned_patterns(model)]
+    left_out = ["*mm_projector*", *_unaligned_patterns(model)]  # text never reaches Kimi's projector
+    config["quant_cfg"] += [{"quantizer_name": name, "enable": False} for name in left_out]
 
     def forward_loop(model: Any) -> None:
         with show_progress("Calibrating", len(sequences), "sequences") as advance:
