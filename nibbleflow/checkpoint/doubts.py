@@ -5,17 +5,19 @@ from pathlib import Path
 
 from nibbleflow.checkpoint.any_model import AnyCheckpoint
 from nibbleflow.checkpoint.contents import ADAPTER_CONFIG, list_folder
-from nibbleflow.checkpoint.description import GENERATION_CONFIG
+from nibbleflow.checkpoint.description import GENERATION_CONFIG, read_config
 from nibbleflow.checkpoint.tokenizer import read_tokenizer, stop_token_ids
 from nibbleflow.checkpoint.trainer import CHECKPOINT, TRAINER_STATE
 from nibbleflow.files.weight_files import PICKLED_WEIGHTS, select_weights
+from nibbleflow.models.families.llama import rope_lost_to_scaling
 
 SAME_SAVE_SECONDS = 600  # files of one save or download are written within this time of each other
 
 
 def checkpoint_warnings(checkpoint: AnyCheckpoint) -> list[str]:
-    """Return a sentence for each doubt about a checkpoint's weights or its tokenizer."""
-    return weight_warnings(checkpoint.folder) + _tokenizer_warnings(checkpoint)
+    """Return a sentence for each doubt about a checkpoint's weights, configuration or tokenizer."""
+    folder = checkpoint.folder
+    return weight_warnings(folder) + _rope_warnings(folder) + _tokenizer_warnings(checkpoint)
 
 
 def weight_warnings(folder: Path) -> list[str]:
@@ -34,6 +36,18 @@ def weight_warnings(folder: Path) -> list[str]:
                 f"The adapter in {config.parent.name} is not applied. To merge it, give that folder."
             )
     return warnings
+
+
+def _rope_warnings(folder: Path) -> list[str]:
+    """Say where other engines would read RoPE's settings differently."""
+    config = read_config(folder)
+    text_config = config.get("text_config")
+    lost = rope_lost_to_scaling(text_config if isinstance(text_config, dict) else config)
+    return [
+        f"config.json has rope_scaling beside rope_parameters. nibbleflow keeps its {key} of {value}, but "
+        "transformers and the servers built on it do not. Move the scaling into rope_parameters."
+        for key, value in lost.items()
+    ]
 
 
 def _tokenizer_warnings(checkpoint: AnyCheckpoint) -> list[str]:

@@ -10,6 +10,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from nibbleflow.errors import UnsupportedError
+from nibbleflow.models.families.llama import rope_lost_to_scaling
 
 Model = Any  # a transformers.PreTrainedModel
 # Tables from a model_type to its class. A multimodal wrapper comes first, since its checkpoints name it.
@@ -50,11 +51,15 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype = torch.float32) -
     """Build the model on the meta device. Raise ValueError if the configuration is malformed."""
     transformers.logging.set_verbosity_error()  # it would advise installing kernels that are not used
     kind = model_class(config)
+    if kind is transformers.MistralForCausalLM and "layer_types" in config:  # as AutoConfig decides
+        kind = transformers.MinistralForCausalLM
     unquantized = copy.deepcopy(config)
     for section in (unquantized, unquantized.get("text_config") or {}):
         # The second would let a configuration name a kernel to download and run.
         for key in ("quantization_config", "attn_implementation", "_attn_implementation", "auto_map"):
             section.pop(key, None)
+        if lost := rope_lost_to_scaling(section):
+            section["rope_scaling"] |= lost
     unquantized.pop("model_type", None)  # an alias, such as kimi_k2, would hide the class's name conversions
     try:
         parsed = kind.config_class.from_dict(kind.config_class._decode_special_floats(unquantized))

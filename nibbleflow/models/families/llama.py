@@ -111,4 +111,14 @@ def read_rope(config: dict[str, Any]) -> Rope:
     return rope.model_copy(update={"factor": context / (rope.original_max_position_embeddings or context)})
 
 
+def rope_lost_to_scaling(config: dict[str, Any]) -> dict[str, Any]:
+    """Return what transformers forgets of `rope_parameters` when there is a `rope_scaling` too."""
+    scaling = config.get("rope_scaling")
+    parameters = config.get("rope_parameters")
+    if not (scaling and isinstance(scaling, dict) and isinstance(parameters, dict)):
+        return {}
+    given = {key: parameters[key] for key in ROPE_BASICS if parameters.get(key)}
+    return {key: value for key, value in given.items() if key not in scaling and config.get(key) != value}
+
+
 FAMILIES = [Family("llama", "LlamaForCausalLM", llama)]
