@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nibbleflow.models.architecture import Architecture
+from nibbleflow.models.architecture import Architecture, refuse_if_used
 from nibbleflow.models.parameters import HEAD
 
 TEXT_ROOT = "model.language_model."  # where transformers' model has the text model
@@ -21,13 +21,28 @@ class _Config(BaseModel):
 
 
 def wrapped(
-    read_text: Reader, is_tied: bool, is_nested: bool = False, renames: tuple[tuple[str, str], ...] = ()
+    read_text: Reader,
+    text_types: tuple[str, ...],
+    is_tied: bool,
+    is_nested: bool = False,
+    moves: tuple[tuple[str, str], ...] = (),
 ) -> Reader:
-    """Return the reader of a wrapper, given its text model's and whether its head is tied by default."""
+    """Return the reader of a wrapper, given that of the text models which it may hold.
+
+    `is_tied` says whether its head is tied by default, and `moves` lists other prefixes that it may have.
+    """
 
     def read(config: dict[str, Any]) -> Architecture:
         parsed = _Config.model_validate(config)
-        model = read_text(parsed.text_config or {})
+        text_config = parsed.text_config or {}
+        text_type = text_config.get("model_type") or text_types[0]
+        refuse_if_used(
+            {
+                f"a text model of type {text_type!r}": text_type not in text_types,
+                "is_causal: false": text_config.get("is_causal") is False,
+            }
+        )
+        model = read_text(text_config)
         root = f"{NESTED_ROOT}model." if is_nested else TEXT_ROOT
         names = model.names
 
@@ -40,8 +55,7 @@ def wrapped(
             layer=moved(names.layer),
             head=NESTED_ROOT + HEAD if is_nested else HEAD,
             ignored=f"{names.ignored}|{TOWERS}",
-            renames=renames,
-            moves=((root, TEXT_ROOT), (NESTED_ROOT + HEAD, HEAD)) if is_nested else (),
+            moves=((root, TEXT_ROOT), (NESTED_ROOT + HEAD, HEAD), *moves) if is_nested else moves,
         )
         return replace(
             model,

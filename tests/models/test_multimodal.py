@@ -4,11 +4,13 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
 from tests.engine.training.test_assembler import assemble
 from tests.models.test_families import assert_driver_matches
+from tests.quantize.test_streaming import MODELOPT, quantize
 from tests.support.adapters import load
 from tests.support.architectures import QWEN_VISION, SIGLIP, dequantized_model, write_architecture
 from tests.support.driver import Driver
@@ -17,6 +19,7 @@ from tests.support.models import (
     FAMILIES,
     GATED_SHARED_EXPERT,
     SHAPE,
+    all_tensors,
     copy_of,
     editing_json,
     editing_tensors,
@@ -92,8 +95,27 @@ def test_only_verify_needs_the_towers(wrapper, tmp_path, model_type):
 def test_kimi_as_transformers_saves_it(wrapper, tmp_path):
     saved = write_architecture(tmp_path / "saved", "kimi_k25", **SHAPE | WRAPPERS["kimi_k25"])
     assert Driver(saved, engine="builtin").checksum() == Driver(wrapper("kimi_k25")).checksum()
-    export = quantized_offline(saved, tmp_path / "export")
-    assert_driver_matches(Driver(export), export, "cpu", dequantized_model(export, saved))
+    assert_its_export_is_built_in(saved, tmp_path / "export")
+
+
+def test_a_text_model_that_was_taken_out_of_its_wrapper_and_saved(wrapper, tmp_path):
+    saved = tmp_path / "saved"
+    transformers.AutoModelForCausalLM.from_pretrained(wrapper("qwen3_5_moe")).save_pretrained(saved)
+    write_tokenizer(saved)
+    assert_its_export_is_built_in(saved, tmp_path / "export")
+
+
+def assert_its_export_is_built_in(source, export):
+    quantized_offline(source, export, exclude=("*.1.self_attn.o_proj",))
+    assert_driver_matches(Driver(export, engine="builtin"), export, "cpu", dequantized_model(export, source))
+
+
+def test_modelopt_leaves_kimis_projector_alone(wrapper, tmp_path):
+    quantize(wrapper("kimi_k25"), tmp_path / "export", MODELOPT)
+    packed = [
+        name for name, tensor in all_tensors(tmp_path / "export").items() if tensor.dtype == torch.uint8
+    ]
+    assert packed and all("language_model" in name for name in packed)
 
 
 def test_a_logit_cap_that_transformers_ignores_goes_to_the_reference_engine(wrapper, tmp_path):

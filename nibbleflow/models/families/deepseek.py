@@ -37,7 +37,8 @@ V3_DEFAULTS = {
     "num_mtp_layers": 1,
 }
 # When transformers saves this wrapper, it gives the text model's layers the name of the tower's.
-KIMI_RENAMES = ((r"^language_model\.model\.blocks\.", "language_model.model.layers."),)
+KIMI_MOVES = (("language_model.model.layers.", "language_model.model.blocks."),)
+PUBLISHED_DEPTHS = (61,)  # transformers ignores a layer after these, even if no MTP layer is declared
 
 
 class _Config(BaseModel):
@@ -110,7 +111,8 @@ def _deepseek(config: dict[str, Any], parsed: _Config, scoring: str) -> Architec
     )
     model = llama(config).with_mixer(_read_attention(config, parsed))
     num_layers = len(model.layers)
-    model = replace(model, names=model.names.ignoring_layers(num_layers, parsed.num_mtp_layers))
+    num_mtp_layers = parsed.num_mtp_layers or int(num_layers in PUBLISHED_DEPTHS)
+    model = replace(model, names=model.names.ignoring_layers(num_layers, num_mtp_layers))
     return model.with_ffn(moe, range(parsed.first_k_dense_replace, num_layers))
 
 
@@ -139,7 +141,7 @@ FAMILIES = [
     Family(
         "kimi_k25",
         "KimiK25ForConditionalGeneration",
-        wrapped(deepseek_v3, is_tied=True, is_nested=True, renames=KIMI_RENAMES),
+        wrapped(deepseek_v3, ("deepseek_v3", "kimi_k2"), is_tied=True, is_nested=True, moves=KIMI_MOVES),
         ("Kimi_K25ForConditionalGeneration",),
     ),
 ]

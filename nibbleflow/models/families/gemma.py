@@ -7,7 +7,6 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from nibbleflow.models.architecture import Architecture, Count, Family, Multipliers, refuse_if_used
 from nibbleflow.models.families.llama import (
-    FULL_ATTENTION,
     ROPE_TYPES,
     SLIDING_ATTENTION,
     layers_of_type,
@@ -31,13 +30,22 @@ SHARED_DEFAULTS = {
 }
 GEMMA_3_DEFAULTS = SHARED_DEFAULTS | {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096}
 GEMMA_4_DEFAULTS = SHARED_DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30, "sliding_window": 512}
-GEMMA_4_ROPES: dict[str, dict[str, Any] | None] = {
-    SLIDING_ATTENTION: {"rope_theta": 1e4},
-    FULL_ATTENTION: {"rope_type": PROPORTIONAL, "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-}
 GELU = "gelu_pytorch_tanh"
 # Llama's reader would take these for its own.
 NOT_LLAMAS = {"hidden_act": "silu", "mlp_bias": False, "rope_parameters": None, "rope_scaling": None}
+
+
+class _Ropes(BaseModel):
+    """RoPE's parameters by the type of layer. Some saves have plain keys beside these, which mean nothing."""
+
+    sliding_attention: dict[str, Any] | None = None
+    full_attention: dict[str, Any] | None = None
+
+
+GEMMA_4_ROPES = _Ropes(
+    sliding_attention={"rope_theta": 1e4},
+    full_attention={"rope_type": PROPORTIONAL, "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+)
 
 
 class _Config(BaseModel):
@@ -46,7 +54,7 @@ class _Config(BaseModel):
     sliding_window: PositiveInt | None
     sliding_window_pattern: PositiveInt = 6
     layer_types: list[str] | None = None
-    rope_parameters: dict[str, dict[str, Any] | None] | None = None
+    rope_parameters: _Ropes | None = None
     final_logit_softcapping: PositiveFloat | None = None
 
 
@@ -75,13 +83,15 @@ def gemma3(config: dict[str, Any]) -> Architecture:
     """Read the configuration of Gemma 3's text model."""
     config = GEMMA_3_DEFAULTS | config
     parsed = _Gemma3Config.model_validate(config)
+    scaling = parsed.rope_scaling or {}
     refuse_if_used(
         {key: config.get(key) for key in ("attn_logit_softcapping", "use_bidirectional_attention")}
+        | {"a rope_scaling without rope_type": scaling and "rope_type" not in scaling}
     )
-    given = parsed.rope_parameters or {}
-    local_rope = {"rope_theta": parsed.rope_local_base_freq} | (given.get(SLIDING_ATTENTION) or {})
-    global_rope = {"rope_theta": parsed.rope_theta} | (given.get(FULL_ATTENTION) or {})
-    global_rope |= parsed.rope_scaling or {}
+    given = parsed.rope_parameters or _Ropes()
+    local_rope = {"rope_theta": parsed.rope_local_base_freq} | (given.sliding_attention or {})
+    global_rope = {"rope_theta": parsed.rope_theta} | (given.full_attention or {})
+    global_rope |= scaling
     model = _gemma(config, parsed)
     model = _with_ropes_and_window(model, parsed, _sliding_layers(model, parsed), local_rope, global_rope)
     return model.with_attention(scale=parsed.query_pre_attn_scalar**-0.5).with_zero_centred_norms()
@@ -103,15 +113,14 @@ def gemma4(config: dict[str, Any]) -> Architecture:
             "layers that share their keys and values": config.get("num_kv_shared_layers"),
             "bidirectional attention": config.get("use_bidirectional_attention") == "all",
             "attention_bias": config.get("attention_bias"),
+            "rope_scaling": config.get("rope_scaling"),
         }
     )
     model = _gemma(config, parsed)
     sliding = _sliding_layers(model, parsed) - {len(model.layers) - 1}  # the last layer never slides
     full = set(range(len(model.layers))) - sliding
     ropes = parsed.rope_parameters or GEMMA_4_ROPES
-    model = _with_ropes_and_window(
-        model, parsed, sliding, ropes.get(SLIDING_ATTENTION), ropes.get(FULL_ATTENTION)
-    )
+    model = _with_ropes_and_window(model, parsed, sliding, ropes.sliding_attention, ropes.full_attention)
     model = model.with_attention(scale=1.0, has_value_norm=True)
     if parsed.attention_k_eq_v:
         model = model.with_attention(full, qkv_modules=("q_proj", "k_proj"))
@@ -196,8 +205,10 @@ def _sizes_by_layer(parsed: _Gemma4Config, full: set[int]) -> dict[int, dict[str
 FAMILIES = [
     Family("gemma3_text", "Gemma3ForCausalLM", gemma3),
     Family(
-        "gemma3", "Gemma3ForConditionalGeneration", wrapped(_wrapped_gemma3, is_tied=True, is_nested=True)
+        "gemma3",
+        "Gemma3ForConditionalGeneration",
+        wrapped(_wrapped_gemma3, ("gemma3_text",), is_tied=True, is_nested=True),
     ),
     Family("gemma4_text", "Gemma4ForCausalLM", gemma4),
-    Family("gemma4", "Gemma4ForConditionalGeneration", wrapped(gemma4, is_tied=True)),
+    Family("gemma4", "Gemma4ForConditionalGeneration", wrapped(gemma4, ("gemma4_text",), is_tied=True)),
 ]

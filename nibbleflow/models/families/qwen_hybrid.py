@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from nibbleflow.models.architecture import Architecture, Count, Family, ModuleNames, refuse_if_used
 from nibbleflow.models.families.llama import layers_of_type, llama
-from nibbleflow.models.multimodal import wrapped
+from nibbleflow.models.multimodal import TEXT_ROOT, TOWERS, wrapped
 from nibbleflow.models.parts.delta_net import GatedDeltaNet
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import MoE
@@ -36,7 +36,7 @@ NEXT_DEFAULTS = MOE_DEFAULTS | {
 }
 ALL_SPARSE = {"decoder_sparse_step": 1, "mlp_only_layers": None, "norm_topk_prob": True}
 # transformers saves a text model that it took out of its wrapper under the wrapper's names.
-UNWRAPPED = ModuleNames(renames=((r"^model\.language_model\.", "model."),))
+UNWRAPPED = ModuleNames(ignored=f"{ModuleNames.ignored}|{TOWERS}", moves=(("model.", TEXT_ROOT),))
 
 
 class _Config(BaseModel):
@@ -124,7 +124,11 @@ def _with_experts(model: Architecture, config: dict[str, Any]) -> Architecture:
 FAMILIES = [
     Family("qwen3_next", "Qwen3NextForCausalLM", qwen3_next),
     Family("qwen3_5_text", "Qwen3_5ForCausalLM", qwen3_5),
-    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", wrapped(qwen3_5, is_tied=False)),
+    Family("qwen3_5", "Qwen3_5ForConditionalGeneration", wrapped(qwen3_5, ("qwen3_5_text",), is_tied=False)),
     Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", qwen3_5_moe),
-    Family("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", wrapped(qwen3_5_moe, is_tied=False)),
+    Family(
+        "qwen3_5_moe",
+        "Qwen3_5MoeForConditionalGeneration",
+        wrapped(qwen3_5_moe, ("qwen3_5_moe_text",), is_tied=False),
+    ),
 ]

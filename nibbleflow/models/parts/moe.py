@@ -46,8 +46,10 @@ class MoE:
             raise ValueError("num_experts_per_tok must be positive")
         if self.routing:
             group_size, remainder = divmod(self.num_experts, self.routing.num_groups)
-            if remainder or group_size < 2:
-                raise ValueError("n_group must divide the experts into equal groups of two or more")
+            if remainder:
+                raise ValueError("n_group must divide the experts into equal groups")
+            if self.routing.bias_suffix and group_size < 2:  # a group's score is then that of its best two
+                raise ValueError("n_group must leave two or more experts in each group")
             if not self.top_k <= self.routing.top_groups * group_size <= self.num_experts:
                 raise ValueError("topk_group must be at most n_group, and leave num_experts_per_tok experts")
 
