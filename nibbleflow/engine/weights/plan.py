@@ -90,8 +90,8 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
     The last units only read the blocks that no tensor needs, so that every byte gets hashed.
     """
     groups: list[list[StoredParameter]] = [[]]
+    group_blocks: list[set[FileBlock]] = [set()]
     group_bytes = 0
-    group_blocks: set[FileBlock] = set()
     for parameter in layout.parameters:
         parts = list(_stored_parts(parameter, checkpoint))
         if not parts:
@@ -99,21 +99,25 @@ def plan_units(checkpoint: Checkpoint, layout: Layout, device: torch.device) -> 
         tensors = [tensor for part in parts for stack in part.stacks for tensor in stack.stored]
         blocks = _blocks_of(tensors)
         # Files are sorted by name, so each expert's down projection lies between two others' gate and up.
-        is_interleaved = parameter.experts and len(blocks & group_blocks) > MAX_REREAD_FRACTION * len(blocks)
+        num_shared = len(blocks & group_blocks[-1])
+        is_interleaved = parameter.experts and num_shared > MAX_REREAD_FRACTION * len(blocks)
         if group_bytes >= UNIT_BYTES and not is_interleaved:
             groups.append([])
+            group_blocks.append(set())
             group_bytes = 0
-            group_blocks = set()
         groups[-1].append((parameter, parts))
         group_bytes += sum(tensor.end - tensor.start for tensor in tensors)
-        group_blocks |= blocks
+        group_blocks[-1] |= blocks
 
     head_name = f"{checkpoint.description.architecture.names.head}.weight"
     tied_head = None
     if checkpoint.description.architecture.tied_head and head_name in checkpoint.tensors:
         tied_head = TensorStack([head_name], checkpoint.tensors)
-    units = [_make_unit(groups[0], tied_head, device)]
-    units += [_make_unit(group, None, device) for group in groups[1:]]
+        group_blocks[0] |= _blocks_of(tied_head.stored)
+    units = [
+        _make_unit(group, sorted(group_blocks[index]), tied_head if index == 0 else None, device)
+        for index, group in enumerate(groups)
+    ]
 
     all_blocks = {
         (file.name, index) for file in checkpoint.shards for index in range(count_blocks(file.size))
@@ -155,12 +159,13 @@ def _suffixes(parameter: Parameter, module_format: Quantization | None) -> tuple
     return (parameter.suffix,)
 
 
-def _make_unit(group: list[StoredParameter], tied_head: TensorStack | None, device: torch.device) -> LoadUnit:
-    """List the blocks that a group of parameters needs, and locate each stack among them."""
+def _make_unit(
+    group: list[StoredParameter], blocks: list[FileBlock], tied_head: TensorStack | None, device: torch.device
+) -> LoadUnit:
+    """Locate each stack of a group of parameters among the blocks that the group needs."""
     stacks = [stack for _, parts in group for part in parts for stack in part.stacks]
     if tied_head:
         stacks.append(tied_head)
-    blocks = sorted(_blocks_of(tensor for stack in stacks for tensor in stack.stored))
     block_offsets = {block: index * HASH_BLOCK for index, block in enumerate(blocks)}
     for stack in stacks:
         stack.locate(block_offsets, device)
