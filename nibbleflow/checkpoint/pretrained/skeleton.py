@@ -51,7 +51,7 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype = torch.float32) -
     """Build the model on the meta device. Raise ValueError if the configuration is malformed."""
     transformers.logging.set_verbosity_error()  # it would advise installing kernels that are not used
     kind = model_class(config)
-    if kind is transformers.MistralForCausalLM and "layer_types" in config:  # as AutoConfig decides
+    if kind.__name__ == "MistralForCausalLM" and "layer_types" in config:  # as AutoConfig decides
         kind = transformers.MinistralForCausalLM
     unquantized = copy.deepcopy(config)
     for section in (unquantized, unquantized.get("text_config") or {}):
