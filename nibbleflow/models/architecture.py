@@ -87,10 +87,6 @@ class ModuleNames:
         moved = (new + module.removeprefix(old) for old, new in self.moves if module.startswith(old))
         return [module, *moved]
 
-    def ignoring_layers(self, first: int, count: int) -> Self:
-        """Return the same names, but ignore some layers, such as those for multi-token prediction."""
-        return replace(self, extra_layers=range(first, first + count))
-
 
 @dataclass(frozen=True)
 class Multipliers:
@@ -149,6 +145,15 @@ class Architecture:
     def with_ffn(self, ffn: FeedForward, indices: Container[int] | None = None) -> Self:
         """Return the same model with this feed-forward part in the given layers, or in all."""
         return self.with_layers(lambda layer: replace(layer, ffn=ffn), indices)
+
+    def ignoring_mtp_layers(self, count: int, published_depths: Container[int] = ()) -> Self:
+        """Return the same model, but ignore stored layers for multi-token prediction after its last.
+
+        At a published depth transformers ignores one such layer, even if none is declared.
+        """
+        depth = len(self.layers)
+        count = count or int(depth in published_depths)
+        return replace(self, names=replace(self.names, extra_layers=range(depth, depth + count)))
 
     def with_zero_centred_norms(self) -> Self:
         """Return the same model with norms that multiply by one plus their weight."""
@@ -250,3 +255,8 @@ def refuse_if_used(features: Mapping[str, object]) -> None:
         raise NotBuiltInError(
             f"config.json uses {' and '.join(used)}, which the built-in engine does not support."
         )
+
+
+def require_causal(config: Mapping[str, Any]) -> None:
+    """Raise NotBuiltInError for the switch by which transformers makes any model bidirectional."""
+    refuse_if_used({"is_causal: false": config.get("is_causal") is False})

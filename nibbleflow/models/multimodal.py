@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nibbleflow.models.architecture import Architecture, refuse_if_used
+from nibbleflow.models.architecture import Architecture, refuse_if_used, require_causal
 from nibbleflow.models.parameters import HEAD
 
 TEXT_ROOT = "model.language_model."  # where transformers' model has the text model
@@ -36,12 +36,8 @@ def wrapped(
         parsed = _Config.model_validate(config)
         text_config = parsed.text_config or {}
         text_type = text_config.get("model_type") or text_types[0]
-        refuse_if_used(
-            {
-                f"a text model of type {text_type!r}": text_type not in text_types,
-                "is_causal: false": text_config.get("is_causal") is False,
-            }
-        )
+        refuse_if_used({f"a text model of type {text_type!r}": text_type not in text_types})
+        require_causal(text_config)
         model = read_text(text_config)
         root = f"{NESTED_ROOT}model." if is_nested else TEXT_ROOT
         names = model.names

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from nibbleflow.errors import NotBuiltInError
-from nibbleflow.models.architecture import Architecture, Family, refuse_if_used
+from nibbleflow.models.architecture import Architecture, Family, require_causal
 
 
 @cache
@@ -35,7 +35,7 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             f"Architecture {described} (model_type {model_type!r}) is not supported by the built-in engine, "
             f"which runs {', '.join(known.name for known in known_families().values())}."
         )
-    refuse_if_used({"is_causal: false": config.get("is_causal") is False})
+    require_causal(config)
     model = replace(family.read(config), name=name, model_type=model_type)
     for layer in model.layers:
         layer.mixer.validate()

@@ -71,7 +71,7 @@ def bailing_moe(config: dict[str, Any]) -> Architecture:
         qk_norm_modules=("query_layernorm", "key_layernorm"),
     )
     num_layers = len(model.layers)
-    model = replace(model, names=NAMES.ignoring_layers(num_layers, parsed.num_nextn_predict_layers))
+    model = replace(model, names=NAMES).ignoring_mtp_layers(parsed.num_nextn_predict_layers)
     return model.with_ffn(_read_moe(parsed), range(parsed.first_k_dense_replace, num_layers))
 
 

@@ -38,7 +38,7 @@ V3_DEFAULTS = {
 }
 # When transformers saves this wrapper, it gives the text model's layers the name of the tower's.
 KIMI_MOVES = (("language_model.model.layers.", "language_model.model.blocks."),)
-PUBLISHED_DEPTHS = (61,)  # transformers ignores a layer after these, even if no MTP layer is declared
+PUBLISHED_DEPTHS = (61,)  # in layers
 
 
 class _Config(BaseModel):
@@ -111,8 +111,7 @@ def _deepseek(config: dict[str, Any], parsed: _Config, scoring: str) -> Architec
     )
     model = llama(config).with_mixer(_read_attention(config, parsed))
     num_layers = len(model.layers)
-    num_mtp_layers = parsed.num_mtp_layers or int(num_layers in PUBLISHED_DEPTHS)
-    model = replace(model, names=model.names.ignoring_layers(num_layers, num_mtp_layers))
+    model = model.ignoring_mtp_layers(parsed.num_mtp_layers, PUBLISHED_DEPTHS)
     return model.with_ffn(moe, range(parsed.first_k_dense_replace, num_layers))
 
 

@@ -1,6 +1,5 @@
 """GLM-4-MoE, as in GLM-4.5: partial RoPE, a shared expert, and grouped sigmoid routing."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -15,7 +14,7 @@ from nibbleflow.models.families.llama import llama
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import GroupedRouting, MoE
 
-PUBLISHED_DEPTHS = (46, 92)  # transformers ignores a layer after these, even if no MTP layer is declared
+PUBLISHED_DEPTHS = (46, 92)  # in layers
 DEFAULTS = {
     "vocab_size": 151_552,
     "intermediate_size": 10_944,
@@ -61,8 +60,7 @@ def glm4_moe(config: dict[str, Any]) -> Architecture:
     )
     num_layers = len(dense.layers)
     qk_norm_epsilon = dense.norm.norm_epsilon if parsed.use_qk_norm else None
-    num_mtp_layers = parsed.num_mtp_layers or int(num_layers in PUBLISHED_DEPTHS)
-    model = replace(dense, names=dense.names.ignoring_layers(num_layers, num_mtp_layers))
+    model = dense.ignoring_mtp_layers(parsed.num_mtp_layers, PUBLISHED_DEPTHS)
     model = model.with_attention(output_bias=False, qk_norm_epsilon=qk_norm_epsilon)
     return model.with_ffn(moe, range(parsed.first_k_dense_replace, num_layers))
 
