@@ -127,7 +127,8 @@ def test_decode_attention(scenario, shape):
         for part in cache:
             part[plan.suffixes.pages_of(row)[-1], :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
     CascadeAttention(shape, out.device, size, 128).prepare(plan, size)(queries, cache, out)
-    assert_close(out[: len(rows)], expected, gpu_tolerance=0.018)  # the partial sums are rounded to bf16 too
+    # The partial sums are rounded to bf16 too, which shows only in the widest heads.
+    assert_close(out[: len(rows)], expected, gpu_tolerance=0.018 if shape.head_dim == 512 else 0.012)
     assert not out[len(rows) :].any()
 
 
