@@ -1,5 +1,6 @@
 """Batching, paging, sharing, chunking and preemption never change what a request gets."""
 
+import functools
 import gc
 
 import pytest
@@ -15,8 +16,13 @@ from tests.support.models import copy_of, editing_json, reference_logprobs, refe
 
 
 @pytest.fixture(scope="module")
-def reference(tiny):
-    return reference_model(tiny("qwen3"))
+def reference_of(tiny):
+    return functools.cache(lambda family: reference_model(tiny(family)))
+
+
+@pytest.fixture(scope="module")
+def reference(reference_of):
+    return reference_of("qwen3")
 
 
 def assert_greedy(reference, prompt, output, tolerance=1e-4):
@@ -49,6 +55,7 @@ arrivals = st.lists(
 )
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])  # the latter has the scheduler for states
 @settings(max_examples=40)
 @given(
     arrivals,
@@ -58,13 +65,11 @@ arrivals = st.lists(
     st.booleans(),
 )
 def test_any_schedule_gives_each_request_its_own_tokens(
-    tiny, reference, arrivals, cache, chunk, running, overlap
+    tiny, reference_of, family, arrivals, cache, chunk, running, overlap
 ):
     limits = {"max_total_tokens": cache, "chunked_prefill_size": chunk, "max_running_requests": running}
-    assert_schedule_changes_nothing(Driver(tiny("qwen3"), overlap=overlap, **limits), reference, arrivals)
-
-
-def assert_schedule_changes_nothing(driver, reference, arrivals):
+    driver = Driver(tiny(family), overlap=overlap, **limits)
+    reference = reference_of(family)
     requests = []
     for arrival in arrivals:
         prompt = random_tokens(arrival["prefix_length"], arrival["prefix_seed"]) + random_tokens(

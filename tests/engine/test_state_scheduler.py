@@ -1,12 +1,10 @@
 """A gated delta net's state is saved where prompts part, and a saved state never changes a reply."""
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from nibbleflow.engine.backends.backend import MIN_SNAPSHOTS
 from nibbleflow.errors import NibbleflowError
-from tests.engine.test_scheduler import arrivals, assert_greedy, assert_schedule_changes_nothing
+from tests.engine.test_scheduler import assert_greedy
 from tests.support.driver import Driver, random_tokens
 from tests.support.models import reference_model
 
@@ -28,21 +26,6 @@ def ask(driver, reference, prompts, device="cpu"):
 
 def after(prefix, *seeds):
     return [prefix + random_tokens(7, 100 + seed) for seed in seeds]
-
-
-@settings(max_examples=25)
-@given(
-    arrivals,
-    st.sampled_from([176, 256, 4096]),
-    st.sampled_from([7, 48, 512]),
-    st.integers(1, 8),
-    st.booleans(),
-)
-def test_any_schedule_gives_each_request_its_own_tokens(
-    tiny, reference, arrivals, cache, chunk, running, overlap
-):
-    limits = {"max_total_tokens": cache, "chunked_prefill_size": chunk, "max_running_requests": running}
-    assert_schedule_changes_nothing(Driver(tiny(FAMILY), overlap=overlap, **limits), reference, arrivals)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once(tiny, reference, device):

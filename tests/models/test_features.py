@@ -42,8 +42,12 @@ def test_online_quantization_a_reload_preemption_and_deterministic_mode(tiny, of
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_names_of_transformers_model_are_read_in_a_push_and_on_disk(tiny, tmp_path, family):
-    driver = Driver(tiny(family))
-    model = load(tiny(family))
+    assert_transformers_names_are_read(tiny(family), tmp_path)
+
+
+def assert_transformers_names_are_read(folder, tmp_path):
+    driver = Driver(folder, engine="builtin")
+    model = load(folder)
     arena = driver.engine.backend.arena
     assert torch.equal(assemble(arena, [model.state_dict().items()]), arena.live.buffer)
     model.save_pretrained(tmp_path, save_original_format=False)

@@ -8,8 +8,8 @@ import transformers
 
 from nibbleflow.checkpoint.verify import verify
 from nibbleflow.errors import CheckpointError, UnsupportedError
-from tests.engine.training.test_assembler import assemble
 from tests.models.test_families import assert_driver_matches
+from tests.models.test_features import assert_transformers_names_are_read
 from tests.quantize.test_streaming import MODELOPT, quantize
 from tests.support.adapters import load
 from tests.support.architectures import QWEN_VISION, SIGLIP, dequantized_model, write_architecture
@@ -74,13 +74,7 @@ def test_an_export_is_transformers_and_equals_online_quantization(wrapper, tmp_p
 
 @EACH_WRAPPER
 def test_the_names_of_transformers_model_are_read_in_a_push_and_on_disk(wrapper, tmp_path, model_type):
-    driver = Driver(wrapper(model_type), engine="builtin")
-    model = load(wrapper(model_type))
-    arena = driver.engine.backend.arena
-    assert torch.equal(assemble(arena, [model.state_dict().items()]), arena.live.buffer)
-    model.save_pretrained(tmp_path, save_original_format=False)
-    write_tokenizer(tmp_path)
-    assert Driver(tmp_path, engine="builtin").checksum() == driver.checksum()
+    assert_transformers_names_are_read(wrapper(model_type), tmp_path)
 
 
 @EACH_WRAPPER
