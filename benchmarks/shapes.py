@@ -72,6 +72,8 @@ SHAPES = {
             "qk_rope_head_dim": 64,
             "v_head_dim": 128,
             "first_k_dense_replace": 1,
+            "moe_layer_freq": 1,
+            "scoring_func": "softmax",
             "n_routed_experts": 64,
             "n_shared_experts": 2,
             "num_experts_per_tok": 6,
