@@ -28,7 +28,7 @@ from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
-from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, Prefill, make_prefill
+from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, Prefill, has_prefill, make_prefill
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
@@ -67,7 +67,11 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
     prefills: dict[AttentionShape, Prefill] = {}
     if not deterministic:
-        prefills = {shape: make_prefill(shape, device, cache_dtype) for shape in shapes}
+        prefills = {
+            shape: make_prefill(shape, device, cache_dtype)
+            for shape in shapes
+            if has_prefill(shape, cache_dtype)
+        }
     for number, prefill in enumerate(prefills.values(), 1):
         first_plan = partial(prefill.prepare, dummy_inputs(0, num_prefills=1).attention)  # it compiles
         jobs[f"compiling FlashInfer attention {number} of {len(prefills)}"] = first_plan
@@ -96,13 +100,13 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
         max_batch_size = limits.max_running_requests
         max_graph_size = min(max_batch_size, options.cuda_graph_max_bs or max_batch_size)
         runner.capture_graphs(capture_sizes(max_graph_size))
-    execution = _describe_kernels(layout, deterministic)
+    execution = _describe_kernels(layout, deterministic, len(prefills) < len(shapes))
     execution["cuda_graphs"] = runner.graph_sizes
     execution["staging"] = "device" if stage_on_gpu else "host"
     return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
 
 
-def _describe_kernels(layout: Layout, deterministic: bool) -> dict[str, Any]:
+def _describe_kernels(layout: Layout, deterministic: bool, lacks_prefill: bool) -> dict[str, Any]:
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
     gemms = "Triton" if deterministic else "cuBLAS and Triton"
@@ -117,6 +121,8 @@ def _describe_kernels(layout: Layout, deterministic: bool) -> dict[str, Any]:
         attention = "own kernel, in a fixed order"
     else:
         attention = "FlashInfer for prompts, own cascade kernels for decoding"
+        if lacks_prefill:
+            attention += ", and own kernel for both in layers with wide heads"
     return {
         "device": torch.cuda.get_device_name(),
         "weights": weights,
@@ -145,7 +151,7 @@ def _budget_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
 def _build_attention(
     shape: AttentionShape, limits: SchedulerLimits, device: torch.device, prefill: Prefill | None
 ) -> Attention:
-    """Build an attention backend. `prefill` is None in deterministic mode, where one kernel does it all."""
+    """Build an attention backend. Without `prefill`, the deterministic kernel does it all."""
     max_rows = limits.max_running_requests
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:

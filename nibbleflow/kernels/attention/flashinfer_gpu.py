@@ -101,6 +101,11 @@ class LatentPrefillAttention:
         return attend
 
 
+def has_prefill(shape: AttentionShape, kv_dtype: torch.dtype) -> bool:
+    """Say whether FlashInfer has a kernel. Before Blackwell, it has none for wide heads on an 8-bit cache."""
+    return shape.head_dim <= 256 or kv_dtype.itemsize > 1
+
+
 def make_prefill(shape: AttentionShape, device: torch.device, kv_dtype: torch.dtype) -> Prefill:
     """Build the prefill attention that suits a shape."""
     return (
