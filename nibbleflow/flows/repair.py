@@ -13,8 +13,8 @@ from nibbleflow.lifecycle.options import FP8_SHARES, ReleaseOptions
 from nibbleflow.tasks import engines, evaluation, quantization, repairs
 
 log = logging.getLogger(__name__)
-# On real models, a KL of 0.05 has cost 1.4 to 3 points of GSM8K, and one of 0.12 over 8.
-POINTS_PER_KL = 60
+# On real models, a KL of 0.05 has cost about 3 points of GSM8K. A pass needs a drop of about half the margin.
+POINTS_PER_KL = 100
 
 
 def climb(options: ReleaseOptions, build: Build) -> tuple[Build, Repair]:
