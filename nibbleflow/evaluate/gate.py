@@ -157,7 +157,8 @@ def _judge_alone(
     warnings = list(_data_warnings(source_name, source, candidate, measured, options))
     if reserve and any(reserve.pairs.values()):
         warnings.append(
-            f"The model may have trained on the reserve, {reserve.name}, which can hide some of the drop."
+            f"The model may have trained on the reserve, {reserve.name}, "
+            "so its drop there may differ from that on new questions."
         )
     return Verdict(
         outcome=outcome,
