@@ -28,7 +28,7 @@ def assert_matches_transformers(folder, device, **options):
     assert_driver_matches(Driver(folder, device, chunked_prefill_size=70, **options), folder, device)
 
 
-def assert_driver_matches(driver, folder, device, model=None, new_tokens=12):
+def assert_driver_matches(driver, folder, device, model=None, new_tokens=12, bf16_slack=1):
     """Compare chunked prefill, and decoding after a shared prefix, with transformers on the same tokens."""
     model = model or reference_model(folder)
     prefix = random_tokens(90)
@@ -47,7 +47,7 @@ def assert_driver_matches(driver, folder, device, model=None, new_tokens=12):
     if device == "cpu":
         assert errors.max() < 3e-4
     else:  # bf16 may tip a near tie between two experts, which moves that one token further
-        assert errors.mean() < 0.015 and errors.quantile(0.95) < 0.05
+        assert errors.mean() < 0.015 * bf16_slack and errors.quantile(0.95) < 0.05 * bf16_slack
 
 
 @pytest.mark.parametrize("nvfp4", [False, True], ids=["16-bit", "nvfp4"])
@@ -126,7 +126,10 @@ def test_an_fp8_cache_is_transformers_with_rounded_keys_and_values(tiny, family,
             model(tokens, past_key_values=past).logits[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])
         )
         errors.append((torch.tensor(output.prompt_logprobs + output.logprobs) - expected[:, 0]).abs().mean())
-    assert errors[0] < (0.1 if device == "cpu" else 0.8) * errors[1]
+    if device == "cuda" and family == "qwen3_5_text":  # few layers have a cache, so bf16 hides its rounding
+        assert errors[0] < 0.01
+    else:
+        assert errors[0] < (0.1 if device == "cpu" else 0.8) * errors[1]
 
 
 def test_an_fp8_cache_is_refused_for_latent_attention(tiny):

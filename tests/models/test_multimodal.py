@@ -38,6 +38,8 @@ WRAPPERS = {
     "kimi_k25": FAMILIES["deepseek_v3"]
     | {"vision_config": TOWER | {"pos_emb_height": 4, "pos_emb_width": 4}},
 }
+# In bf16, transformers itself is 0.035 from its fp32 on this Gemma 4, and 0.006 on the Gemma 3.
+BF16_SLACK = {"gemma4": 2}
 EACH_WRAPPER = pytest.mark.parametrize("model_type", WRAPPERS)
 
 
@@ -59,7 +61,8 @@ def wrapper(tmp_path_factory):
 def test_it_is_transformers(wrapper, model_type, device):
     folder = wrapper(model_type)
     driver = Driver(folder, device, engine="builtin", chunked_prefill_size=70)
-    assert_driver_matches(driver, folder, device, load(folder).requires_grad_(False))
+    model = load(folder).requires_grad_(False)
+    assert_driver_matches(driver, folder, device, model, bf16_slack=BF16_SLACK.get(model_type, 1))
 
 
 @EACH_WRAPPER
@@ -68,7 +71,8 @@ def test_an_export_is_transformers_and_equals_online_quantization(wrapper, tmp_p
     excludes = ("*.layers.1.self_attn.o_proj",)
     export = quantized_offline(source, tmp_path / "export", exclude=excludes)
     driver = Driver(export, device, engine="builtin", chunked_prefill_size=70)
-    assert_driver_matches(driver, export, device, dequantized_model(export, source))
+    model = dequantized_model(export, source)
+    assert_driver_matches(driver, export, device, model, bf16_slack=BF16_SLACK.get(model_type, 1))
     assert Driver(source, device, quantizes_online=True, exclude=excludes).checksum() == driver.checksum()
 
 
