@@ -22,6 +22,7 @@ from nibbleflow.formats.quantization import FP8, MXFP4, Declaration, Quantizatio
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
 
+LOADS_MTP_LAYER = "nibbleflow_loads_mtp_layer"  # an override, by which an engine asks for that layer too
 MAX_EOS_TOKENS = 32  # in the configuration files; the tokenizer may name one more
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
@@ -115,6 +116,8 @@ def describe(folder: Path, overrides: Overrides = None) -> ModelDescription:
     with config_errors(folder):
         architecture = read_architecture(config)
         quantization = read_declaration(folder, config)
+    if config.get(LOADS_MTP_LAYER):
+        architecture = architecture.with_mtp_layer()
     if quantization is not None and not quantization.module_formats:
         raise NotBuiltInError(f"{quantization.algorithm} weights are not supported by the built-in engine.")
     return ModelDescription(

@@ -31,6 +31,17 @@ FLAGS = {
     "--page-size": Flag(("16",), "pages of 16 tokens"),
     "--cuda-graph-max-bs-prefill": Flag((), "its decoding graphs for up to 512 prompt tokens"),
     "--log-level": Flag(("info",), "one level of logging"),
+    "--speculative-eagle-topk": Flag(("1",), "one chain of drafts, and no tree"),
+    "--speculative-ngram-min-bfs-breadth": Flag(("1",), "one chain of drafts, and no tree"),
+    "--speculative-ngram-max-bfs-breadth": Flag(("1",), "one chain of drafts, and no tree"),
+    **dict.fromkeys(
+        (
+            "--speculative-ngram-match-type",
+            "--speculative-ngram-max-trie-depth",
+            "--speculative-ngram-capacity",
+        ),
+        Flag((), "drafts from the longest match in the request's own text"),
+    ),
     "--load-format": Flag(("auto", "safetensors")),
     "--tokenizer-mode": Flag(("auto",)),
     "--moe-a2a-backend": Flag(("none",)),

@@ -28,13 +28,13 @@ class LogitAdjustments(NamedTuple):
     banned: LogitEntries  # stop tokens of requests that are short of `min_new_tokens`
 
 
-def build_adjustments(table: RequestTable, slots: IntArray) -> LogitAdjustments | None:
-    """Return the adjustments for a sampling batch of these slots, or None if no request has any."""
+def build_adjustments(table: RequestTable, slots: IntArray, positions: IntArray) -> LogitAdjustments | None:
+    """Return the adjustments for sampling these slots at these positions, or None if no request has any."""
     rows = np.flatnonzero(table.adjusts_logits[slots])
     if not len(rows):
         return None
     slots = slots[rows]
-    output_lengths = table.num_tokens[slots] - table.prompt_length[slots]
+    output_lengths = positions[rows] - table.prompt_length[slots]
 
     penalties = table.penalties[slots]
     has_penalties = (penalties != NO_PENALTIES).any(axis=1)

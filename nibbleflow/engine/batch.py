@@ -33,7 +33,7 @@ class ModelInputs(NamedTuple):
 
 
 class SamplingBatch(NamedTuple):
-    """The tokens that a step samples: one for each request whose tokens are then all computed."""
+    """The tokens that a step samples: one for each fully computed request, and one for each draft."""
 
     logits_indices: IntArray  # the rows of the hidden states to sample from
     slots: IntArray
@@ -64,33 +64,66 @@ class Batch(NamedTuple):
     inputs: ModelInputs
     sampling: SamplingBatch
     prompt_logprobs: list[PromptLogprobsChunk]
+    token_slots: IntArray  # [num_tokens]: each token's request
+    next_ids: IntArray = NO_ROWS  # for an MTP layer: the token after each, which may be a placeholder
 
 
 def build_batch(
     table: RequestTable, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray
 ) -> Batch:
     """Build a step of one token for each decode slot and `chunk_lens` tokens for each prefill slot."""
+    inputs, token_slots = _build_inputs(table, decode_slots, prefill_slots, chunk_lens)
+    sampled_rows = np.flatnonzero(inputs.positions + 1 == table.num_tokens[token_slots])
+    chunk_starts = len(decode_slots) + inputs.attention.prompt_starts
+    return Batch(
+        inputs,
+        build_sampling_batch(table, token_slots[sampled_rows], sampled_rows),
+        take_prompt_logprobs(table, prefill_slots, chunk_lens, chunk_starts),
+        token_slots,
+    )
+
+
+def build_verification_batch(table: RequestTable, slots: IntArray, num_drafts: IntArray) -> Batch:
+    """Build a step that samples after each decode slot's newest token, and after each draft behind that."""
+    has_drafts = num_drafts > 0
+    inputs, token_slots = _build_inputs(
+        table, slots[~has_drafts], slots[has_drafts], num_drafts[has_drafts] + 1
+    )
+    sampling = build_sampling_batch(table, token_slots, np.arange(len(token_slots)), inputs.positions + 1)
+    return Batch(inputs, sampling, [], token_slots)
+
+
+def build_draft_inputs(
+    table: RequestTable, slots: IntArray, positions: IntArray, input_ids: IntArray
+) -> ModelInputs:
+    """Build the inputs of one decode row for each slot, at a position ahead of the table's."""
+    suffixes = request_spans(table, slots, np.zeros_like(positions), positions + 1)
+    plan = AttentionPlan(suffixes, NO_SPANS, NO_ROWS, NO_SPANS.starts, NO_SPANS, NO_SPANS.starts)
+    return ModelInputs(input_ids, positions, _slot_mapping(table, slots, positions), plan)
+
+
+def _slot_mapping(table: RequestTable, token_slots: IntArray, positions: IntArray) -> IntArray:
+    return table.page_table[token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+
+
+def _build_inputs(
+    table: RequestTable, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray
+) -> tuple[ModelInputs, IntArray]:
+    """Return the inputs of a forward pass, and each token's slot."""
     num_decodes = len(decode_slots)
     slots = np.concatenate([decode_slots, prefill_slots])
     query_lens = np.concatenate([np.ones_like(decode_slots), chunk_lens])
-    query_starts = offsets_of(query_lens)
     seq_lens = table.num_computed_tokens[slots] + query_lens
 
     request_index, offsets = expand_counts(query_lens)
     token_slots = slots[request_index]
     positions = table.num_computed_tokens[token_slots] + offsets
-    slot_mapping = table.page_table[token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    slot_mapping = _slot_mapping(table, token_slots, positions)
 
     prefills = request_spans(table, prefill_slots, np.zeros_like(chunk_lens), seq_lens[num_decodes:])
     suffixes, prefixes, members, member_starts = plan_decodes(table, decode_slots)
     plan = AttentionPlan(suffixes, prefixes, members, member_starts, prefills, offsets_of(chunk_lens))
-
-    is_sampled = seq_lens == table.num_tokens[slots]
-    return Batch(
-        ModelInputs(table.token_ids[token_slots, positions], positions, slot_mapping, plan),
-        build_sampling_batch(table, slots[is_sampled], query_starts[1:][is_sampled] - 1),
-        take_prompt_logprobs(table, prefill_slots, chunk_lens, query_starts[num_decodes:]),
-    )
+    return ModelInputs(table.token_ids[token_slots, positions], positions, slot_mapping, plan), token_slots
 
 
 def as_lists(arrays: tuple[Any, ...]) -> list[Any]:
@@ -149,9 +182,12 @@ def list_runs(inputs: ModelInputs, num_decode_rows: int) -> IntArray:
     return np.stack([offsets_of(lengths)[:-1], lengths, sources, targets], axis=1)
 
 
-def build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: IntArray) -> SamplingBatch:
-    """Collect the sampling parameters of these slots, whose tokens are all computed."""
-    positions = table.num_tokens[slots]
+def build_sampling_batch(
+    table: RequestTable, slots: IntArray, logits_indices: IntArray, positions: IntArray | None = None
+) -> SamplingBatch:
+    """Collect the parameters for sampling these slots at `positions`, or else after their newest tokens."""
+    if positions is None:
+        positions = table.num_tokens[slots]
     truncated_rows = np.flatnonzero(table.truncates[slots])
     truncated_slots = slots[truncated_rows]
     logprob_rows = np.flatnonzero(table.returns_logprobs[slots])
@@ -168,7 +204,7 @@ def build_sampling_batch(table: RequestTable, slots: IntArray, logits_indices: I
         min_p=table.min_p[truncated_slots],
         logprob_rows=logprob_rows,
         logprob_requests=[table.requests[slot].params for slot in slots[logprob_rows].tolist()],
-        adjustments=build_adjustments(table, slots),
+        adjustments=build_adjustments(table, slots, positions),
     )
 
 

@@ -24,6 +24,8 @@ from nibbleflow.engine.push import PUSH_ENDED, PushJob
 from nibbleflow.engine.reload import open_update
 from nibbleflow.engine.runner import RunningStep
 from nibbleflow.engine.scheduler import Scheduler
+from nibbleflow.engine.speculation.ngram import NgramDrafter
+from nibbleflow.engine.speculation.scheduler import SpeculativeScheduler
 from nibbleflow.engine.state_scheduler import StateScheduler
 from nibbleflow.engine.weights.arena import StagedWeights
 from nibbleflow.formats.quantization import NVFP4_ONLINE
@@ -59,16 +61,12 @@ class BuiltinEngine(EngineCore):
         self.backend = start_backend(checkpoint, self._options, self._tp_group)
         self._weights = DistributedArena(self.backend.arena, self._followers)
         self._weights.require_same_weights(self.backend.weights_identity)
-        self._scheduler_class = StateScheduler if self.backend.limits.num_states else Scheduler
         self._overlap = self.backend.arena.live.buffer.is_cuda  # schedule a step while the last one runs
         self._running_step: RunningStep | None = None
         self.backend.runner.canary()
         if self._overlap:
             self._warm_up()
-        record = self.backend.runner.routed_experts
-        self.scheduler = self._scheduler_class(
-            self.backend.limits, not options.disable_radix_cache, report, record.read if record else None
-        )
+        self.scheduler = self._make_scheduler(not options.disable_radix_cache, report)
         self._announce(checkpoint, model_path or str(folder), weight_version or self.backend.weights_identity)
 
     @property
@@ -138,16 +136,28 @@ class BuiltinEngine(EngineCore):
         if step is None:
             return False
         self._running_step = None
-        sampled_ids, logprob_messages = step.wait()
-        for message in logprob_messages:
-            self._report(message)
-        self.scheduler.update_from_output(step.sampling, sampled_ids)
+        self.scheduler.finish_step(step.sampling, *step.wait())
         return True
+
+    def _make_scheduler(
+        self, enable_prefix_cache: bool, report: Callable[[WorkerMessage], None]
+    ) -> Scheduler:
+        """Build the scheduler that the model and the options call for."""
+        limits = self.backend.limits
+        runner = self.backend.runner
+        read_experts = runner.routed_experts.read if runner.routed_experts else None
+        if max_drafts := self._options.max_drafts:
+            drafter = runner.mtp or NgramDrafter()
+            return SpeculativeScheduler(
+                limits, enable_prefix_cache, report, read_experts, drafter=drafter, max_drafts=max_drafts
+            )
+        scheduler_class = StateScheduler if limits.num_states else Scheduler
+        return scheduler_class(limits, enable_prefix_cache, report, read_experts)
 
     def _warm_up(self) -> None:
         """Compile the kernels that only prefill and sampling use, so that no request waits for a compiler."""
         limits = self.backend.limits
-        scheduler = self._scheduler_class(limits, enable_prefix_cache=False, report=lambda _: None)
+        scheduler = self._make_scheduler(enable_prefix_cache=False, report=lambda _: None)
         lengths = {min(length, limits.context_length - 2) for length in WARMUP_PROMPT_LENGTHS}
         for length in sorted(lengths):
             scheduler.add_request(
@@ -156,8 +166,7 @@ class BuiltinEngine(EngineCore):
                 )
             )
             while batch := scheduler.schedule(admit_new=True, step_running=False):
-                sampled_ids, _ = self.backend.runner.launch(batch).wait()
-                scheduler.update_from_output(batch.sampling, sampled_ids)
+                scheduler.finish_step(batch.sampling, *self.backend.runner.launch(batch).wait())
 
     def _open_update(self, folder: Path, partial: bool) -> Checkpoint:
         return open_update(folder, partial, self.backend.arena, self._options)

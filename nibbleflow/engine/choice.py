@@ -49,7 +49,7 @@ def start_engine(
 
 def _open_for_builtin(folder: Path, options: EngineOptions) -> Checkpoint:
     """Open a checkpoint. Raise NotBuiltInError unless the built-in engine runs it on the chosen device."""
-    checkpoint = unless_stalled(folder, partial(open_checkpoint, folder, options.model_overrides))
+    checkpoint = unless_stalled(folder, partial(open_checkpoint, folder, options.config_overrides))
     model = checkpoint.description.architecture
     if options.device == "cuda" and (obstacle := gpu_unsupported_reason(model)):
         raise NotBuiltInError(f"The built-in engine runs this model here only with --device cpu: {obstacle}.")
@@ -71,6 +71,8 @@ def _refuse_builtin_options(options: EngineOptions, reason: str) -> None:
         flags.append("--enable-memory-saver")
     if options.enable_return_routed_experts:
         flags.append("--enable-return-routed-experts")
+    if options.speculative_algorithm:
+        flags.append("--speculative-algorithm")
     if flags:
         raise UnsupportedError(
             f"The reference engine does not support {' or '.join(flags)}. Why it was chosen: {reason}"

@@ -46,7 +46,7 @@ class Follower:
         self._options = EngineOptions(**start.arguments["options"])
         rendezvous_file = Path(start.arguments["meeting"])
         tp_group = TensorParallelGroup.join(rendezvous_file, rank, self._options)
-        checkpoint = open_checkpoint(Path(start.arguments["folder"]), self._options.model_overrides)
+        checkpoint = open_checkpoint(Path(start.arguments["folder"]), self._options.config_overrides)
         backend = start_backend(checkpoint, self._options, tp_group)
         self._arena = backend.arena
         self._receiver = Receiver(backend.arena)
@@ -63,6 +63,13 @@ class Follower:
                     self._runner.forward(inputs_from_lists(**command.arguments))
                 case "logits":
                     self._runner.compute_follower_logits(**command.arguments)
+                case "mtp":
+                    assert self._runner.mtp is not None
+                    self._runner.mtp.follow_step()
+                case "draft":
+                    assert self._runner.mtp is not None
+                    inputs = inputs_from_lists(command.arguments["inputs"])
+                    self._runner.mtp.run_ahead(inputs, command.arguments["rows"])
                 case "prepare":
                     self._background.submit(self._run_and_reply, self._prepare, **command.arguments)
                 case "checksum":

@@ -102,7 +102,7 @@ class RequestStarted:
 
 @dataclass(slots=True)
 class TokenOutputs:
-    """A step's output: one token for each of these request ids."""
+    """A step's output: one token for each of these request ids. Right drafts make an id repeat."""
 
     ids: Sequence[int]
     tokens: Sequence[int]
@@ -129,6 +129,9 @@ class RequestFinished:
     cached_tokens: int
     weight_version: str
     routed_experts: str | None = None  # base64 of int32 [tokens, layers, top_k]
+    num_verifications: int = 0  # steps in which it had drafts
+    num_drafts: int = 0
+    num_correct_drafts: int = 0
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from nibbleflow.checkpoint.description import LOADS_MTP_LAYER
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import NVFP4_ONLINE
 from nibbleflow.options.base import CommandLineForm, option
@@ -12,6 +13,8 @@ from nibbleflow.options.common import ENGINE_HELP, ExecutionOptions, HubOptions,
 Staging = Literal["auto", "device", "host"]
 CacheType = Literal["auto", "bf16", "fp8_e4m3", "fp8_e5m2"]
 MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # SGLang's names for what can be released
+SpeculativeAlgorithm = Literal["NGRAM", "NEXTN"]
+DEFAULT_DRAFTS = {"NGRAM": 11, "NEXTN": 3}  # as in SGLang
 WEIGHTS = "weights"
 KV_CACHE = "kv_cache"
 UNCHUNKED_PREFILL_TOKENS = 32_768  # for SGLang's chunk size of -1
@@ -33,6 +36,13 @@ def _parse_chunk_size(size: int | None) -> int | None:
     if size is not None and size < 1:
         raise UsageError("--chunked-prefill-size must be positive, or -1.")
     return size
+
+
+def _parse_algorithm(name: str | None) -> str | None:
+    """Take SGLang's spellings. Its EAGLE is NEXTN wherever no draft model is named."""
+    if name is None:
+        return None
+    return "NEXTN" if name.upper() == "EAGLE" else name.upper()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,5 +129,51 @@ class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
     enable_return_routed_experts: bool = option(
         False, "Record the experts that each token is routed to, for requests with return_routed_experts."
     )
+    speculative_algorithm: SpeculativeAlgorithm | None = option(
+        None,
+        "Guess several tokens, and check them in one step. NGRAM guesses from the request's own text, "
+        "and NEXTN with the model's layer for multi-token prediction. The output stays the same.",
+        default_text="off",
+        command_line=CommandLineForm(str | None, None, _parse_algorithm),
+    )
+    speculative_num_draft_tokens: int | None = option(
+        None,
+        "Check at most this many of a request's tokens in one step. All but the first are guesses.",
+        default_text="12 for NGRAM, and 4 for NEXTN",
+        ge=2,
+        le=64,
+    )
+    speculative_num_steps: int | None = option(
+        None,
+        "With NEXTN, guess this many tokens ahead. This wins over --speculative-num-draft-tokens.",
+        default_text="3",
+        ge=1,
+        le=63,
+    )
     quantizes_online: bool = False  # set by --quantization
     share_gpu: bool = False  # all ranks on one card, over gloo, so that one card can test their kernels
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.speculative_algorithm and (
+            self.speculative_num_draft_tokens or self.speculative_num_steps
+        ):
+            raise UsageError("A number of speculative tokens or steps needs --speculative-algorithm.")
+
+    @property
+    def max_drafts(self) -> int:
+        """The most tokens that are guessed for one request in one step."""
+        if not self.speculative_algorithm:
+            return 0
+        if self.speculative_algorithm == "NEXTN" and self.speculative_num_steps:
+            return self.speculative_num_steps
+        if self.speculative_num_draft_tokens:
+            return self.speculative_num_draft_tokens - 1
+        return DEFAULT_DRAFTS[self.speculative_algorithm]
+
+    @property
+    def config_overrides(self) -> dict[str, Any] | None:
+        """The entries with which the built-in engine reads every config.json."""
+        if self.speculative_algorithm == "NEXTN":
+            return (self.model_overrides or {}) | {LOADS_MTP_LAYER: True}
+        return self.model_overrides

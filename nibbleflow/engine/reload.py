@@ -41,9 +41,9 @@ def open_update(folder: Path, partial: bool, arena: Arena, options: EngineOption
 
     def read() -> Checkpoint:
         if partial:
-            checkpoint = open_partial(folder, arena.fingerprint.description, options.model_overrides)
+            checkpoint = open_partial(folder, arena.fingerprint.description, options.config_overrides)
         else:
-            checkpoint = open_checkpoint(folder, options.model_overrides, needs_tokenizer=False)
+            checkpoint = open_checkpoint(folder, options.config_overrides, needs_tokenizer=False)
         check_kv_scales(checkpoint, options.kv_cache_dtype)
         return checkpoint
 

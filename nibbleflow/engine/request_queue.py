@@ -150,4 +150,7 @@ class RequestQueue(ABC):
         finished = RequestFinished(request.params.id, reason, request.cached_tokens, version)
         if request.next_routed_position is not None:
             finished.routed_experts = base64.b64encode(request.routed_experts).decode()
+        finished.num_verifications = request.num_verifications
+        finished.num_drafts = request.num_drafts
+        finished.num_correct_drafts = request.num_correct_drafts
         self._report(finished)

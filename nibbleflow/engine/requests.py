@@ -31,6 +31,9 @@ class Request:
         self.token_ids = self.token_ids[: self.prompt_length]
         self.weight_version: str | None = None  # set when it first runs
         self.cached_tokens = 0  # prompt tokens found in the prefix cache when it first ran
+        self.num_verifications = 0  # steps in which it had drafts
+        self.num_drafts = 0
+        self.num_correct_drafts = 0
         self.routed_experts = bytearray()  # for the tokens up to `next_routed_position`
         self.next_routed_position = self.params.routed_experts_start
         # The first prompt position whose successor's log-probability is still to be returned.

@@ -20,10 +20,12 @@ from nibbleflow.engine.batch import (
 )
 from nibbleflow.engine.layers.decoder import Decoder
 from nibbleflow.engine.layers.forward_batch import ForwardBatch
+from nibbleflow.engine.layers.mtp import MtpLayer
 from nibbleflow.engine.messages import LogprobOutputs
 from nibbleflow.engine.routed_experts import RoutedExperts
 from nibbleflow.engine.sampler import PendingLogprobs, Sampler
 from nibbleflow.engine.scheduler import SchedulerLimits
+from nibbleflow.engine.speculation.mtp import MtpDrafter
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.delta_net import RUN_FIELDS, LayerState, Runs
@@ -99,15 +101,14 @@ class ModelRunner:
         # A state goes through its tokens in order, so they cannot be run as separate decode rows.
         self._max_graph_prefill_tokens = 0 if states else MAX_GRAPH_PREFILL_TOKENS
         self._device = model.embedding.device
-        self._sampler = Sampler(
-            self._compute_logits, model.kernels, self._device, limits.max_running_requests
-        )
-        max_tokens = limits.max_running_requests + limits.max_prefill_tokens
-        self._uploader = Uploader(
-            self._device, 3 * (max_tokens + 32) + RUN_FIELDS * limits.max_running_requests
-        )
+        self._sampler = Sampler(self._compute_logits, model.kernels, self._device, limits.max_sampled_rows)
+        max_tokens = limits.max_sampled_rows + limits.max_prefill_tokens
+        self._uploader = Uploader(self._device, 3 * (max_tokens + 32) + RUN_FIELDS * limits.max_sampled_rows)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}  # each with its output
         self.graph_sizes: list[int] = []
+        self.mtp = None
+        if model.architecture.has_mtp_layer:
+            self.mtp = MtpDrafter(MtpLayer(model), self._sampler, self._prepare_inputs)
 
     def launch(self, batch: Batch) -> RunningStep:
         """Start a step, without waiting for the device."""
@@ -115,6 +116,8 @@ class ModelRunner:
         sampled_ids, logprobs = self._sampler.forward(
             batch.sampling, batch.prompt_logprobs, self.forward(batch.inputs), decode_only
         )
+        if self.mtp:
+            self.mtp.follow_step(batch.next_ids)
         done_event = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return RunningStep(batch.sampling, sampled_ids, logprobs, done_event)
 
@@ -122,18 +125,25 @@ class ModelRunner:
         """Return the hidden states, [num_tokens, hidden_size]. A CUDA graph adds padding rows at the end."""
         if notify_followers := self.model.tp_group.notify_followers:
             notify_followers("step", inputs=as_lists(inputs))
+        forward_batch, hidden_states = self._forward(inputs)
+        if self.mtp:
+            self.mtp.last_forward = (forward_batch, hidden_states)
+        return hidden_states
+
+    def _forward(self, inputs: ModelInputs) -> tuple[ForwardBatch, torch.Tensor]:
         num_tokens = len(inputs.input_ids)
         num_prefill_tokens = num_tokens - inputs.num_decodes
         graph_index = bisect_left(self.graph_sizes, num_tokens)
         if num_prefill_tokens > self._max_graph_prefill_tokens or graph_index == len(self.graph_sizes):
-            return self._run_model(self._prepare_inputs(inputs, inputs.num_decodes))
+            forward_batch = self._prepare_inputs(inputs, inputs.num_decodes)
+            return forward_batch, self._run_model(forward_batch)
         if num_prefill_tokens:
             inputs = as_decode_only(inputs)
         graph_size = self.graph_sizes[graph_index]
-        self._prepare_inputs(inputs, graph_size)  # fills the buffers that the graph reads
+        forward_batch = self._prepare_inputs(inputs, graph_size)  # fills the buffers that the graph reads
         graph, hidden_states = self._graphs[graph_size]
         graph.replay()
-        return hidden_states
+        return forward_batch, hidden_states
 
     def compute_follower_logits(self, rows: int) -> None:
         """Compute a follower's shard of the logits, for the hidden states that rank 0 broadcasts."""

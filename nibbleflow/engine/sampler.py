@@ -12,7 +12,7 @@ from nibbleflow.engine.batch import PromptLogprobsChunk, SamplingBatch
 from nibbleflow.engine.messages import GenerateRequest, LogprobOutputs
 from nibbleflow.kernels.sampling import apply_penalties, apply_top_k_top_p_min_p
 from nibbleflow.kernels.suite import Kernels
-from nibbleflow.kernels.upload import Uploader
+from nibbleflow.kernels.upload import IntArray, Uploader
 
 CHUNK_ROWS = 256  # bounds the memory of work that copies or sorts the logits
 MIN_LOGPROB = -1e30  # for a banned token, since JSON has no infinity
@@ -76,7 +76,7 @@ class Sampler:
         logprobs = []
         for params, first_row, target_ids in prompt_logprobs:
             for start in range(0, len(target_ids), CHUNK_ROWS):
-                targets = self._to_device(target_ids[start : start + CHUNK_ROWS])
+                targets = self.to_device(target_ids[start : start + CHUNK_ROWS])
                 logits = self._compute_logits(hidden_states[first_row + start :][: len(targets)])
                 requests = [params] * len(targets)
                 logprobs.append(self._gather_logprobs(logits, targets, requests, of_prompt=True))
@@ -98,23 +98,32 @@ class Sampler:
             )
             for start in range(0, len(sampling.logprob_rows), CHUNK_ROWS):
                 chunk = slice(start, start + CHUNK_ROWS)
-                rows = self._to_device(sampling.logprob_rows[chunk])
+                rows = self.to_device(sampling.logprob_rows[chunk])
                 requests = sampling.logprob_requests[chunk]
                 divisors = [
                     1 if params.before_temperature else params.temperature or 1 for params in requests
                 ]
-                scaled = logits[rows] / self._to_device(np.array(divisors, np.float32))[:, None]
+                scaled = logits[rows] / self.to_device(np.array(divisors, np.float32))[:, None]
                 logprobs.append(self._gather_logprobs(scaled, sampled_ids[rows], requests, of_prompt=False))
         return sampled_ids.to("cpu", non_blocking=True, copy=True), logprobs
+
+    def guess(
+        self, hidden_states: torch.Tensor, temperatures: NDArray[np.float32], keys: IntArray
+    ) -> IntArray:
+        """Sample drafts, and wait for them. Logits that are not finite give the token 0."""
+        token_ids = self._sampled_ids.new_empty(len(hidden_states))
+        logits = self._compute_logits(hidden_states)
+        self._kernels.sample(logits, self.to_device(temperatures), self.to_device(keys), token_ids)
+        return token_ids.clamp_(min=0).cpu().numpy()
 
     def _apply_adjustments(self, logits: torch.Tensor, adjustments: LogitAdjustments) -> None:
         """Apply penalties, biases and bans to the logits, in place."""
         if len(adjustments.penalized.rows):
-            rows, token_ids, penalties = map(self._to_device, adjustments.penalized)
+            rows, token_ids, penalties = map(self.to_device, adjustments.penalized)
             apply_penalties(logits, rows, self.resolve_placeholders(token_ids), penalties)
         for entries in (adjustments.biased, adjustments.banned):
             if len(entries.rows):
-                rows, token_ids, values = map(self._to_device, entries)
+                rows, token_ids, values = map(self.to_device, entries)
                 logits[rows, token_ids] += values
 
     def _truncate(
@@ -125,10 +134,10 @@ class Sampler:
             logits = logits.clone()  # log-probabilities are those before truncation
         for start in range(0, len(sampling.truncated_rows), CHUNK_ROWS):
             chunk = slice(start, start + CHUNK_ROWS)
-            rows = self._to_device(sampling.truncated_rows[chunk])
-            top_k = self._to_device(sampling.top_k[chunk])
-            top_p = self._to_device(sampling.top_p[chunk])
-            min_p = self._to_device(sampling.min_p[chunk])
+            rows = self.to_device(sampling.truncated_rows[chunk])
+            top_k = self.to_device(sampling.top_k[chunk])
+            top_p = self.to_device(sampling.top_p[chunk])
+            min_p = self.to_device(sampling.min_p[chunk])
             logits[rows] = apply_top_k_top_p_min_p(logits[rows], temperatures[rows], top_k, top_p, min_p)
         return logits
 
@@ -148,7 +157,7 @@ class Sampler:
                 picked_ids[row, : len(params.picked_token_ids)] = params.picked_token_ids
         token_logprobs = logprobs.gather(1, token_ids.clamp(min=0).long()[:, None])[:, 0]
         top_logprobs, top_token_ids = logprobs.topk(max(params.top_logprobs for params in requests), dim=1)
-        picked_logprobs = logprobs.gather(1, self._to_device(picked_ids))
+        picked_logprobs = logprobs.gather(1, self.to_device(picked_ids))
         return PendingLogprobs(
             [params.id for params in requests],
             of_prompt,
@@ -158,6 +167,7 @@ class Sampler:
             picked_logprobs.to("cpu", non_blocking=True),
         )
 
-    def _to_device(self, array: NDArray[Any]) -> torch.Tensor:
+    def to_device(self, array: NDArray[Any]) -> torch.Tensor:
+        """Copy an array to the device, without waiting."""
         host = torch.from_numpy(array)
         return host.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else host

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbleflow.engine.attention_plan import choose_shared_prefixes
-from nibbleflow.engine.batch import Batch, build_batch
-from nibbleflow.engine.messages import (
-    WorkerMessage,
-)
+from nibbleflow.engine.batch import Batch, SamplingBatch, build_batch
+from nibbleflow.engine.messages import LogprobOutputs, WorkerMessage
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.request_queue import RequestQueue
 from nibbleflow.engine.requests import EMPTY, Request
@@ -25,6 +23,12 @@ class SchedulerLimits(NamedTuple):
     max_prefill_tokens: int  # in one step
     num_pages: int  # counting the scratch page
     num_states: int = 0  # for a model that has them, counting the snapshots and NO_STATE
+    max_draft_tokens: int = 0  # in one step
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most tokens that a step samples, and the most rows that it decodes."""
+        return self.max_running_requests + self.max_draft_tokens
 
 
 class Scheduler(RequestQueue):
@@ -89,6 +93,14 @@ class Scheduler(RequestQueue):
             table.num_tokens[sampled_slots] >= table.max_length[sampled_slots]
         )
         return batch
+
+    def finish_step(
+        self, sampling: SamplingBatch, sampled_ids: IntArray, logprobs: list[LogprobOutputs]
+    ) -> None:
+        """Report a step's log-probabilities and tokens."""
+        for message in logprobs:
+            self._report(message)
+        self.update_from_output(sampling, sampled_ids)
 
     def _build_batch(self, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray) -> Batch:
         return build_batch(self.table, decode_slots, prefill_slots, chunk_lens)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
-from nibbleflow.errors import NotBuiltInError
+from nibbleflow.errors import NotBuiltInError, UnsupportedError
 from nibbleflow.models.caches import AttentionShape, StateShape
 from nibbleflow.models.parameters import HEAD, Parameter, Site
 from nibbleflow.models.parts.attention import GQA
@@ -21,6 +21,7 @@ from nibbleflow.models.sharding import WHOLE, Rank
 
 Count = Annotated[int, Field(gt=0, le=1024)]  # of layers or experts, each of which costs work to list
 VALUE_HEAD = r"(\w+\.)?(v_head|value_head|score)\..*"  # which PPO's trainers save beside the model
+MTP_PREFIX = "mtp."  # of the parameters that an MTP layer has beyond those of a decoder layer
 Mixer = GQA | MLA | GatedDeltaNet
 FeedForward = MLP | MoE | ParallelFFN
 
@@ -66,6 +67,7 @@ class ModuleNames:
     # Prefixes in published checkpoints, each with what transformers' model has instead.
     moves: tuple[tuple[str, str], ...] = ()
     extra_layers: range = range(0)  # such as those for multi-token prediction, which are ignored
+    mtp_norm: str = "shared_head.norm"  # the last norm of such a layer
 
     @property
     def unused(self) -> str:
@@ -125,6 +127,7 @@ class Architecture:
     transposed: bool = False  # unquantized projections are stored as [inputs, outputs]
     names: ModuleNames = ModuleNames()
     has_towers: bool = False  # for images or sound, which the engine leaves out
+    has_mtp_layer: bool = False  # that is loaded. It is built like the last layer, and has the next index
     name: str = ""  # transformers' class
     model_type: str = ""
 
@@ -154,6 +157,19 @@ class Architecture:
         depth = len(self.layers)
         count = count or int(depth in published_depths)
         return replace(self, names=replace(self.names, extra_layers=range(depth, depth + count)))
+
+    def with_mtp_layer(self) -> Self:
+        """Return the same model with its first layer for multi-token prediction no longer ignored."""
+        names = self.names
+        if not names.extra_layers:
+            raise UnsupportedError(
+                f"This {self.name} has no layer for multi-token prediction that the engine can run. "
+                "Use --speculative-algorithm NGRAM."
+            )
+        layer = re.escape(names.layer.format(len(self.layers)))
+        ignored = rf"{names.ignored}|{layer}\.(embed_tokens|shared_head\.head)\..*"  # copies of the model's
+        names = replace(names, ignored=ignored, extra_layers=names.extra_layers[1:])
+        return replace(self, names=names, has_mtp_layer=True)
 
     def with_zero_centred_norms(self) -> Self:
         """Return the same model with norms that multiply by one plus their weight."""
@@ -189,7 +205,8 @@ class Architecture:
     @property
     def attention_layers(self) -> dict[int, GQA | MLA]:
         """The mixers that use the paged cache, by the index of their layer."""
-        mixers = enumerate(layer.mixer for layer in self.layers)
+        layers = (*self.layers, self.layers[-1]) if self.has_mtp_layer else self.layers
+        mixers = enumerate(layer.mixer for layer in layers)
         return {index: mixer for index, mixer in mixers if not isinstance(mixer, GatedDeltaNet)}
 
     @property
@@ -237,7 +254,21 @@ class Architecture:
         parameters += self.norm.parameters(top, "norm")
         if not self.tied_head:
             parameters.append(replace(by_token("head", self.names.head), quantizable=True, stays_dense=True))
-        return parameters
+        return parameters + self.mtp_parameters(rank)
+
+    def mtp_parameters(self, rank: Rank = WHOLE) -> list[Parameter]:
+        """List a rank's parameters of the MTP layer, if that is loaded."""
+        if not self.has_mtp_layer:
+            return []
+        index = len(self.layers)
+        top = Site("", "", self.hidden_size, rank)
+        site = top.within(self.names.layer.format(index), MTP_PREFIX)
+        norms = {"embedding_norm": "enorm", "hidden_norm": "hnorm", "norm": self.names.mtp_norm}
+        return [
+            *(site.vector(name, {module: self.hidden_size}) for name, module in norms.items()),
+            replace(site.vector("projection", {"eh_proj": self.hidden_size}), columns=2 * self.hidden_size),
+            *self.layers[-1].parameters(top.within(self.names.layer.format(index), f"{index}.")),
+        ]
 
 
 class Family(NamedTuple):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 MAX_STATE_FRACTION = 0.85  # of the caches' memory; the rest is left for the paged cache
 REQUESTS_PER_SNAPSHOT = 8
 MIN_SNAPSHOTS = 4
+MAX_DRAFT_TOKENS = 128  # in one step; beyond that, further rows are no longer nearly free on a GPU
 
 
 class Backend(NamedTuple):
@@ -66,6 +67,7 @@ def fit_limits(
         max_prefill_tokens=options.chunked_prefill_size or default_prefill_tokens,
         num_pages=num_pages + 1,  # with the scratch page
         num_states=num_states,
+        max_draft_tokens=min(MAX_DRAFT_TOKENS, max_running_requests * options.max_drafts),
     )
 
 

@@ -97,8 +97,10 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
 
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
-        max_batch_size = limits.max_running_requests
-        max_graph_size = min(max_batch_size, options.cuda_graph_max_bs or max_batch_size)
+        max_batch_size = limits.max_sampled_rows
+        max_graph_size = min(
+            max_batch_size, (options.cuda_graph_max_bs or max_batch_size) + limits.max_draft_tokens
+        )
         runner.capture_graphs(capture_sizes(max_graph_size))
     execution = _describe_kernels(layout, deterministic, len(prefills) < len(shapes))
     execution["cuda_graphs"] = runner.graph_sizes
@@ -152,7 +154,7 @@ def _build_attention(
     shape: AttentionShape, limits: SchedulerLimits, device: torch.device, prefill: Prefill | None
 ) -> Attention:
     """Build an attention backend. Without `prefill`, the deterministic kernel does it all."""
-    max_rows = limits.max_running_requests
+    max_rows = limits.max_sampled_rows
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:
         return DeterministicAttention(shape, device, max_rows, max_pages, limits.max_prefill_tokens)

@@ -30,6 +30,11 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
         raise UsageError("--enable-return-routed-experts needs a model that has experts.")
     if options.kv_cache_dtype.startswith("fp8") and any(shape.rope_dim for shape in model.attention_shapes()):
         raise UsageError(f"--kv-cache-dtype {options.kv_cache_dtype} is not supported for latent attention.")
+    if options.speculative_algorithm and model.state_caches():
+        raise UsageError(
+            "--speculative-algorithm is not supported for a gated delta net, whose state cannot go back "
+            "behind a wrong draft."
+        )
     check_kv_scales(checkpoint, options.kv_cache_dtype)
     return replace(options, device=choose_device(options.device))
 

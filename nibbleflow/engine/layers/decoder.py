@@ -75,6 +75,7 @@ class Decoder:
     def __init__(self, resources: ModelResources) -> None:
         self.kernels = resources.kernels
         self.tp_group = resources.tp_group
+        self.resources = resources
         self.architecture = resources.model
         self.embedding = resources.tensors["embedding"]
         self.vocab_shard_size = len(self.embedding)
@@ -91,7 +92,7 @@ class Decoder:
 
     def forward(self, forward_batch: ForwardBatch) -> torch.Tensor:
         """Return the hidden states after the final norm, [num_tokens, hidden_size]."""
-        residual = self._embed(forward_batch.input_ids, forward_batch.positions)
+        residual = self.embed(forward_batch.input_ids, forward_batch.positions)
         update = None
         for layer in self.layers:
             update = layer.forward(residual, update, forward_batch)
@@ -117,7 +118,7 @@ class Decoder:
         model.layers = list({layer.kernel_key: layer for layer in self.layers}.values())
         return model
 
-    def _embed(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def embed(self, input_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Look up the embeddings. With several ranks, each contributes its shard of the vocabulary."""
         if self.tp_group.world_size == 1:
             embeddings = self.embedding.index_select(0, input_ids)

@@ -210,7 +210,7 @@ class Generation:
         }
         if self.done.done():
             meta["e2e_latency"] = time.perf_counter() - self.arrived_at
-            meta |= self._routed_experts_field()
+            meta |= self._routed_experts_field() | self._speculation_fields()
         output_ids = self.tokens[token_offset:].tolist()
         if self.request.logprobs:
             start = self.request.logprob_start
@@ -220,6 +220,19 @@ class Generation:
             meta |= self._logprob_fields("input", input_ids, input_rows)
             meta |= self._logprob_fields("output", output_ids, self._output_logprobs[token_offset:])
         return {"text": text, "output_ids": output_ids, "meta_info": meta}
+
+    def _speculation_fields(self) -> dict[str, float]:
+        """Return SGLang's counts of drafts, if the generation had any."""
+        finished = self.done.result()
+        if not finished.num_verifications:
+            return {}
+        return {
+            "spec_verify_ct": finished.num_verifications,
+            "spec_num_proposed_drafts": finished.num_drafts,
+            "spec_num_correct_drafts": finished.num_correct_drafts,
+            "spec_accept_rate": finished.num_correct_drafts / finished.num_drafts,
+            "spec_accept_length": 1 + finished.num_correct_drafts / finished.num_verifications,
+        }
 
     def _routed_experts_field(self) -> dict[str, str]:
         """Report the experts of every token but the last, unless an abort has left some of them unknown."""

@@ -71,10 +71,11 @@ class Metrics(Collector):
         }
 
     def count_step(self, generations: Sequence[Generation]) -> None:
-        """Count one new token for each of the generations."""
+        """Count one new token for each of the generations, which may repeat."""
         now = time.perf_counter()
-        last_token_times = Counter(generation.last_token_at for generation in generations)
+        last_token_times = Counter[float]()
         for generation in generations:
+            last_token_times[generation.last_token_at] += 1
             if not generation.last_token_at:
                 self._time_to_first_token.observe(now - generation.arrived_at)
             generation.last_token_at = now

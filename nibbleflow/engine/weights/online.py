@@ -25,8 +25,10 @@ def served_description(stored: ModelDescription, options: EngineOptions) -> Mode
     is_excluded = Nvfp4(W4A16, patterns).excludes_module
     excludes: list[str] = []
     groups = _fused_groups(all_parameters)
+    mtp_parameters = set(stored.architecture.mtp_parameters())
     for names, group in groups.items():
         can_round = not any(parameter.stays_dense or (parameter.columns or 0) % BLOCK for parameter in group)
+        can_round = can_round and mtp_parameters.isdisjoint(group)  # `quantize` copies those unchanged
         modules = (module for parameter in group for module, _ in parameter.modules())
         if not can_round or (patterns and any(map(is_excluded, modules))):
             excludes += names

@@ -19,7 +19,7 @@ from nibbleflow.models.families.llama import llama
 from nibbleflow.models.parts.mlp import MLP
 from nibbleflow.models.parts.moe import GroupedRouting, MoE
 
-NAMES = ModuleNames(embedding="model.word_embeddings")
+NAMES = ModuleNames(embedding="model.word_embeddings", mtp_norm="final_layernorm")
 SECOND_VERSION = "BailingMoeV2ForCausalLM"
 REQUIRED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "rms_norm_eps")
 
