@@ -71,9 +71,12 @@ class OwnLauncher:
             import torch
 
             from nibbleflow.engine.backends.device import gpu_unsupported_reason
+            from nibbleflow.kernels.portability import uses_portable_kernels
 
             kernels = "without" if gpu_unsupported_reason() else "with"
             hardware = f"{torch.cuda.get_device_name()}, {kernels} the built-in kernels"
+            if uses_portable_kernels():
+                hardware += ", portable"
         return f"nibbleflow {__version__}; {self._options.engine}; {self._options.tp_size} x {hardware}"
 
     def uses_gpu(self) -> bool:

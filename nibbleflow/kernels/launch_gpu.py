@@ -7,11 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
+from nibbleflow.kernels.portability import uses_portable_kernels
+
 
 @cache
 def supports_pdl() -> bool:
-    """Return whether there is a GPU with PDL, which Hopper introduced."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9
+    """Return whether kernels are launched with PDL, which Hopper introduced."""
+    return torch.cuda.is_available() and not uses_portable_kernels()
 
 
 def pdl_launch_args() -> dict[str, Any]:

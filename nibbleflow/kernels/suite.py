@@ -9,6 +9,7 @@ import torch
 from nibbleflow.kernels import activation, delta_net, gating, latent, norm, rope, routing, sampling
 from nibbleflow.kernels.fp4 import input_rounding
 from nibbleflow.kernels.gemm import linear
+from nibbleflow.kernels.portability import uses_portable_kernels
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
     from nibbleflow.kernels.fp4 import input_rounding_gpu
     from nibbleflow.kernels.gemm import linear_gpu
 
+    always_group = deterministic or uses_portable_kernels()
     return Kernels(
         add_norm=norm_gpu.add_norm,
         rope_and_store_kv=rope_gpu.rope_and_store_kv,
@@ -70,8 +72,8 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         apply_gate=gating_gpu.apply_gate,
         act_and_mul=activation_gpu.act_and_mul,
         soft_cap=activation_gpu.soft_cap,
-        route=partial(routing_gpu.route, always_group=deterministic),
-        route_in_groups=partial(routing_gpu.route_in_groups, always_group=deterministic),
+        route=partial(routing_gpu.route, always_group=always_group),
+        route_in_groups=partial(routing_gpu.route_in_groups, always_group=always_group),
         compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,
         log_softmax=sampling.deterministic_log_softmax if deterministic else sampling.log_softmax,
         sample=sampling_gpu.sample,

@@ -9,6 +9,7 @@ pytest.importorskip("triton")
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.delta_net import NO_STATE, Decay, LayerState, Runs
 from nibbleflow.kernels.gemm import linear_gpu
+from nibbleflow.kernels.gemm.expert_blocks_gpu import expert_blocks
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
 from nibbleflow.kernels.latent import LatentRope
@@ -191,6 +192,20 @@ def test_group_by_expert(tokens, experts, k):
     )
     for expert, (pairs, count) in enumerate(zip(*groups, strict=True)):
         assert pairs[:count].tolist() == (topk_ids[:-3].flatten() == expert).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize(("tokens", "block_m"), [(1, 16), (33, 24), (700, 128)])
+def test_expert_blocks(tokens, block_m):
+    topk_ids = normal(tokens, 5, dtype=torch.float32).topk(2).indices.int() + 1  # the first and last get none
+    blocks = expert_blocks(routing_gpu.group_by_expert(topk_ids, 7), 2 * tokens, block_m)
+    sorted_ids = []
+    expert_ids = []
+    for expert in range(7):
+        pairs = (topk_ids.flatten() == expert).nonzero()[:, 0].tolist()
+        sorted_ids += pairs + [2 * tokens] * (-len(pairs) % block_m)
+        expert_ids += [expert] * (len(sorted_ids) // block_m - len(expert_ids))
+    assert blocks.sorted_ids[: int(blocks.num_tokens_padded)].tolist() == sorted_ids
+    assert blocks.expert_ids[: len(expert_ids)].tolist() == expert_ids
 
 
 @pytest.mark.parametrize("per_pair", [False, True])

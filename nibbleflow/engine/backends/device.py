@@ -6,6 +6,7 @@ import torch
 
 from nibbleflow.engine.backends.toolchain import missing_compiler, require_no_unusable_gpu
 from nibbleflow.errors import UnsupportedError
+from nibbleflow.kernels.portability import MIN_CAPABILITY
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.caches import AttentionShape
 from nibbleflow.options.common import Device
@@ -32,8 +33,8 @@ def gpu_unsupported_reason(model: Architecture | None = None) -> str | None:
         return "PyTorch sees no CUDA device"
     if missing := [name for name in ("flashinfer", "humming", "triton", "cuda") if not find_spec(name)]:
         return f"{', '.join(missing)} missing; install nibbleflow with its `gpu` extra"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"the kernels are for Hopper, and this is {torch.cuda.get_device_name()}"
+    if torch.cuda.get_device_capability() < MIN_CAPABILITY:
+        return f"the kernels are for Ampere and later, and this is {torch.cuda.get_device_name()}"
     shapes = model.attention_shapes() if model else []
     return next(filter(None, map(_missing_kernel, shapes)), None) or missing_compiler()
 

@@ -11,6 +11,7 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
+from nibbleflow.engine.backends.portable_check import check_portable_gemm
 from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder
@@ -33,6 +34,8 @@ from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
+from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear, compile_portable_gemms
+from nibbleflow.kernels.portability import uses_portable_kernels
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
 from nibbleflow.models.caches import AttentionShape
@@ -75,9 +78,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     for number, prefill in enumerate(prefills.values(), 1):
         first_plan = partial(prefill.prepare, dummy_inputs(0, num_prefills=1).attention)  # it compiles
         jobs[f"compiling FlashInfer attention {number} of {len(prefills)}"] = first_plan
-    for name, shape in layout.packed.items():
-        size = " x ".join(str(extent) for extent in shape if extent)
-        jobs[f"compiling NVFP4 products for {size}"] = partial(compile_gemms, shape, "gate_up" in name)
+    jobs |= _gemm_jobs(layout, device)
     job_results = _run_concurrently(jobs)
 
     kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
@@ -108,6 +109,20 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
 
 
+def _gemm_jobs(layout: Layout, device: torch.device) -> dict[str, Callable[[], Any]]:
+    """Name the jobs that compile the NVFP4 GEMMs, and that check the portable ones."""
+    jobs: dict[str, Callable[[], Any]] = {}
+    for name, shape in layout.packed.items():
+        job_name = f"compiling NVFP4 products for {' x '.join(str(extent) for extent in shape if extent)}"
+        if uses_portable_kernels():
+            jobs[job_name] = partial(compile_portable_gemms, shape)
+            kind = "experts'" if shape.experts else "dense"
+            jobs[f"checking the {kind} GEMM"] = partial(check_portable_gemm, bool(shape.experts), device)
+        else:
+            jobs[job_name] = partial(compile_gemms, shape, "gate_up" in name)
+    return jobs
+
+
 def _describe_kernels(layout: Layout, deterministic: bool, lacks_prefill: bool) -> dict[str, Any]:
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
@@ -115,6 +130,8 @@ def _describe_kernels(layout: Layout, deterministic: bool, lacks_prefill: bool) 
     if layout.packed or layout.awq_group_sizes or layout.fp8_names:
         weights = format_name(layout)
         gemms = "Humming and own NVFP4 kernels (W4A16)" if layout.packed else "own Triton kernels (W4A16)"
+    if layout.packed and uses_portable_kernels():
+        gemms = "Humming's portable kernels (W4A16)"
     if layout.fp8_names:
         gemms += ", and own Triton kernels (W8A16)"
     if layout.dequantized_names:
@@ -164,6 +181,8 @@ def _build_attention(
 def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear:
     """Build the linear layer that suits the form in which the arena holds this weight."""
     if shape := weights.layout.packed.get(name):
+        if uses_portable_kernels():
+            return PortableNvfp4Linear(shape, weights.nvfp4(name))
         return Nvfp4Linear(shape, weights.nvfp4(name), deterministic)
     if name in weights.layout.awq_group_sizes:
         return TritonLinear(*weights.awq(name))

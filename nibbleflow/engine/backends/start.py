@@ -14,6 +14,7 @@ from nibbleflow.engine.kv_cache import check_kv_scales
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.errors import UsageError
+from nibbleflow.kernels.portability import reads_e4m3
 
 
 def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOptions:
@@ -36,7 +37,10 @@ def resolve_options(checkpoint: Checkpoint, options: EngineOptions) -> EngineOpt
             "behind a wrong draft."
         )
     check_kv_scales(checkpoint, options.kv_cache_dtype)
-    return replace(options, device=choose_device(options.device))
+    device = choose_device(options.device)
+    if device == "cuda" and options.kv_cache_dtype == "fp8_e4m3" and not reads_e4m3():
+        raise UsageError("--kv-cache-dtype fp8_e4m3 needs a card from Ada on. Use fp8_e5m2.")
+    return replace(options, device=device)
 
 
 def start_backend(checkpoint: Checkpoint, options: EngineOptions, tp_group: TensorParallelGroup) -> Backend:

@@ -14,6 +14,7 @@ from nibbleflow.formats.awq import AwqTensors
 from nibbleflow.formats.fp8 import PackedFp8
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, FP8, INPUT_SCALE, Awq, Fp8, Nvfp4, Quantization
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.portability import reads_e4m3
 from nibbleflow.models.parameters import Parameter
 from nibbleflow.models.sharding import MLP_WIDTH_MULTIPLE, Rank
 
@@ -80,7 +81,7 @@ class Layout:
 
     def _try_add_quantized(self, parameter: Parameter, quantization: Quantization | None) -> bool:
         """Add a quantized matrix's slots if a kernel can read it as it is, and return whether one can."""
-        if isinstance(quantization, Fp8):
+        if isinstance(quantization, Fp8) and reads_e4m3():
             self._add_fp8(parameter)
             return True
         if isinstance(quantization, Awq) and quantization.group % BLOCK == 0:  # the depth of one MMA

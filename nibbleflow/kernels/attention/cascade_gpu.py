@@ -13,6 +13,7 @@ from nibbleflow.kernels.attention.tiles_gpu import shape_constants
 from nibbleflow.kernels.attention.window import within_window
 from nibbleflow.kernels.integers import ceil_div, next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args
+from nibbleflow.kernels.portability import limit_stages, uses_portable_kernels
 from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Uploader
 from nibbleflow.models.caches import AttentionShape
@@ -54,7 +55,8 @@ class CascadeAttention:
         else:
             self._num_sms = 8  # in Triton's interpreter
         self._suffix_block_m = max(16, next_power_of_2(self._gqa_group))
-        self._prefix_block_m = max(PREFIX_BLOCK_M, self._suffix_block_m)
+        is_tight = shape.head_dim > 256 and uses_portable_kernels()  # for shared memory
+        self._prefix_block_m = max(PREFIX_BLOCK_M // 2 if is_tight else PREFIX_BLOCK_M, self._suffix_block_m)
         self._tile_rows = self._prefix_block_m // self._gqa_group
         self._target_items = max(1, self._num_sms // self._num_kv_heads)
 
@@ -97,7 +99,7 @@ class CascadeAttention:
                 BLOCK_M=self._prefix_block_m,
                 BLOCK_N=prefix_config.block_n,
                 num_warps=prefix_config.num_warps,
-                num_stages=prefix_config.num_stages,
+                num_stages=limit_stages(prefix_config.num_stages),
                 **pdl_launch_args(),
             )
             attend_suffixes[(self._num_kv_heads, num_decodes)](
@@ -114,7 +116,7 @@ class CascadeAttention:
                 BLOCK_M=self._suffix_block_m,
                 BLOCK_N=suffix_config.block_n,
                 num_warps=suffix_config.num_warps,
-                num_stages=suffix_config.num_stages,
+                num_stages=limit_stages(suffix_config.num_stages),
                 **pdl_launch_args(),
             )
             if suffix_lse is not None:

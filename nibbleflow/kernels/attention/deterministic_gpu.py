@@ -16,6 +16,7 @@ from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
 from nibbleflow.kernels.attention.tiles_gpu import load_queries, scores_of, shape_constants
 from nibbleflow.kernels.integers import next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
+from nibbleflow.kernels.portability import limit_stages
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import Uploader
 from nibbleflow.models.caches import AttentionShape
@@ -197,7 +198,7 @@ class DeterministicAttention:
                     BLOCK_M=config.block_m,
                     IS_SUFFIX=is_suffix,
                     num_warps=config.num_warps,
-                    num_stages=config.num_stages,
+                    num_stages=limit_stages(config.num_stages),
                     **pdl_launch_args(),
                 )
             return out

@@ -11,6 +11,7 @@ from humming.config import LayerConfig
 from humming.kernel.humming import HummingKernel
 from humming.schema.modelopt import ModeloptNvfp4WeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
+from humming.tune import get_heuristics_config
 
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
 
@@ -43,9 +44,22 @@ def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tupl
     return packed["weight"].view(shape.codes), packed["weight_scale"].view(shape.scales)
 
 
-def compile_humming_kernels(shape: Nvfp4Shape, tunings: Iterable[dict[str, Any]]) -> list[torch.Tensor]:
+def invariant_tuning(shape: Nvfp4Shape, num_rows: int) -> dict[str, Any]:
+    """Return Humming's own tuning for this card, among those whose bits do not depend on the batch."""
+    return get_heuristics_config(
+        layer_config(shape), num_rows, use_batch_invariant=True, gemm_type=_gemm_type(shape)
+    )
+
+
+def _gemm_type(shape: Nvfp4Shape) -> str:
+    return "indexed" if shape.experts else "dense"
+
+
+def compile_humming_kernels(
+    shape: Nvfp4Shape, tunings: Iterable[dict[str, Any]], is_invariant: bool = False
+) -> list[torch.Tensor]:
     """Compile a kernel for each tuning in parallel, and return the handles that `launch_humming` takes."""
-    compute_config = json.dumps({"gemm_type": "indexed" if shape.experts else "dense"})
+    compute_config = json.dumps({"gemm_type": _gemm_type(shape), "use_batch_invariant": is_invariant})
     tuning_config = json.dumps([[0, 1 << 30, tuning] for tuning in tunings])
     handles = HummingKernel.prepare_kernels(layer_config(shape).to_str(), compute_config, tuning_config)
     return list(handles.view(-1, 4))

@@ -11,6 +11,7 @@ import triton.language as tl
 from nibbleflow.kernels.gemm.linear import linear
 from nibbleflow.kernels.integers import ceil_div, next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
+from nibbleflow.kernels.portability import limit_stages
 from nibbleflow.kernels.routing import Routing
 
 GROUP_M = 16  # blocks of rows whose inputs stay in the L2 cache while the weights stream past
@@ -226,7 +227,7 @@ class TritonLinear:
             BLOCK_N=config.block_n,
             BLOCK_K=math.gcd(config.block_k, self._group_size),  # a step stays within one AWQ group
             num_warps=config.num_warps,
-            num_stages=config.num_stages,
+            num_stages=limit_stages(config.num_stages),
             **pdl_launch_args(),
         )
         return out

@@ -31,14 +31,16 @@ def test_auto_takes_the_built_in_engine_where_it_can(tiny, exported):
 
 def test_a_card_that_the_kernels_lack_gets_the_reference_engine_and_not_the_cpu(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "T4")
     monkeypatch.setattr("nibbleflow.engine.backends.device.find_spec", lambda name: True)
     monkeypatch.setattr(
         "nibbleflow.engine.reference.engine.ReferenceEngine", lambda _, options, *rest: options.device
     )
     assert Driver(tiny(), "auto").engine == "cuda"
-    with pytest.raises(UnsupportedError, match=r"--device cpu: the kernels are for Hopper, and this is A100"):
+    with pytest.raises(
+        UnsupportedError, match=r"--device cpu: the kernels are for Ampere and later, and this is T4"
+    ):
         Driver(tiny(), "auto", engine="builtin")
     assert isinstance(Driver(tiny(), "cpu").engine, choice.BuiltinEngine)
 

@@ -6,9 +6,11 @@ import torch
 from nibbleflow.kernels.activation import act_and_mul
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+from nibbleflow.kernels.portability import uses_portable_kernels
 from tests.support.formats import decode_nvfp4
 
 pytestmark = pytest.mark.gpu
+hopper_only = pytest.mark.skipif(uses_portable_kernels(), reason="tests the kernels for Hopper")
 
 
 def make_layer(shape, codes=None, scales=None, global_scale=None):
@@ -33,6 +35,7 @@ def assert_close_and_repeatable(gemm, expected):
     assert all(torch.equal(gemm(), actual) for _ in range(5))
 
 
+@hopper_only
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096)])
 def test_dense(rows, columns):
     layer, weight = make_layer(Nvfp4Shape(0, rows, columns))
@@ -41,6 +44,7 @@ def test_dense(rows, columns):
         assert_close_and_repeatable(lambda x=inputs: layer.forward(x), inputs.float() @ weight[0].T)
 
 
+@hopper_only
 @pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
 def test_deterministic_mode_gives_a_row_the_same_bits_in_any_batch(rows, columns):
     from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
@@ -53,6 +57,7 @@ def test_deterministic_mode_gives_a_row_the_same_bits_in_any_batch(rows, columns
         assert torch.equal(layer.forward(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
 
 
+@hopper_only
 @pytest.mark.parametrize(
     ("experts", "k", "rows", "columns"),
     [(128, 8, 1536, 2048), (128, 8, 2048, 768), (5, 3, 576, 960), (60, 4, 1152, 208), (300, 1, 136, 16)],
@@ -75,6 +80,7 @@ def test_experts(experts, k, rows, columns):
     assert (activated is not None) == (rows % 128 == 0)
 
 
+@hopper_only
 @pytest.mark.parametrize("kernel", ["skinny", "skinny, two octets", "humming", "dequantized", "grouped"])
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
@@ -94,3 +100,43 @@ def test_every_scale_times_every_code_is_exact(kernel):
         {"skinny": 8, "skinny, two octets": 16}.get(kernel, 64)
     ):
         assert torch.equal(forward(inputs.bfloat16()).float(), inputs @ weight[0].T)
+
+
+@pytest.mark.parametrize(
+    ("experts", "rows", "columns"),
+    [(0, 960, 576), (0, 576, 4304), (0, 2048, 4096), (128, 1536, 2048), (128, 2048, 768), (5, 1152, 208)],
+)
+def test_the_portable_gemms_are_right_and_give_a_row_the_same_bits_in_any_batch(experts, rows, columns):
+    from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
+    from nibbleflow.kernels.routing_gpu import route
+
+    hopper_layer, weight = make_layer(Nvfp4Shape(experts, rows, columns))
+    layer = PortableNvfp4Linear(hopper_layer.shape, hopper_layer.tensors)
+    inputs = torch.randn(5000, columns, device="cuda").bfloat16()
+    logits = torch.randn(5000, experts, device="cuda")
+
+    def forward(linear, inputs):
+        if not experts:
+            return linear.forward(inputs)
+        return linear.forward_experts(inputs, route(logits[: len(inputs)], 4, True, always_group=True))
+
+    expected = forward(TorchLinear(weight if experts else weight[0]), inputs.float())
+    assert_close_and_repeatable(lambda: forward(layer, inputs), expected)
+    whole = forward(layer, inputs)
+    for tokens in (1, 9, 33, 100, 257, 1209):
+        part = forward(layer, inputs[:tokens])
+        assert torch.equal(part, whole[: len(part)])
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_the_start_notices_a_card_on_which_the_portable_gemm_is_wrong(has_experts, monkeypatch):
+    from nibbleflow.engine.backends import portable_check
+    from nibbleflow.errors import NibbleflowError
+
+    portable_check.check_portable_gemm(has_experts, torch.device("cuda"))
+    repack = portable_check.repack
+    monkeypatch.setattr(
+        portable_check, "repack", lambda shape, codes, scales: repack(shape, codes ^ 8, scales)
+    )
+    with pytest.raises(NibbleflowError, match="GEMM is wrong by"):
+        portable_check.check_portable_gemm(has_experts, torch.device("cuda"))
