@@ -1,6 +1,5 @@
 """A breakdown of GPU time by kernel, from running the engine in this process under a profiler."""
 
-import random
 import re
 import time
 from collections import Counter
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import synthetic
+from benchmarks.loads import LOADS, Load
 from benchmarks.report import print_table
 from nibbleflow.checkpoint.folder import open_checkpoint
 from nibbleflow.engine.builtin import BuiltinEngine
@@ -39,26 +38,33 @@ CATEGORIES = {
 
 
 def run(checkpoint: Path, deterministic: bool) -> None:
-    """Print the GPU time of each category of kernel, for a batch and for one request."""
+    """Print the GPU time of each category of kernel, under each load."""
     engine = BuiltinEngine(
         open_checkpoint(checkpoint), EngineOptions(device="cuda", deterministic=deterministic), lambda _: None
     )
-    one_request = [synthetic.Question(synthetic.token_ids(random.Random(0), 64), 256)]
-    batch_seconds = _measure(engine, synthetic.questions(synthetic.REQUESTS))
-    request_seconds = _measure(engine, one_request)
+    seconds = [_measure(engine, make_load()) for make_load in LOADS.values()]
     labels = [*CATEGORIES.values(), "GPU idle", "Total"]
-    rows = [(label, batch_seconds[label] * 1e3, request_seconds[label] * 1e3) for label in labels]
+    rows = [(label, *(each[label] * 1e3 for each in seconds)) for label in labels]
     rows = [row for row in rows if any(row[1:])]
-    print_table("Where the time goes, in ms", ["Work", "The batch", "One request"], rows)
+    print_table("Where the time goes, in ms", ["Work", *LOADS], rows)
 
 
-def _measure(engine: BuiltinEngine, requests: list[synthetic.Question]) -> Counter[str]:
-    """Serve `requests` under the profiler, and return the seconds spent in each category."""
+def _measure(engine: BuiltinEngine, load: Load) -> Counter[str]:
+    """Serve a load under the profiler, and return the seconds spent in each category."""
 
     def serve() -> None:
         engine.scheduler.reset_prefix_cache()
-        for request_id, (prompt, new_tokens) in enumerate(requests):
-            engine.handle_message(GenerateRequest(request_id, prompt, new_tokens, ignore_eos=True))
+        for request_id, (prompt, new_tokens) in enumerate(load.questions):
+            request = GenerateRequest(
+                request_id,
+                prompt,
+                new_tokens,
+                float(load.is_sampled),
+                seed=request_id,
+                ignore_eos=True,
+                logprobs=load.is_sampled,
+            )
+            engine.handle_message(request)
         while engine.step():
             pass
 

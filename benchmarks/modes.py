@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import synthetic
+from benchmarks import loads, server
 from benchmarks.report import print_table
-from benchmarks.serving import rates
 from nibbleflow.client.engine_client import EngineClient
 from nibbleflow.client.launch import EngineProcess
 
@@ -30,10 +29,10 @@ def run(nvfp4: Path, awq: Path) -> None:
 def row(mode: str, checkpoint: Path, flags: list[str]) -> list[object]:
     with EngineProcess(checkpoint, "cuda", flags) as engine:
         client = engine.wait_until_ready()
-        prompts = [question.prompt for question in synthetic.questions(PROMPTS)]
+        prompts = [question.prompt for question in loads.batch(PROMPTS).questions]
         return [
             mode,
-            *rates(engine),
+            *(server.rate(engine.url, load) for load in (loads.batch(), loads.single())),
             *(repeats(client, prompts) if mode in list(MODES)[:2] else [None] * len(WAYS)),
         ]
 

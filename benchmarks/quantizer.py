@@ -15,6 +15,7 @@ import transformers
 from modelopt.torch.export import export_hf_checkpoint
 
 from benchmarks import synthetic
+from benchmarks.loads import token_ids
 from benchmarks.report import print_table
 from benchmarks.timing import limit, microseconds
 from nibbleflow.checkpoint.folder import open_weights
@@ -55,7 +56,7 @@ def _packing_rows() -> Iterator[tuple[object, ...]]:
 
 def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
     rng = random.Random(0)
-    sequences = [synthetic.token_ids(rng, TOKENS) for _ in range(SEQUENCES)]
+    sequences = [token_ids(rng, TOKENS) for _ in range(SEQUENCES)]
     small = synthetic.write_checkpoint(scratch / "small", 0, 1, False, num_experts=8, vocab_size=49_000)
     source = synthetic.write_checkpoint(scratch / "source", 0, LAYERS, False)
     tools: dict[str, Callable[..., None]] = {recipe: partial(_run_nibbleflow, recipe) for recipe in STREAMING}

@@ -10,8 +10,10 @@ class Shape(NamedTuple):
 
     config: dict[str, Any]
     excludes: tuple[str, ...]
+    other_files: tuple[tuple[str, dict[str, Any]], ...] = ()  # that other engines need, with their JSON
 
 
+IMAGE_SETTINGS = {"processor_class": "Qwen3VLProcessor", "patch_size": 16, "merge_size": 2}
 SHAPES = {
     DEFAULT_SHAPE: Shape(
         {
@@ -32,29 +34,59 @@ SHAPES = {
         },
         ("*.mlp.gate",),
     ),
+    # In its published wrapper, without which SGLang does not set up its cache of states. No tower is written.
     "Qwen3.5-35B-A3B": Shape(
         {
-            "architectures": ["Qwen3_5MoeForCausalLM"],
-            "model_type": "qwen3_5_moe_text",
-            "num_hidden_layers": 40,
-            "vocab_size": 248_320,
-            "hidden_size": 2048,
-            "full_attention_interval": 4,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 2,
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
-            "linear_num_value_heads": 32,
-            "linear_key_head_dim": 128,
-            "linear_value_head_dim": 128,
-            "linear_conv_kernel_dim": 4,
-            "num_experts": 256,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 512,
-            "shared_expert_intermediate_size": 512,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+            "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+            "model_type": "qwen3_5_moe",
+            "vision_config": {"depth": 1, "out_hidden_size": 2048, "deepstack_visual_indexes": []},
+            "text_config": {
+                "model_type": "qwen3_5_moe_text",
+                "num_hidden_layers": 40,
+                "vocab_size": 248_320,
+                "hidden_size": 2048,
+                "full_attention_interval": 4,
+                "num_attention_heads": 16,
+                "num_key_value_heads": 2,
+                "head_dim": 256,
+                "linear_num_key_heads": 16,
+                "linear_num_value_heads": 32,
+                "linear_key_head_dim": 128,
+                "linear_value_head_dim": 128,
+                "linear_conv_kernel_dim": 4,
+                "num_experts": 256,
+                "num_experts_per_tok": 8,
+                "moe_intermediate_size": 512,
+                "shared_expert_intermediate_size": 512,
+                "rope_parameters": {
+                    "rope_type": "default",
+                    "rope_theta": 1e7,
+                    "partial_rotary_factor": 0.25,
+                    "mrope_section": [11, 11, 10],
+                    "mrope_interleaved": True,
+                },
+            },
         },
-        ("*.mlp.gate", "*.shared_expert_gate", "*.in_proj_a", "*.in_proj_b", "*.conv1d"),
+        # SGLang fuses a and b, and matches a pattern only with the fused name.
+        (
+            "*.mlp.gate",
+            "*.shared_expert_gate",
+            "*.in_proj_a",
+            "*.in_proj_b",
+            "*.in_proj_ba",
+            "*.conv1d",
+            "*visual*",
+        ),
+        (
+            (
+                "preprocessor_config.json",
+                IMAGE_SETTINGS | {"image_processor_type": "Qwen2VLImageProcessorFast"},
+            ),
+            (
+                "video_preprocessor_config.json",
+                IMAGE_SETTINGS | {"video_processor_type": "Qwen3VLVideoProcessor"},
+            ),
+        ),
     ),
     "DeepSeek-V2-Lite": Shape(
         {
@@ -116,5 +148,13 @@ SHAPES = {
 
 def config_of(shape: str, layers: int | None = None) -> dict[str, Any]:
     """Return a shape's configuration in bf16, with all of its layers or with `layers`."""
-    config = SHAPES[shape].config | {"dtype": "bfloat16", "max_position_embeddings": 40_960}
-    return config | {"num_hidden_layers": layers or config["num_hidden_layers"]}
+    config = SHAPES[shape].config
+    text_config = config.get("text_config", config)
+    text_config = text_config | {
+        "dtype": "bfloat16",
+        "max_position_embeddings": 40_960,
+        "num_hidden_layers": layers or text_config["num_hidden_layers"],
+    }
+    return (
+        config | {"dtype": "bfloat16", "text_config": text_config} if "text_config" in config else text_config
+    )

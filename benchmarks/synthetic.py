@@ -1,11 +1,12 @@
-"""A checkpoint of a published model's shape with random weights, and a load shaped like 8-shot GSM8K."""
+"""Writes a checkpoint in a published model's shape, with random weights that measure only speed."""
 
+import argparse
 import json
 import math
 import random
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -21,42 +22,15 @@ from nibbleflow.formats.quantization import W4A4, Nvfp4, TensorSpec
 from nibbleflow.quantize.background import BoundedExecutor
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
-PREFIX_TOKENS = 1486
-REQUESTS = 1209
 NOISE_BYTES = 32 << 20
 BATCH = 128
-
-
-class Question(NamedTuple):
-    """One request of the load: its prompt, and the number of tokens to generate."""
-
-    prompt: list[int]
-    new_tokens: int
-
-
-def token_ids(rng: random.Random, count: int) -> list[int]:
-    """Draw `count` random token ids."""
-    return rng.choices(range(1000, 49_000), k=count)
-
-
-def questions(count: int) -> list[Question]:
-    """Make requests with one shared prefix.
-
-    Lengths are log-normal, with the means and spreads of GSM8K's questions (66) and answers (127).
-    """
-    rng = random.Random(0)
-    prefix = token_ids(rng, PREFIX_TOKENS)
-    lengths = [(rng.lognormvariate(4.14, 0.33), rng.lognormvariate(4.76, 0.42)) for _ in range(count)]
-    return [
-        Question(prefix + token_ids(rng, round(question_len)), min(round(answer_len), 400))
-        for question_len, answer_len in lengths
-    ]
 
 
 def write_description(folder: Path, config: dict[str, Any]) -> None:
     """Write a configuration, and a tokenizer with a word for each id."""
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config["vocab_size"])}, "w0"))
+    vocab_size = config.get("text_config", config)["vocab_size"]
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(vocab_size)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     # SGLang does not start without this file.
@@ -81,6 +55,8 @@ def write_checkpoint(
         quantization = Nvfp4(W4A4, ("lm_head", *SHAPES[shape].excludes))
         config["quantization_config"], _ = declare(quantization, {}, {"name": "modelopt"})
     write_description(folder, config | changes)
+    for name, content in SHAPES[shape].other_files:
+        (folder / name).write_text(json.dumps(content))
     specs = dict(expected_tensors(describe(folder)))
     random_tensors = _RandomTensors(seed)
     writer = ShardWriter(folder, {name: (spec.dtypes[0], spec.shape) for name, spec in specs.items()})
@@ -121,3 +97,13 @@ class _RandomTensors:
         if "embed" not in name:
             tensor *= 0.001 if name.endswith("scales") else 0.03
         return as_bytes(tensor.bfloat16().cpu())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.synthetic", description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
+    parser.add_argument("--layers", type=int, help="if not all of the shape's")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    write_checkpoint(arguments.folder, arguments.seed, arguments.layers, shape=arguments.shape)
