@@ -18,13 +18,25 @@ from nibbleflow.registry.locate import locate
 from nibbleflow.settings import log_to_stderr
 
 ON_GPU = torch.cuda.is_available()
-SECTIONS = ("kernels", "serving", "reload", "push", "modes", "breakdown", "quantizer", "versus")
+DEVICE = "cuda" if ON_GPU else "cpu"
+SECTIONS = (
+    "kernels",
+    "serving",
+    "reload",
+    "push",
+    "modes",
+    "breakdown",
+    "quantizer",
+    "versus",
+    "speculation",
+)
+ANY_DEVICE = ("versus", "speculation")
 ANY_SHAPE = ("serving", "reload", "breakdown")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if ON_GPU else ["versus"])
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if ON_GPU else ANY_DEVICE)
     parser.add_argument(
         "--checkpoints", type=Path, help="keeps the synthetic checkpoints A and B between runs"
     )
@@ -59,7 +71,7 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
             synthetic.write_checkpoint(folder, seed, arguments.layers, shape=arguments.shape)
         return folder
 
-    if section != "versus" and not ON_GPU:
+    if section not in ANY_DEVICE and not ON_GPU:
         raise SystemExit(f"The section {section} needs a GPU.")
     if not is_default and section not in ANY_SHAPE:
         raise SystemExit(f"--shape applies only to the sections {', '.join(ANY_SHAPE)}.")
@@ -75,8 +87,9 @@ def _run(section: str, arguments: argparse.Namespace) -> None:
             fidelity_texts=0,
         )
         task = load_task(options, HubOptions())
-        device = "cuda" if ON_GPU else "cpu"
-        run(locate(arguments.model).path, task, device, arguments.batch_size)
+        run(locate(arguments.model).path, task, DEVICE, arguments.batch_size)
+    elif section == "speculation":
+        run(locate(arguments.model).path, DEVICE)
     elif section == "reload":
         run(checkpoint(0), checkpoint(1))
     elif section == "push":
