@@ -48,6 +48,8 @@ def test_each_missing_tool_is_named(host, monkeypatch):
     assert "ninja is missing" in reason()
     write_tool(host / "scripts/ninja")
     assert reason() is None
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+    assert "CUDA 12.0, which is too old for Blackwell" in reason()
     toolchain.prepare_compilers()
     assert toolchain.shutil.which("ninja") == str(host / "scripts/ninja")
 

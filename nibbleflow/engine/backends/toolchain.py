@@ -17,6 +17,8 @@ from nibbleflow.errors import UnsupportedError
 log = logging.getLogger(__name__)
 TESTED_RELEASES = {"torch": "2.11", "triton": "3.6"}  # on a GPU; the `gpu` extra asks for the same
 MIN_NVCC_MAJOR = 12  # the first that compiles for Hopper's sm_90a
+MIN_BLACKWELL_NVCC = (12, 9)
+BLACKWELL = (10, 0)
 NVCC_SECONDS = 60
 DEVICE_FOLDER = Path("/dev")
 
@@ -45,10 +47,13 @@ def require_no_unusable_gpu() -> None:
 def missing_compiler() -> str | None:
     """Name a tool with which FlashInfer or Triton compiles and that is missing, and its cure."""
     nvcc = _nvcc_path()
-    release = _nvcc_major(nvcc)
+    full_release = _nvcc_release(nvcc)
     cure = "install the CUDA 13 toolkit, and set CUDA_HOME to its folder"
-    if release is None:
+    if full_release is None:
         return f"nvcc does not run at {nvcc}; {cure}"
+    release, minor = full_release
+    if torch.cuda.get_device_capability() >= BLACKWELL and full_release < MIN_BLACKWELL_NVCC:
+        return f"{nvcc} is of CUDA {release}.{minor}, which is too old for Blackwell; {cure}"
     if release < MIN_NVCC_MAJOR:
         return f"{nvcc} is of CUDA {release}, which cannot compile for Hopper; {cure}"
     if (driver := _driver_major()) and driver < release:
@@ -94,13 +99,13 @@ def _nvcc_path() -> str:
     return shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
 
 
-def _nvcc_major(nvcc: str) -> int | None:
+def _nvcc_release(nvcc: str) -> tuple[int, int] | None:
     try:
         done = subprocess.run([nvcc, "--version"], capture_output=True, timeout=NVCC_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    match = re.search(rb"release (\d+)\.", done.stdout)
-    return int(match[1]) if match else None
+    match = re.search(rb"release (\d+)\.(\d+)", done.stdout)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def _driver_major() -> int | None:
