@@ -16,8 +16,10 @@ class Flag(NamedTuple):
 
 
 FLAGS = {
-    "--moe-runner-backend": Flag(("auto",), "its own grouped W4A16 kernel on Hopper, and torch on a CPU"),
-    "--fp4-gemm-backend": Flag(("auto",), "Humming and its own W4A16 kernels on Hopper, and torch on a CPU"),
+    "--moe-runner-backend": Flag(
+        ("auto",), "its own grouped W4A16 kernel on Hopper, Humming on other cards, and torch on a CPU"
+    ),
+    "--fp4-gemm-backend": Flag(("auto",), "Humming and its own W4A16 kernels on a GPU, and torch on a CPU"),
     "--fp8-gemm-backend": Flag(("auto",), "no FP8 products"),
     **dict.fromkeys(
         ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend"),

@@ -11,7 +11,7 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
-from nibbleflow.engine.backends.portable_check import check_portable_gemm
+from nibbleflow.engine.backends.portable_check import compile_and_check
 from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder
@@ -34,7 +34,7 @@ from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
-from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear, compile_portable_gemms
+from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
 from nibbleflow.kernels.portability import uses_portable_kernels
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
@@ -78,7 +78,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     for number, prefill in enumerate(prefills.values(), 1):
         first_plan = partial(prefill.prepare, dummy_inputs(0, num_prefills=1).attention)  # it compiles
         jobs[f"compiling FlashInfer attention {number} of {len(prefills)}"] = first_plan
-    jobs |= _gemm_jobs(layout, device)
+    jobs |= _gemm_jobs(layout, deterministic, device)
     job_results = _run_concurrently(jobs)
 
     kv_caches = allocate_cache(model, tp_group.place, limits.num_pages, cache_dtype, memory)
@@ -109,15 +109,13 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
 
 
-def _gemm_jobs(layout: Layout, device: torch.device) -> dict[str, Callable[[], Any]]:
+def _gemm_jobs(layout: Layout, deterministic: bool, device: torch.device) -> dict[str, Callable[[], Any]]:
     """Name the jobs that compile the NVFP4 GEMMs, and that check the portable ones."""
     jobs: dict[str, Callable[[], Any]] = {}
     for name, shape in layout.packed.items():
         job_name = f"compiling NVFP4 products for {' x '.join(str(extent) for extent in shape if extent)}"
         if uses_portable_kernels():
-            jobs[job_name] = partial(compile_portable_gemms, shape)
-            kind = "experts'" if shape.experts else "dense"
-            jobs[f"checking the {kind} GEMM"] = partial(check_portable_gemm, bool(shape.experts), device)
+            jobs[job_name] = partial(compile_and_check, shape, deterministic, device)
         else:
             jobs[job_name] = partial(compile_gemms, shape, "gate_up" in name)
     return jobs

@@ -15,7 +15,7 @@ DENSE_ROWS = (16, 64, 256, 1024, 8192)
 EXPERT_PAIRS = (64, 1024, 4096, 16_384, 65_536)
 
 
-class _TunedKernel(NamedTuple):
+class TunedKernel(NamedTuple):
     """A compiled GEMM, with the rows that it was tuned for and the rows of its tile."""
 
     max_rows: int
@@ -24,13 +24,13 @@ class _TunedKernel(NamedTuple):
 
 
 @cache
-def compile_portable_gemms(shape: Nvfp4Shape) -> list[_TunedKernel]:
+def compile_portable_gemms(shape: Nvfp4Shape) -> list[TunedKernel]:
     """Compile a matrix's kernels, in the order of their sizes."""
     sizes = EXPERT_PAIRS if shape.experts else DENSE_ROWS
     tunings = [invariant_tuning(shape, size) for size in sizes]
     handles = compile_humming_kernels(shape, tunings, is_invariant=True)
     return [
-        _TunedKernel(size, tuning["block_shape"][0], handle)
+        TunedKernel(size, tuning["block_shape"][0], handle)
         for size, tuning, handle in zip(sizes, tunings, handles, strict=True)
     ]
 
@@ -38,11 +38,13 @@ def compile_portable_gemms(shape: Nvfp4Shape) -> list[_TunedKernel]:
 class PortableNvfp4Linear:
     """A `Linear` with NVFP4 weights and bf16 inputs, which gives a row the same bits in any batch."""
 
-    def __init__(self, shape: Nvfp4Shape, tensors: Nvfp4Tensors) -> None:
+    def __init__(
+        self, shape: Nvfp4Shape, tensors: Nvfp4Tensors, kernels: list[TunedKernel] | None = None
+    ) -> None:
         self.shape = shape
         self.tensors = tensors
         self.relative_scales = tensors.relative_scales if tensors.relative_scales.shape[1] > 1 else None
-        self._kernels = compile_portable_gemms(shape)
+        self._kernels = kernels or compile_portable_gemms(shape)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         out = inputs.new_empty(len(inputs), self.shape.rows)
@@ -62,5 +64,5 @@ class PortableNvfp4Linear:
     def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> None:
         return None
 
-    def _kernel_for(self, num_rows: int) -> _TunedKernel:
+    def _kernel_for(self, num_rows: int) -> TunedKernel:
         return next((kernel for kernel in self._kernels if num_rows <= kernel.max_rows), self._kernels[-1])

@@ -128,15 +128,15 @@ def test_the_portable_gemms_are_right_and_give_a_row_the_same_bits_in_any_batch(
         assert torch.equal(part, whole[: len(part)])
 
 
-@pytest.mark.parametrize("has_experts", [False, True])
-def test_the_start_notices_a_card_on_which_the_portable_gemm_is_wrong(has_experts, monkeypatch):
+@pytest.mark.parametrize("shape", [Nvfp4Shape(0, 960, 576), Nvfp4Shape(5, 1152, 208)])
+def test_the_start_notices_a_card_on_which_the_portable_gemm_is_wrong(shape, monkeypatch):
     from nibbleflow.engine.backends import portable_check
     from nibbleflow.errors import NibbleflowError
 
-    portable_check.check_portable_gemm(has_experts, torch.device("cuda"))
+    portable_check.compile_and_check(shape, True, torch.device("cuda"))
     repack = portable_check.repack
     monkeypatch.setattr(
         portable_check, "repack", lambda shape, codes, scales: repack(shape, codes ^ 8, scales)
     )
     with pytest.raises(NibbleflowError, match="GEMM is wrong by"):
-        portable_check.check_portable_gemm(has_experts, torch.device("cuda"))
+        portable_check.compile_and_check(shape, True, torch.device("cuda"))
