@@ -132,7 +132,7 @@ class EngineOptions(HubOptions, StoreOptions, ExecutionOptions):
     speculative_algorithm: SpeculativeAlgorithm | None = option(
         None,
         "Guess several tokens, and check them in one step. NGRAM guesses from the request's own text, "
-        "and NEXTN with the model's layer for multi-token prediction. The output's distribution stays the same.",
+        "and NEXTN with the model's layer for multi-token prediction.",
         default_text="off",
         command_line=CommandLineForm(str | None, None, _parse_algorithm),
     )

@@ -36,7 +36,7 @@ def compile_and_check(shape: Nvfp4Shape, deterministic: bool, device: torch.devi
         raise NibbleflowError(f"{subject} is wrong by {error:.0%}. Use --engine reference.")
     if deterministic and not all(torch.equal(output, outputs[0]) for output in outputs):
         raise NibbleflowError(
-            f"{subject} rounds differently for each size of batch. Leave out --enable-deterministic-inference."
+            f"{subject} rounds differently as the batch grows. Leave out --enable-deterministic-inference."
         )
 
 
