@@ -10,6 +10,7 @@ from nibbleflow.lifecycle.builds import Build
 from nibbleflow.lifecycle.engine_slot import EngineSlot
 from nibbleflow.lifecycle.model_under_test import ModelUnderTest
 from nibbleflow.lifecycle.options import FP8_SHARES, ReleaseOptions
+from nibbleflow.quantize.measurements import Measurements
 from nibbleflow.tasks import engines, evaluation, quantization, repairs
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,16 @@ def climb(options: ReleaseOptions, build: Build) -> tuple[Build, Repair]:
     with EngineSlot(measuring) as engine:
         model = ModelUnderTest.from_source(build.source, "source on held-out text")
         source = evaluate_reference(measuring, engine, task, model)
+    measured = Measurements()
     for share in FP8_SHARES:
         if repair.steps:
             repairs.discard(build)
         build = replace(build, recipe=replace(build.recipe, fp8_share=share))
         step = repairs.find_step(measuring, build)
         if step is None:
-            manifest = quantization.find_candidate(options, build) or quantization.quantize(options, build)
+            manifest = quantization.find_candidate(options, build) or quantization.quantize(
+                options, build, measured
+            )
             model = ModelUnderTest.from_store(options.name, manifest, f"FP8 share {share:g} on held-out text")
             folder = build.folder if build.folder.exists() else engines.pull(options, model)
             with EngineSlot(measuring) as engine:

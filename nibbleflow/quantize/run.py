@@ -21,6 +21,7 @@ from nibbleflow.options.common import Device
 from nibbleflow.quantize.calibrate.sensitivity import measure_sensitivity
 from nibbleflow.quantize.calibration import Calibration
 from nibbleflow.quantize.export import finish_export, library_versions
+from nibbleflow.quantize.measurements import Measurements
 from nibbleflow.quantize.misloads import known_misloads
 from nibbleflow.quantize.options import DEFAULT_SAMPLED_TOKENS, Recipe
 from nibbleflow.quantize.precision import choose_fp8
@@ -36,7 +37,12 @@ log = logging.getLogger(__name__)
 
 
 def quantize(
-    snapshot: Snapshot, out: Path, recipe: Recipe, calibration: Calibration, device: Device
+    snapshot: Snapshot,
+    out: Path,
+    recipe: Recipe,
+    calibration: Calibration,
+    device: Device,
+    measured: Measurements | None = None,
 ) -> Manifest:
     """Quantize a snapshot into the folder `out`, which appears only if the result passes `verify`."""
     require_empty_or_absent(out)
@@ -51,15 +57,19 @@ def quantize(
             "Use gptq, search or max."
         )
     selection = select_targets(source, recipe)
-    sequences, calibration_record = _calibration_sequences(
-        source, recipe, calibration, torch.device(device_type)
-    )
+    measured = measured or Measurements()
+    if measured.calibration is None:
+        measured.calibration = _calibration_sequences(source, recipe, calibration, torch.device(device_type))
+    sequences, calibration_record = measured.calibration
     report = QuantizationReport()
     if recipe.fp8_share:
-        log.info("Measuring each matrix's sensitivity")
-        with _explaining_full_gpu():
-            kl = measure_sensitivity(source, selection, recipe, sequences, torch.device(device_type))
-        selection, report.sensitivity = choose_fp8(selection, kl, recipe.fp8_share)
+        if measured.sensitivity is None:
+            log.info("Measuring each matrix's sensitivity")
+            with _explaining_full_gpu():
+                measured.sensitivity = measure_sensitivity(
+                    source, selection, recipe, sequences, torch.device(device_type)
+                )
+        selection, report.sensitivity = choose_fp8(selection, measured.sensitivity, recipe.fp8_share)
         selection.notes.append(
             f"{report.fp8_share:.1%} of the quantized weights are in FP8, "
             f"which makes {bits_per_weight(report.fp8_share):.2f} bits a weight"

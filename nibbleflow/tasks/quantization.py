@@ -9,6 +9,7 @@ from nibbleflow.errors import CheckpointError
 from nibbleflow.lifecycle.builds import BUILDS, Build
 from nibbleflow.lifecycle.engine_slot import device_lock
 from nibbleflow.lifecycle.options import ReleaseOptions
+from nibbleflow.quantize.measurements import Measurements
 from nibbleflow.registry.copies import is_whole
 from nibbleflow.registry.registry import Registry
 from nibbleflow.tasks.step import step
@@ -23,7 +24,7 @@ def find_candidate(options: ReleaseOptions, build: Build) -> Manifest | None:
 
 
 @step("quantize", "candidate {build.recipe.name}")
-def quantize(options: ReleaseOptions, build: Build) -> Manifest:
+def quantize(options: ReleaseOptions, build: Build, measured: Measurements | None = None) -> Manifest:
     """Write the candidate into the build's folder, unless another release has made it meanwhile."""
     from nibbleflow.quantize import run  # imports torch, which deploying a flow has no need of
 
@@ -38,7 +39,9 @@ def quantize(options: ReleaseOptions, build: Build) -> Manifest:
         if manifest := _stored_candidate(options, build):
             return manifest
         with device_lock(options.device):
-            return run.quantize(snapshot, build.folder, build.recipe, build.calibration, options.device)
+            return run.quantize(
+                snapshot, build.folder, build.recipe, build.calibration, options.device, measured
+            )
 
 
 @step("upload", "candidate {build.recipe.name}", retry=True)

@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -19,6 +20,7 @@ from nibbleflow.lifecycle import first_checks
 from nibbleflow.lifecycle.next_release import with_next_command
 from nibbleflow.lifecycle.options import ReleaseOptions
 from nibbleflow.options.common import HubOptions
+from nibbleflow.quantize.calibrate import sensitivity
 from nibbleflow.registry.registry import Registry
 from tests.support.questions import sums, write_jsonl
 from tests.support.services import WITH_PREFECT
@@ -131,8 +133,10 @@ def test_a_share_is_auto_or_a_fraction(share):
 
 
 def test_auto_stops_at_the_first_share_that_predicts_a_pass(prefect, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(repair, "FP8_SHARES", (0, 0.7, 0.9))
+    monkeypatch.setattr(repair, "FP8_SHARES", (0, 0.01, 0.7, 0.9))
     monkeypatch.setattr(repair, "POINTS_PER_KL", 100 / KL_LIMIT)
+    measure_sensitivity = Mock(wraps=sensitivity.measure_sensitivity)
+    monkeypatch.setattr("nibbleflow.quantize.run.measure_sensitivity", measure_sensitivity)
     task = {
         "dataset": "word-problems",
         "num_shots": 0,
@@ -143,7 +147,8 @@ def test_auto_stops_at_the_first_share_that_predicts_a_pass(prefect, tiny, tmp_p
     options = {"recipe": "search", "calibration_tokens": 500, "fp8_share": "auto", "device": "cpu"}
     outcome = release(str(tiny("qwen2")), "m", store=str(tmp_path), **task, **options)
     result = outcome.result
-    plain, mixed = result.repair.steps
+    plain, _, mixed = result.repair.steps
+    assert measure_sensitivity.call_count == 1
     assert mixed.kl.high <= KL_LIMIT < plain.kl.high and plain.size < mixed.size == result.candidate_bytes
     assert [manifest.version for manifest in Registry(str(tmp_path)).versions("m")] == [result.version]
     assert "Size against KL" in Path(outcome.report_url).read_text()
