@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nibbleflow.checkpoint.overrides import LOADS_MTP_LAYER
 from nibbleflow.errors import (
     CheckpointError,
     Fault,
@@ -22,7 +23,6 @@ from nibbleflow.formats.quantization import FP8, MXFP4, Declaration, Quantizatio
 from nibbleflow.models.architecture import Architecture
 from nibbleflow.models.families import read_architecture
 
-LOADS_MTP_LAYER = "nibbleflow_loads_mtp_layer"  # an override, by which an engine asks for that layer too
 MAX_EOS_TOKENS = 32  # in the configuration files; the tokenizer may name one more
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nibbleflow.checkpoint.description import LOADS_MTP_LAYER
+from nibbleflow.checkpoint.overrides import LOADS_MTP_LAYER
 from nibbleflow.errors import UsageError
 from nibbleflow.formats.quantization import NVFP4_ONLINE
 from nibbleflow.options.base import CommandLineForm, option
