@@ -12,6 +12,7 @@ from nibbleflow.engine.batch import SamplingBatch
 from nibbleflow.engine.messages import (
     MAX_STOP_TOKENS,
     GenerateRequest,
+    LogprobOutputs,
     RequestFinished,
     RequestRestarted,
     RequestStarted,
@@ -75,8 +76,12 @@ class RequestQueue(ABC):
         self._requests[params.id] = request
         self.waiting.append(request)
 
-    def update_from_output(self, sampling: SamplingBatch, sampled_ids: IntArray) -> None:
-        """Record and report a step's sampled tokens, and finish the requests that they end."""
+    def finish_step(
+        self, sampling: SamplingBatch, sampled_ids: IntArray, logprobs: list[LogprobOutputs]
+    ) -> None:
+        """Report a step's output, record its tokens, and finish the requests that they end."""
+        for message in logprobs:
+            self._report(message)
         table = self.table
         is_running = table.request_id[sampling.slots] == sampling.request_ids  # others ended during the step
         slots = sampling.slots[is_running]

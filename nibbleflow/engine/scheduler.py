@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nibbleflow.engine.attention_plan import choose_shared_prefixes
-from nibbleflow.engine.batch import Batch, SamplingBatch, build_batch
-from nibbleflow.engine.messages import LogprobOutputs, WorkerMessage
+from nibbleflow.engine.batch import Batch, build_batch
+from nibbleflow.engine.messages import WorkerMessage
 from nibbleflow.engine.pages import PagePool
 from nibbleflow.engine.request_queue import RequestQueue
 from nibbleflow.engine.requests import EMPTY, Request
@@ -93,14 +93,6 @@ class Scheduler(RequestQueue):
             table.num_tokens[sampled_slots] >= table.max_length[sampled_slots]
         )
         return batch
-
-    def finish_step(
-        self, sampling: SamplingBatch, sampled_ids: IntArray, logprobs: list[LogprobOutputs]
-    ) -> None:
-        """Report a step's log-probabilities and tokens."""
-        for message in logprobs:
-            self._report(message)
-        self.update_from_output(sampling, sampled_ids)
 
     def _build_batch(self, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray) -> Batch:
         return build_batch(self.table, decode_slots, prefill_slots, chunk_lens)

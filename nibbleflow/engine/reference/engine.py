@@ -95,9 +95,8 @@ class ReferenceEngine(EngineCore):
             )
         if self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        for pending in logprobs:
-            self._report(pending.to_message())
-        self.scheduler.update_from_output(sampling, sampled_ids.numpy())
+        messages = [pending.to_message() for pending in logprobs]
+        self.scheduler.finish_step(sampling, sampled_ids.numpy(), messages)
 
     def _finish_step(self) -> bool:
         return False  # a step has finished when it returns
