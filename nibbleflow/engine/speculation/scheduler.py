@@ -42,7 +42,7 @@ class SpeculativeScheduler(Scheduler):
     ) -> None:
         """`max_drafts` is for one request in one step."""
         super().__init__(limits, enable_prefix_cache, report, read_routed_experts)
-        self.governor = Governor()
+        self._governor = Governor()
         self._drafter = drafter
         self._max_drafts = max_drafts
         self._steps: deque[_Step] = deque()
@@ -81,7 +81,7 @@ class SpeculativeScheduler(Scheduler):
                 positions=sampling.positions[is_accepted],
             )
         elif not step.has_prompts:
-            self.governor.record_plain(len(sampled_ids), seconds)
+            self._governor.record_plain(len(sampled_ids), seconds)
         super().finish_step(sampling, sampled_ids, logprobs)
         if not self._steps:
             is_running = self.table.request_id[sampling.slots] == sampling.request_ids
@@ -91,14 +91,16 @@ class SpeculativeScheduler(Scheduler):
         """Say whether drafts would pay in the present batch."""
         num_requests = int(np.count_nonzero((self.table.request_id != EMPTY) & ~self.table.at_max_length))
         has_room = 0 < num_requests <= self._limits.max_draft_tokens
-        return has_room and self.governor.allows_drafts(num_requests)
+        return has_room and self._governor.allows_drafts(num_requests)
 
     def _build_batch(self, decode_slots: IntArray, prefill_slots: IntArray, chunk_lens: IntArray) -> Batch:
         scheduled_at = time.perf_counter()
         has_prompts = bool(len(prefill_slots))
-        counts = self._write_drafts(decode_slots) if not has_prompts and self._wants_drafts() else None
-        has_drafts = counts is not None and bool(counts.any())
-        if counts is not None and has_drafts:
+        counts = np.zeros_like(decode_slots)
+        if not has_prompts and self._wants_drafts():
+            counts = self._write_drafts(decode_slots)
+        has_drafts = bool(counts.any())
+        if has_drafts:
             batch = build_verification_batch(self.table, decode_slots, counts)
         else:
             batch = super()._build_batch(decode_slots, prefill_slots, chunk_lens)
@@ -142,4 +144,4 @@ class SpeculativeScheduler(Scheduler):
                 request.num_drafts += rows - 1
                 request.num_correct_drafts += tokens - 1
         if len(slots):
-            self.governor.record_drafts(len(slots), len(accepted_slots), seconds)
+            self._governor.record_drafts(len(slots), len(accepted_slots), seconds)
