@@ -14,10 +14,10 @@ from nibbleflow.kernels import routing_gpu
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.flashinfer_gpu import PrefillAttention
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
+from nibbleflow.kernels.gemm.expert_blocks_gpu import expert_blocks
 from nibbleflow.kernels.gemm.humming_gpu import compile_humming_kernels, launch_humming, layer_config
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.kernels.integers import ceil_div
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 from nibbleflow.kernels.suite import Kernels, gpu_kernels
 from nibbleflow.kernels.upload import offsets_of
@@ -126,7 +126,9 @@ def _expert_rows() -> Iterator[Row]:
         for num_tokens, tuning, kernel in zip(TOKEN_COUNTS, tunings, kernels, strict=True):
             routing = routing_gpu.route(normal(num_tokens, NUM_EXPERTS, dtype=torch.float32), TOP_K, True)
             num_pairs = num_tokens * TOP_K
-            blocks = _humming_blocks(routing.experts, tuning["block_shape"][0])
+            # Humming is not timed for sorting the pairs.
+            groups = routing_gpu.group_by_expert(routing.experts, NUM_EXPERTS)
+            blocks = expert_blocks(groups, num_pairs, tuning["block_shape"][0])._asdict()
             inputs = normal(num_pairs if name == "down" else num_tokens, shape.columns)
             out = normal(num_pairs, shape.rows)
             bytes_read = len(routing.experts.unique()) * num_weights * BYTES_PER_WEIGHT + inputs.nbytes
@@ -155,19 +157,6 @@ def _time_humming(
         for layer in layers
     ]
     return microseconds(calls)
-
-
-def _humming_blocks(experts: torch.Tensor, block_size: int) -> dict[str, torch.Tensor]:
-    """Sort the pairs by expert, and pad each expert's to whole blocks. Humming is not timed for this."""
-    topk_ids = experts.flatten().cpu()
-    sorted_ids = list[int]()
-    expert_ids = list[int]()
-    for expert in range(NUM_EXPERTS):
-        pairs = (topk_ids == expert).nonzero()[:, 0].tolist()
-        sorted_ids += pairs + [len(topk_ids)] * (-len(pairs) % block_size)
-        expert_ids += [expert] * ceil_div(len(pairs), block_size)
-    lists = {"sorted_ids": sorted_ids, "expert_ids": expert_ids, "num_tokens_padded": [len(sorted_ids)]}
-    return {name: torch.tensor(values, dtype=torch.int32, device="cuda") for name, values in lists.items()}
 
 
 def equal_spans(pages: np.ndarray, length: int) -> Spans:
