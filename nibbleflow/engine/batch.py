@@ -174,9 +174,15 @@ def as_decode_only(inputs: ModelInputs) -> ModelInputs:
     return inputs._replace(attention=decode_only_plan(inputs.attention, inputs.positions))
 
 
-def list_runs(inputs: ModelInputs, num_decode_rows: int) -> IntArray:
-    """Return the table of `Runs`. Rows that pad a graph's batch have no state, as in `dummy_inputs`."""
-    lengths = np.concatenate([np.ones(num_decode_rows, np.int64), np.diff(inputs.attention.prompt_starts)])
+def list_runs(inputs: ModelInputs, graph_size: int | None = None) -> IntArray:
+    """Return the table of `Runs`. A graph has a run for each of its rows, so some of them may be empty.
+
+    Rows that pad a graph's batch have no state, as in `dummy_inputs`.
+    """
+    num_padding_rows = graph_size - len(inputs.input_ids) if graph_size else 0
+    chunk_lens = np.diff(inputs.attention.prompt_starts)
+    lengths = np.concatenate([np.ones(inputs.num_decodes, int), chunk_lens, np.ones(num_padding_rows, int)])
+    lengths = padded(lengths, graph_size or len(lengths))
     sources = padded(inputs.state_sources, len(lengths))
     targets = padded(inputs.state_targets, len(lengths))
     return np.stack([offsets_of(lengths)[:-1], lengths, sources, targets], axis=1)

@@ -98,12 +98,10 @@ class ModelRunner:
         self._attention = attention
         self._kv_caches = kv_caches
         self._states = states
-        # A state goes through its tokens in order, so they cannot be run as separate decode rows.
-        self._max_graph_prefill_tokens = 0 if states else MAX_GRAPH_PREFILL_TOKENS
         self._device = model.embedding.device
         self._sampler = Sampler(self._compute_logits, model.kernels, self._device, limits.max_sampled_rows)
         max_tokens = limits.max_sampled_rows + limits.max_prefill_tokens
-        self._uploader = Uploader(self._device, 3 * (max_tokens + 32) + RUN_FIELDS * limits.max_sampled_rows)
+        self._uploader = Uploader(self._device, (3 + RUN_FIELDS) * max_tokens + 96)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}  # each with its output
         self.graph_sizes: list[int] = []
         self.mtp = None
@@ -134,11 +132,9 @@ class ModelRunner:
         num_tokens = len(inputs.input_ids)
         num_prefill_tokens = num_tokens - inputs.num_decodes
         graph_index = bisect_left(self.graph_sizes, num_tokens)
-        if num_prefill_tokens > self._max_graph_prefill_tokens or graph_index == len(self.graph_sizes):
-            forward_batch = self._prepare_inputs(inputs, inputs.num_decodes)
+        if num_prefill_tokens > MAX_GRAPH_PREFILL_TOKENS or graph_index == len(self.graph_sizes):
+            forward_batch = self._prepare_inputs(inputs)
             return forward_batch, self._run_model(forward_batch)
-        if num_prefill_tokens:
-            inputs = as_decode_only(inputs)
         graph_size = self.graph_sizes[graph_index]
         forward_batch = self._prepare_inputs(inputs, graph_size)  # fills the buffers that the graph reads
         graph, hidden_states = self._graphs[graph_size]
@@ -176,17 +172,21 @@ class ModelRunner:
         stream.synchronize()
         self.graph_sizes = sorted(sizes)
 
-    def _prepare_inputs(self, inputs: ModelInputs, num_decode_rows: int) -> ForwardBatch:
-        """Upload the inputs and plan attention. `num_decode_rows` counts any padding rows too."""
+    def _prepare_inputs(self, inputs: ModelInputs, graph_size: int | None = None) -> ForwardBatch:
+        """Upload the inputs and plan attention. In a graph, prefill tokens and padding are decode rows too."""
         num_tokens = len(inputs.input_ids)
-        num_rows = num_tokens + num_decode_rows - inputs.num_decodes
+        num_rows = graph_size or num_tokens
+        num_decode_rows = graph_size or inputs.num_decodes
+        host_runs = list_runs(inputs, graph_size) if self._states else NO_RUNS
+        if graph_size and inputs.num_decodes < num_tokens:
+            inputs = as_decode_only(inputs)
         input_ids, positions, slot_mapping, num_actual_tokens, run_table = self._uploader.send(
             [
                 padded(inputs.input_ids, num_rows),
                 padded(inputs.positions, num_rows),
                 padded(inputs.slot_mapping, num_rows),
                 np.array([num_tokens]),
-                list_runs(inputs, num_decode_rows) if self._states else NO_RUNS,
+                host_runs,
             ]
         )
         attend = {

@@ -28,7 +28,7 @@ class Runs(NamedTuple):
     """A step's runs. Those of decode rows come first, and have one token each."""
 
     table: torch.Tensor  # [runs, RUN_FIELDS]
-    num_decodes: int  # counting a graph's padding rows
+    num_decodes: int  # in a CUDA graph all runs count as such, and the GPU's kernels take any length
 
 
 class Decay(NamedTuple):

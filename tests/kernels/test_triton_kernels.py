@@ -6,6 +6,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from nibbleflow.engine.batch import dummy_inputs, list_runs
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.delta_net import NO_STATE, Decay, LayerState, Runs
 from nibbleflow.kernels.gemm import linear_gpu
@@ -124,6 +125,27 @@ def test_delta_net(shape):
         assert_close(getattr(TRITON, kernel)(*arguments), getattr(REFERENCE, kernel)(*copies))
         assert_close(state[part], copies[-1][part])
         assert not state[part][NO_STATE].any()
+
+
+def test_delta_net_takes_prompts_as_a_graph_lists_them():
+    shape = StateShape(2, 1, 16, 32, 4)
+    _, state = delta_net_step(shape)
+    step = dummy_inputs(2, num_prefills=2)._replace(
+        state_sources=np.array([1, 7, NO_STATE, 4]), state_targets=np.array([1, 2, 3, 4])
+    )
+    eager = Runs(torch.tensor(list_runs(step)).int(), 2)
+    graphed = Runs(torch.tensor(list_runs(step, 40)).to(DEVICE, torch.int32), 40)
+    inputs = normal(40, shape.channels)
+    conv = [inputs, None, normal(shape.channels, shape.conv_width)]
+    decay = Decay(*(normal(shape.heads, dtype=torch.float32) - 2 for _ in range(2)))
+    for kernel, arguments in (("causal_conv", conv), ("gated_delta_rule", [inputs, normal(40, 4), decay])):
+        expected_state = to_reference(state)
+        expected = getattr(REFERENCE, kernel)(*map(to_reference, arguments), eager, expected_state)
+        actual = getattr(TRITON, kernel)(*arguments, graphed, state)
+        assert_close(actual[:34], expected[:34])
+        assert actual.isfinite().all()
+        for part, expected_part in zip(state, expected_state, strict=True):
+            assert_close(part, expected_part)
 
 
 @pytest.mark.parametrize(("heads", "is_interleaved"), [(3, True), (20, False)])

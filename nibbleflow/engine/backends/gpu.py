@@ -21,7 +21,7 @@ from nibbleflow.engine.memory.saver import MemorySaver
 from nibbleflow.engine.options import EngineOptions
 from nibbleflow.engine.parallel.group import TensorParallelGroup
 from nibbleflow.engine.routed_experts import make_record
-from nibbleflow.engine.runner import ModelRunner, capture_sizes
+from nibbleflow.engine.runner import MAX_GRAPH_PREFILL_TOKENS, ModelRunner, capture_sizes
 from nibbleflow.engine.scheduler import SchedulerLimits
 from nibbleflow.engine.state_cache import allocate_states, bytes_per_state
 from nibbleflow.engine.weights.arena import Arena
@@ -98,10 +98,9 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
 
     log.info("Compiling Triton kernels and capturing CUDA graphs")
     if not (options.disable_cuda_graph or options.share_gpu):  # gloo cannot be captured
-        max_batch_size = limits.max_sampled_rows
-        max_graph_size = min(
-            max_batch_size, (options.cuda_graph_max_bs or max_batch_size) + limits.max_draft_tokens
-        )
+        max_graph_size = _max_decode_rows(limits)
+        if options.cuda_graph_max_bs:
+            max_graph_size = min(max_graph_size, options.cuda_graph_max_bs + limits.max_draft_tokens)
         runner.capture_graphs(capture_sizes(max_graph_size))
     execution = _describe_kernels(layout, deterministic, len(prefills) < len(shapes))
     execution["cuda_graphs"] = runner.graph_sizes
@@ -165,11 +164,18 @@ def _budget_memory(layout: Layout, options: EngineOptions) -> tuple[bool, int]:
     return stage_on_gpu, cache_bytes
 
 
+def _max_decode_rows(limits: SchedulerLimits) -> int:
+    """Return the size of the largest graph. It has room for prompts where a small batch is often full."""
+    rows = limits.max_sampled_rows
+    prefill_rows = min(rows, limits.max_prefill_tokens, MAX_GRAPH_PREFILL_TOKENS)
+    return max(rows, min(rows + prefill_rows, DEFAULT_RUNNING_REQUESTS))
+
+
 def _build_attention(
     shape: AttentionShape, limits: SchedulerLimits, device: torch.device, prefill: Prefill | None
 ) -> Attention:
     """Build an attention backend. Without `prefill`, the deterministic kernel does it all."""
-    max_rows = limits.max_sampled_rows
+    max_rows = _max_decode_rows(limits)
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:
         return DeterministicAttention(shape, device, max_rows, max_pages, limits.max_prefill_tokens)

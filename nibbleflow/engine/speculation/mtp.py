@@ -24,7 +24,7 @@ class MtpDrafter:
     reads_last_step = True
 
     def __init__(
-        self, layer: MtpLayer, sampler: Sampler, prepare_inputs: Callable[[ModelInputs, int], ForwardBatch]
+        self, layer: MtpLayer, sampler: Sampler, prepare_inputs: Callable[[ModelInputs], ForwardBatch]
     ) -> None:
         self._layer = layer
         self._tp_group = layer.model.tp_group
@@ -51,7 +51,7 @@ class MtpDrafter:
         """Run the layer on drafts, with these rows of its own last output in place of the model's."""
         if notify_followers := self._tp_group.notify_followers:
             notify_followers("draft", inputs=as_lists(inputs), rows=rows)
-        forward_batch = self._prepare_inputs(inputs, inputs.num_decodes)
+        forward_batch = self._prepare_inputs(inputs)
         self._hidden_states = self._layer.forward(self._hidden_states[rows], forward_batch)
 
     def draft(
