@@ -173,7 +173,7 @@ class ModelRunner:
         self.graph_sizes = sorted(sizes)
 
     def _prepare_inputs(self, inputs: ModelInputs, graph_size: int | None = None) -> ForwardBatch:
-        """Upload the inputs and plan attention. In a graph, prefill tokens and padding are decode rows too."""
+        """Upload the inputs and plan attention. In a graph, every row counts as a decode row."""
         num_tokens = len(inputs.input_ids)
         num_rows = graph_size or num_tokens
         num_decode_rows = graph_size or inputs.num_decodes
