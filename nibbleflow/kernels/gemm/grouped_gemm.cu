@@ -2,18 +2,19 @@
 //
 // Each SM runs one persistent thread block. A producer warpgroup fills a ring of stages, each 64 along K, and
 // two consumer warpgroups decode the weights into the register operand of wgmma. The rows are its other
-// operand, whose width is chosen for each expert, so no expert is padded by more than 7 rows.
+// operand, whose width is chosen for each expert, so that few rows are padding.
 // Below, a block is up to MAX_ROWS of one expert's rows, and a job is one block times one tile of columns.
-// EXPERTS and GATED are defined by the caller.
+// EXPERTS, GATED and PARTS (of 16 columns, for each warp) are defined by the caller. With half the parts, a block
+// has twice the rows, and so each weight is decoded half as often.
 
 #include "nvfp4.cuh"
-#include "hopper.cuh"
 #include "wgmma.cuh"
 
 constexpr int WARPS = 8, SIDES = GATED ? 2 : 1;  // if gated, even warps take gate columns and odd ones up columns
-constexpr int PARTS = 4, WARP_COLUMNS = 16 * PARTS, COLUMNS = WARPS * WARP_COLUMNS, SIDE_COLUMNS = COLUMNS / SIDES;
-constexpr int MAX_ROWS = 96, PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;  // 192 of them are accumulators
-constexpr int STAGES = EXPERTS <= 256 ? 6 : 5, STAGE_STEPS = 4, BATCH = 2;
+constexpr int WARP_COLUMNS = 16 * PARTS, COLUMNS = WARPS * WARP_COLUMNS, SIDE_COLUMNS = COLUMNS / SIDES;
+constexpr int MAX_ROWS = 384 / PARTS, ROW_STEP = 32 / PARTS;  // 192 registers are accumulators
+constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
+constexpr int STAGES = EXPERTS <= 64 * PARTS ? 6 : 5, STAGE_STEPS = 4, BATCH = 2;
 constexpr int OUT_ROWS = 32, OUT_PITCH = 2 * WARP_COLUMNS + 16;  // padded against bank conflicts
 
 struct alignas(1024) Stage {
@@ -40,17 +41,11 @@ struct Problem {
 
 struct Job { int expert, first_row, rows, column; };
 
-struct Ring {
-  int stage = 0;
-  u32 parity = 0;
-  __device__ void advance() { if (++stage == STAGES) stage = 0, parity ^= 1; }
-};
-
 // Number the blocks from the widest down. find_job deals them out back and forth, which balances the SMs' loads.
 __device__ __forceinline__ void assign_blocks(Shared& shared, const Problem& problem) {
   for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) {
     const int count = __ldcg(problem.counts + expert), blocks = (count + MAX_ROWS - 1) / MAX_ROWS;
-    const int rows = blocks ? (count + 8 * blocks - 1) / (8 * blocks) * 8 : 0;
+    const int rows = blocks ? (count + ROW_STEP * blocks - 1) / (ROW_STEP * blocks) * ROW_STEP : 0;
     shared.counts[expert] = count;
     shared.workloads[expert] = make_int2(blocks, rows << 16 | (0xFFFF - expert));
   }
@@ -82,18 +77,16 @@ __device__ __forceinline__ bool find_job(const Shared& shared, const Problem& pr
 }
 
 // Copy a job's weights and input rows into the ring, one stage at a time.
-__device__ __forceinline__ void produce(Shared& shared, const Problem& problem, const Job& job, Ring& ring) {
+__device__ __forceinline__ void produce(Shared& shared, const Problem& problem, const Job& job, Ring<STAGES>& ring) {
   const int thread = threadIdx.x % 128, chunk = thread % 8, top_row = thread / 8;
   const int warp_step = __shfl_sync(~0u, thread / 32, 0);
-  constexpr int PASSES = (MAX_ROWS + 15) / 16;
-  u32 input_start[PASSES];  // in chunks of 16 bytes
+  constexpr int PASSES = MAX_ROWS / 16, KEPT = (PASSES + 7) / 8;
+  u32 input_starts[KEPT];  // in chunks of 16 bytes. The 8 threads of a row each keep those of other passes
 #pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) {
-    const int row = min(top_row + 16 * pass, job.rows - 1);
-    input_start[pass] = __ldcg(problem.pairs + job.expert * problem.capacity + job.first_row + row);
+  for (int i = 0; i < KEPT; i++) {
+    const int row = min(top_row + 16 * (8 * i + chunk), job.rows - 1);
+    input_starts[i] = __ldcg(problem.pairs + job.expert * problem.capacity + job.first_row + row) / problem.pairs_per_input * problem.k_steps * 2;
   }
-#pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) input_start[pass] = input_start[pass] / problem.pairs_per_input * problem.k_steps * 2;
   const int tiles = min(SIDE_COLUMNS, problem.out_features - job.column + 63) / 64;
   // Weights that only one block reads should not push the rows out of the L2 cache.
   const unsigned long long policy = shared.workloads[job.expert].x == 1 ? EVICT_FIRST : EVICT_NORMAL;
@@ -119,16 +112,13 @@ __device__ __forceinline__ void produce(Shared& shared, const Problem& problem, 
     const bool in_bounds = first_step * 2 + chunk < problem.k_steps * 2;
     const u32 target = shared_address(&stage.inputs[top_row][(chunk ^ top_row % 8) * 16]);
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++)
+    for (int pass = 0; pass < PASSES; pass++) {
+      const u32 input_start = __shfl_sync(~0u, input_starts[pass / 8], pass % 8, 8);
       if (top_row + 16 * pass < job.rows)
-        copy_16_or_zero(target + pass * 16 * 128, problem.inputs + (size_t)(input_start[pass] + (in_bounds ? first_step * 2 + chunk : 0)) * 16, in_bounds);
+        copy_16_or_zero(target + pass * 16 * 128, problem.inputs + (size_t)(input_start + (in_bounds ? first_step * 2 + chunk : 0)) * 16, in_bounds);
+    }
     barrier_arrive_after_copies(full);
   }
-}
-
-__device__ __forceinline__ u32 silu_and_mul(u32 gates, u32 ups) {
-  auto activate = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
-  return round_to_bf16x2(activate(low_half(gates), low_half(ups)), activate(high_half(gates), high_half(ups)));
 }
 
 __device__ __forceinline__ void synchronize_sides(int warp) {
@@ -155,29 +145,32 @@ __device__ __forceinline__ void write_rows(Shared& shared, const Problem& proble
   synchronize_sides(warp);
 }
 
-struct Words { u32 codes[PARTS], scales[PARTS / 2]; };
+struct Words {
+  struct alignas(4 * PARTS) Codes { u32 of[PARTS]; } codes;
+  struct alignas(2 * PARTS) Scales { u32 of[PARTS / 2]; } scales;
+};
 
-__device__ __forceinline__ Words read_words(const Stage& stage, int step, int tile) {
-  Words words;
-  *(uint4*)words.codes = *(const uint4*)&stage.codes[step][tile * 512 + threadIdx.x % 32 * 16];
-  *(uint2*)words.scales = *(const uint2*)&stage.scales[step][tile * 64 + threadIdx.x % 32 / 4 * 8];
-  return words;
+// Read this lane's weights of one step, from the stage's `column` on.
+__device__ __forceinline__ Words read_words(const Stage& stage, int step, int column) {
+  const int lane = threadIdx.x % 32, tile = column / 64, part = column % 64 / 16;
+  return {*(const Words::Codes*)&stage.codes[step][tile * 512 + lane * 16 + part * 4],
+          *(const Words::Scales*)&stage.scales[step][tile * 64 + lane / 4 * 8 + part * 2]};
 }
 
 // Run a job's MMAs at the smallest width ROWS that holds its rows, and write the result.
 template <int ROWS>
-__device__ __forceinline__ void consume(Shared& shared, const Problem& problem, const Job& job, int warp, Ring& ring) {
-  if constexpr (ROWS > 8) {
-    if (job.rows <= ROWS - 8) return consume<ROWS - 8>(shared, problem, job, warp, ring);
+__device__ __forceinline__ void consume(Shared& shared, const Problem& problem, const Job& job, int warp, Ring<STAGES>& ring) {
+  if constexpr (ROWS > ROW_STEP) {
+    if (job.rows <= ROWS - ROW_STEP) return consume<ROWS - ROW_STEP>(shared, problem, job, warp, ring);
   }
-  const int lane = threadIdx.x % 32, tile = warp % SIDES * (WARPS / 2) + warp / SIDES;
+  const int lane = threadIdx.x % 32, column = warp % SIDES * SIDE_COLUMNS + warp / SIDES * WARP_COLUMNS;
   float acc[PARTS][ROWS / 2] = {};
 
   for (int first_step = 0; first_step < problem.k_steps; first_step += STAGE_STEPS, ring.advance()) {
     const Stage& stage = shared.stages[ring.stage];
     barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
     const unsigned long long inputs = swizzled_descriptor(shared_address(stage.inputs));
-    Words next = read_words(stage, 0, tile);
+    Words next = read_words(stage, 0, column);
 #pragma unroll
     for (int step = 0; step < STAGE_STEPS; step++) {
       const Words words = next;
@@ -185,8 +178,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
       for (int batch = 0; batch < PARTS; batch += BATCH) {  // one batch is decoded while the last is multiplied
         u32 operands[BATCH][4];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) decode(words.codes[batch + i], words.scales[(batch + i) / 2], batch + i, operands[i]);
-        if (batch + BATCH == PARTS && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, tile);
+        for (int i = 0; i < BATCH; i++) decode(words.codes.of[batch + i], words.scales.of[(batch + i) / 2], batch + i, operands[i]);
+        if (batch + BATCH == PARTS && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, column);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < BATCH; i++) wgmma(acc[batch + i], operands[i], inputs + 2 * step);
@@ -198,9 +191,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
     barrier_arrive_if(lane == 0, shared_address(&shared.empty[ring.stage]));
   }
 #pragma unroll
-  for (int part = 0; part < PARTS; part++)
-#pragma unroll
-    for (int i = 0; i < ROWS / 2; i++) asm volatile("" : "+f"(acc[part][i])::"memory");
+  for (int part = 0; part < PARTS; part++) pin(acc[part]);
 
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncwarp();
@@ -236,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
   assign_blocks(shared, problem);
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  Ring ring;
+  Ring<STAGES> ring;
   Job job;
   if (warp >= WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));

@@ -1,7 +1,7 @@
 // Decodes NVFP4 weights in Humming's layout: [experts, steps of 16 columns, tiles of 64 rows, 32 lanes].
 // A lane's four words are its fragments of four MMA operands of 16 rows, which are called parts here.
 
-typedef unsigned int u32;
+#include "hopper.cuh"
 
 __device__ __forceinline__ u32 multiply_bf16x2(u32 a, u32 b) {
   u32 product;
@@ -37,13 +37,14 @@ __device__ __forceinline__ void decode(u32 word, u32 scale_bytes, int part, u32 
 __device__ __forceinline__ float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_half(u32 pair) { return __uint_as_float(pair & 0xFFFF0000u); }
 
-__device__ __forceinline__ u32 round_to_bf16x2(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+__device__ __forceinline__ u32 silu_and_mul(u32 gates, u32 ups) {
+  auto activate = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
+  return round_to_bf16x2(activate(low_half(gates), low_half(ups)), activate(high_half(gates), high_half(ups)));
 }
 
-// Wait for the previous kernel to finish, and let the next one be launched (programmatic dependent launch).
-__device__ __forceinline__ void pdl_wait() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+// Multiply one part by 8 tokens, whose inputs for this lane are `low` and `high`.
+__device__ __forceinline__ void mma(float (&acc)[4], const u32 (&operand)[4], u32 low, u32 high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+      : "r"(operand[0]), "r"(operand[1]), "r"(operand[2]), "r"(operand[3]), "r"(low), "r"(high));
 }

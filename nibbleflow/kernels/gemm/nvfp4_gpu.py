@@ -1,4 +1,4 @@
-"""W4A16 GEMMs, whose weights stay in NVFP4. `tiles` chooses among the four kernels."""
+"""W4A16 GEMMs, whose weights stay in NVFP4. `tiles` chooses among the five kernels."""
 
 from functools import cache
 
@@ -7,14 +7,15 @@ import torch
 from nibbleflow.kernels.gemm import tiles
 from nibbleflow.kernels.gemm.humming_gpu import compile_humming_kernels, launch_humming
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
-from nibbleflow.kernels.gemm.nvrtc_gpu import CudaKernel
 from nibbleflow.kernels.integers import ceil_div
+from nibbleflow.kernels.nvrtc_gpu import CudaKernel, num_sms
 from nibbleflow.kernels.routing import ExpertGroups, Routing
 
 
 @cache
-def _num_sms() -> int:
-    return torch.cuda.get_device_properties().multi_processor_count
+def _gemv_kernel(config: tiles.GemvConfig, k_steps: int, gated: bool) -> CudaKernel:
+    defines = config._asdict() | {"k_steps": k_steps, "gated": gated}
+    return CudaKernel("gemv", defines, threads=128 * config.splits // config.parts)
 
 
 @cache
@@ -23,8 +24,8 @@ def _skinny_kernel(config: tiles.SkinnyConfig) -> CudaKernel:
 
 
 @cache
-def _grouped_kernel(num_experts: int, gated: bool) -> CudaKernel:
-    return CudaKernel("grouped_gemm", {"experts": num_experts, "gated": gated}, threads=384)
+def _grouped_kernel(num_experts: int, gated: bool, parts: int) -> CudaKernel:
+    return CudaKernel("grouped_gemm", {"experts": num_experts, "gated": gated, "parts": parts}, threads=384)
 
 
 @cache
@@ -48,7 +49,8 @@ def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
     `gated` says that the matrix is a fused gate and up projection.
     """
     if shape.experts:
-        _grouped_kernel(shape.experts, gated and _can_fuse_silu(shape))
+        for parts in tiles.GROUPED_PARTS:
+            _grouped_kernel(shape.experts, gated and _can_fuse_silu(shape), parts)
     else:
         _humming_kernels(shape)
 
@@ -63,27 +65,29 @@ class Nvfp4Linear:
         self._choose_kernel = (
             tiles.choose_deterministic_kernel if deterministic else tiles.choose_dense_kernel
         )
+        self._expert_gemv = tiles.choose_expert_gemv(deterministic)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        choice = self._choose_kernel(len(inputs), self.shape, _num_sms())
+        choice = self._choose_kernel(len(inputs), self.shape, num_sms())
         if choice is None:
             return self.dequantized_gemm(inputs)
+        if isinstance(choice, tiles.GemvConfig):
+            return self.gemv(inputs, None, choice, gated=False)
         if isinstance(choice, tiles.SkinnyConfig):
-            return self.skinny_gemm(inputs, None, choice)
+            return self.skinny_gemm(inputs, choice)
         out = inputs.new_empty(len(inputs), self.shape.rows)
         return launch_humming(_humming_kernels(self.shape)[choice], self.shape, self.tensors, inputs, out)
 
     def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
-        num_pairs = routing.experts.numel()
-        if routing.groups:
-            return self.grouped_gemm(inputs, num_pairs, routing.groups, gated=False)
-        config = tiles.choose_moe_skinny_config(num_pairs, self.shape, _num_sms())
-        return self.skinny_gemm(inputs, routing.experts, config)
+        return self._run_experts(inputs, routing, gated=False)
 
     def forward_experts_silu(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor | None:
-        if routing.groups and _can_fuse_silu(self.shape):
-            return self.grouped_gemm(inputs, routing.experts.numel(), routing.groups, gated=True)
-        return None
+        return self._run_experts(inputs, routing, gated=True) if _can_fuse_silu(self.shape) else None
+
+    def _run_experts(self, inputs: torch.Tensor, routing: Routing, gated: bool) -> torch.Tensor:
+        if routing.groups:
+            return self.grouped_gemm(inputs, routing.experts.numel(), routing.groups, gated)
+        return self.gemv(inputs, routing.experts, self._expert_gemv, gated)
 
     def dequantized_gemm(self, inputs: torch.Tensor) -> torch.Tensor:
         """Dequantize the weights into a temporary bf16 matrix, and run cuBLAS on it."""
@@ -99,37 +103,47 @@ class Nvfp4Linear:
         )
         return torch.nn.functional.linear(inputs, weight)
 
-    def skinny_gemm(
-        self, inputs: torch.Tensor, experts: torch.Tensor | None, config: tiles.SkinnyConfig
+    def gemv(
+        self, inputs: torch.Tensor, experts: torch.Tensor | None, config: tiles.GemvConfig, gated: bool
     ) -> torch.Tensor:
-        """Run the GEMM for a few tokens. With `experts` [tokens, top_k], each pair gets its own blocks."""
+        """Multiply each row by itself, or with `experts` [tokens, top_k] each pair."""
         _, rows, columns = self.shape
-        codes, scales, global_scale, _ = self.tensors
-        if experts is None:
-            num_pairs = len(inputs)
-            block_size = min(num_pairs, 8 * config.octets)
-        else:
-            num_pairs = experts.numel()
-            block_size = 1
-        out = inputs.new_empty(num_pairs, rows)
+        codes, scales, global_scale, relative_scales = self.tensors
+        num_pairs = len(inputs) if experts is None else experts.numel()
+        out_features = rows // 2 if gated else rows
+        out = inputs.new_empty(num_pairs, out_features)
         pairs_per_input = num_pairs // len(inputs)
-        k_steps = columns // BLOCK
+        # A row for each pair comes from a kernel that has already waited for the routing.
+        waits_for_experts = experts is not None and len(inputs) == len(experts)
         code_steps = codes.shape[1]
+        code_tiles = ceil_div(rows, TILE_ROWS)
         scale_steps = scales.shape[1]
         scale_tiles = scales.shape[2] // TILE_ROWS
-        _skinny_kernel(config).launch(
-            grid=(ceil_div(rows, TILE_ROWS) * config.cluster, ceil_div(num_pairs, block_size)),
-            tensors=(inputs, codes, scales, global_scale, out, experts),
+        _gemv_kernel(config, columns // BLOCK, gated).launch(
+            grid=(code_tiles * config.slices, num_pairs),
+            tensors=(inputs, codes, scales, global_scale, relative_scales, out, experts),
             ints=(
-                num_pairs,
-                block_size,
+                waits_for_experts,
                 pairs_per_input,
-                rows,
-                k_steps,
+                out_features,
                 code_steps,
+                code_tiles,
                 scale_steps,
                 scale_tiles,
             ),
+        )
+        return out
+
+    def skinny_gemm(self, inputs: torch.Tensor, config: tiles.SkinnyConfig) -> torch.Tensor:
+        """Run the dense GEMM for a few tokens."""
+        _, rows, columns = self.shape
+        codes, scales, global_scale, _ = self.tensors
+        out = inputs.new_empty(len(inputs), rows)
+        scale_tiles = scales.shape[2] // TILE_ROWS
+        _skinny_kernel(config).launch(
+            grid=(ceil_div(rows, TILE_ROWS) * config.cluster, ceil_div(len(inputs), 8 * config.octets)),
+            tensors=(inputs, codes, scales, global_scale, out),
+            ints=(len(inputs), rows, columns // BLOCK, scale_tiles),
         )
         return out
 
@@ -148,8 +162,8 @@ class Nvfp4Linear:
         code_tiles = ceil_div(rows, TILE_ROWS)
         scale_steps = scales.shape[1]
         scale_tiles = scales.shape[2] // TILE_ROWS
-        _grouped_kernel(num_experts, gated).launch(
-            grid=(_num_sms(), 1),
+        _grouped_kernel(num_experts, gated, tiles.choose_grouped_parts(num_pairs, num_experts)).launch(
+            grid=(num_sms(), 1),
             tensors=(inputs, codes, scales, global_scale, relative_scales, out, groups.pairs, groups.counts),
             ints=(
                 capacity,

@@ -11,19 +11,11 @@ __device__ __forceinline__ float read_from_block(const float* address, u32 rank)
 #if CLUSTER > 1
   u32 remote;
   float value;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"((u32)__cvta_generic_to_shared(address)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(address)), "r"(rank));
   asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(remote) : "memory");
   return value;
 #else
   return *address;
-#endif
-}
-
-__device__ __forceinline__ void synchronize_cluster() {
-#if CLUSTER > 1
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-#else
-  __syncthreads();
 #endif
 }
 
@@ -33,27 +25,17 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 skinny_gemm(
     const u32* inputs,          // [rows, K] bf16
-    const uint4* codes,         // [experts, code_steps, tiles, 32 lanes]
-    const uint2* scales,        // [experts, scale_steps, scale_tiles, 8 lane groups]
-    const float* global_scale,  // [experts]
-    unsigned short* out,        // [num_pairs, out_features] bf16
-    const int* block_experts,   // each block's expert, or null for a dense GEMM. A block is block_size rows
-    int num_pairs, int block_size, int pairs_per_input,
-    int out_features, int k_steps, int code_steps, int scale_steps, int scale_tiles) {
+    const uint4* codes,         // [steps, tiles, 32 lanes]
+    const uint2* scales,        // [steps, scale_tiles, 8 lane groups]
+    const float* global_scale,
+    unsigned short* out,        // [rows, out_features] bf16
+    int rows, int out_features, int k_steps, int scale_tiles) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4;
   const int rank = blockIdx.x % CLUSTER, tile = blockIdx.x / CLUSTER, tiles = gridDim.x / CLUSTER;
-  const int block = blockIdx.y;
-
-  auto pair_at = [&](int row) { return row < block_size ? block * block_size + row : num_pairs; };
-
-  int expert = 0;
-  if (block_experts) {
-    pdl_wait();
-    expert = __ldcg(block_experts + block);
-  }
-  codes += ((size_t)expert * code_steps * tiles + tile) * 32 + lane;
-  scales += ((size_t)expert * scale_steps * scale_tiles + tile) * 8 + group;
-  const float final_scale = __ldg(global_scale + expert) * DECODE_CORRECTION;
+  const int first_row = blockIdx.y * OCTETS * 8, block_rows = min(OCTETS * 8, rows - first_row);
+  codes += tile * 32 + lane;
+  scales += tile * 8 + group;
+  const float final_scale = __ldg(global_scale) * DECODE_CORRECTION;
 
   const int steps_per_warp = (k_steps + WARPS * CLUSTER - 1) / (WARPS * CLUSTER);
   const int begin = (rank * WARPS + warp) * steps_per_warp, end = min(begin + steps_per_warp, k_steps);
@@ -77,14 +59,14 @@ skinny_gemm(
     }
   };
 
-  // A dense GEMM's weights depend on no earlier kernel, so they are on their way before it ends.
+  // The weights depend on no earlier kernel, so they are on their way before it ends.
 #pragma unroll
   for (int slot = 0; slot < UNROLL; slot++) load_weights(slot, begin + slot);
-  if (!block_experts) pdl_wait();
+  pdl_wait();
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++) {
-    const int pair = pair_at(octet * 8 + group);
-    input_row[octet] = pair < num_pairs ? inputs + (size_t)(pair / pairs_per_input) * k_steps * 8 + lane % 4 : nullptr;
+    const int row = octet * 8 + group;
+    input_row[octet] = row < block_rows ? inputs + (size_t)(first_row + row) * k_steps * 8 + lane % 4 : nullptr;
   }
 #pragma unroll
   for (int slot = 0; slot < UNROLL; slot++) load_inputs(slot, begin + slot);
@@ -100,12 +82,7 @@ skinny_gemm(
         u32 a[4];
         decode(words[part], part < 2 ? scale[slot].x : scale[slot].y, part, a);
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
-          float* c = acc[octet][part];
-          asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-              : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(input[slot][octet][0]), "r"(input[slot][octet][1]));
-        }
+        for (int octet = 0; octet < OCTETS; octet++) mma(acc[octet][part], a, input[slot][octet][0], input[slot][octet][1]);
       }
       load_weights(slot, first + slot + UNROLL);
       load_inputs(slot, first + slot + UNROLL);
@@ -120,20 +97,20 @@ skinny_gemm(
 #pragma unroll
       for (int i = 0; i < 4; i++)
         partial[warp][octet * 8 + lane % 4 * 2 + i % 2][part * 16 + i / 2 * 8 + group] = acc[octet][part][i];
-  synchronize_cluster();
+  synchronize_cluster<CLUSTER>();
 
-  for (int cell = rank * WARPS * 32 + threadIdx.x; cell < block_size * 64; cell += CLUSTER * WARPS * 32) {
-    const int row = cell / 64, column = tile * 64 + cell % 64, pair = pair_at(row);
-    if (pair >= num_pairs || column >= out_features) continue;
+  for (int cell = rank * WARPS * 32 + threadIdx.x; cell < block_rows * 64; cell += CLUSTER * WARPS * 32) {
+    const int row = cell / 64, column = tile * 64 + cell % 64;
+    if (column >= out_features) continue;
     float total = 0;
 #pragma unroll
     for (int source = 0; source < CLUSTER * WARPS; source++)
       total += read_from_block(&partial[source % WARPS][row][cell % 64], source / WARPS);
     unsigned short rounded;
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(total * final_scale));
-    out[(size_t)pair * out_features + column] = rounded;
+    out[(size_t)(first_row + row) * out_features + column] = rounded;
   }
 #if CLUSTER > 1
-  synchronize_cluster();  // a block's shared memory must outlive the others' reads
+  synchronize_cluster<CLUSTER>();  // a block's shared memory must outlive the others' reads
 #endif
 }

@@ -16,6 +16,15 @@ class SkinnyConfig(NamedTuple):
     octets: int  # groups of 8 tokens in a thread block
 
 
+class GemvConfig(NamedTuple):
+    """A build of gemv.cu. Each field becomes the macro of its name in capitals."""
+
+    splits: int  # warps that take turns along K
+    parts: int  # of 16 output columns, for each warp
+    slices: int = 1  # thread blocks that divide K
+    stages: int = 8  # of 256 along K, that are loaded ahead
+
+
 class HummingTile(NamedTuple):
     """The tile sizes of a Humming GEMM, and its measured cost."""
 
@@ -33,19 +42,26 @@ HUMMING_TILES = (
     HummingTile(128, 128, 128, 4, 15.3),
     HummingTile(128, 256, 64, 4, 28.5),
 )
+DenseKernel = GemvConfig | SkinnyConfig | HummingTile | None
 DETERMINISTIC_BLOCK_K = 128
+HUMMING_WARP_K = 64
+GROUPED_PARTS = (4, 2)
+MIN_PAIRS_FOR_TALL_BLOCKS = 104  # for each expert
 DEQUANTIZED_WEIGHTS_PER_MICROSECOND = 1.4e6
 CUBLAS_READS_PER_MICROSECOND = 1.5e6
 CUBLAS_MULTIPLY_ADDS_PER_MICROSECOND = 3.6e8
 
 
 @cache
-def choose_dense_kernel(
-    num_tokens: int, shape: Nvfp4Shape, num_sms: int
-) -> SkinnyConfig | HummingTile | None:
+def choose_dense_kernel(num_tokens: int, shape: Nvfp4Shape, num_sms: int) -> DenseKernel:
     """Return the fastest kernel for a dense GEMM. None means to dequantize the weights and use cuBLAS."""
     num_tiles = math.ceil(shape.rows / TILE_ROWS)
     num_weights = shape.rows * shape.columns
+    if num_tokens == 1:
+        slices = next(
+            (each for each in (4, 2) if each * num_tiles <= num_sms and shape.columns >= 512 * each), 1
+        )
+        return GemvConfig(splits=4, parts=2, slices=slices)
     if 4 * num_tiles <= num_sms and shape.columns >= 1024 and num_tokens <= 64:
         # There are too few tiles to fill the GPU, so a cluster splits K.
         if num_tokens <= 16:
@@ -54,7 +70,7 @@ def choose_dense_kernel(
     if num_tokens <= 8:
         if num_tiles > num_sms:
             return SkinnyConfig(warps=8, unroll=4, cluster=1, octets=1)
-        return SkinnyConfig(warps=16, unroll=8 if num_tokens == 1 else 4, cluster=1, octets=1)
+        return SkinnyConfig(warps=16, unroll=4, cluster=1, octets=1)
     if num_tokens <= 16:
         return SkinnyConfig(warps=8, unroll=4, cluster=1, octets=2)
 
@@ -67,13 +83,14 @@ def choose_dense_kernel(
 
 
 @cache
-def choose_deterministic_kernel(
-    num_tokens: int, shape: Nvfp4Shape, num_sms: int
-) -> SkinnyConfig | HummingTile | None:
+def choose_deterministic_kernel(num_tokens: int, shape: Nvfp4Shape, num_sms: int) -> DenseKernel:
     """Return the fastest Humming tile of one fixed `block_k`.
 
-    Such tiles all split their sums alike, and so give a row the same bits in any batch.
+    Such tiles all split their sums alike, and so give a row the same bits in any batch. A single row
+    takes a GEMV that splits them in that way too.
     """
+    if num_tokens == 1:
+        return GemvConfig(splits=DETERMINISTIC_BLOCK_K // HUMMING_WARP_K, parts=1, stages=16)
     candidates = (tile for tile in HUMMING_TILES if tile.block_k == DETERMINISTIC_BLOCK_K)
     return min(candidates, key=partial(_humming_microseconds, num_tokens, shape, num_sms))
 
@@ -84,11 +101,15 @@ def _humming_microseconds(num_tokens: int, shape: Nvfp4Shape, num_sms: int, tile
     return waves * tile.microseconds * shape.columns / 2048
 
 
-def choose_moe_skinny_config(num_pairs: int, shape: Nvfp4Shape, num_sms: int) -> SkinnyConfig:
-    """Return the skinny GEMM's configuration for pairs that are not grouped by expert."""
-    warps = 4 if num_pairs * shape.rows // TILE_ROWS > 8 * num_sms else 8
-    unroll = 4 if shape.columns >= 1024 else 2
-    return SkinnyConfig(warps=warps, unroll=unroll, cluster=1, octets=1)
+def choose_grouped_parts(num_pairs: int, num_experts: int) -> int:
+    """Return the build of grouped_gemm.cu. Both give the same bits."""
+    wide, tall = GROUPED_PARTS
+    return tall if num_pairs >= MIN_PAIRS_FOR_TALL_BLOCKS * num_experts else wide
+
+
+def choose_expert_gemv(deterministic: bool) -> GemvConfig:
+    """Return the GEMV for pairs that are not grouped by expert. One split gives the grouped bits."""
+    return GemvConfig(splits=1, parts=1) if deterministic else GemvConfig(splits=4, parts=2)
 
 
 def humming_tuning(tile: HummingTile) -> dict[str, Any]:
@@ -97,7 +118,7 @@ def humming_tuning(tile: HummingTile) -> dict[str, Any]:
     return {
         "mma_type": "wgmma",
         "block_shape": (tile.block_m, tile.block_n, tile.block_k),
-        "warp_shape": (tile.block_m, 32, 64),
+        "warp_shape": (tile.block_m, 32, HUMMING_WARP_K),
         "num_stages": tile.num_stages,
         "num_ctas_per_sm": 1,
         "use_stream_k": False,

@@ -36,7 +36,9 @@ def assert_close_and_repeatable(gemm, expected):
 
 
 @hopper_only
-@pytest.mark.parametrize(("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096)])
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096), (9001, 2320)]
+)
 def test_dense(rows, columns):
     layer, weight = make_layer(Nvfp4Shape(0, rows, columns))
     for tokens in (1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 100, 257, 640, 1209, 2048, 5000):
@@ -45,7 +47,7 @@ def test_dense(rows, columns):
 
 
 @hopper_only
-@pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096)])
+@pytest.mark.parametrize(("rows", "columns"), [(960, 576), (2048, 4096), (576, 4304)])
 def test_deterministic_mode_gives_a_row_the_same_bits_in_any_batch(rows, columns):
     from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
 
@@ -55,6 +57,22 @@ def test_deterministic_mode_gives_a_row_the_same_bits_in_any_batch(rows, columns
     whole = layer.forward(inputs)
     for tokens in (1, 9, 33, 100, 257, 640, 1209):
         assert torch.equal(layer.forward(inputs[7 : 7 + tokens]), whole[7 : 7 + tokens])
+    assert torch.equal(torch.cat([layer.forward(row) for row in inputs[:200].split(1)]), whole[:200])
+
+
+@hopper_only
+@pytest.mark.parametrize(("rows", "columns"), [(1536, 2048), (2048, 768), (1152, 2576)])
+def test_deterministic_experts_have_the_same_bits_whether_or_not_they_are_grouped(rows, columns):
+    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
+    from nibbleflow.kernels.routing_gpu import route
+
+    ordinary, _ = make_layer(Nvfp4Shape(16, rows, columns))
+    layer = Nvfp4Linear(ordinary.shape, ordinary.tensors, deterministic=True)
+    for tokens in (40, 2000):
+        inputs = torch.randn(tokens, columns, device="cuda").bfloat16()
+        grouped = route(torch.randn(tokens, 16, device="cuda"), 4, True)
+        for forward in (layer.forward_experts, layer.forward_experts_silu):
+            assert torch.equal(forward(inputs, grouped), forward(inputs, grouped._replace(groups=None)))
 
 
 @hopper_only
@@ -81,7 +99,9 @@ def test_experts(experts, k, rows, columns):
 
 
 @hopper_only
-@pytest.mark.parametrize("kernel", ["skinny", "skinny, two octets", "humming", "dequantized", "grouped"])
+@pytest.mark.parametrize(
+    "kernel", ["gemv", "skinny", "skinny, two octets", "humming", "dequantized", "grouped"]
+)
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
 
@@ -97,7 +117,7 @@ def test_every_scale_times_every_code_is_exact(kernel):
     )
     assert len(weight[0, :, :16].unique(dim=0)) == 127
     for inputs in torch.eye(128, device="cuda").split(
-        {"skinny": 8, "skinny, two octets": 16}.get(kernel, 64)
+        {"gemv": 1, "skinny": 8, "skinny, two octets": 16}.get(kernel, 64)
     ):
         assert torch.equal(forward(inputs.bfloat16()).float(), inputs @ weight[0].T)
 

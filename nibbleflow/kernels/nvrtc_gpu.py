@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
@@ -13,29 +14,43 @@ from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.driver_gpu import checked
 from nibbleflow.settings import cache_folder
 
+PACKAGE = Path(__file__).parent
 
+
+@cache
 def _wgmma_overloads() -> bytes:
-    """Generate wgmma.cuh. The instruction names each accumulator, so every width needs its own overload."""
+    """Generate wgmma.cuh. The instruction names each accumulator, so every width needs its own overloads.
+
+    `wgmma` takes its left operand from registers, and `wgmma_shared` from shared memory.
+    """
     overloads = []
-    for count in range(4, 49, 4):
-        names = [f"%{index}" for index in range(count + 5)]
+    for count in range(4, 129, 4):
+        names = [f"%{index}" for index in range(count + 6)]
         accumulators = ", ".join(names[:count])
-        a_registers = ", ".join(names[count:-1])
-        operands = f"{{{accumulators}}}, {{{a_registers}}}, {names[-1]}"
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {{{accumulators}}}"
         outputs = ", ".join(f'"+f"(acc[{index}])' for index in range(count))
+        extra = names[count:]
         overloads.append(f"""
+template <int TRANSPOSED = 0>
 __device__ __forceinline__ void wgmma(float (&acc)[{count}], const u32 (&a)[4], unsigned long long b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {operands}, 1, 1, 1, 0;"
-               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  asm volatile("{instruction}, {{{", ".join(extra[:4])}}}, {extra[4]}, 1, 1, 1, {extra[5]};"
+               : {outputs} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED));
+}}
+__device__ __forceinline__ void wgmma_shared(
+    float (&acc)[{count}], unsigned long long a, unsigned long long b, int adds) {{
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, {extra[2]}, 0;"
+               "{instruction}, {extra[0]}, {extra[1]}, p, 1, 1, 0, 0;}}"
+               : {outputs} : "l"(a), "l"(b), "r"(adds));
 }}""")
     return "".join(overloads).encode()
 
 
 def compile_cubin(name: str, defines: Mapping[str, int]) -> bytes:
     """Compile `name`.cu for Hopper, or read it from the cache. `defines` become macros, in capitals."""
-    folder = Path(__file__).parent
-    source = (folder / f"{name}.cu").read_bytes()
-    headers = {path.name.encode(): path.read_bytes() for path in sorted(folder.glob("*.cuh"))}
+    (source_path,) = PACKAGE.glob(f"*/{name}.cu")
+    source = source_path.read_bytes()
+    header_paths = sorted([*PACKAGE.glob("*.cuh"), *source_path.parent.glob("*.cuh")])
+    headers = {path.name.encode(): path.read_bytes() for path in header_paths}
     headers[b"wgmma.cuh"] = _wgmma_overloads()
     flags = ["--std=c++17", "-arch=sm_90a"]
     flags += [f"-D{macro.upper()}={value:d}" for macro, value in defines.items()]
@@ -60,6 +75,12 @@ def compile_cubin(name: str, defines: Mapping[str, int]) -> bytes:
     temporary.write_bytes(cubin)
     temporary.replace(cache_path)
     return cubin
+
+
+@cache
+def num_sms() -> int:
+    """Return the card's number of SMs, which is the grid of a persistent kernel."""
+    return torch.cuda.get_device_properties().multi_processor_count
 
 
 class CudaKernel:

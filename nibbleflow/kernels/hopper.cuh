@@ -1,4 +1,17 @@
-// The Hopper instructions that a producer-consumer pipeline needs. Addresses are in shared memory.
+// The Hopper instructions that the kernels share. Addresses of 32 bits are in shared memory.
+
+typedef unsigned int u32;
+
+// Wait for the previous kernel to finish, and let the next one be launched (programmatic dependent launch).
+__device__ __forceinline__ void pdl_wait() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ __forceinline__ u32 round_to_bf16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 
 __device__ __forceinline__ u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
@@ -35,6 +48,12 @@ __device__ __forceinline__ void copy_16_or_zero(u32 target, const void* source, 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(in_bounds ? 16 : 0) : "memory");
 }
 
+// The same, for bytes that are read once and should not push others out of the L2 cache.
+__device__ __forceinline__ void copy_16_once_or_zero(u32 target, const void* source, bool in_bounds) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               ::"r"(target), "l"(source), "r"(in_bounds ? 16 : 0), "l"(EVICT_FIRST) : "memory");
+}
+
 __device__ __forceinline__ void copy_4(u32 target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
@@ -44,9 +63,24 @@ __device__ __forceinline__ void store_transposed(u32 row, u32 a, u32 b, u32 c, u
                ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+template <int BLOCKS>
+__device__ __forceinline__ void synchronize_cluster() {
+  if (BLOCKS > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  else __syncthreads();
+}
+
+// Write to the same place in the shared memory of the cluster's first block.
+template <int BLOCKS>
+__device__ __forceinline__ void store_in_first_block(float* target, float value) {
+  if (BLOCKS == 1) *target = value;
+  else asm volatile("{.reg .u32 remote; mapa.shared::cluster.u32 remote, %0, 0; st.shared::cluster.f32 [remote], %1;}"
+                    ::"r"(shared_address(target)), "f"(value) : "memory");
+}
+
 // Build wgmma's descriptor for rows of 128 bytes, whose 16-byte chunks are permuted by the row modulo 8.
-__device__ __forceinline__ unsigned long long swizzled_descriptor(u32 address) {
-  return (address >> 4 | 1u << 16) | (64ull << 32 | 1ull << 62);
+// A transposed operand that is wider than such a row goes on `panel_bytes` later.
+__device__ __forceinline__ unsigned long long swizzled_descriptor(u32 address, u32 panel_bytes = 16) {
+  return (address >> 4 | panel_bytes << 12) | (64ull << 32 | 1ull << 62);
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -56,3 +90,18 @@ template <int MAX_PENDING>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(MAX_PENDING) : "memory");
 }
+
+// Keep the compiler from moving work on wgmma's accumulators past this point.
+template <int COUNT>
+__device__ __forceinline__ void pin(float (&acc)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(acc[i])::"memory");
+}
+
+// A producer's or a consumer's place in a ring of stages.
+template <int SIZE>
+struct Ring {
+  int stage = 0;
+  u32 parity = 0;
+  __device__ void advance() { if (++stage == SIZE) stage = 0, parity ^= 1; }
+};
