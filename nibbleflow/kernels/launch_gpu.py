@@ -34,6 +34,25 @@ def pdl_wait(USE_PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
-    """Let the next kernel be launched, without waiting for the previous one."""
+    """Let the next kernel be launched, without waiting for the previous one.
+
+    A short kernel begins with this, so that the next can fetch its weights in the meantime. It must not run
+    just before `attend_suffixes` or the experts' second GEMV, which read what it would have waited for.
+    """
     if USE_PDL:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, mask: tl.tensor, NUM_BYTES: tl.constexpr, USE_PDL: tl.constexpr) -> None:
+    """Bring the bytes at each pointer into the L2 cache. That is harmless even while a kernel writes them."""
+    if USE_PDL:
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.ne.u32 p, $2, 0; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
+            "=r,l,r",
+            [pointers.to(tl.int64), tl.where(mask, NUM_BYTES, 0)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.integers import next_power_of_2
-from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_launch_dependents, pdl_wait
 
 
 @triton.jit
@@ -24,6 +24,7 @@ def _add_norm(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Process one token. `NUM_UPDATES` is 0 without an update, 1 for a dense one, and top-k for experts."""
+    pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, BLOCK)
     mask = column < HIDDEN_SIZE

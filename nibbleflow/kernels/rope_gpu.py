@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.integers import ceil_div
-from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_launch_dependents, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache, QkvEpilogue
 
 HEADS_PER_PROGRAM = 8
@@ -36,6 +36,7 @@ def _rope_and_store_kv(
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    pdl_launch_dependents(USE_PDL)
     HALF: tl.constexpr = HEAD_DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
@@ -50,7 +51,6 @@ def _rope_and_store_kv(
     mask = head < NUM_HEADS + 2 * NUM_KV_HEADS
     part = (head >= NUM_HEADS).to(tl.int32) + (head >= NUM_HEADS + NUM_KV_HEADS).to(tl.int32)  # 0 q, 1 k, 2 v
     is_qk = part < 2
-    pdl_wait(USE_PDL)
     slot = tl.load(slots + token).to(tl.int64)
     position = tl.load(positions + token)
     source_head = head
@@ -61,12 +61,17 @@ def _rope_and_store_kv(
         source_head -= tl.where(is_qk, 0, NUM_KV_HEADS)
         source_part = tl.minimum(part, 1)
     source = qkv + token * QKV_STRIDE + source_head * HEAD_DIM + column
-    x1 = tl.load(source, mask, 0).to(tl.float32)
-    x2 = tl.load(source + partner, mask, 0).to(tl.float32)
     cos = tl.load(cos_sin + position * ROTARY_DIM + pair, pair < PAIRS, 1.0)
     sin = tl.load(cos_sin + position * ROTARY_DIM + PAIRS + pair, pair < PAIRS, 0.0)
     if relative_scales is not None:
-        relative_scale = tl.load(relative_scales + source_part)
+        relative_scale = tl.load(relative_scales + source_part, mask, 0)
+    if norms is not None:
+        norm1 = tl.load(norms + part * HEAD_DIM + column, is_qk, 1).to(tl.float32)
+        norm2 = tl.load(norms + part * HEAD_DIM + partner + column, is_qk, 1).to(tl.float32)
+    pdl_wait(USE_PDL)  # the positions and slots were copied in before the step's first kernel
+    x1 = tl.load(source, mask, 0).to(tl.float32)
+    x2 = tl.load(source + partner, mask, 0).to(tl.float32)
+    if relative_scales is not None:
         x1 = x1 * relative_scale
         x2 = x2 * relative_scale
     if bias is not None:
@@ -77,8 +82,8 @@ def _rope_and_store_kv(
         inverse_rms = tl.rsqrt(mean_square + EPSILON)
         if not NORMALIZES_VALUES:
             inverse_rms = tl.where(is_qk, inverse_rms, 1.0)
-        x1 *= inverse_rms * tl.load(norms + part * HEAD_DIM + column, is_qk, 1).to(tl.float32)
-        x2 *= inverse_rms * tl.load(norms + part * HEAD_DIM + partner + column, is_qk, 1).to(tl.float32)
+        x1 *= inverse_rms * norm1
+        x2 *= inverse_rms * norm2
     out1 = tl.where(is_qk, x1 * cos - x2 * sin, x1)
     out2 = tl.where(is_qk, x2 * cos + x1 * sin, x2)
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from nibbleflow.kernels.gemm.linear import linear
 from nibbleflow.kernels.integers import ceil_div, next_power_of_2
-from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
+from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait, prefetch
 from nibbleflow.kernels.portability import limit_stages
 from nibbleflow.kernels.routing import Routing
 
@@ -38,6 +38,8 @@ DENSE_CONFIGS = (
     GemmConfig(64, 32, 128, 4, 4),
 )
 SMALL_BATCH_CONFIGS = (GemmConfig(16, 64, 128, 4, 4), GemmConfig(16, 32, 256, 4, 4))
+ROUTER_CONFIG = GemmConfig(16, 16, 256, 2, 5)
+MAX_ROUTER_ROWS = 512
 
 
 @triton.jit
@@ -105,8 +107,12 @@ def _dense_gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    if PREFETCHES:
+        weight_row = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+        prefetch(weight + weight_row * K, weight_row < N, 2 * K, USE_PDL)
     pdl_wait(USE_PDL)
     first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * BLOCK_M
     if first_row < num_tokens:
@@ -226,6 +232,7 @@ class TritonLinear:
             BLOCK_M=config.block_m,
             BLOCK_N=config.block_n,
             BLOCK_K=math.gcd(config.block_k, self._group_size),  # a step stays within one AWQ group
+            PREFETCHES=config is ROUTER_CONFIG and self._weight.itemsize == 2 and self._in_features % 8 == 0,
             num_warps=config.num_warps,
             num_stages=limit_stages(config.num_stages),
             **pdl_launch_args(),
@@ -281,6 +288,8 @@ class CublasLinear(TritonLinear):
 def choose_config(num_tokens: int, out_features: int) -> GemmConfig:
     """Return the largest tile that the tokens fill and that leaves most SMs something to do."""
     configs: Sequence[GemmConfig]
+    if num_tokens <= 16 and out_features <= MAX_ROUTER_ROWS:
+        return ROUTER_CONFIG
     if num_tokens <= 16:
         configs = SMALL_BATCH_CONFIGS
     else:
