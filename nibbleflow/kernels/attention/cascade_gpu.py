@@ -1,14 +1,18 @@
 """Cascade attention for decode rows, which reads a shared prefix once for all the rows that share it."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from nibbleflow.kernels.attention import cascade_plan
-from nibbleflow.kernels.attention.cascade_kernels_gpu import attend_prefixes, attend_suffixes, merge_states
-from nibbleflow.kernels.attention.interface import AttentionPlan
+from nibbleflow.kernels.attention.cascade_kernels_gpu import (
+    attend_prefixes,
+    attend_suffixes,
+    merge_partials,
+    merge_states,
+)
+from nibbleflow.kernels.attention.interface import AttendInto, AttentionPlan
 from nibbleflow.kernels.attention.tiles_gpu import shape_constants
 from nibbleflow.kernels.attention.window import within_window
 from nibbleflow.kernels.integers import ceil_div, next_power_of_2
@@ -39,6 +43,7 @@ SUFFIX_CONFIGS = {
 WIDE_PREFIX_CONFIG = CascadeConfig(32, 8, 2)
 WIDE_SUFFIX_CONFIG = CascadeConfig(16, 4, 3)
 MERGE_BLOCK_M = 16
+MAX_SPREAD_SUFFIXES_PER_SM = 0.25  # so few are split over the idle SMs
 
 
 class CascadeAttention:
@@ -71,14 +76,13 @@ class CascadeAttention:
         tables_size = max_items * cascade_plan.ITEM_FIELDS + (cascade_plan.ROW_FIELDS + 4) * max_decodes
         self._uploader = Uploader(device, tables_size + max_decodes * max_pages + 64)
 
-    def prepare(
-        self, plan: AttentionPlan, num_decodes: int
-    ) -> Callable[[torch.Tensor, LayerCache, torch.Tensor], None]:
+    def prepare(self, plan: AttentionPlan, num_decodes: int) -> AttendInto:
         """Upload one step's plan, and return a function of (queries, cache, out) for every layer to call."""
         plan = within_window(plan, self._shape.window)
-        tables = cascade_plan.plan_cascade(plan, num_decodes, self._tile_rows, self._target_items)
-        num_items, items, members, row_table, pages = self._uploader.send(tables)
         suffixes_per_sm = num_decodes * self._num_kv_heads / self._num_sms
+        spreads = suffixes_per_sm <= MAX_SPREAD_SUFFIXES_PER_SM
+        tables = cascade_plan.plan_cascade(plan, num_decodes, self._tile_rows, self._target_items, spreads)
+        num_items, items, members, row_table, pages = self._uploader.send(tables)
         prefix_config, suffix_config = _choose_configs(self._shape.head_dim, suffixes_per_sm)
         suffix_lse = self._suffix_lse if suffixes_per_sm > 2 else None
         _, num_heads, head_dim = self._partials.shape
@@ -98,10 +102,23 @@ class CascadeAttention:
                 **self._constants,
                 BLOCK_M=self._prefix_block_m,
                 BLOCK_N=prefix_config.block_n,
+                PREFETCHES=spreads,
                 num_warps=prefix_config.num_warps,
                 num_stages=limit_stages(prefix_config.num_stages),
                 **pdl_launch_args(),
             )
+            if spreads:
+                merge_partials[(num_heads, num_decodes)](
+                    self._partials,
+                    self._partial_lse,
+                    row_table,
+                    out,
+                    HEAD_DIM=head_dim,
+                    MAX_PARTIALS=2 * cascade_plan.MAX_SPLITS,
+                    num_warps=2,
+                    **pdl_launch_args(),
+                )
+                return
             attend_suffixes[(self._num_kv_heads, num_decodes)](
                 queries,
                 cache.keys,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from nibbleflow.kernels.attention import cascade_plan
-from nibbleflow.kernels.attention.tiles_gpu import load_queries, scores_of
+from nibbleflow.kernels.attention.tiles_gpu import load_queries, prefetch_pages, scores_of
 from nibbleflow.kernels.launch_gpu import pdl_launch_dependents, pdl_wait
 from nibbleflow.kernels.rope import PAGE_SIZE
 
@@ -86,23 +86,31 @@ def attend_prefixes(
     WINDOW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Store the partial results of every work item. A job is one work item for one KV head."""
     lane = tl.arange(0, BLOCK_M)
     column = tl.arange(0, HEAD_DIM)[None, :]
     num_jobs = tl.load(num_items) * NUM_KV_HEADS  # the plan was copied in before the step's first kernel
-    pdl_wait(USE_PDL)
     for job in range(tl.program_id(0), num_jobs, tl.num_programs(0)):
         item = items + job // NUM_KV_HEADS * ITEM_FIELDS
         kv_head = job % NUM_KV_HEADS
         mask = lane // GQA_GROUP < tl.load(item + 1)
         row = tl.load(members + tl.load(item) + lane // GQA_GROUP, mask, 0)
         head = kv_head * GQA_GROUP + lane % GQA_GROUP
-        q, rope_q = load_queries(queries, row * NUM_KV_HEADS * GQA_GROUP + head, mask, HEAD_DIM, ROPE_DIM)
         first_page = tl.load(item + 2)
-        length = tl.load(item + 3) * PAGE_TOKENS
+        length = tl.load(item + 3)
         first_seen = (tl.load(row_table + row * ROW_FIELDS + 4) - WINDOW - tl.load(item + 5))[:, None]
+        partial_index = (
+            tl.load(row_table + row * ROW_FIELDS + 2) + tl.load(item + 4)
+        ) * NUM_KV_HEADS * GQA_GROUP + head
+        if PREFETCHES:
+            prefetch_pages(
+                keys, values, pages + first_page, length, kv_head, NUM_KV_HEADS, HEAD_DIM, ROPE_DIM, USE_PDL
+            )
+        pdl_wait(USE_PDL)
+        q, rope_q = load_queries(queries, row * NUM_KV_HEADS * GQA_GROUP + head, mask, HEAD_DIM, ROPE_DIM)
         acc, row_max, row_sum = _online_softmax(
             q,
             rope_q,
@@ -120,13 +128,11 @@ def attend_prefixes(
         )
         if WINDOW:  # a row that sees nothing here keeps its max of -1e30, which merges with a weight of 0
             row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-        partial_index = (
-            tl.load(row_table + row * ROW_FIELDS + 2) + tl.load(item + 4)
-        ) * NUM_KV_HEADS * GQA_GROUP + head
         tl.store(
             partials + (partial_index * HEAD_DIM)[:, None] + column, acc / row_sum[:, None], mask[:, None]
         )
         tl.store(partial_lse + partial_index, row_max + tl.log2(row_sum), mask)
+    pdl_wait(USE_PDL)  # for a program without a job
 
 
 @triton.jit
@@ -265,3 +271,29 @@ def merge_states(
             acc, row_max, row_sum, partials, partial_lse, first_partial, num_partials, head, mask, NUM_HEADS
         )
         tl.store(row_out, acc / row_sum[:, None], mask[:, None])
+
+
+@triton.jit
+def merge_partials(
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
+    row_table: tl.tensor,
+    out: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    MAX_PARTIALS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Merge all of one head's partial results at once, for a row that has read nothing alone."""
+    pdl_launch_dependents(USE_PDL)
+    head = tl.program_id(0)
+    row = tl.program_id(1)
+    lane = tl.arange(0, MAX_PARTIALS)[:, None]
+    column = tl.arange(0, HEAD_DIM)[None, :]
+    partial_index = (tl.load(row_table + row * ROW_FIELDS + 2) + lane) * tl.num_programs(0) + head
+    mask = lane < tl.load(row_table + row * ROW_FIELDS + 3)
+    pdl_wait(USE_PDL)
+    lse = tl.load(partial_lse + partial_index, mask, -1e30)
+    partial_out = tl.load(partials + partial_index * HEAD_DIM + column, mask, 0).to(tl.float32)
+    weights = tl.exp2(lse - tl.max(lse, axis=0, keep_dims=True))
+    merged = tl.sum(partial_out * weights, axis=0, keep_dims=True) / tl.sum(weights, axis=0, keep_dims=True)
+    tl.store(out + (row * tl.num_programs(0) + head) * HEAD_DIM + column, merged)

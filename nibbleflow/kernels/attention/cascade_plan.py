@@ -10,8 +10,9 @@ from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of, padde
 
 MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_ITEM_PAGES = 8
+MIN_SPREAD_ITEM_PAGES = 2
 LONG_SUFFIX_PAGES = 32
-# An item's fields are: first member, members, first page, pages, index among a row's partial results, and
+# An item's fields are: first member, members, first page, tokens, index among a row's partial results, and
 # its first token's position, counted from the start of a member's whole suffix.
 ITEM_FIELDS = 6
 # A row's fields are: the first page and the tokens that it reads alone, first partial result, partial
@@ -42,16 +43,19 @@ def max_partials(num_decodes: int, target_items: int, tile_rows: int) -> int:
     return 2 * num_decodes + target_items * tile_rows
 
 
-def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_items: int) -> CascadePlan:
+def plan_cascade(
+    plan: AttentionPlan, num_decodes: int, tile_rows: int, target_items: int, spreads: bool = False
+) -> CascadePlan:
     """Split shared prefixes and long suffixes into work items, of which `target_items` would fill the GPU.
 
+    If it `spreads` a few rows over the GPU, every suffix is split, and no row reads anything alone.
     Every array but `pages` has a length fixed by `num_decodes`.
     """
     suffixes = plan.suffixes
     prefixes = plan.prefixes
     suffix_pages = np.diff(suffixes.starts)
     # One program reads each row's suffix, so a suffix that would outlast the others is split like a prefix.
-    long_threshold = max(LONG_SUFFIX_PAGES, 2 * len(suffixes.pages) // target_items)
+    long_threshold = 0 if spreads else max(LONG_SUFFIX_PAGES, 2 * len(suffixes.pages) // target_items)
     long_rows = np.flatnonzero(suffix_pages > long_threshold)
     row_table = np.zeros((num_decodes, ROW_FIELDS), np.int32)
     real_rows = row_table[: len(suffix_pages)]
@@ -62,19 +66,23 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
         zeros = np.zeros(max_items(num_decodes, target_items) * ITEM_FIELDS, np.int32)
         return CascadePlan(zeros[:1], zeros, zeros[: 2 * num_decodes], row_table, suffixes.pages)
 
-    # The spans to split are the prefixes, and then all but the last page of each long suffix.
-    moved_pages = suffix_pages[long_rows] - 1
+    # The spans to split are the prefixes, and then each long suffix, which otherwise keeps its last page.
+    moved_pages = suffix_pages[long_rows] - (0 if spreads else 1)
+    moved_tokens = np.minimum(moved_pages * PAGE_SIZE, suffixes.lengths[long_rows])
     real_rows[long_rows, 0] += moved_pages
-    real_rows[long_rows, 1] -= moved_pages * PAGE_SIZE
+    real_rows[long_rows, 1] -= moved_tokens
     members = np.concatenate([plan.members, long_rows])
     span_rows = np.concatenate([np.diff(plan.member_starts), np.ones_like(long_rows)])
     first_page = np.concatenate([len(suffixes.pages) + prefixes.starts[:-1], suffixes.starts[long_rows]])
     span_pages = np.concatenate([np.diff(prefixes.starts), moved_pages])
+    span_tokens = np.concatenate([prefixes.lengths, moved_tokens])
     first_position = np.concatenate([-prefixes.lengths, np.zeros_like(long_rows)])
 
     # -(-a // b) divides, rounding up.
     num_tiles = -(-span_rows // tile_rows)
-    target_pages = max(MIN_ITEM_PAGES, -(-int(num_tiles @ span_pages) // target_items))
+    target_pages = max(
+        MIN_SPREAD_ITEM_PAGES if spreads else MIN_ITEM_PAGES, -(-int(num_tiles @ span_pages) // target_items)
+    )
     item_pages = -(-span_pages // np.clip(span_pages // target_pages, 1, MAX_SPLITS))
     num_splits = -(-span_pages // item_pages)
 
@@ -87,13 +95,14 @@ def plan_cascade(plan: AttentionPlan, num_decodes: int, tile_rows: int, target_i
 
     span, index_in_span = expand_counts(num_tiles * num_splits)
     split, tile = np.divmod(index_in_span, num_tiles[span])
+    item_tokens = item_pages[span] * PAGE_SIZE
     columns = [
         offsets_of(span_rows)[span] + tile * tile_rows,
         np.minimum(tile_rows, span_rows[span] - tile * tile_rows),
         first_page[span] + split * item_pages[span],
-        np.minimum(item_pages[span], span_pages[span] - split * item_pages[span]),
+        np.minimum(item_tokens, span_tokens[span] - split * item_tokens),
         first_partial[span] + split,
-        first_position[span] + split * item_pages[span] * PAGE_SIZE,
+        first_position[span] + split * item_tokens,
     ]
     return CascadePlan(
         num_items=np.array([len(span)]),

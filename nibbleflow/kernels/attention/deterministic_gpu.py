@@ -13,7 +13,7 @@ import triton.language as tl
 
 from nibbleflow.kernels.attention import deterministic_plan
 from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
-from nibbleflow.kernels.attention.tiles_gpu import load_queries, scores_of, shape_constants
+from nibbleflow.kernels.attention.tiles_gpu import load_queries, prefetch_pages, scores_of, shape_constants
 from nibbleflow.kernels.integers import next_power_of_2
 from nibbleflow.kernels.launch_gpu import pdl_launch_args, pdl_wait
 from nibbleflow.kernels.portability import limit_stages
@@ -38,6 +38,8 @@ class DeterministicConfig(NamedTuple):
 BLOCK_TOKENS = 64  # cached tokens in each iteration
 TILE_CONFIG = DeterministicConfig(64, 4, 5)
 SUFFIX_CONFIG = DeterministicConfig(16, 2, 3)
+FEW_SUFFIXES_CONFIG = DeterministicConfig(16, 4, 5)
+FEW_SUFFIXES = 32  # counting each KV head's. They leave most of the GPU idle
 # Heads of 512 dimensions need more threads for their accumulators, and leave room for fewer stages.
 WIDE_TILE_CONFIG = DeterministicConfig(32, 8, 2)
 WIDE_SUFFIX_CONFIG = DeterministicConfig(16, 4, 2)
@@ -66,6 +68,7 @@ def _deterministic_attention(
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
     IS_SUFFIX: tl.constexpr,
+    PREFETCHES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Run jobs for one KV head, by online softmax in base 2. `deterministic_plan` describes the jobs."""
@@ -74,7 +77,6 @@ def _deterministic_attention(
     token = tl.arange(0, BLOCK_N)
     kv_head = tl.program_id(0)
     num_jobs = tl.load(num_jobs_ptr)  # the plan was copied in before the first kernel
-    pdl_wait(USE_PDL)
     for job_index in range(tl.program_id(1), num_jobs, tl.num_programs(1)):
         job = jobs + job_index * JOB_FIELDS
         num_members = tl.load(job + 1)
@@ -87,6 +89,20 @@ def _deterministic_attention(
         row = tl.load(members + tl.load(job) + lane // GQA_GROUP, lane_mask, 0)
         query_index = (row * NUM_KV_HEADS + kv_head) * GQA_GROUP + lane % GQA_GROUP
         query_offsets = (query_index.to(tl.int64) * HEAD_DIM)[:, None] + column
+        if PREFETCHES:
+            own_length = length - num_borrowed * PAGE_TOKENS
+            prefetch_pages(
+                keys,
+                values,
+                pages + first_page,
+                own_length,
+                kv_head,
+                NUM_KV_HEADS,
+                HEAD_DIM,
+                ROPE_DIM,
+                USE_PDL,
+            )
+        pdl_wait(USE_PDL)
         q, rope_q = load_queries(queries, query_index, lane_mask, HEAD_DIM, ROPE_DIM)
         causal_length = length - tl.maximum(
             tl.where(mode == PREFIX, 0, num_members) - 1 - lane // GQA_GROUP, 0
@@ -136,6 +152,7 @@ def _deterministic_attention(
             tl.store(saved_max_sum + 2 * query_index + 1, row_sum, lane_mask)
         else:
             tl.store(out + query_offsets, acc / row_sum[:, None], lane_mask[:, None])
+    pdl_wait(USE_PDL)  # for a program without a job
 
 
 class DeterministicAttention:
@@ -163,9 +180,10 @@ class DeterministicAttention:
     def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
         """Upload one step's jobs, and return the function that every layer calls."""
         min_block_m = next_power_of_2(self._gqa_group)
-        configs = (
-            (WIDE_TILE_CONFIG, WIDE_SUFFIX_CONFIG) if self._head_dim > 256 else (TILE_CONFIG, SUFFIX_CONFIG)
-        )
+        are_few = num_decodes * self._num_kv_heads <= FEW_SUFFIXES and self._head_dim <= 128
+        configs = (TILE_CONFIG, FEW_SUFFIXES_CONFIG if are_few else SUFFIX_CONFIG)
+        if self._head_dim > 256:
+            configs = (WIDE_TILE_CONFIG, WIDE_SUFFIX_CONFIG)
         tile_config, suffix_config = (
             each._replace(block_m=max(each.block_m, min_block_m)) for each in configs
         )
@@ -173,8 +191,12 @@ class DeterministicAttention:
         jobs = deterministic_plan.list_jobs(plan, num_decodes, tile_rows, self._block_n // PAGE_SIZE)
         num_tiles, tiles, num_suffixes, suffixes, members, row_lengths, pages = self._uploader.send(jobs)
         prefill_programs = len(jobs.tiles) - num_decodes
-        prefix_programs = min(num_decodes, num_decodes // tile_rows + SPARE_PROGRAMS)
-        launches = [(prefill_programs + prefix_programs, num_tiles, tiles, tile_config, False)]
+        prefix_programs = min(
+            num_decodes // 2, num_decodes // tile_rows + SPARE_PROGRAMS
+        )  # it takes two to share
+        launches = []
+        if tile_programs := prefill_programs + prefix_programs:
+            launches.append((tile_programs, num_tiles, tiles, tile_config, False))
         if num_decodes:
             launches.append((num_decodes, num_suffixes, suffixes, suffix_config, True))
 
@@ -197,6 +219,7 @@ class DeterministicAttention:
                     BLOCK_N=self._block_n,
                     BLOCK_M=config.block_m,
                     IS_SUFFIX=is_suffix,
+                    PREFETCHES=is_suffix and are_few,
                     num_warps=config.num_warps,
                     num_stages=limit_stages(config.num_stages),
                     **pdl_launch_args(),

@@ -10,6 +10,7 @@ from nibbleflow.kernels.upload import IntArray, expand_counts, offsets_of
 
 # Maps one layer's queries [tokens, heads, head_dim + rope_dim] and KV cache to [tokens, heads, head_dim].
 Attend = Callable[[torch.Tensor, LayerCache], torch.Tensor]
+AttendInto = Callable[[torch.Tensor, LayerCache, torch.Tensor], object]  # writes to its third argument
 
 
 class Spans(NamedTuple):

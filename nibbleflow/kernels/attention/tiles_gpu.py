@@ -5,10 +5,12 @@ import math
 import triton
 import triton.language as tl
 
+from nibbleflow.kernels.launch_gpu import prefetch
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.models.caches import AttentionShape
 
 PAGE_TOKENS = tl.constexpr(PAGE_SIZE)
+PREFETCH_PAGES = tl.constexpr(32)
 MAX_LATENT_GROUP = 16  # query heads; a tile with more would not fit in registers
 
 
@@ -39,6 +41,29 @@ def load_queries(
         rope_columns = HEAD_DIM + tl.arange(0, ROPE_DIM)[None, :]
         rope_q = tl.load(heads + rope_columns, mask[:, None], 0, cache_modifier=".cg")
     return q, rope_q
+
+
+@triton.jit
+def prefetch_pages(
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    length: tl.tensor,
+    kv_head: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Start to fetch the first of the pages that hold `length` tokens, while earlier kernels still run."""
+    KEY_DIM: tl.constexpr = ROPE_DIM if ROPE_DIM else HEAD_DIM
+    ELEMENT_BYTES: tl.constexpr = keys.dtype.element_ty.primitive_bitwidth // 8
+    index = tl.arange(0, PREFETCH_PAGES)
+    mask = index * PAGE_TOKENS < length
+    page = tl.load(pages + index, mask, 0).to(tl.int64)
+    first_row = (page if ROPE_DIM else page * NUM_KV_HEADS + kv_head) * PAGE_TOKENS
+    prefetch(keys + first_row * KEY_DIM, mask, PAGE_TOKENS * KEY_DIM * ELEMENT_BYTES, USE_PDL)
+    prefetch(values + first_row * HEAD_DIM, mask, PAGE_TOKENS * HEAD_DIM * ELEMENT_BYTES, USE_PDL)
 
 
 @triton.jit
