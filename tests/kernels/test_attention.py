@@ -7,10 +7,11 @@ import torch
 pytest.importorskip("triton")
 
 from nibbleflow.engine.attention_plan import decode_only_plan
-from nibbleflow.kernels.attention import cascade_plan
+from nibbleflow.kernels.attention import cascade_gpu, cascade_plan
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
+from nibbleflow.kernels.attention.prefill_plan import list_tiles
 from nibbleflow.kernels.attention.reference import TokenwiseAttention, TorchAttention
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import offsets_of
@@ -112,7 +113,9 @@ every_shape = pytest.mark.parametrize(
 
 @every_shape
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_decode_attention(scenario, shape):
+@pytest.mark.parametrize("spreads", [False, True])
+def test_decode_attention(scenario, shape, spreads, monkeypatch):
+    monkeypatch.setattr(cascade_gpu, "MAX_SPREAD_SUFFIXES_PER_SM", np.inf if spreads else 0)
     plan = random_plan(*SCENARIOS[scenario])
     rows = SCENARIOS[scenario][1]
     cache = random_cache(shape)
@@ -141,12 +144,57 @@ def test_prefill_beside_decode_rows(shape, device):
     if device == "cpu":
         actual = TorchAttention(shape).prepare(plan, 3)(to_reference(queries), to_reference(cache))
     else:
-        from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, make_prefill
+        from nibbleflow.kernels.attention.combined_gpu import GpuAttention, make_prefill
 
         prompts = make_prefill(shape, queries.device, DTYPE)
         attention = GpuAttention(prompts, CascadeAttention(shape, queries.device, 3, 128))
         actual = attention.prepare(plan, 3)(queries, cache)
     assert_close(actual, naive_attention(to_reference(queries), to_reference(cache), plan, rows, shape))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [
+        AttentionShape(32, 4, 128, 0.09),
+        AttentionShape(14, 2, 128, 0.3, window=300),
+        AttentionShape(15, 15, 64, 0.125),
+        AttentionShape(16, 8, 256, 0.06, window=129),
+    ],
+)
+def test_long_prefill_chunks(shape):
+    from nibbleflow.kernels.attention.combined_gpu import make_prefill
+
+    chunks = [(2100, 1900), (128, 128), (129, 1), (257, 130), (1552, 66)]
+    plan = random_plan([], [], chunks)
+    cache = random_cache(shape)
+    queries = random_queries(plan.prompt_starts[-1], shape)
+    expected = TorchAttention(shape).prepare(plan, 0)(to_reference(queries), to_reference(cache))
+    for chunk, (length, _) in enumerate(chunks):  # what an earlier request may have left behind
+        for part in cache:
+            part[plan.prompts.pages_of(chunk)[-1], :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
+    outputs = torch.full((3, *queries.shape), torch.nan, device=DEVICE, dtype=DTYPE)
+    attend = make_prefill(shape, queries.device, DTYPE).prepare(plan)
+    for out in outputs:
+        attend(queries, cache, out)
+    assert_close(outputs[0], expected, gpu_tolerance=0.04)
+    assert (outputs[0].cpu() - expected).norm() < 0.004 * expected.norm()
+    assert (outputs == outputs[0]).all()
+
+
+@pytest.mark.parametrize("tile_tokens", [1, 16, 42])
+def test_prefill_tiles_hold_every_token_once_with_its_own_context(tile_tokens):
+    plan = random_plan([], [], [(1, 1), (33, 33), (700, 85), (64, 16)])
+    tiles = list_tiles(plan, tile_tokens)
+    listed = sorted(
+        (first + index, page, length - count + 1 + index)
+        for first, count, page, length in tiles
+        for index in range(count)
+    )
+    expected = [(0, 1)] + [(1, n) for n in range(1, 34)]
+    expected += [(4, n) for n in range(616, 701)] + [(48, n) for n in range(49, 65)]
+    assert listed == [(token, *context) for token, context in enumerate(expected)]
+    assert tiles[:, 1].max() == tile_tokens and (np.diff(tiles[:, 3]) <= 0).all()
 
 
 @every_shape
@@ -181,21 +229,22 @@ def test_work_items_cover_every_page_once_and_fit_their_buffers(seed):
     members = np.array([row for rows in groups for row in rows], int)
     sizes = np.array(list(map(len, groups)), int)
     plan = AttentionPlan(own, shared, members, offsets_of(sizes), None, None)
-    tables = cascade_plan.plan_cascade(plan, count, tile_rows, target_items)
+    tables = cascade_plan.plan_cascade(plan, count, tile_rows, target_items, spreads=seed % 3 == 0)
     read = [
         tables.pages[first : first - (-tokens // PAGE_SIZE)].tolist()
         for first, tokens, *_ in tables.row_table
     ]
     written = []
-    for first, size, page, pages, partial, _ in tables.items.reshape(-1, cascade_plan.ITEM_FIELDS)[
+    for first, size, page, tokens, partial, _ in tables.items.reshape(-1, cascade_plan.ITEM_FIELDS)[
         : tables.num_items[0]
     ]:
-        assert 0 < size <= tile_rows and pages > 0
+        assert 0 < size <= tile_rows and tokens > 0
         for row in tables.members[first : first + size]:
-            read[row] += tables.pages[page : page + pages].tolist()
+            read[row] += tables.pages[page : page - (-tokens // PAGE_SIZE)].tolist()
             written.append(tables.row_table[row, 2] + partial)
     for row in range(count):
         prefix = [shared.pages_of(g) for g, rows in enumerate(groups) if row in rows]
         assert sorted(read[row]) == np.concatenate([own.pages_of(row), *prefix]).tolist()
     assert sorted(written) == list(range(tables.row_table[:, 3].sum()))
+    assert tables.row_table[:, 3].max() <= 2 * cascade_plan.MAX_SPLITS
     assert len(written) <= cascade_plan.max_partials(count, target_items, tile_rows)

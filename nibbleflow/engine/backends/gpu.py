@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
@@ -28,9 +28,10 @@ from nibbleflow.engine.weights.arena import Arena
 from nibbleflow.engine.weights.layout import Layout, WeightImage
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
+from nibbleflow.kernels.attention.combined_gpu import GpuAttention, Prefill, has_prefill, make_prefill
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
-from nibbleflow.kernels.attention.flashinfer_gpu import GpuAttention, Prefill, has_prefill, make_prefill
 from nibbleflow.kernels.attention.interface import Attention
+from nibbleflow.kernels.attention.prefill_gpu import OwnPrefillAttention
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
@@ -77,7 +78,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
         }
     for number, prefill in enumerate(prefills.values(), 1):
         first_plan = partial(prefill.prepare, dummy_inputs(0, num_prefills=1).attention)  # it compiles
-        jobs[f"compiling FlashInfer attention {number} of {len(prefills)}"] = first_plan
+        jobs[f"compiling attention for prompts, {number} of {len(prefills)}"] = first_plan
     jobs |= _gemm_jobs(layout, deterministic, device)
     job_results = _run_concurrently(jobs)
 
@@ -102,7 +103,7 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
         if options.cuda_graph_max_bs:
             max_graph_size = min(max_graph_size, options.cuda_graph_max_bs + limits.max_draft_tokens)
         runner.capture_graphs(capture_sizes(max_graph_size))
-    execution = _describe_kernels(layout, deterministic, len(prefills) < len(shapes))
+    execution = _describe_kernels(layout, deterministic, [prefills.get(shape) for shape in shapes])
     execution["cuda_graphs"] = runner.graph_sizes
     execution["staging"] = "device" if stage_on_gpu else "host"
     return Backend(arena, runner, limits, job_results[LOAD_JOB], execution)
@@ -120,7 +121,9 @@ def _gemm_jobs(layout: Layout, deterministic: bool, device: torch.device) -> dic
     return jobs
 
 
-def _describe_kernels(layout: Layout, deterministic: bool, lacks_prefill: bool) -> dict[str, Any]:
+def _describe_kernels(
+    layout: Layout, deterministic: bool, prefills: Sequence[Prefill | None]
+) -> dict[str, Any]:
     """Name the GPU, the form of the weights, and the kernels for GEMMs ("products") and attention."""
     weights = "bf16"
     gemms = "Triton" if deterministic else "cuBLAS and Triton"
@@ -136,8 +139,15 @@ def _describe_kernels(layout: Layout, deterministic: bool, lacks_prefill: bool) 
     if deterministic:
         attention = "own kernel, in a fixed order"
     else:
-        attention = "FlashInfer for prompts, own cascade kernels for decoding"
-        if lacks_prefill:
+        makers = {
+            "own kernel" if isinstance(each, OwnPrefillAttention) else "FlashInfer"
+            for each in prefills
+            if each
+        }
+        attention = (
+            f"{' and '.join(sorted(makers)) or 'own kernel'} for prompts, own cascade kernels for decoding"
+        )
+        if None in prefills:
             attention += ", and own kernel for both in layers with wide heads"
     return {
         "device": torch.cuda.get_device_name(),

@@ -1,27 +1,15 @@
-"""Attention on a GPU: FlashInfer for prefill chunks, and the cascade kernels for decode rows."""
-
-from collections.abc import Callable
-from typing import Protocol
+"""FlashInfer's attention for prefill chunks, for the layers, caches and cards that our own kernel lacks."""
 
 import flashinfer
 import torch
 
-from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
-from nibbleflow.kernels.attention.interface import Attend, AttentionPlan
+from nibbleflow.kernels.attention.interface import AttendInto, AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE, LayerCache
 from nibbleflow.kernels.upload import IntArray
 from nibbleflow.models.caches import AttentionShape
 
 WORKSPACE_BYTES = 384 << 20
 NUM_WRAPPERS = 2  # planning writes a pinned buffer that the step before may not have read yet
-AttendInto = Callable[[torch.Tensor, LayerCache, torch.Tensor], object]  # takes queries, cache and out
-
-
-class Prefill(Protocol):
-    """Attention for prefill chunks."""
-
-    def prepare(self, plan: AttentionPlan) -> AttendInto:
-        """Plan one step's chunks, and return the function that runs them."""
 
 
 class PrefillAttention:
@@ -97,41 +85,6 @@ class LatentPrefillAttention:
         def attend(queries: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
             latent_queries, rope_queries = queries.split([shape.head_dim, shape.rope_dim], dim=2)
             wrapper.run(latent_queries, rope_queries, cache.values[:, 0], cache.keys[:, 0], out=out)
-
-        return attend
-
-
-def has_prefill(shape: AttentionShape, kv_dtype: torch.dtype) -> bool:
-    """Say whether FlashInfer has a kernel. Before Blackwell, it has none for wide heads on an 8-bit cache."""
-    return shape.head_dim <= 256 or kv_dtype.itemsize > 1
-
-
-def make_prefill(shape: AttentionShape, device: torch.device, kv_dtype: torch.dtype) -> Prefill:
-    """Build the prefill attention that suits a shape."""
-    return (
-        LatentPrefillAttention(shape, device) if shape.rope_dim else PrefillAttention(shape, device, kv_dtype)
-    )
-
-
-class GpuAttention:
-    """The default GPU attention backend, which runs decode and prefill in separate kernels."""
-
-    def __init__(self, prefill: Prefill, decode: CascadeAttention) -> None:
-        self._prefill = prefill
-        self._decode = decode
-
-    def prepare(self, plan: AttentionPlan, num_decodes: int) -> Attend:
-        """Plan one step, and return the function that every layer calls."""
-        decode = self._decode.prepare(plan, num_decodes) if num_decodes else None
-        prefill = self._prefill.prepare(plan) if len(plan.prompts.lengths) else None
-
-        def attend(queries: torch.Tensor, cache: LayerCache) -> torch.Tensor:
-            out = queries.new_empty(*queries.shape[:2], cache.values.shape[3])
-            if decode:
-                decode(queries, cache, out)
-            if prefill:
-                prefill(queries[num_decodes:], cache, out[num_decodes:])
-            return out
 
         return attend
 

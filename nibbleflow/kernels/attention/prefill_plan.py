@@ -1,0 +1,20 @@
+"""The tiles of our prefill attention kernel. A tile is a run of one chunk's consecutive tokens."""
+
+import numpy as np
+
+from nibbleflow.kernels.attention.interface import AttentionPlan
+from nibbleflow.kernels.upload import IntArray, expand_counts
+
+
+def list_tiles(plan: AttentionPlan, tile_tokens: int) -> IntArray:
+    """Split a step's chunks into tiles, and list them from the longest context down.
+
+    A tile's fields are: first token, tokens, first page, and the tokens that the last one attends to.
+    """
+    chunk_lens = np.diff(plan.prompt_starts)
+    chunk, index = expand_counts(-(-chunk_lens // tile_tokens))
+    offsets = index * tile_tokens
+    num_tokens = np.minimum(tile_tokens, chunk_lens[chunk] - offsets)
+    lengths = (plan.prompts.lengths - chunk_lens)[chunk] + offsets + num_tokens
+    columns = [plan.prompt_starts[chunk] + offsets, num_tokens, plan.prompts.starts[chunk], lengths]
+    return np.stack(columns, axis=1)[np.argsort(-lengths, kind="stable")]
