@@ -79,7 +79,9 @@ class Sampler:
                 targets = self.to_device(target_ids[start : start + CHUNK_ROWS])
                 logits = self._compute_logits(hidden_states[first_row + start :][: len(targets)])
                 requests = [params] * len(targets)
-                logprobs.append(self._gather_logprobs(logits, targets, requests, of_prompt=True))
+                logprobs.append(
+                    self._gather_logprobs(logits, np.arange(len(targets)), targets, requests, of_prompt=True)
+                )
 
         sampled_ids = self._sampled_ids[: len(sampling.logits_indices)]
         if len(sampled_ids):
@@ -98,13 +100,9 @@ class Sampler:
             )
             for start in range(0, len(sampling.logprob_rows), CHUNK_ROWS):
                 chunk = slice(start, start + CHUNK_ROWS)
-                rows = self.to_device(sampling.logprob_rows[chunk])
+                rows = sampling.logprob_rows[chunk]
                 requests = sampling.logprob_requests[chunk]
-                divisors = [
-                    1 if params.before_temperature else params.temperature or 1 for params in requests
-                ]
-                scaled = logits[rows] / self.to_device(np.array(divisors, np.float32))[:, None]
-                logprobs.append(self._gather_logprobs(scaled, sampled_ids[rows], requests, of_prompt=False))
+                logprobs.append(self._gather_logprobs(logits, rows, sampled_ids, requests, of_prompt=False))
         return sampled_ids.to("cpu", non_blocking=True, copy=True), logprobs
 
     def guess(
@@ -144,27 +142,35 @@ class Sampler:
     def _gather_logprobs(
         self,
         logits: torch.Tensor,
+        host_rows: IntArray,
         token_ids: torch.Tensor,
         requests: Sequence[GenerateRequest],
         of_prompt: bool,
     ) -> PendingLogprobs:
         """Gather each row's log-probabilities: of its token, its likeliest tokens and its picked tokens."""
-        logprobs = self._kernels.log_softmax(logits).clamp_(min=MIN_LOGPROB)
-        max_picked = max(len(params.picked_token_ids) for params in requests)
-        picked_ids = np.zeros((len(requests), max_picked), np.int64)
-        if picked_ids.size:
+        rows = self.to_device(host_rows)
+        divisors = [1 if of_prompt or each.before_temperature else each.temperature or 1 for each in requests]
+        temperatures = self.to_device(np.array(divisors, np.float32))
+        largest, log_sums = self._kernels.log_normalizers(logits, rows, temperatures).split(1, dim=1)
+
+        def to_host_logprobs(chosen: torch.Tensor) -> torch.Tensor:
+            logprobs = (chosen - largest).div_(temperatures[:, None]).sub_(log_sums).clamp_(min=MIN_LOGPROB)
+            return logprobs.to("cpu", non_blocking=True)
+
+        token_logprobs = to_host_logprobs(logits[rows, token_ids[rows].clamp_(min=0)][:, None])[:, 0]
+        top_logprobs = top_token_ids = picked_logprobs = torch.empty(len(requests), 0)
+        if max_top := max(params.top_logprobs for params in requests):
+            top_logits, top_ids = logits[rows].topk(max_top, dim=1)
+            top_logprobs = to_host_logprobs(top_logits)
+            top_token_ids = top_ids.to("cpu", non_blocking=True)
+        if max_picked := max(len(params.picked_token_ids) for params in requests):
+            picked_ids = np.zeros((len(requests), max_picked), np.int64)
             for row, params in enumerate(requests):
                 picked_ids[row, : len(params.picked_token_ids)] = params.picked_token_ids
-        token_logprobs = logprobs.gather(1, token_ids.clamp(min=0).long()[:, None])[:, 0]
-        top_logprobs, top_token_ids = logprobs.topk(max(params.top_logprobs for params in requests), dim=1)
-        picked_logprobs = logprobs.gather(1, self.to_device(picked_ids))
+            picked_logprobs = to_host_logprobs(logits[rows[:, None], self.to_device(picked_ids)])
+        request_ids = [params.id for params in requests]
         return PendingLogprobs(
-            [params.id for params in requests],
-            of_prompt,
-            token_logprobs.to("cpu", non_blocking=True),
-            top_logprobs.to("cpu", non_blocking=True),
-            top_token_ids.to("cpu", non_blocking=True),
-            picked_logprobs.to("cpu", non_blocking=True),
+            request_ids, of_prompt, token_logprobs, top_logprobs, top_token_ids, picked_logprobs
         )
 
     def to_device(self, array: NDArray[Any]) -> torch.Tensor:

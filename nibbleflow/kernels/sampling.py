@@ -56,16 +56,27 @@ def _fixed_point_exp(shifted: torch.Tensor) -> torch.Tensor:
     return shifted.exp().mul_(FIXED_POINT_ONE).round_()
 
 
-def log_softmax(logits: torch.Tensor) -> torch.Tensor:
-    """Return the log-probabilities of `logits` [rows, vocab_size]."""
-    return logits.log_softmax(dim=1)
+def log_normalizers(logits: torch.Tensor, rows: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+    """Return [len(rows), 2]: a row's largest logit, and logsumexp((logits - largest) / temperature)."""
+    largest, shifted = _shift(logits, rows, temperatures)
+    return torch.stack([largest, shifted.exp_().sum(dim=1).log_()], dim=1)
 
 
-def deterministic_log_softmax(logits: torch.Tensor) -> torch.Tensor:
-    """Return log-probabilities whose bits do not depend on the other rows of the batch."""
-    shifted = logits - logits.amax(dim=1, keepdim=True)
-    total = _fixed_point_exp(shifted).sum(dim=1, keepdim=True, dtype=torch.float64)
-    return shifted.sub_((total / FIXED_POINT_ONE).log().float())
+def deterministic_log_normalizers(
+    logits: torch.Tensor, rows: torch.Tensor, temperatures: torch.Tensor
+) -> torch.Tensor:
+    """Return `log_normalizers` with bits that do not depend on the other rows of the batch."""
+    largest, shifted = _shift(logits, rows, temperatures)
+    total = _fixed_point_exp(shifted).sum(dim=1, dtype=torch.float64)
+    return torch.stack([largest, (total / FIXED_POINT_ONE).log().float()], dim=1)
+
+
+def _shift(
+    logits: torch.Tensor, rows: torch.Tensor, temperatures: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    chosen = logits[rows]
+    largest = chosen.amax(dim=1)
+    return largest, chosen.sub_(largest[:, None]).div_(temperatures[:, None])
 
 
 def apply_top_k_top_p_min_p(

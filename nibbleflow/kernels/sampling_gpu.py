@@ -1,4 +1,4 @@
-"""Triton kernels that apply temperature and noise, take the argmax and check for NaN in one pass."""
+"""Triton kernels that sample, and that normalize log-probabilities, each in one pass over the logits."""
 
 import torch
 import triton
@@ -11,6 +11,7 @@ CHUNK_SIZE = 4096
 HASH_MULTIPLIER_A = tl.constexpr(sampling.HASH_MULTIPLIER_A)
 HASH_MULTIPLIER_B = tl.constexpr(sampling.HASH_MULTIPLIER_B)
 FAILED = tl.constexpr(sampling.FAILED)
+LOWEST_FLOAT = tl.constexpr(-3e38)
 
 
 @triton.jit
@@ -77,3 +78,64 @@ def sample(logits: torch.Tensor, temperatures: torch.Tensor, keys: torch.Tensor,
     _sample_rows[(num_rows,)](
         scores, tokens, out, NUM_CHUNKS=num_chunks, BLOCK_CHUNKS=next_power_of_2(num_chunks), num_warps=1
     )
+
+
+@triton.jit
+def _normalize_chunks(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    temperatures: tl.tensor,
+    states: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+) -> None:
+    """Store the largest logit in one chunk of a row, and the sum of its weights beside that one's."""
+    index = tl.program_id(1)
+    token = tl.program_id(0) * CHUNK_SIZE + tl.arange(0, CHUNK_SIZE)
+    row = tl.load(rows + index).to(tl.int64)
+    logit = tl.load(logits + row * VOCAB_SIZE + token, token < VOCAB_SIZE, -float("inf"))
+    largest = tl.maximum(tl.max(logit), LOWEST_FLOAT)  # a whole chunk may be banned
+    state = states + 2 * (index * tl.num_programs(0) + tl.program_id(0))
+    tl.store(state, largest)
+    tl.store(state + 1, tl.sum(tl.exp((logit - largest) / tl.load(temperatures + index))))
+
+
+@triton.jit
+def _normalize_rows(
+    states: tl.tensor,
+    temperatures: tl.tensor,
+    out: tl.tensor,
+    NUM_CHUNKS: tl.constexpr,
+    BLOCK_CHUNKS: tl.constexpr,
+) -> None:
+    """Merge the states of a row's chunks."""
+    index = tl.program_id(0)
+    chunk = tl.arange(0, BLOCK_CHUNKS)
+    state = states + 2 * (index * NUM_CHUNKS + chunk)
+    maxima = tl.load(state, chunk < NUM_CHUNKS, LOWEST_FLOAT)
+    sums = tl.load(state + 1, chunk < NUM_CHUNKS, 0)
+    largest = tl.max(maxima)
+    tl.store(out + 2 * index, largest)
+    tl.store(
+        out + 2 * index + 1, tl.log(tl.sum(sums * tl.exp((maxima - largest) / tl.load(temperatures + index))))
+    )
+
+
+def log_normalizers(logits: torch.Tensor, rows: torch.Tensor, temperatures: torch.Tensor) -> torch.Tensor:
+    """Normalize as `sampling.log_normalizers` does, with bits that do not depend on the batch."""
+    vocab_size = logits.shape[1]
+    num_chunks = ceil_div(vocab_size, CHUNK_SIZE)
+    states = logits.new_empty(len(rows), num_chunks, 2)
+    out = logits.new_empty(len(rows), 2)
+    _normalize_chunks[(num_chunks, len(rows))](
+        logits, rows, temperatures, states, VOCAB_SIZE=vocab_size, CHUNK_SIZE=CHUNK_SIZE
+    )
+    _normalize_rows[(len(rows),)](
+        states,
+        temperatures,
+        out,
+        NUM_CHUNKS=num_chunks,
+        BLOCK_CHUNKS=next_power_of_2(num_chunks),
+        num_warps=1,
+    )
+    return out

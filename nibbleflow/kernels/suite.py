@@ -28,7 +28,7 @@ class Kernels:
     route: Callable[..., routing.Routing] = routing.route
     route_in_groups: Callable[..., routing.Routing] = routing.route_in_groups
     compute_logits: Callable[..., torch.Tensor] = linear.compute_logits
-    log_softmax: Callable[..., torch.Tensor] = sampling.log_softmax
+    log_normalizers: Callable[..., torch.Tensor] = sampling.log_normalizers
     sample: Callable[..., None] = sampling.sample
     round_inputs: Callable[..., torch.Tensor] = input_rounding.round_inputs
 
@@ -42,7 +42,7 @@ def cpu_kernels(deterministic: bool) -> Kernels:
         gated_delta_rule=partial(delta_net.gated_delta_rule, tokenwise=True),
         act_and_mul=partial(activation.act_and_mul, silu=activation.deterministic_silu),
         compute_logits=linear.deterministic_linear,
-        log_softmax=sampling.deterministic_log_softmax,
+        log_normalizers=sampling.deterministic_log_normalizers,
     )
 
 
@@ -59,9 +59,9 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         sampling_gpu,
     )
     from nibbleflow.kernels.fp4 import input_rounding_gpu
-    from nibbleflow.kernels.gemm import linear_gpu
+    from nibbleflow.kernels.gemm import linear_gpu, router_gpu
 
-    always_group = deterministic or uses_portable_kernels()
+    always_group = uses_portable_kernels()
     return Kernels(
         add_norm=norm_gpu.add_norm,
         rope_and_store_kv=rope_gpu.rope_and_store_kv,
@@ -74,8 +74,8 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         soft_cap=activation_gpu.soft_cap,
         route=partial(routing_gpu.route, always_group=always_group),
         route_in_groups=partial(routing_gpu.route_in_groups, always_group=always_group),
-        compute_logits=linear_gpu.compute_logits if deterministic else linear.compute_logits,
-        log_softmax=sampling.deterministic_log_softmax if deterministic else sampling.log_softmax,
+        compute_logits=linear_gpu.compute_logits if deterministic else router_gpu.compute_logits,
+        log_normalizers=sampling_gpu.log_normalizers,
         sample=sampling_gpu.sample,
         round_inputs=input_rounding_gpu.round_inputs,
     )

@@ -297,3 +297,28 @@ def test_sample(vocabulary):
     TRITON.sample(logits, temperatures, keys, actual)
     REFERENCE.sample(to_reference(logits), to_reference(temperatures), to_reference(keys), expected)
     assert actual.tolist() == expected.tolist() and actual.tolist()[:4] == [17, -1, -1, -1]
+
+
+@pytest.mark.parametrize("vocabulary", [260, 9001])
+def test_log_normalizers(vocabulary):
+    logits = 5 * normal(7, vocabulary, dtype=torch.float32)
+    logits[1, 3:] = -torch.inf
+    logits[5, -3] = torch.nan
+    rows = torch.tensor([6, 1, 0, 3, 5], device=DEVICE)
+    temperatures = torch.tensor([1, 0.7, 1e-4, 9, 1], device=DEVICE)
+    actual = TRITON.log_normalizers(logits, rows, temperatures)
+    assert actual[4, 1].isnan()
+    assert torch.equal(TRITON.log_normalizers(logits, rows[:1], temperatures[:1]), actual[:1])
+    arguments = [to_reference(each) for each in (logits, rows[:4], temperatures[:4])]
+    scaled = arguments[0][arguments[1]].double() / arguments[2][:, None]
+    references = [sampling.log_normalizers(*arguments), sampling.deterministic_log_normalizers(*arguments)]
+    for largest, log_sums in (each.T for each in [actual[:4].cpu(), *references]):
+        assert torch.equal(largest, arguments[0][arguments[1]].amax(1))
+        torch.testing.assert_close(log_sums, -scaled.log_softmax(1).amax(1).float(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "width"), [(1, 128, 2048), (3, 5, 100), (40, 64, 576)])
+def test_router_logits(tokens, experts, width):
+    inputs, weight = normal(tokens, width), normal(experts, width)
+    expected = to_reference(inputs) @ to_reference(weight).T
+    assert_close(TRITON.compute_logits(inputs, weight), expected, gpu_tolerance=1e-4)
