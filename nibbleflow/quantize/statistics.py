@@ -34,7 +34,7 @@ class InputStatistics:
     def add(self, chunk: InputChunk) -> None:
         """Take in more tokens."""
         inputs, importance, residual_error = chunk
-        self.input_amax = self.input_amax.maximum(inputs[0].abs().amax())
+        self.input_amax = self.input_amax.maximum(torch.linalg.vector_norm(inputs[0], torch.inf))
         self.num_tokens += len(importance)
         weighted = inputs[-1] * importance[:, None]
         self.hessian_diagonal += (weighted * inputs[-1]).sum(dim=0)

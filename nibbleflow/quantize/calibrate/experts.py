@@ -14,7 +14,7 @@ from nibbleflow.quantize.layer_quantizer import LayerQuantizer
 from nibbleflow.quantize.selection import Target, expert_projections
 from nibbleflow.quantize.statistics import InputChunk, InputStatistics
 
-CHUNK_TOKENS = 2048
+CHUNK_TOKENS = {"cpu": 2048, "cuda": 8192}  # a GPU is held back by the number of launches
 EXPERT_BATCH_BYTES = 512 << 20  # of the experts that are solved together, counting weights and Hessians
 MIN_EXPERT_TOKENS = {"max": 0, "search": 256, "gptq": 1024}  # by recipe; unrouted tokens fill the gap
 UNROUTED_IMPORTANCE = 0.25  # of a token that calibrates an expert though it was not routed there
@@ -274,5 +274,6 @@ def _expert_batch_bytes(device: torch.device) -> int:
 
 def _chunks(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     """Yield the same chunk of tokens from each tensor."""
-    for start in range(0, len(tensors[0]), CHUNK_TOKENS):
-        yield [tensor[start : start + CHUNK_TOKENS] for tensor in tensors]
+    size = CHUNK_TOKENS[tensors[0].device.type]
+    for start in range(0, len(tensors[0]), size):
+        yield [tensor[start : start + size] for tensor in tensors]
