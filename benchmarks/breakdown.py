@@ -18,21 +18,21 @@ from nibbleflow.engine.options import EngineOptions
 # A kernel counts towards the first pattern that its function's name matches.
 CATEGORIES = {
     "grouped_gemm": "Experts' GEMMs and activation, grouped",
-    "skinny": "GEMMs with few rows",
+    "skinny|^gemv$": "GEMMs with few rows",
     "humming": "GEMMs by Humming",
     "^dequantize": "Dequantizing weights for cuBLAS",
     "deterministic_attention": "Attention in a fixed order",
-    "^_dense_gemm|^_moe_gemm": "Triton GEMMs: head and routers",
+    "^_dense_gemm|^_moe_gemm|^_router_": "Triton GEMMs: head and routers",
     "^_per_head_gemm": "Latent attention's expansions",
     "^_causal_conv|^_gated_delta_rule": "Gated delta net",
-    "^attend_|^merge_states": "Attention: decoding",
-    "flashinfer": "Attention: prompts (FlashInfer)",
+    "^attend_|^merge_": "Attention: decoding",
+    "^prefill$|flashinfer": "Attention: prompts",
     "nvjet|gemm|gemv|cublas|cutlass": "cuBLAS: dequantized weights, head and routers",
     "add_norm": "Expert sum, residual and norm",
     "rope_and_store_": "q/k norm, RoPE and KV write",
     "act_and_mul|^_apply_gate|^_soft_cap": "Activation, where not fused",
     "^_topk_|^_group_by_expert": "Routing",
-    "^_sample_": "Sampling",
+    "^_sample_|^_normalize_": "Sampling and log-probabilities",
     "": "Copies and the rest",
 }
 
