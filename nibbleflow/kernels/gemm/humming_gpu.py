@@ -4,16 +4,20 @@ import json
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from humming import ops
-from humming.config import LayerConfig
-from humming.kernel.humming import HummingKernel
-from humming.schema.modelopt import ModeloptNvfp4WeightSchema
-from humming.transform import prepare_layer_config, transform_humming_tensors
-from humming.tune import get_heuristics_config
 
 from nibbleflow.kernels.gemm.nvfp4_layout import Nvfp4Shape, Nvfp4Tensors
+
+# Humming marks two functions for torch.compile, which we never use, and whose import takes three seconds.
+with patch.object(torch.compiler, "assume_constant_result", lambda function: function):
+    from humming import ops
+    from humming.config import LayerConfig
+    from humming.kernel.humming import HummingKernel
+    from humming.schema.modelopt import ModeloptNvfp4WeightSchema
+    from humming.transform import prepare_layer_config, transform_humming_tensors
+    from humming.tune import get_heuristics_config
 
 
 @cache
