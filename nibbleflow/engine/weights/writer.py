@@ -16,6 +16,7 @@ from nibbleflow.formats.nvfp4 import PackedNvfp4, dequantize
 from nibbleflow.formats.quantization import AWQ_WORD, BLOCK, INPUT_SCALE, Awq, Fp8, Nvfp4
 from nibbleflow.formats.values import find_unusable
 from nibbleflow.kernels.fp4.rounding import amax_of, round_fused
+from nibbleflow.kernels.portability import uses_portable_kernels
 from nibbleflow.models.parameters import Parameter
 
 DEQUANTIZED_ROWS = 8192
@@ -196,8 +197,9 @@ class ImageWriter:
 
     def _write_nvfp4(self, parameter: Parameter, parts: list[Part], weights: list[PackedNvfp4]) -> None:
         """Write a matrix that stays in NVFP4: fuse its parts, then repack them into the kernels' layout."""
-        from nibbleflow.kernels.gemm.humming_gpu import repack
+        from nibbleflow.kernels.gemm import humming_gpu, nvfp4_gpu
 
+        repack = humming_gpu.repack if uses_portable_kernels() else nvfp4_gpu.repack
         experts_of_parts = [list_experts(part.experts, parameter.experts) for part in parts]
         touched = sorted(set().union(*experts_of_parts))
         experts = index_experts(touched, parameter.experts)

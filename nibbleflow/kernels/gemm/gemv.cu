@@ -4,8 +4,8 @@
 // in shared memory, which it fills before the previous kernel has ended wherever it can.
 // SPLITS warps take turns along K, 64 at a time, and their sums are added in order. So one split gives the
 // bits of grouped_gemm, and two give those of Humming's tiles of 128.
-// K_STEPS, STAGES, SPLITS, PARTS (of 16 columns, for each warp), SLICES (blocks that divide K) and GATED
-// are defined by the caller.
+// K_STEPS, STAGES, SPLITS, PARTS (of 16 columns, for each warp), SLICES (blocks that divide K), GATED and
+// OF_EXPERTS are defined by the caller.
 
 #include "nvfp4.cuh"
 
@@ -64,7 +64,7 @@ __device__ __forceinline__ void multiply(const Shared& shared, int index, int sp
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
       u32 operand[4];
-      decode(codes.words[part], scales.pairs[part], 0, operand);
+      decode<OF_EXPERTS>(codes.words[part], scales.pairs[part], 0, operand);
       mma(acc[part], operand, input.x, input.y);
     }
   }
@@ -99,7 +99,7 @@ gemv(const uint4* inputs,          // [rows, K] bf16
     }
   };
   if (waits_for_experts) await_row();  // so that the row does not queue behind the weights
-  const int expert = experts ? __ldcg(experts + pair) : 0;
+  const int expert = OF_EXPERTS ? __ldcg(experts + pair) : 0;
   const Weights weights{codes + ((size_t)expert * code_steps * code_tiles + tile) * 32,
                         scales + ((size_t)expert * scale_steps * scale_tiles + tile) * 4,
                         code_tiles * 32, scale_tiles * 4, slice * SLICE_STEPS};

@@ -178,7 +178,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
       for (int batch = 0; batch < PARTS; batch += BATCH) {  // one batch is decoded while the last is multiplied
         u32 operands[BATCH][4];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) decode(words.codes.of[batch + i], words.scales.of[(batch + i) / 2], batch + i, operands[i]);
+        for (int i = 0; i < BATCH; i++) decode<true>(words.codes.of[batch + i], words.scales.of[(batch + i) / 2], batch + i, operands[i]);
         if (batch + BATCH == PARTS && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, column);
         wgmma_fence();
 #pragma unroll

@@ -9,10 +9,12 @@ __device__ __forceinline__ u32 multiply_bf16x2(u32 a, u32 b) {
   return product;
 }
 
+constexpr u32 CODE_BITS = 0x81C081C0u;  // where the codes go in a pair of bf16 values
+
 // Convert two E2M1 codes, 16 bits apart, to bf16 values times 2^-126. The multiplication makes two copies
 // of each code: one puts the sign at bit 15, the other the magnitude at bits 6 to 8.
-__device__ __forceinline__ u32 low_codes(u32 word) { return ((word & 0x000F000Fu) * 0x1040u) & 0x81C081C0u; }
-__device__ __forceinline__ u32 high_codes(u32 word) { return ((word & 0x00F000F0u) * 0x0104u) & 0x81C081C0u; }
+__device__ __forceinline__ u32 low_codes(u32 word) { return ((word & 0x000F000Fu) * 0x1040u) & CODE_BITS; }
+__device__ __forceinline__ u32 high_codes(u32 word) { return ((word & 0x00F000F0u) * 0x0104u) & CODE_BITS; }
 
 // Convert two E4M3 scales, in the low bytes of the halves, to bf16 values times 2^119. A weight times its
 // scale is then exact, and 2^-7 of its true value.
@@ -23,15 +25,17 @@ __device__ __forceinline__ u32 decode_scales(u32 bytes) {
 constexpr float DECODE_CORRECTION = 128.0f;  // undoes that 2^-7
 
 // Decode one part, in MMA register order. `scale_bytes` is the word with this part's two scales.
+// Experts' words are SPREAD, as expert_bits_gpu.py describes.
+template <bool SPREAD = false>
 __device__ __forceinline__ void decode(u32 word, u32 scale_bytes, int part, u32 (&operand)[4]) {
   const u32 scale_pair = decode_scales(__byte_perm(scale_bytes, 0, part % 2 ? 0x4342 : 0x4140));
   u32 upper, lower;  // the scales of this lane's two rows, each in both halves
   asm("{.reg .b16 u, l; mov.b32 {u, l}, %2; mov.b32 %0, {u, u}; mov.b32 %1, {l, l};}"
       : "=r"(upper), "=r"(lower) : "r"(scale_pair));
-  operand[0] = multiply_bf16x2(low_codes(word), upper);
-  operand[1] = multiply_bf16x2(low_codes(word >> 8), lower);
-  operand[2] = multiply_bf16x2(high_codes(word), upper);
-  operand[3] = multiply_bf16x2(high_codes(word >> 8), lower);
+  operand[0] = multiply_bf16x2(SPREAD ? word & CODE_BITS : low_codes(word), upper);
+  operand[1] = multiply_bf16x2(SPREAD ? word << 3 & CODE_BITS : low_codes(word >> 8), lower);
+  operand[2] = multiply_bf16x2(SPREAD ? word << 6 & CODE_BITS : high_codes(word), upper);
+  operand[3] = multiply_bf16x2(SPREAD ? (word >> 7 & 0x00D800D8u) * 0x0821u & CODE_BITS : high_codes(word >> 8), lower);
 }
 
 __device__ __forceinline__ float low_half(u32 pair) { return __uint_as_float(pair << 16); }

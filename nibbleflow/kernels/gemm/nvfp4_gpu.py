@@ -4,7 +4,8 @@ from functools import cache
 
 import torch
 
-from nibbleflow.kernels.gemm import tiles
+from nibbleflow.kernels.gemm import humming_gpu, tiles
+from nibbleflow.kernels.gemm.expert_bits_gpu import spread_bits
 from nibbleflow.kernels.gemm.humming_gpu import compile_humming_kernels, launch_humming
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.integers import ceil_div
@@ -13,8 +14,12 @@ from nibbleflow.kernels.routing import ExpertGroups, Routing
 
 
 @cache
-def _gemv_kernel(config: tiles.GemvConfig, k_steps: int, gated: bool) -> CudaKernel:
-    defines = config._asdict() | {"k_steps": k_steps, "gated": gated}
+def _gemv_kernel(config: tiles.GemvConfig, shape: Nvfp4Shape, gated: bool) -> CudaKernel:
+    defines = config._asdict() | {
+        "k_steps": shape.columns // BLOCK,
+        "gated": gated,
+        "of_experts": shape.experts > 0,
+    }
     return CudaKernel("gemv", defines, threads=128 * config.splits // config.parts)
 
 
@@ -41,6 +46,12 @@ def _humming_kernels(shape: Nvfp4Shape) -> dict[tiles.HummingTile, torch.Tensor]
 
 def _can_fuse_silu(shape: Nvfp4Shape) -> bool:
     return shape.rows % (2 * TILE_ROWS) == 0  # the up half must begin a tile
+
+
+def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Convert a checkpoint's codes and scales to the layout of these kernels."""
+    new_codes, new_scales = humming_gpu.repack(shape, codes, scales)
+    return spread_bits(new_codes) if shape.experts else new_codes, new_scales
 
 
 def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
@@ -107,7 +118,7 @@ class Nvfp4Linear:
         self, inputs: torch.Tensor, experts: torch.Tensor | None, config: tiles.GemvConfig, gated: bool
     ) -> torch.Tensor:
         """Multiply each row by itself, or with `experts` [tokens, top_k] each pair."""
-        _, rows, columns = self.shape
+        rows = self.shape.rows
         codes, scales, global_scale, relative_scales = self.tensors
         num_pairs = len(inputs) if experts is None else experts.numel()
         out_features = rows // 2 if gated else rows
@@ -119,7 +130,7 @@ class Nvfp4Linear:
         code_tiles = ceil_div(rows, TILE_ROWS)
         scale_steps = scales.shape[1]
         scale_tiles = scales.shape[2] // TILE_ROWS
-        _gemv_kernel(config, columns // BLOCK, gated).launch(
+        _gemv_kernel(config, self.shape, gated).launch(
             grid=(code_tiles * config.slices, num_pairs),
             tensors=(inputs, codes, scales, global_scale, relative_scales, out, experts),
             ints=(

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.gpu
 hopper_only = pytest.mark.skipif(uses_portable_kernels(), reason="tests the kernels for Hopper")
 
 
-def make_layer(shape, codes=None, scales=None, global_scale=None):
-    from nibbleflow.kernels.gemm.humming_gpu import repack
-    from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
+def make_layer(shape, codes=None, scales=None, global_scale=None, is_portable=False):
+    from nibbleflow.kernels.gemm import humming_gpu, nvfp4_gpu
+    from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
 
     torch.manual_seed(0)
     size = (shape.experts or 1, shape.rows)
@@ -25,7 +25,9 @@ def make_layer(shape, codes=None, scales=None, global_scale=None):
         global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
     scales = scales.view(torch.float8_e4m3fn)
     relative_scales = torch.rand(size[0], 2, device="cuda") + 0.2
-    layer = Nvfp4Linear(shape, Nvfp4Tensors(*repack(shape, codes, scales), global_scale, relative_scales))
+    repacked = (humming_gpu if is_portable else nvfp4_gpu).repack(shape, codes, scales)
+    linear = PortableNvfp4Linear if is_portable else nvfp4_gpu.Nvfp4Linear
+    layer = linear(shape, Nvfp4Tensors(*repacked, global_scale, relative_scales))
     return layer, decode_nvfp4(codes, scales, global_scale[:, None, None])
 
 
@@ -127,11 +129,9 @@ def test_every_scale_times_every_code_is_exact(kernel):
     [(0, 960, 576), (0, 576, 4304), (0, 2048, 4096), (128, 1536, 2048), (128, 2048, 768), (5, 1152, 208)],
 )
 def test_the_portable_gemms_are_right_and_give_a_row_the_same_bits_in_any_batch(experts, rows, columns):
-    from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
     from nibbleflow.kernels.routing_gpu import route
 
-    hopper_layer, weight = make_layer(Nvfp4Shape(experts, rows, columns))
-    layer = PortableNvfp4Linear(hopper_layer.shape, hopper_layer.tensors)
+    layer, weight = make_layer(Nvfp4Shape(experts, rows, columns), is_portable=True)
     inputs = torch.randn(5000, columns, device="cuda").bfloat16()
     logits = torch.randn(5000, experts, device="cuda")
 
