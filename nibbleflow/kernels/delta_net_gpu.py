@@ -17,7 +17,7 @@ NO_STATE = tl.constexpr(delta_net.NO_STATE)
 L2_EPSILON = tl.constexpr(delta_net.L2_EPSILON)
 CONV_CHANNELS = 256
 CONV_PROMPT_TOKENS = 16
-STATE_ROWS = 32  # of one head's matrix, which a program keeps in registers
+STATE_ROWS = 16  # of one head's matrix, which a program keeps in registers
 
 
 @triton.jit
@@ -197,7 +197,7 @@ def gated_delta_rule(
         VALUE_DIM=value_dim,
         BLOCK_ROWS=STATE_ROWS,
         BLOCK_KEY=next_power_of_2(key_dim),
-        num_warps=2,
+        num_warps=1,  # with more, every sum along a key would wait at a barrier
         **pdl_launch_args(),
     )
     return out
