@@ -44,10 +44,6 @@ __device__ __forceinline__ void copy_bulk(u32 target, const void* source, u32 by
                ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
-__device__ __forceinline__ void prefetch(const void* source, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
-}
-
 __device__ __forceinline__ void copy_16_or_zero(u32 target, const void* source, bool in_bounds) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(in_bounds ? 16 : 0) : "memory");
 }

@@ -213,7 +213,7 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
     const char* inputs, const char* codes, const char* scales, const float* global_scale, const float* relative_scales,
     unsigned short* out, const int* pairs, const int* counts, int capacity, int pairs_per_input,
-    int out_features, int k_steps, int code_steps, int code_tiles, int scale_steps, int scale_tiles, int prefetched_steps) {
+    int out_features, int k_steps, int code_steps, int code_tiles, int scale_steps, int scale_tiles) {
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *(Shared*)memory;
   const Problem problem{inputs, codes, scales, global_scale, relative_scales, out, pairs, counts, capacity, pairs_per_input,
@@ -222,12 +222,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
     barrier_init(shared_address(&shared.full[threadIdx.x]), 128 + STAGE_STEPS);
     barrier_init(shared_address(&shared.empty[threadIdx.x]), WARPS);
     asm volatile("fence.proxy.async;" ::: "memory");
-  }
-  // Memory would stand idle until the jobs are known, so it fetches the first steps of every expert.
-  for (int index = blockIdx.x + threadIdx.x * gridDim.x; index < EXPERTS * prefetched_steps; index += blockDim.x * gridDim.x) {
-    const int expert = index % EXPERTS, step = index / EXPERTS;
-    prefetch(codes + (size_t)(expert * code_steps + step) * code_tiles * 512, code_tiles * 512);
-    prefetch(scales + (size_t)(expert * scale_steps + step) * scale_tiles * 64, scale_tiles * 64);
   }
   pdl_wait();
   assign_blocks(shared, problem);

@@ -185,7 +185,6 @@ class Nvfp4Linear:
                 code_tiles,
                 scale_steps,
                 scale_tiles,
-                tiles.choose_prefetched_steps(num_pairs, self.shape),
             ),
         )
         return out

@@ -4,7 +4,7 @@ import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape
+from nibbleflow.kernels.gemm.nvfp4_layout import TILE_ROWS, Nvfp4Shape
 
 
 class SkinnyConfig(NamedTuple):
@@ -46,8 +46,6 @@ DenseKernel = GemvConfig | SkinnyConfig | HummingTile | None
 DETERMINISTIC_BLOCK_K = 128
 HUMMING_WARP_K = 64
 GROUPED_PARTS = (4, 2)
-PREFETCHED_BYTES = 0
-MIN_PAIRS_FOR_PREFETCH = 2  # for each expert; with fewer, many experts get none
 MIN_PAIRS_FOR_TALL_BLOCKS = 104  # for each expert
 DEQUANTIZED_WEIGHTS_PER_MICROSECOND = 1.4e6
 CUBLAS_READS_PER_MICROSECOND = 1.5e6
@@ -108,13 +106,6 @@ def choose_grouped_parts(num_pairs: int, num_experts: int) -> int:
     """Return the build of grouped_gemm.cu. Both give the same bits."""
     wide, tall = GROUPED_PARTS
     return tall if num_pairs >= MIN_PAIRS_FOR_TALL_BLOCKS * num_experts else wide
-
-
-def choose_prefetched_steps(num_pairs: int, shape: Nvfp4Shape) -> int:
-    """Return the steps of 16 columns that the grouped GEMM fetches of every expert before its jobs."""
-    if num_pairs < MIN_PAIRS_FOR_PREFETCH * shape.experts:
-        return 0
-    return min(PREFETCHED_BYTES // (shape.experts * shape.rows * BLOCK // 2), shape.columns // BLOCK)
 
 
 def choose_expert_gemv(deterministic: bool) -> GemvConfig:
