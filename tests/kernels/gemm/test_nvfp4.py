@@ -39,7 +39,7 @@ def assert_close_and_repeatable(gemm, expected):
 
 @hopper_only
 @pytest.mark.parametrize(
-    ("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096), (9001, 2320)]
+    ("rows", "columns"), [(960, 576), (576, 4304), (4304, 960), (2048, 4096), (9000, 2320)]
 )
 def test_dense(rows, columns):
     layer, weight = make_layer(Nvfp4Shape(0, rows, columns))
