@@ -9,8 +9,9 @@ from scipy.stats import binomtest
 
 from benchmarks.report import print_table
 from nibbleflow.client.launch import EngineProcess
+from nibbleflow.evaluate.replies import NEXT_QUESTION
 from nibbleflow.evaluate.run import evaluate
-from nibbleflow.evaluate.scorers.number import NEXT_QUESTION, extract_answer
+from nibbleflow.evaluate.scorers.number import extract_answer
 from nibbleflow.evaluate.servers import ModelServer
 from nibbleflow.evaluate.task import EvalTask
 
