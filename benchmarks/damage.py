@@ -45,7 +45,8 @@ def double_scales(folder: Path) -> None:
 
 def swap_layers(folder: Path) -> None:
     """Swap two neighbouring layers in the middle, which is the gentlest swap."""
-    middle = len(describe(folder).architecture.layers) // 2
+    num_layers = len(describe(folder).architecture.layers)
+    middle = min(num_layers // 2, num_layers - 2)
     partner = {str(middle): str(middle + 1), str(middle + 1): str(middle)}
 
     def renamed(name: str) -> str:
