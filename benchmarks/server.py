@@ -58,8 +58,7 @@ def times(url: str, load: Load, count: int, api: SglangApi | None = None) -> lis
 
 def _session(url: str) -> aiohttp.ClientSession:
     """Open a session that can hold thousands of requests."""
-    # Servers close idle connections after different times, which would fail a request now and then.
-    connector = aiohttp.TCPConnector(limit=CONNECTIONS, force_close=True)
+    connector = aiohttp.TCPConnector(limit=CONNECTIONS)
     headers = {"Content-Type": "application/json"}
     return aiohttp.ClientSession(url, connector=connector, headers=headers, timeout=TIMEOUT)
 
@@ -72,15 +71,26 @@ async def _post(http: aiohttp.ClientSession, route: str, body: bytes) -> bytes:
         return await reply.read()
 
 
+async def _connect(http: aiohttp.ClientSession, count: int) -> None:
+    """Open connections ahead of the clock. The client would open all of them before it sent on the first."""
+
+    async def ask() -> None:
+        async with http.get("/v1/models", raise_for_status=True) as reply:
+            await reply.read()
+
+    await asyncio.gather(*(ask() for _ in range(min(count, CONNECTIONS))))
+
+
 async def _times(url: str, load: Load, count: int, api: SglangApi) -> list[float]:
     def encode(question: Question) -> bytes:
         return json.dumps(api.body(question, load.is_sampled)).encode()
 
     bodies = list(map(encode, load.questions))
     seconds = []
-    async with _session(url) as http:
-        for _ in range(count):
+    for _ in range(count):
+        async with _session(url) as http:  # a new one, since servers close idle connections within seconds
             await _post(http, api.flush_route, b"{}")
+            await _connect(http, len(bodies))
             started = time.perf_counter()
             if load.shared_prefix:
                 await _post(http, api.route, encode(Question(load.shared_prefix, 1)))
