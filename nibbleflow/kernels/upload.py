@@ -61,3 +61,10 @@ def expand_counts(counts: IntArray) -> tuple[IntArray, IntArray]:
     """Lay runs of these lengths end to end, and return each element's run and its index in that run."""
     run = np.repeat(np.arange(len(counts)), counts)
     return run, np.arange(len(run)) - offsets_of(counts)[run]
+
+
+def split_into_tiles(sizes: IntArray, tile_rows: int) -> tuple[IntArray, IntArray, IntArray]:
+    """Split runs of rows into tiles. Return each tile's run, its first row in that run, and its size."""
+    run, tile = expand_counts(-(-sizes // tile_rows))
+    first_row = tile * tile_rows
+    return run, first_row, np.minimum(tile_rows, sizes[run] - first_row)

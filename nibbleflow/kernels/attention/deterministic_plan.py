@@ -6,7 +6,7 @@ import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
 from nibbleflow.kernels.rope import PAGE_SIZE
-from nibbleflow.kernels.upload import IntArray, expand_counts, padded
+from nibbleflow.kernels.upload import IntArray, expand_counts, padded, split_into_tiles
 
 # A job's fields are: first member, members, first page, tokens that the last member attends to,
 # first borrowed page, borrowed pages, and mode. Borrowed pages are read before the job's own.
@@ -53,7 +53,7 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
     first_borrowed = (prefix_first_page + prefix_pages)[member_group]
     suffix_jobs[plan.members, 4:] = _stack_columns(first_borrowed, leftover_pages[member_group], RESUME)
 
-    group, first_row, num_rows = _split_into_tiles(group_sizes, tile_rows)
+    group, first_row, num_rows = split_into_tiles(group_sizes, tile_rows)
     prefix_jobs = _stack_columns(
         plan.member_starts[group] + first_row,
         num_rows,
@@ -63,7 +63,7 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
         0,
         PREFIX,
     )
-    chunk, first_row, num_rows = _split_into_tiles(chunk_lengths, tile_rows)
+    chunk, first_row, num_rows = split_into_tiles(chunk_lengths, tile_rows)
     prefill_jobs = _stack_columns(
         2 * num_decodes + plan.prompt_starts[chunk] + first_row,
         num_rows,
@@ -86,13 +86,6 @@ def list_jobs(plan: AttentionPlan, num_decodes: int, tile_rows: int, block_pages
         row_lengths=row_lengths,
         pages=np.concatenate([suffixes.pages, prefixes.pages, prompts.pages]),
     )
-
-
-def _split_into_tiles(sizes: IntArray, tile_rows: int) -> tuple[IntArray, IntArray, IntArray]:
-    """Split runs of rows into tiles. Return each tile's run, its first row in that run, and its size."""
-    run, tile = expand_counts(-(-sizes // tile_rows))
-    first_row = tile * tile_rows
-    return run, first_row, np.minimum(tile_rows, sizes[run] - first_row)
 
 
 def _stack_columns(*columns: IntArray | int) -> IntArray:

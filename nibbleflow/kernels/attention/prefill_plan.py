@@ -3,7 +3,7 @@
 import numpy as np
 
 from nibbleflow.kernels.attention.interface import AttentionPlan
-from nibbleflow.kernels.upload import IntArray, expand_counts
+from nibbleflow.kernels.upload import IntArray, split_into_tiles
 
 
 def list_tiles(plan: AttentionPlan, tile_tokens: int) -> IntArray:
@@ -12,9 +12,7 @@ def list_tiles(plan: AttentionPlan, tile_tokens: int) -> IntArray:
     A tile's fields are: first token, tokens, first page, and the tokens that the last one attends to.
     """
     chunk_lens = np.diff(plan.prompt_starts)
-    chunk, index = expand_counts(-(-chunk_lens // tile_tokens))
-    offsets = index * tile_tokens
-    num_tokens = np.minimum(tile_tokens, chunk_lens[chunk] - offsets)
+    chunk, offsets, num_tokens = split_into_tiles(chunk_lens, tile_tokens)
     lengths = (plan.prompts.lengths - chunk_lens)[chunk] + offsets + num_tokens
     columns = [plan.prompt_starts[chunk] + offsets, num_tokens, plan.prompts.starts[chunk], lengths]
     return np.stack(columns, axis=1)[np.argsort(-lengths, kind="stable")]
