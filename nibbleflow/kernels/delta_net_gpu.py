@@ -197,7 +197,7 @@ def gated_delta_rule(
         VALUE_DIM=value_dim,
         BLOCK_ROWS=STATE_ROWS,
         BLOCK_KEY=next_power_of_2(key_dim),
-        num_warps=1,  # with more, every sum along a key would wait at a barrier
+        num_warps=1,  # with more, prompts take over twice as long
         **pdl_launch_args(),
     )
     return out

@@ -27,7 +27,7 @@ def make_prefill(shape: AttentionShape, device: torch.device, kv_dtype: torch.dt
     """Build the prefill attention that suits a shape."""
     if fits_own_prefill(shape, kv_dtype):
         return OwnPrefillAttention(shape, device)
-    from nibbleflow.kernels.attention import flashinfer_gpu  # its import takes seconds
+    from nibbleflow.kernels.attention import flashinfer_gpu  # most models never need it
 
     if shape.rope_dim:
         return flashinfer_gpu.LatentPrefillAttention(shape, device)

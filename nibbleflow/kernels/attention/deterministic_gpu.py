@@ -191,9 +191,8 @@ class DeterministicAttention:
         jobs = deterministic_plan.list_jobs(plan, num_decodes, tile_rows, self._block_n // PAGE_SIZE)
         num_tiles, tiles, num_suffixes, suffixes, members, row_lengths, pages = self._uploader.send(jobs)
         prefill_programs = len(jobs.tiles) - num_decodes
-        prefix_programs = min(
-            num_decodes // 2, num_decodes // tile_rows + SPARE_PROGRAMS
-        )  # it takes two to share
+        max_groups = num_decodes // 2  # it takes two rows to share a prefix
+        prefix_programs = min(max_groups, num_decodes // tile_rows + SPARE_PROGRAMS)
         launches = []
         if tile_programs := prefill_programs + prefix_programs:
             launches.append((tile_programs, num_tiles, tiles, tile_config, False))
