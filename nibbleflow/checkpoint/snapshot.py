@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nibbleflow.checkpoint.any_model import open_model, summarize_model
 from nibbleflow.checkpoint.contents import companion_files
@@ -10,10 +11,12 @@ from nibbleflow.checkpoint.description import CONFIG, QUANT_CONFIG
 from nibbleflow.checkpoint.lineage import Lineage
 from nibbleflow.checkpoint.manifest import MANIFEST, read_manifest
 from nibbleflow.checkpoint.tokenizer import read_tokenizer
-from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.shards import INDEX, SINGLE
 from nibbleflow.files.weight_files import MODEL_SHARD, select_weights
 from nibbleflow.options.common import HubOptions
+
+if TYPE_CHECKING:
+    from nibbleflow.files.hub import HubRepository
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +34,12 @@ class Snapshot:
 
 def fetch_snapshot(repo_id: str, options: HubOptions) -> Snapshot:
     """Download the files that a model needs and the cache lacks, and check the folder's structure."""
+    from nibbleflow.files.hub import HubRepository  # its client would delay the start of an engine
+
     return complete_snapshot(HubRepository(repo_id, options))
 
 
-def complete_snapshot(repository: HubRepository) -> Snapshot:
+def complete_snapshot(repository: "HubRepository") -> Snapshot:
     """Do the same for a repository whose commit is already resolved."""
     repository.ensure(fetch_small_files(repository))
     open_model(repository.folder)
@@ -42,7 +47,7 @@ def complete_snapshot(repository: HubRepository) -> Snapshot:
     return Snapshot(repository.repo_id, repository.folder, repository.commit, fetched)
 
 
-def fetch_small_files(repository: HubRepository) -> list[str]:
+def fetch_small_files(repository: "HubRepository") -> list[str]:
     """Download and check the configuration and the tokenizer, and list the other files that a model needs."""
     folder = repository.folder
     top_level_files = [name for name in repository.files if "/" not in name]

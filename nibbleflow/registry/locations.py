@@ -20,7 +20,6 @@ from nibbleflow.checkpoint.snapshot import Snapshot, complete_snapshot, fetch_sm
 from nibbleflow.checkpoint.tokenizer import load_tokenizer, vocabulary_faults
 from nibbleflow.checkpoint.trainer import TRAINER_STATE, is_from_trainer, latest_first
 from nibbleflow.errors import CheckpointError, Fault, NibbleflowError, UsageError
-from nibbleflow.files.hub import HubRepository
 from nibbleflow.files.shards import INDEX
 from nibbleflow.files.weight_files import PICKLED_WEIGHTS, select_weights, weight_files
 from nibbleflow.options.common import HubOptions
@@ -221,6 +220,8 @@ class HubLocation(Location):
     """One commit of a repository on the hub."""
 
     def __init__(self, repo_id: str, hub: HubOptions) -> None:
+        from nibbleflow.files.hub import HubRepository  # its client would delay the start of an engine
+
         self._repository = HubRepository(repo_id, hub)
         self.name = repo_id
         self.commit = self._repository.commit
