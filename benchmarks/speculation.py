@@ -77,7 +77,8 @@ def _answers(model: Path, device: str, flags: list[str]) -> dict[str, tuple[floa
         client = engine.wait_until_ready()
         for name, prompt in PROMPTS.items():
             messages = [{"role": "user", "content": prompt}]
-            token_ids = httpx.post(f"{engine.url}/tokenize", json={"messages": messages}).json()["tokens"]
+            chat = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
+            token_ids = httpx.post(f"{engine.url}/tokenize", json=chat).json()["tokens"]
             rates = []
             for _ in range(TRIALS):
                 client.flush_cache()
