@@ -13,6 +13,16 @@ __device__ __forceinline__ u32 round_to_bf16x2(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+__device__ __forceinline__ float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 __device__ __forceinline__ u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 __device__ __forceinline__ void barrier_init(u32 barrier, int arrivals) {
@@ -58,6 +68,11 @@ __device__ __forceinline__ void copy_4(u32 target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ __forceinline__ void store_16_if(bool condition, void* target, uint4 value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}"
+               ::"r"((u32)condition), "l"(target), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+}
+
 __device__ __forceinline__ void store_transposed(u32 row, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
@@ -69,12 +84,18 @@ __device__ __forceinline__ void synchronize_cluster() {
   else __syncthreads();
 }
 
-// Write to the same place in the shared memory of the cluster's first block.
-template <int BLOCKS>
-__device__ __forceinline__ void store_in_first_block(float* target, float value) {
-  if (BLOCKS == 1) *target = value;
-  else asm volatile("{.reg .u32 remote; mapa.shared::cluster.u32 remote, %0, 0; st.shared::cluster.f32 [remote], %1;}"
-                    ::"r"(shared_address(target)), "f"(value) : "memory");
+// Write to the same place in the shared memory of the cluster's first block, and count the bytes on its barrier.
+__device__ __forceinline__ void send_to_first_block(u32 target, float value, u32 barrier) {
+  asm volatile("{.reg .u32 t, b; mapa.shared::cluster.u32 t, %0, 0; mapa.shared::cluster.u32 b, %2, 0;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [t], %1, [b];}"
+               ::"r"(target), "f"(value), "r"(barrier) : "memory");
+}
+
+// Multiply 16 rows of weights by 8 tokens, whose inputs for this lane are `low` and `high`.
+__device__ __forceinline__ void mma(float (&acc)[4], const u32 (&operand)[4], u32 low, u32 high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+      : "r"(operand[0]), "r"(operand[1]), "r"(operand[2]), "r"(operand[3]), "r"(low), "r"(high));
 }
 
 // Build wgmma's descriptor for rows of 128 bytes, whose 16-byte chunks are permuted by the row modulo 8.

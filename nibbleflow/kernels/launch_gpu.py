@@ -37,7 +37,7 @@ def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
     """Let the next kernel be launched, without waiting for the previous one.
 
     A short kernel begins with this, so that the next can fetch its weights in the meantime. It must not run
-    just before `attend_suffixes` or the experts' second GEMV, which read what it would have waited for.
+    just before `attend_suffixes` or the experts' second GEMM, which read what it would have waited for.
     """
     if USE_PDL:
         tl.extra.cuda.gdc_launch_dependents()

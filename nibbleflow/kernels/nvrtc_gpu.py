@@ -103,7 +103,6 @@ class CudaKernel:
         config.blockDimX = threads
         config.blockDimY = 1
         config.blockDimZ = 1
-        config.gridDimZ = 1
         config.attrs = [pdl]
         config.numAttrs = 1
         status, address, _ = driver.cuModuleGetGlobal(self._module, b"shared_bytes")
@@ -112,14 +111,17 @@ class CudaKernel:
             checked(driver.cuMemcpyDtoH(ctypes.addressof(size), address, ctypes.sizeof(size)))
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(self._function, attribute, size.value))
+            # A busy SM cannot take more from its L1 cache, which would keep the next kernel from starting.
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(driver.cuFuncSetAttribute(self._function, attribute, 100))
             config.sharedMemBytes = size.value
 
     def launch(
-        self, grid: tuple[int, int], tensors: Sequence[torch.Tensor | None], ints: Sequence[int]
+        self, grid: tuple[int, ...], tensors: Sequence[torch.Tensor | None], ints: Sequence[int]
     ) -> None:
         """Launch on the current stream, passing `tensors` as pointers (None is null), then `ints`."""
         config = self._config
-        config.gridDimX, config.gridDimY = grid
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1)[:3]
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         values = (*pointers, *ints)

@@ -10,7 +10,6 @@ from nibbleflow.engine.batch import dummy_inputs, list_runs
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.delta_net import NO_STATE, Decay, LayerState, Runs
 from nibbleflow.kernels.gemm import linear_gpu
-from nibbleflow.kernels.gemm.expert_bits_gpu import spread_bits
 from nibbleflow.kernels.gemm.expert_blocks_gpu import expert_blocks
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
@@ -323,12 +322,3 @@ def test_router_logits(tokens, experts, width):
     inputs, weight = normal(tokens, width), normal(experts, width)
     expected = to_reference(inputs) @ to_reference(weight).T
     assert_close(TRITON.compute_logits(inputs, weight), expected, gpu_tolerance=1e-4)
-
-
-def test_spreading_only_moves_bits():
-    """A partial reload repacks a mask beside the codes, and so relies on this."""
-    single_bits = (1 << torch.arange(32, device=DEVICE)).int()
-    moved = spread_bits(single_bits.clone())
-    assert sorted(moved.tolist()) == sorted(single_bits.tolist()) and not torch.equal(moved, single_bits)
-    is_set = torch.rand(5000, 32, device=DEVICE) < 0.5
-    assert torch.equal(spread_bits((is_set * single_bits).sum(1).int()), (is_set * moved).sum(1).int())

@@ -197,9 +197,10 @@ class ImageWriter:
 
     def _write_nvfp4(self, parameter: Parameter, parts: list[Part], weights: list[PackedNvfp4]) -> None:
         """Write a matrix that stays in NVFP4: fuse its parts, then repack them into the kernels' layout."""
-        from nibbleflow.kernels.gemm import humming_gpu, nvfp4_gpu
-
-        repack = humming_gpu.repack if uses_portable_kernels() else nvfp4_gpu.repack
+        if uses_portable_kernels():
+            from nibbleflow.kernels.gemm.humming_gpu import repack
+        else:
+            from nibbleflow.kernels.gemm.repack_gpu import repack
         experts_of_parts = [list_experts(part.experts, parameter.experts) for part in parts]
         touched = sorted(set().union(*experts_of_parts))
         experts = index_experts(touched, parameter.experts)
@@ -227,7 +228,7 @@ class ImageWriter:
             part_scales[position, part.part_index] = weight.global_scale
         new_codes, new_scales = repack(shape, codes, scales.view(torch.float8_e4m3fn))
         if sum(map(len, experts_of_parts)) < len(touched) * len(parameter.parts):
-            # Repacking only moves bits, so a repacked mask says which of them the update brings.
+            # Repacking moves a mask as it does the weights, and so shows which bits the update brings.
             for mask in (codes.zero_(), scales.zero_()):
                 for part, position in zip(parts, positions, strict=True):
                     mask[position, part.rows] = 0xFF

@@ -102,11 +102,6 @@ __device__ __forceinline__ void produce(QueryQueue& query_queue, CacheQueue& que
   }
 }
 
-__device__ __forceinline__ float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 // The online softmax of a thread's two rows, in base 2. Accumulator i belongs to row i / 2 % 2.
 struct Softmax {
   float scale;

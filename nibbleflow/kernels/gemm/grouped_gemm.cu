@@ -4,17 +4,16 @@
 // two consumer warpgroups decode the weights into the register operand of wgmma. The rows are its other
 // operand, whose width is chosen for each expert, so that few rows are padding.
 // Below, a block is up to MAX_ROWS of one expert's rows, and a job is one block times one tile of columns.
-// EXPERTS, GATED and PARTS (of 16 columns, for each warp) are defined by the caller. With half the parts, a block
-// has twice the rows, and so each weight is decoded half as often.
+// EXPERTS and GATED are defined by the caller.
 
 #include "nvfp4.cuh"
 #include "wgmma.cuh"
 
 constexpr int WARPS = 8, SIDES = GATED ? 2 : 1;  // if gated, even warps take gate columns and odd ones up columns
-constexpr int WARP_COLUMNS = 16 * PARTS, COLUMNS = WARPS * WARP_COLUMNS, SIDE_COLUMNS = COLUMNS / SIDES;
-constexpr int MAX_ROWS = 384 / PARTS, ROW_STEP = 32 / PARTS;  // 192 registers are accumulators
+constexpr int PARTS = 4, WARP_COLUMNS = 16 * PARTS, COLUMNS = WARPS * WARP_COLUMNS, SIDE_COLUMNS = COLUMNS / SIDES;
+constexpr int MAX_ROWS = 96, ROW_STEP = 8;  // 192 registers are accumulators
 constexpr int PRODUCER_REGISTERS = 24, CONSUMER_REGISTERS = 240;
-constexpr int STAGES = EXPERTS <= 64 * PARTS ? 6 : 5, STAGE_STEPS = 4, BATCH = 2;
+constexpr int STAGES = EXPERTS <= 256 ? 6 : 5, STAGE_STEPS = 4, BATCH = 2;
 constexpr int OUT_ROWS = 32, OUT_PITCH = 2 * WARP_COLUMNS + 16;  // padded against bank conflicts
 
 struct alignas(1024) Stage {
@@ -39,7 +38,7 @@ struct Problem {
   int capacity, pairs_per_input, out_features, k_steps, code_steps, code_tiles, scale_steps, scale_tiles;
 };
 
-struct Job { int expert, first_row, rows, column; };
+struct Job { int expert, first_row, rows, column; bool is_only_block; };
 
 // Number the blocks from the widest down. find_job deals them out back and forth, which balances the SMs' loads.
 __device__ __forceinline__ void assign_blocks(Shared& shared, const Problem& problem) {
@@ -73,51 +72,56 @@ __device__ __forceinline__ bool find_job(const Shared& shared, const Problem& pr
   job.first_row = (block - shared.first_block[job.expert]) * rows;
   job.rows = __shfl_sync(~0u, min(rows, shared.counts[job.expert] - job.first_row), 0);
   job.column = job_index % column_tiles * SIDE_COLUMNS;
+  job.is_only_block = shared.workloads[job.expert].x == 1;
   return true;
 }
 
-// Copy a job's weights and input rows into the ring, one stage at a time.
-__device__ __forceinline__ void produce(Shared& shared, const Problem& problem, const Job& job, Ring<STAGES>& ring) {
-  const int thread = threadIdx.x % 128, chunk = thread % 8, top_row = thread / 8;
-  const int warp_step = __shfl_sync(~0u, thread / 32, 0);
-  constexpr int PASSES = MAX_ROWS / 16, KEPT = (PASSES + 7) / 8;
-  u32 input_starts[KEPT];  // in chunks of 16 bytes. The 8 threads of a row each keep those of other passes
-#pragma unroll
-  for (int i = 0; i < KEPT; i++) {
-    const int row = min(top_row + 16 * (8 * i + chunk), job.rows - 1);
-    input_starts[i] = __ldcg(problem.pairs + job.expert * problem.capacity + job.first_row + row) / problem.pairs_per_input * problem.k_steps * 2;
-  }
+// Copy one stage of a job's weights. Each of the producer's warps takes one step.
+__device__ __forceinline__ void copy_weights(Shared& shared, const Problem& problem, const Job& job, int first_step, int stage_index) {
+  const int warp_step = __shfl_sync(~0u, threadIdx.x % 128 / 32, 0);
+  if (threadIdx.x % 32) return;
+  Stage& stage = shared.stages[stage_index];
+  const u32 full = shared_address(&shared.full[stage_index]);
+  const int step = min(first_step + warp_step, problem.k_steps - 1);  // past the end, any finite weights do
   const int tiles = min(SIDE_COLUMNS, problem.out_features - job.column + 63) / 64;
   // Weights that only one block reads should not push the rows out of the L2 cache.
-  const unsigned long long policy = shared.workloads[job.expert].x == 1 ? EVICT_FIRST : EVICT_NORMAL;
+  const unsigned long long policy = job.is_only_block ? EVICT_FIRST : EVICT_NORMAL;
+  barrier_arrive_expecting(full, SIDES * tiles * (512 + 64));
+#pragma unroll
+  for (int side = 0; side < SIDES; side++) {
+    const int tile = (side * problem.out_features + job.column) / 64;
+    copy_bulk(shared_address(&stage.codes[warp_step][side * SIDE_COLUMNS * 8]),
+              problem.codes + (size_t)((job.expert * problem.code_steps + step) * problem.code_tiles + tile) * 512,
+              tiles * 512, full, policy);
+    copy_bulk(shared_address(&stage.scales[warp_step][side * SIDE_COLUMNS]),
+              problem.scales + (size_t)((job.expert * problem.scale_steps + step) * problem.scale_tiles + tile) * 64,
+              tiles * 64, full, policy);
+  }
+}
+
+// Copy a job's weights and input rows into the ring, one stage at a time. The `first` job finds the ring empty,
+// and fills it with weights before it waits for the kernel that writes the rows.
+__device__ __forceinline__ void produce(Shared& shared, const Problem& problem, const Job& job, bool first, Ring<STAGES>& ring) {
+  const int thread = threadIdx.x % 128, chunk = thread % 8, top_row = thread / 8;
+  // The 8 threads of a row each keep the pair of another pass.
+  const int pair = __ldcg(problem.pairs + job.expert * problem.capacity + job.first_row + min(top_row + 16 * chunk, job.rows - 1));
+  const int early_steps = first ? min(STAGES * STAGE_STEPS, problem.k_steps) : 0;
+  for (int step = 0; step < early_steps; step += STAGE_STEPS) copy_weights(shared, problem, job, step, step / STAGE_STEPS);
+  const u32 kept_start = pair / problem.pairs_per_input * problem.k_steps * 2;  // in chunks of 16 bytes
+  if (first) pdl_wait();
 
   for (int first_step = 0; first_step < problem.k_steps; first_step += STAGE_STEPS, ring.advance()) {
-    Stage& stage = shared.stages[ring.stage];
-    const u32 full = shared_address(&shared.full[ring.stage]);
     barrier_wait(shared_address(&shared.empty[ring.stage]), ring.parity ^ 1);
-    if (thread % 32 == 0) {
-      const int step = min(first_step + warp_step, problem.k_steps - 1);  // past the end, any finite weights do
-      barrier_arrive_expecting(full, SIDES * tiles * (512 + 64));
-#pragma unroll
-      for (int side = 0; side < SIDES; side++) {
-        const int tile = (side * problem.out_features + job.column) / 64;
-        copy_bulk(shared_address(&stage.codes[warp_step][side * SIDE_COLUMNS * 8]),
-                  problem.codes + (size_t)((job.expert * problem.code_steps + step) * problem.code_tiles + tile) * 512,
-                  tiles * 512, full, policy);
-        copy_bulk(shared_address(&stage.scales[warp_step][side * SIDE_COLUMNS]),
-                  problem.scales + (size_t)((job.expert * problem.scale_steps + step) * problem.scale_tiles + tile) * 64,
-                  tiles * 64, full, policy);
-      }
-    }
+    if (first_step >= early_steps) copy_weights(shared, problem, job, first_step, ring.stage);
     const bool in_bounds = first_step * 2 + chunk < problem.k_steps * 2;
-    const u32 target = shared_address(&stage.inputs[top_row][(chunk ^ top_row % 8) * 16]);
+    const u32 target = shared_address(&shared.stages[ring.stage].inputs[top_row][(chunk ^ top_row % 8) * 16]);
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const u32 input_start = __shfl_sync(~0u, input_starts[pass / 8], pass % 8, 8);
+    for (int pass = 0; pass < MAX_ROWS / 16; pass++) {
+      const u32 input_start = __shfl_sync(~0u, kept_start, pass, 8);
       if (top_row + 16 * pass < job.rows)
         copy_16_or_zero(target + pass * 16 * 128, problem.inputs + (size_t)(input_start + (in_bounds ? first_step * 2 + chunk : 0)) * 16, in_bounds);
     }
-    barrier_arrive_after_copies(full);
+    barrier_arrive_after_copies(shared_address(&shared.full[ring.stage]));
   }
 }
 
@@ -126,35 +130,40 @@ __device__ __forceinline__ void synchronize_sides(int warp) {
   else __syncwarp();
 }
 
-// Copy rows from a warp's buffer in shared memory to `out`. If gated, combine them with its partner's.
+// Copy ROWS rows from a warp's buffer in shared memory to `out`. If gated, combine them with its partner's.
+// All are read first, padding too, so that no store waits for a load of its own.
+template <int ROWS>
 __device__ __forceinline__ void write_rows(Shared& shared, const Problem& problem, const Job& job, int warp, int first_row) {
-  constexpr int CHUNKS = WARP_COLUMNS / 8, ROWS_PER_PASS = 32 / CHUNKS;
+  constexpr int CHUNKS = WARP_COLUMNS / 8, WARP_ROWS = 32 / CHUNKS, PASS_ROWS = SIDES * WARP_ROWS, PASSES = ROWS / PASS_ROWS;
   const int lane = threadIdx.x % 32, column = job.column + warp / SIDES * WARP_COLUMNS + lane % CHUNKS * 8;
+  const int top_row = lane / CHUNKS + warp % SIDES * WARP_ROWS, rows_left = column < problem.out_features ? job.rows - first_row - top_row : 0;
+  uint4 values[PASSES], ups[PASSES];
+  u32 pairs[PASSES];
   synchronize_sides(warp);
-#pragma unroll 2
-  for (int row = lane / CHUNKS + warp % SIDES * ROWS_PER_PASS; row < min(OUT_ROWS, job.rows - first_row); row += SIDES * ROWS_PER_PASS) {
-    const int offset = row * OUT_PITCH + lane % CHUNKS * 16;
-    uint4 values = *(const uint4*)&shared.out[warp - warp % SIDES][offset];
-    if (GATED) {
-      const uint4 ups = *(const uint4*)&shared.out[warp | 1][offset];
-      values = {silu_and_mul(values.x, ups.x), silu_and_mul(values.y, ups.y), silu_and_mul(values.z, ups.z), silu_and_mul(values.w, ups.w)};
-    }
-    if (column < problem.out_features)
-      *(uint4*)(problem.out + (size_t)shared.warps[warp].pairs[first_row + row] * problem.out_features + column) = values;
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int row = top_row + pass * PASS_ROWS, offset = row * OUT_PITCH + lane % CHUNKS * 16;
+    values[pass] = *(const uint4*)&shared.out[warp - warp % SIDES][offset];
+    if (GATED) ups[pass] = *(const uint4*)&shared.out[warp | 1][offset];
+    pairs[pass] = shared.warps[warp].pairs[first_row + row];
   }
   synchronize_sides(warp);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const uint4 gate = values[pass], up = ups[pass];
+    if (GATED) values[pass] = {silu_and_mul(gate.x, up.x), silu_and_mul(gate.y, up.y), silu_and_mul(gate.z, up.z), silu_and_mul(gate.w, up.w)};
+    store_16_if(pass * PASS_ROWS < rows_left, problem.out + column + (size_t)pairs[pass] * (u32)problem.out_features, values[pass]);
+  }
 }
 
-struct Words {
-  struct alignas(4 * PARTS) Codes { u32 of[PARTS]; } codes;
-  struct alignas(2 * PARTS) Scales { u32 of[PARTS / 2]; } scales;
-};
+struct Words { u32 codes[PARTS], scales[PARTS / 2]; };
 
-// Read this lane's weights of one step, from the stage's `column` on.
-__device__ __forceinline__ Words read_words(const Stage& stage, int step, int column) {
-  const int lane = threadIdx.x % 32, tile = column / 64, part = column % 64 / 16;
-  return {*(const Words::Codes*)&stage.codes[step][tile * 512 + lane * 16 + part * 4],
-          *(const Words::Scales*)&stage.scales[step][tile * 64 + lane / 4 * 8 + part * 2]};
+// Read this lane's weights of one step, in one of the stage's tiles of 64 columns.
+__device__ __forceinline__ Words read_words(const Stage& stage, int step, int tile) {
+  const int lane = threadIdx.x % 32;
+  const uint4 codes = *(const uint4*)&stage.codes[step][tile * 512 + lane * 16];
+  const uint2 scales = *(const uint2*)&stage.scales[step][tile * 64 + lane / 4 * 8];
+  return {{codes.x, codes.y, codes.z, codes.w}, {scales.x, scales.y}};
 }
 
 // Run a job's MMAs at the smallest width ROWS that holds its rows, and write the result.
@@ -163,14 +172,15 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
   if constexpr (ROWS > ROW_STEP) {
     if (job.rows <= ROWS - ROW_STEP) return consume<ROWS - ROW_STEP>(shared, problem, job, warp, ring);
   }
-  const int lane = threadIdx.x % 32, column = warp % SIDES * SIDE_COLUMNS + warp / SIDES * WARP_COLUMNS;
+  const int lane = threadIdx.x % 32, tile = warp % SIDES * (WARPS / SIDES) + warp / SIDES;
+  constexpr int READING_BATCH = ROWS < MAX_ROWS ? 0 : PARTS - BATCH;  // as early as there are registers for
   float acc[PARTS][ROWS / 2] = {};
 
   for (int first_step = 0; first_step < problem.k_steps; first_step += STAGE_STEPS, ring.advance()) {
     const Stage& stage = shared.stages[ring.stage];
     barrier_wait(shared_address(&shared.full[ring.stage]), ring.parity);
     const unsigned long long inputs = swizzled_descriptor(shared_address(stage.inputs));
-    Words next = read_words(stage, 0, column);
+    Words next = read_words(stage, 0, tile);
 #pragma unroll
     for (int step = 0; step < STAGE_STEPS; step++) {
       const Words words = next;
@@ -178,8 +188,8 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
       for (int batch = 0; batch < PARTS; batch += BATCH) {  // one batch is decoded while the last is multiplied
         u32 operands[BATCH][4];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) decode<true>(words.codes.of[batch + i], words.scales.of[(batch + i) / 2], batch + i, operands[i]);
-        if (batch + BATCH == PARTS && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, column);
+        for (int i = 0; i < BATCH; i++) decode<true>(words.codes[batch + i], words.scales[(batch + i) / 2], batch + i, operands[i]);
+        if (batch == READING_BATCH && step + 1 < STAGE_STEPS) next = read_words(stage, step + 1, tile);
         wgmma_fence();
 #pragma unroll
         for (int i = 0; i < BATCH; i++) wgmma(acc[batch + i], operands[i], inputs + 2 * step);
@@ -206,13 +216,14 @@ __device__ __forceinline__ void consume(Shared& shared, const Problem& problem, 
     for (int part = 0; part < PARTS; part += 2)
       store_transposed(out_address + row % OUT_ROWS * OUT_PITCH + part * 32,
                        rounded(part, 0), rounded(part, 1), rounded(part + 1, 0), rounded(part + 1, 1));
-    if ((row + 8) % OUT_ROWS == 0 || row + 8 == ROWS) write_rows(shared, problem, job, warp, row - row % OUT_ROWS);
+    if ((row + 8) % OUT_ROWS == 0) write_rows<OUT_ROWS>(shared, problem, job, warp, row + 8 - OUT_ROWS);
   }
+  if constexpr (ROWS % OUT_ROWS) write_rows<ROWS % OUT_ROWS>(shared, problem, job, warp, ROWS - ROWS % OUT_ROWS);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
     const char* inputs, const char* codes, const char* scales, const float* global_scale, const float* relative_scales,
-    unsigned short* out, const int* pairs, const int* counts, int capacity, int pairs_per_input,
+    unsigned short* out, const int* pairs, const int* counts, int waits_for_routing, int capacity, int pairs_per_input,
     int out_features, int k_steps, int code_steps, int code_tiles, int scale_steps, int scale_tiles) {
   extern __shared__ __align__(1024) unsigned char memory[];
   Shared& shared = *(Shared*)memory;
@@ -223,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
     barrier_init(shared_address(&shared.empty[threadIdx.x]), WARPS);
     asm volatile("fence.proxy.async;" ::: "memory");
   }
-  pdl_wait();
+  if (waits_for_routing) pdl_wait();
   assign_blocks(shared, problem);
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -231,15 +242,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, 1) grouped_gemm(
   Job job;
   if (warp >= WARPS) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
-    for (int round = 0; find_job(shared, problem, round, job); round++) produce(shared, problem, job, ring);
+    for (int round = 0; find_job(shared, problem, round, job); round++) produce(shared, problem, job, round == 0, ring);
     asm volatile("cp.async.wait_all;" ::: "memory");
     return;
   }
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+  pdl_wait();
   for (int round = 0; find_job(shared, problem, round, job); round++) {
     // What only the end of the job needs is fetched now, and waits in shared memory instead of registers.
-    for (int row = lane; row < job.rows; row += 32)
-      copy_4(shared_address(&shared.warps[warp].pairs[row]), pairs + job.expert * capacity + job.first_row + row);
+#pragma unroll
+    for (int row = 0; row < MAX_ROWS; row += 32)  // if lanes could leave this early, ptxas would give up its uniform registers
+      copy_4(shared_address(&shared.warps[warp].pairs[row + lane]), pairs + job.expert * capacity + job.first_row + min(row + lane, job.rows - 1));
     if (lane == 0) copy_4(shared_address(&shared.warps[warp].scale), global_scale + job.expert);
     if (GATED && lane == 1) copy_4(shared_address(&shared.warps[warp].relative_scale), relative_scales + 2 * job.expert + warp % 2);
     consume<MAX_ROWS>(shared, problem, job, warp, ring);

@@ -22,33 +22,46 @@ __device__ __forceinline__ u32 decode_scales(u32 bytes) {
   return multiply_bf16x2(multiply_bf16x2(bytes << 4, 0x7B807B80u), 0x7B007B00u);
 }
 
+// The same for two of experts' scales, whose bytes lie where bf16 has its low exponent bits and its mantissa.
+__device__ __forceinline__ u32 decode_spread_scales(u32 word, int part) {
+  u32 pair;  // with two constants, the compiler would take two instructions
+  asm("lop3.b32 %0, %1, 0x0FF00FF0, %2, 0xEA;" : "=r"(pair) : "r"(__funnelshift_r(word, word, part % 2 * 8)), "r"(0x70007000u));
+  return pair;
+}
+
 constexpr float DECODE_CORRECTION = 128.0f;  // undoes that 2^-7
 
-// Decode one part, in MMA register order. `scale_bytes` is the word with this part's two scales.
-// Experts' words are SPREAD, as expert_bits_gpu.py describes.
+// Decode the scales of this lane's two rows in one part. `word` has those of two parts.
+// Experts' words are SPREAD, as repack_gpu.py describes.
+template <bool SPREAD>
+__device__ __forceinline__ u32 scales_of(u32 word, int part) {
+  return SPREAD ? decode_spread_scales(word, part) : decode_scales(__byte_perm(word, 0, part % 2 ? 0x4342 : 0x4140));
+}
+
+// Decode one part's codes, in MMA register order.
+template <bool SPREAD>
+__device__ __forceinline__ void decode_codes(u32 word, u32 (&operand)[4]) {
+  operand[0] = SPREAD ? word & CODE_BITS : low_codes(word);
+  operand[1] = SPREAD ? word << 3 & CODE_BITS : low_codes(word >> 8);
+  operand[2] = SPREAD ? word << 6 & CODE_BITS : high_codes(word);
+  operand[3] = SPREAD ? (word >> 7 & 0x00D800D8u) * 0x0821u & CODE_BITS : high_codes(word >> 8);
+}
+
+// Decode one part's weights, which are its codes times their scales.
 template <bool SPREAD = false>
-__device__ __forceinline__ void decode(u32 word, u32 scale_bytes, int part, u32 (&operand)[4]) {
-  const u32 scale_pair = decode_scales(__byte_perm(scale_bytes, 0, part % 2 ? 0x4342 : 0x4140));
-  u32 upper, lower;  // the scales of this lane's two rows, each in both halves
+__device__ __forceinline__ void decode(u32 word, u32 scale_word, int part, u32 (&operand)[4]) {
+  u32 upper, lower;  // each row's scale, in both halves
   asm("{.reg .b16 u, l; mov.b32 {u, l}, %2; mov.b32 %0, {u, u}; mov.b32 %1, {l, l};}"
-      : "=r"(upper), "=r"(lower) : "r"(scale_pair));
-  operand[0] = multiply_bf16x2(SPREAD ? word & CODE_BITS : low_codes(word), upper);
-  operand[1] = multiply_bf16x2(SPREAD ? word << 3 & CODE_BITS : low_codes(word >> 8), lower);
-  operand[2] = multiply_bf16x2(SPREAD ? word << 6 & CODE_BITS : high_codes(word), upper);
-  operand[3] = multiply_bf16x2(SPREAD ? (word >> 7 & 0x00D800D8u) * 0x0821u & CODE_BITS : high_codes(word >> 8), lower);
+      : "=r"(upper), "=r"(lower) : "r"(scales_of<SPREAD>(scale_word, part)));
+  decode_codes<SPREAD>(word, operand);
+#pragma unroll
+  for (int i = 0; i < 4; i++) operand[i] = multiply_bf16x2(operand[i], i % 2 ? lower : upper);
 }
 
 __device__ __forceinline__ float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_half(u32 pair) { return __uint_as_float(pair & 0xFFFF0000u); }
 
 __device__ __forceinline__ u32 silu_and_mul(u32 gates, u32 ups) {
-  auto activate = [](float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; };
+  auto activate = [](float gate, float up) { return gate * fast_reciprocal(1 + fast_exp2(gate * -1.44269504f)) * up; };
   return round_to_bf16x2(activate(low_half(gates), low_half(ups)), activate(high_half(gates), high_half(ups)));
-}
-
-// Multiply one part by 8 tokens, whose inputs for this lane are `low` and `high`.
-__device__ __forceinline__ void mma(float (&acc)[4], const u32 (&operand)[4], u32 low, u32 high) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
-      : "r"(operand[0]), "r"(operand[1]), "r"(operand[2]), "r"(operand[3]), "r"(low), "r"(high));
 }

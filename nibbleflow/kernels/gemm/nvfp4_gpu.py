@@ -1,16 +1,15 @@
 """W4A16 GEMMs, whose weights stay in NVFP4. `tiles` chooses among the five kernels."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 
-from nibbleflow.kernels.gemm import humming_gpu, tiles
-from nibbleflow.kernels.gemm.expert_bits_gpu import spread_bits
-from nibbleflow.kernels.gemm.humming_gpu import compile_humming_kernels, launch_humming
+from nibbleflow.kernels.gemm import tiles
 from nibbleflow.kernels.gemm.nvfp4_layout import BLOCK, TILE_ROWS, Nvfp4Shape, Nvfp4Tensors
 from nibbleflow.kernels.integers import ceil_div
 from nibbleflow.kernels.nvrtc_gpu import CudaKernel, num_sms
-from nibbleflow.kernels.routing import ExpertGroups, Routing
+from nibbleflow.kernels.routing import Routing
 
 
 @cache
@@ -29,8 +28,8 @@ def _skinny_kernel(config: tiles.SkinnyConfig) -> CudaKernel:
 
 
 @cache
-def _grouped_kernel(num_experts: int, gated: bool, parts: int) -> CudaKernel:
-    return CudaKernel("grouped_gemm", {"experts": num_experts, "gated": gated, "parts": parts}, threads=384)
+def _grouped_kernel(num_experts: int, gated: bool) -> CudaKernel:
+    return CudaKernel("grouped_gemm", {"experts": num_experts, "gated": gated}, threads=384)
 
 
 @cache
@@ -39,19 +38,22 @@ def _dequantize_kernel() -> CudaKernel:
 
 
 @cache
-def _humming_kernels(shape: Nvfp4Shape) -> dict[tiles.HummingTile, torch.Tensor]:
-    tunings = map(tiles.humming_tuning, tiles.HUMMING_TILES)
-    return dict(zip(tiles.HUMMING_TILES, compile_humming_kernels(shape, tunings), strict=True))
+def _humming_gemms(shape: Nvfp4Shape) -> dict[tiles.HummingTile, Callable[..., torch.Tensor]]:
+    """Compile each tile, and return its function of (tensors, inputs, out)."""
+    from nibbleflow.kernels.gemm import humming_gpu  # takes a second, in which the weights can load
+
+    kernels = humming_gpu.compile_humming_kernels(shape, map(tiles.humming_tuning, tiles.HUMMING_TILES))
+    gemms = (partial(humming_gpu.launch_humming, kernel, shape) for kernel in kernels)
+    return dict(zip(tiles.HUMMING_TILES, gemms, strict=True))
 
 
 def _can_fuse_silu(shape: Nvfp4Shape) -> bool:
     return shape.rows % (2 * TILE_ROWS) == 0  # the up half must begin a tile
 
 
-def repack(shape: Nvfp4Shape, codes: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Convert a checkpoint's codes and scales to the layout of these kernels."""
-    new_codes, new_scales = humming_gpu.repack(shape, codes, scales)
-    return spread_bits(new_codes) if shape.experts else new_codes, new_scales
+def _waits_for_routing(inputs: torch.Tensor, routing: Routing) -> bool:
+    """Say whether the routing may be unfinished at launch. A row for each pair shows that it was used."""
+    return len(inputs) == len(routing.experts)
 
 
 def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
@@ -60,10 +62,9 @@ def compile_gemms(shape: Nvfp4Shape, gated: bool) -> None:
     `gated` says that the matrix is a fused gate and up projection.
     """
     if shape.experts:
-        for parts in tiles.GROUPED_PARTS:
-            _grouped_kernel(shape.experts, gated and _can_fuse_silu(shape), parts)
+        _grouped_kernel(shape.experts, gated and _can_fuse_silu(shape))
     else:
-        _humming_kernels(shape)
+        _humming_gemms(shape)
 
 
 class Nvfp4Linear:
@@ -87,7 +88,7 @@ class Nvfp4Linear:
         if isinstance(choice, tiles.SkinnyConfig):
             return self.skinny_gemm(inputs, choice)
         out = inputs.new_empty(len(inputs), self.shape.rows)
-        return launch_humming(_humming_kernels(self.shape)[choice], self.shape, self.tensors, inputs, out)
+        return _humming_gemms(self.shape)[choice](self.tensors, inputs, out)
 
     def forward_experts(self, inputs: torch.Tensor, routing: Routing) -> torch.Tensor:
         return self._run_experts(inputs, routing, gated=False)
@@ -97,8 +98,8 @@ class Nvfp4Linear:
 
     def _run_experts(self, inputs: torch.Tensor, routing: Routing, gated: bool) -> torch.Tensor:
         if routing.groups:
-            return self.grouped_gemm(inputs, routing.experts.numel(), routing.groups, gated)
-        return self.gemv(inputs, routing.experts, self._expert_gemv, gated)
+            return self.grouped_gemm(inputs, routing, gated)
+        return self.gemv(inputs, routing, self._expert_gemv, gated)
 
     def dequantized_gemm(self, inputs: torch.Tensor) -> torch.Tensor:
         """Dequantize the weights into a temporary bf16 matrix, and run cuBLAS on it."""
@@ -115,33 +116,24 @@ class Nvfp4Linear:
         return torch.nn.functional.linear(inputs, weight)
 
     def gemv(
-        self, inputs: torch.Tensor, experts: torch.Tensor | None, config: tiles.GemvConfig, gated: bool
+        self, inputs: torch.Tensor, routing: Routing | None, config: tiles.GemvConfig, gated: bool
     ) -> torch.Tensor:
-        """Multiply each row by itself, or with `experts` [tokens, top_k] each pair."""
+        """Multiply each row by itself, or with a `routing` each pair."""
+        experts = routing.experts if routing else None
         rows = self.shape.rows
         codes, scales, global_scale, relative_scales = self.tensors
         num_pairs = len(inputs) if experts is None else experts.numel()
         out_features = rows // 2 if gated else rows
         out = inputs.new_empty(num_pairs, out_features)
-        pairs_per_input = num_pairs // len(inputs)
-        # A row for each pair comes from a kernel that has already waited for the routing.
-        waits_for_experts = experts is not None and len(inputs) == len(experts)
+        waits_for_routing = routing is not None and _waits_for_routing(inputs, routing)
         code_steps = codes.shape[1]
         code_tiles = ceil_div(rows, TILE_ROWS)
         scale_steps = scales.shape[1]
         scale_tiles = scales.shape[2] // TILE_ROWS
         _gemv_kernel(config, self.shape, gated).launch(
-            grid=(code_tiles * config.slices, num_pairs),
+            grid=(code_tiles * config.slices, num_pairs // len(inputs), len(inputs)),
             tensors=(inputs, codes, scales, global_scale, relative_scales, out, experts),
-            ints=(
-                waits_for_experts,
-                pairs_per_input,
-                out_features,
-                code_steps,
-                code_tiles,
-                scale_steps,
-                scale_tiles,
-            ),
+            ints=(waits_for_routing, out_features, code_steps, code_tiles, scale_steps, scale_tiles),
         )
         return out
 
@@ -158,10 +150,11 @@ class Nvfp4Linear:
         )
         return out
 
-    def grouped_gemm(
-        self, inputs: torch.Tensor, num_pairs: int, groups: ExpertGroups, gated: bool
-    ) -> torch.Tensor:
+    def grouped_gemm(self, inputs: torch.Tensor, routing: Routing, gated: bool) -> torch.Tensor:
         """Run every expert's GEMM on its pairs in one launch. If `gated`, apply `act_and_mul` too."""
+        groups = routing.groups
+        assert groups
+        num_pairs = routing.experts.numel()
         num_experts, rows, columns = self.shape
         codes, scales, global_scale, relative_scales = self.tensors
         out_features = rows // 2 if gated else rows
@@ -173,10 +166,11 @@ class Nvfp4Linear:
         code_tiles = ceil_div(rows, TILE_ROWS)
         scale_steps = scales.shape[1]
         scale_tiles = scales.shape[2] // TILE_ROWS
-        _grouped_kernel(num_experts, gated, tiles.choose_grouped_parts(num_pairs, num_experts)).launch(
+        _grouped_kernel(num_experts, gated).launch(
             grid=(num_sms(), 1),
             tensors=(inputs, codes, scales, global_scale, relative_scales, out, groups.pairs, groups.counts),
             ints=(
+                _waits_for_routing(inputs, routing),
                 capacity,
                 pairs_per_input,
                 out_features,

@@ -22,7 +22,9 @@ class GemvConfig(NamedTuple):
     splits: int  # warps that take turns along K
     parts: int  # of 16 output columns, for each warp
     slices: int = 1  # thread blocks that divide K
-    stages: int = 8  # of 256 along K, that are loaded ahead
+    stages: int = 8  # that are loaded ahead
+    stage_steps: int = 16  # of 16 along K
+    late_scales: bool = True  # scales sums instead of weights, which is faster and rounds differently
 
 
 class HummingTile(NamedTuple):
@@ -36,7 +38,7 @@ class HummingTile(NamedTuple):
 
 
 HUMMING_TILES = (
-    HummingTile(32, 128, 128, 6, 10.5),
+    HummingTile(32, 128, 128, 8, 10.5),
     HummingTile(64, 128, 128, 5, 11.8),
     HummingTile(96, 128, 128, 4, 14.6),
     HummingTile(128, 128, 128, 4, 15.3),
@@ -45,9 +47,8 @@ HUMMING_TILES = (
 DenseKernel = GemvConfig | SkinnyConfig | HummingTile | None
 DETERMINISTIC_BLOCK_K = 128
 HUMMING_WARP_K = 64
-GROUPED_PARTS = (4, 2)
-MIN_PAIRS_FOR_TALL_BLOCKS = 104  # for each expert
 DEQUANTIZED_WEIGHTS_PER_MICROSECOND = 1.4e6
+MAX_EVICTED_WEIGHTS = 10e6  # dequantized ones stay in the L2 cache, until a later kernel must evict them
 CUBLAS_READS_PER_MICROSECOND = 1.5e6
 CUBLAS_MULTIPLY_ADDS_PER_MICROSECOND = 3.6e8
 
@@ -59,9 +60,11 @@ def choose_dense_kernel(num_tokens: int, shape: Nvfp4Shape, num_sms: int) -> Den
     num_weights = shape.rows * shape.columns
     if num_tokens == 1:
         slices = next(
-            (each for each in (4, 2) if each * num_tiles <= num_sms and shape.columns >= 512 * each), 1
+            (each for each in (4, 2) if each * num_tiles <= num_sms and shape.columns >= 1024 * each), 1
         )
-        return GemvConfig(splits=4, parts=2, slices=slices)
+        if slices > 1:  # two small blocks for each SM
+            return GemvConfig(splits=8, parts=4, slices=2 * slices, stages=2, stage_steps=32)
+        return GemvConfig(splits=8, parts=4, stages=4, stage_steps=32)
     if 4 * num_tiles <= num_sms and shape.columns >= 1024 and num_tokens <= 64:
         # There are too few tiles to fill the GPU, so a cluster splits K.
         if num_tokens <= 16:
@@ -77,7 +80,8 @@ def choose_dense_kernel(num_tokens: int, shape: Nvfp4Shape, num_sms: int) -> Den
     humming_time = partial(_humming_microseconds, num_tokens, shape, num_sms)
     time_per_weight = max(1 / CUBLAS_READS_PER_MICROSECOND, num_tokens / CUBLAS_MULTIPLY_ADDS_PER_MICROSECOND)
     cublas_time = 4 + num_weights * time_per_weight
-    dequantize_time = num_weights / DEQUANTIZED_WEIGHTS_PER_MICROSECOND
+    evicted_weights = min(num_weights, MAX_EVICTED_WEIGHTS)
+    dequantize_time = (num_weights + evicted_weights) / DEQUANTIZED_WEIGHTS_PER_MICROSECOND
     best_tile = min(HUMMING_TILES, key=humming_time)
     return best_tile if humming_time(best_tile) < dequantize_time + cublas_time else None
 
@@ -90,8 +94,14 @@ def choose_deterministic_kernel(num_tokens: int, shape: Nvfp4Shape, num_sms: int
     takes a GEMV that splits them in that way too.
     """
     if num_tokens == 1:
-        stages = 16 if shape.columns <= 32_768 else 8  # the row is in shared memory too
-        return GemvConfig(splits=DETERMINISTIC_BLOCK_K // HUMMING_WARP_K, parts=1, stages=stages)
+        stages = 4 if shape.columns <= 32_768 else 2  # the row is in shared memory too
+        return GemvConfig(
+            splits=DETERMINISTIC_BLOCK_K // HUMMING_WARP_K,
+            parts=1,
+            stages=stages,
+            stage_steps=64,
+            late_scales=False,
+        )
     candidates = (tile for tile in HUMMING_TILES if tile.block_k == DETERMINISTIC_BLOCK_K)
     return min(candidates, key=partial(_humming_microseconds, num_tokens, shape, num_sms))
 
@@ -102,15 +112,11 @@ def _humming_microseconds(num_tokens: int, shape: Nvfp4Shape, num_sms: int, tile
     return waves * tile.microseconds * shape.columns / 2048
 
 
-def choose_grouped_parts(num_pairs: int, num_experts: int) -> int:
-    """Return the build of grouped_gemm.cu. Both give the same bits."""
-    wide, tall = GROUPED_PARTS
-    return tall if num_pairs >= MIN_PAIRS_FOR_TALL_BLOCKS * num_experts else wide
-
-
 def choose_expert_gemv(deterministic: bool) -> GemvConfig:
     """Return the GEMV for pairs that are not grouped by expert. One split gives the grouped bits."""
-    return GemvConfig(splits=1, parts=1) if deterministic else GemvConfig(splits=4, parts=2)
+    if deterministic:
+        return GemvConfig(splits=1, parts=1, stages=4, late_scales=False)
+    return GemvConfig(splits=4, parts=2, stages=4)  # leaves the second GEMV room to fetch its weights too
 
 
 def humming_tuning(tile: HummingTile) -> dict[str, Any]:

@@ -14,7 +14,7 @@ hopper_only = pytest.mark.skipif(uses_portable_kernels(), reason="tests the kern
 
 
 def make_layer(shape, codes=None, scales=None, global_scale=None, is_portable=False):
-    from nibbleflow.kernels.gemm import humming_gpu, nvfp4_gpu
+    from nibbleflow.kernels.gemm import humming_gpu, nvfp4_gpu, repack_gpu
     from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
 
     torch.manual_seed(0)
@@ -25,7 +25,7 @@ def make_layer(shape, codes=None, scales=None, global_scale=None, is_portable=Fa
         global_scale = torch.rand(size[0], device="cuda") * 1e-4 + 1e-5
     scales = scales.view(torch.float8_e4m3fn)
     relative_scales = torch.rand(size[0], 2, device="cuda") + 0.2
-    repacked = (humming_gpu if is_portable else nvfp4_gpu).repack(shape, codes, scales)
+    repacked = (humming_gpu if is_portable else repack_gpu).repack(shape, codes, scales)
     linear = PortableNvfp4Linear if is_portable else nvfp4_gpu.Nvfp4Linear
     layer = linear(shape, Nvfp4Tensors(*repacked, global_scale, relative_scales))
     return layer, decode_nvfp4(codes, scales, global_scale[:, None, None])
@@ -102,20 +102,26 @@ def test_experts(experts, k, rows, columns):
 
 @hopper_only
 @pytest.mark.parametrize(
-    "kernel", ["gemv", "skinny", "skinny, two octets", "humming", "dequantized", "grouped"]
+    "kernel", ["gemv", "skinny", "skinny, two octets", "humming", "dequantized", "grouped", "experts' gemv"]
 )
 def test_every_scale_times_every_code_is_exact(kernel):
     from nibbleflow.kernels.routing_gpu import route
 
     def forward(inputs):
-        if kernel == "grouped":
-            return layer.forward_experts(inputs, route(torch.zeros(len(inputs), 1, device="cuda"), 1, True))
+        if layer.shape.experts:
+            routing = route(torch.zeros(len(inputs), 1, device="cuda"), 1, True)
+            return layer.forward_experts(
+                inputs, routing if kernel == "grouped" else routing._replace(groups=None)
+            )
         return layer.dequantized_gemm(inputs) if kernel == "dequantized" else layer.forward(inputs)
 
     codes = (torch.arange(0, 16, 2) + 16 * torch.arange(1, 16, 2)).repeat(1, 128, 8).to("cuda", torch.uint8)
     scales = (torch.arange(128) % 127).view(1, 128, 1).repeat(1, 1, 8).to("cuda", torch.uint8)
     layer, weight = make_layer(
-        Nvfp4Shape(int(kernel == "grouped"), 128, 128), codes, scales, torch.ones(1, device="cuda")
+        Nvfp4Shape(int(kernel in ("grouped", "experts' gemv")), 128, 128),
+        codes,
+        scales,
+        torch.ones(1, device="cuda"),
     )
     assert len(weight[0, :, :16].unique(dim=0)) == 127
     for inputs in torch.eye(128, device="cuda").split(
@@ -158,5 +164,5 @@ def test_the_start_notices_a_card_on_which_the_portable_gemm_is_wrong(shape, mon
     monkeypatch.setattr(
         portable_check, "repack", lambda shape, codes, scales: repack(shape, codes ^ 8, scales)
     )
-    with pytest.raises(NibbleflowError, match="GEMM is wrong by"):
+    with pytest.raises(NibbleflowError, match="weights is wrong by"):
         portable_check.compile_and_check(shape, True, torch.device("cuda"))
