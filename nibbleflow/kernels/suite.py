@@ -59,7 +59,7 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         sampling_gpu,
     )
     from nibbleflow.kernels.fp4 import input_rounding_gpu
-    from nibbleflow.kernels.gemm import linear_gpu, router_gpu
+    from nibbleflow.kernels.gemm import router_gpu
 
     always_group = uses_portable_kernels()
     return Kernels(
@@ -74,7 +74,7 @@ def gpu_kernels(deterministic: bool = False) -> Kernels:
         soft_cap=activation_gpu.soft_cap,
         route=partial(routing_gpu.route, always_group=always_group),
         route_in_groups=partial(routing_gpu.route_in_groups, always_group=always_group),
-        compute_logits=linear_gpu.compute_logits if deterministic else router_gpu.compute_logits,
+        compute_logits=router_gpu.deterministic_logits if deterministic else router_gpu.compute_logits,
         log_normalizers=sampling_gpu.log_normalizers,
         sample=sampling_gpu.sample,
         round_inputs=input_rounding_gpu.round_inputs,

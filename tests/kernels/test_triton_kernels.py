@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from nibbleflow.engine.batch import dummy_inputs, list_runs
 from nibbleflow.kernels import routing_gpu, sampling
 from nibbleflow.kernels.delta_net import NO_STATE, Decay, LayerState, Runs
-from nibbleflow.kernels.gemm import linear_gpu
+from nibbleflow.kernels.gemm import router_gpu
 from nibbleflow.kernels.gemm.expert_blocks_gpu import expert_blocks
 from nibbleflow.kernels.gemm.linear import TorchLinear
 from nibbleflow.kernels.gemm.linear_gpu import TritonLinear
@@ -277,9 +277,11 @@ def test_triton_gemms_in_fp8(tokens, rows, columns):
 def test_every_tile_gives_a_row_the_same_bits():
     inputs = normal(2500, 2048)
     for weight in (normal(128, 2048), normal(20_001, 2048)):
-        whole = linear_gpu.compute_logits(inputs, weight)
+        whole = router_gpu.deterministic_logits(inputs, weight)
         for count in (1, 16, 17, 64, 65, 300):
-            assert torch.equal(linear_gpu.compute_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count])
+            assert torch.equal(
+                router_gpu.deterministic_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count]
+            )
 
 
 @pytest.mark.parametrize("vocabulary", [260, 9001])
@@ -317,8 +319,23 @@ def test_log_normalizers(vocabulary):
         torch.testing.assert_close(log_sums, -scaled.log_softmax(1).amax(1).float(), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("tokens", "experts", "width"), [(1, 128, 2048), (3, 5, 100), (40, 64, 576)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "width"),
+    [(1, 128, 2048), (3, 5, 100), (40, 64, 576), (700, 60, 2824), (1100, 1, 4096)],
+)
 def test_router_logits(tokens, experts, width):
     inputs, weight = normal(tokens, width), normal(experts, width)
     expected = to_reference(inputs) @ to_reference(weight).T
     assert_close(TRITON.compute_logits(inputs, weight), expected, gpu_tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("experts", "width"), [(128, 2048), (60, 200), (256, 7168)])
+def test_deterministic_router_logits_are_right_and_have_the_same_bits_in_any_batch(experts, width):
+    inputs, weight = normal(3000, width), normal(experts, width)
+    whole = router_gpu.deterministic_logits(inputs, weight)
+    assert_close(whole, to_reference(inputs) @ to_reference(weight).T, gpu_tolerance=1e-3)
+    for count in (1, 9, 300):
+        assert torch.equal(
+            router_gpu.deterministic_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count]
+        )

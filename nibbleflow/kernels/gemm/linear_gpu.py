@@ -306,8 +306,3 @@ def _moe_block_m(pairs_per_expert: float) -> int:
     if pairs_per_expert <= 56:
         return 64
     return 128
-
-
-def compute_logits(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Return inputs @ weight.T in float32, with bits that do not depend on the batch."""
-    return TritonLinear(weight).forward_as(inputs, torch.float32)
