@@ -62,7 +62,8 @@ def add_norm(
     num_updates = 0 if update is None else len(update) // num_tokens
     out = torch.empty_like(residual)
     block = next_power_of_2(hidden_size)
-    num_warps = min(max(block // 256, 1), 16)
+    # The order of the sum of squares follows the warps, so their number must not depend on the batch.
+    num_warps = min(max(block // 128, 1), 16)
     _add_norm[(num_tokens,)](
         residual,
         update,
