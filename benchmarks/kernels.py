@@ -14,6 +14,7 @@ from nibbleflow.kernels import routing_gpu
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.flashinfer_gpu import PrefillAttention
 from nibbleflow.kernels.attention.interface import AttentionPlan, Spans
+from nibbleflow.kernels.attention.prefixes_gpu import make_prefix_kernel
 from nibbleflow.kernels.gemm.expert_blocks_gpu import expert_blocks
 from nibbleflow.kernels.gemm.humming_gpu import compile_humming_kernels, launch_humming, layer_config
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear
@@ -198,7 +199,9 @@ def _attention_rows() -> Iterator[Row]:
         plan, caches = decode_case(num_decodes)
         queries = normal(num_decodes, NUM_HEADS, HEAD_DIM)
         out = normal(num_decodes, NUM_HEADS, HEAD_DIM)
-        cascade = CascadeAttention(shape, queries.device, num_decodes, 128)
+        cascade = CascadeAttention(
+            shape, queries.device, num_decodes, 128, make_prefix_kernel(shape, queries.dtype)
+        )
         attend = cascade.prepare(plan, num_decodes)
         prefix_pages = np.tile(plan.prefixes.pages, (num_decodes, 1))
         page_table = np.hstack([prefix_pages, plan.suffixes.pages.reshape(num_decodes, -1)])

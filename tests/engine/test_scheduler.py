@@ -106,6 +106,16 @@ def test_a_full_cache_preempts_instead_of_failing(tiny, reference, device):
     assert_all_pages_are_released(driver)
 
 
+@pytest.mark.gpu
+def test_a_very_large_batch_behind_two_prefixes_gets_its_own_tokens(tiny, reference):
+    driver = Driver(tiny("qwen3"), "cuda", max_running_requests=1600, max_total_tokens=65_536)
+    prompts = [random_tokens(96 + 80 * (i % 2), i % 2) + random_tokens(3, i + 9) for i in range(1600)]
+    outputs = driver.generate(prompts, 8, logprobs=True)
+    for prompt, output in list(zip(prompts, outputs, strict=True))[::41]:
+        assert len(output.tokens) == 8
+        assert_greedy(reference, prompt, output, 0.08)
+
+
 def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, monkeypatch):
     driver = Driver(tiny("qwen3"))
     batches = []

@@ -7,6 +7,7 @@ import torch
 pytest.importorskip("triton")
 
 from nibbleflow.engine.attention_plan import decode_only_plan
+from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.kernels.attention import cascade_gpu, cascade_plan
 from nibbleflow.kernels.attention.cascade_gpu import CascadeAttention
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
@@ -135,6 +136,43 @@ def test_decode_attention(scenario, shape, spreads, monkeypatch):
     assert not out[len(rows) :].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize(
+    "shape", [AttentionShape(32, 4, 128, 0.1), AttentionShape(9, 3, 64, 0.2), AttentionShape(4, 4, 256, 0.1)]
+)
+def test_decode_attention_for_many_rows(scenario, shape, monkeypatch):
+    from nibbleflow.kernels.attention.prefixes_gpu import make_prefix_kernel
+
+    monkeypatch.setattr(cascade_gpu, "MIN_DIVIDED_SUFFIXES_PER_SM", 0)
+    prefixes, rows = SCENARIOS[scenario]
+    rows = rows + [(len(prefixes) - 1, 7)] * 140 * len(prefixes[:1])
+    plan = random_plan(prefixes, rows)
+    cache = random_cache(shape)
+    queries = random_queries(192, shape)
+    expected = naive_attention(to_reference(queries[: len(rows)]), to_reference(cache), plan, rows, shape)
+    attention = CascadeAttention(shape, queries.device, 192, 128, make_prefix_kernel(shape, DTYPE))
+    outputs = torch.full((3, *queries.shape), torch.nan, device=DEVICE, dtype=DTYPE)
+    attend = attention.prepare(dummy_inputs(192).attention, 192)  # a graph keeps the first plan's launches
+    attention.prepare(plan, 192)
+    for out in outputs:
+        attend(queries, cache, out)
+    assert_close(outputs[0, : len(rows)], expected, gpu_tolerance=0.04)
+    assert (outputs[0, : len(rows)].cpu() - expected).norm() < 0.006 * expected.norm()
+    assert (outputs == outputs[0]).all() and not outputs[0, len(rows) :].any()
+
+
+@pytest.mark.parametrize("rows", [[(None, 1)], [(None, 700)], [(0, 3), (0, 90)]])
+def test_decode_attention_for_one_small_tile(rows):
+    shape = SHAPES["128"]
+    plan = random_plan([9] * (len(rows) - 1), rows)
+    cache = random_cache(shape)
+    queries = random_queries(len(rows), shape)
+    out = torch.full_like(queries, torch.nan)
+    CascadeAttention(shape, out.device, 2, 128).prepare(plan, len(rows))(queries, cache, out)
+    assert_close(out, naive_attention(to_reference(queries), to_reference(cache), plan, rows, shape))
+
+
 @every_shape
 def test_prefill_beside_decode_rows(shape, device):
     rows = [(0, 5), (0, 20), (None, 3)]
@@ -229,14 +267,21 @@ def test_work_items_cover_every_page_once_and_fit_their_buffers(seed):
     members = np.array([row for rows in groups for row in rows], int)
     sizes = np.array(list(map(len, groups)), int)
     plan = AttentionPlan(own, shared, members, offsets_of(sizes), None, None)
-    tables = cascade_plan.plan_cascade(plan, count, tile_rows, target_items, spreads=seed % 3 == 0)
+    tables = cascade_plan.plan_cascade(
+        plan, count, tile_rows, target_items, spreads=seed % 3 == 0, divided_heads=2 * (seed % 3 == 1)
+    )
+    unshared = dummy_inputs(count).attention  # on which a graph is captured, with the tables' addresses
+    captured = cascade_plan.plan_cascade(unshared, count, tile_rows, target_items)
+    assert [table.size for table in tables[:-1]] == [table.size for table in captured[:-1]]
+    if seed % 3 == 1 and tables.counts[0]:
+        assert 0 < tables.counts[1] <= 2 * target_items
     read = [
         tables.pages[first : first - (-tokens // PAGE_SIZE)].tolist()
         for first, tokens, *_ in tables.row_table
     ]
     written = []
     for first, size, page, tokens, partial, _ in tables.items.reshape(-1, cascade_plan.ITEM_FIELDS)[
-        : tables.num_items[0]
+        : tables.counts[0]
     ]:
         assert 0 < size <= tile_rows and tokens > 0
         for row in tables.members[first : first + size]:

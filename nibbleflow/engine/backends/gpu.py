@@ -11,7 +11,6 @@ import torch
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
-from nibbleflow.engine.backends.portable_check import compile_and_check
 from nibbleflow.engine.batch import dummy_inputs
 from nibbleflow.engine.kv_cache import KV_CACHE_DTYPES, allocate_cache, bytes_per_token
 from nibbleflow.engine.layers.decoder import Decoder
@@ -32,10 +31,10 @@ from nibbleflow.kernels.attention.combined_gpu import GpuAttention, Prefill, has
 from nibbleflow.kernels.attention.deterministic_gpu import DeterministicAttention
 from nibbleflow.kernels.attention.interface import Attention
 from nibbleflow.kernels.attention.prefill_gpu import OwnPrefillAttention
+from nibbleflow.kernels.attention.prefixes_gpu import make_prefix_kernel
 from nibbleflow.kernels.gemm.linear import Linear
 from nibbleflow.kernels.gemm.linear_gpu import CublasLinear, TritonLinear
 from nibbleflow.kernels.gemm.nvfp4_gpu import Nvfp4Linear, compile_gemms
-from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
 from nibbleflow.kernels.portability import uses_portable_kernels
 from nibbleflow.kernels.rope import PAGE_SIZE
 from nibbleflow.kernels.suite import gpu_kernels
@@ -93,7 +92,9 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
         tp_group=tp_group,
     )
     decoder = Decoder(resources)
-    attention = {each: _build_attention(each, limits, device, prefills.get(each)) for each in shapes}
+    attention = {
+        each: _build_attention(each, limits, device, cache_dtype, prefills.get(each)) for each in shapes
+    }
     routed_experts = make_record(model, options, limits.num_pages, memory)
     runner = ModelRunner(decoder, attention, kv_caches, states, limits, routed_experts)
 
@@ -115,6 +116,8 @@ def _gemm_jobs(layout: Layout, deterministic: bool, device: torch.device) -> dic
     for name, shape in layout.packed.items():
         job_name = f"compiling NVFP4 products for {' x '.join(str(extent) for extent in shape if extent)}"
         if uses_portable_kernels():
+            from nibbleflow.engine.backends.portable_check import compile_and_check  # imports Humming
+
             jobs[job_name] = partial(compile_and_check, shape, deterministic, device)
         else:
             jobs[job_name] = partial(compile_gemms, shape, "gate_up" in name)
@@ -182,20 +185,27 @@ def _max_decode_rows(limits: SchedulerLimits) -> int:
 
 
 def _build_attention(
-    shape: AttentionShape, limits: SchedulerLimits, device: torch.device, prefill: Prefill | None
+    shape: AttentionShape,
+    limits: SchedulerLimits,
+    device: torch.device,
+    cache_dtype: torch.dtype,
+    prefill: Prefill | None,
 ) -> Attention:
     """Build an attention backend. Without `prefill`, the deterministic kernel does it all."""
     max_rows = _max_decode_rows(limits)
     max_pages = -(-limits.context_length // PAGE_SIZE)
     if prefill is None:
         return DeterministicAttention(shape, device, max_rows, max_pages, limits.max_prefill_tokens)
-    return GpuAttention(prefill, CascadeAttention(shape, device, max_rows, max_pages))
+    prefix_kernel = make_prefix_kernel(shape, cache_dtype)
+    return GpuAttention(prefill, CascadeAttention(shape, device, max_rows, max_pages, prefix_kernel))
 
 
 def _make_linear(weights: WeightImage, deterministic: bool, name: str) -> Linear:
     """Build the linear layer that suits the form in which the arena holds this weight."""
     if shape := weights.layout.packed.get(name):
         if uses_portable_kernels():
+            from nibbleflow.kernels.gemm.portable_gpu import PortableNvfp4Linear
+
             return PortableNvfp4Linear(shape, weights.nvfp4(name))
         return Nvfp4Linear(shape, weights.nvfp4(name), deterministic)
     if name in weights.layout.awq_group_sizes:

@@ -1,7 +1,9 @@
 """Cascade attention for decode rows, which reads a shared prefix once for all the rows that share it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -22,6 +24,9 @@ from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Uploader
 from nibbleflow.models.caches import AttentionShape
 
+if TYPE_CHECKING:
+    from nibbleflow.kernels.attention.prefixes_gpu import PrefixKernel
+
 
 class CascadeConfig(NamedTuple):
     """The launch configuration of a cascade kernel."""
@@ -31,8 +36,17 @@ class CascadeConfig(NamedTuple):
     num_stages: int
 
 
+class PrefixLaunch(NamedTuple):
+    """A kernel for the work items, and what `plan_cascade` must know about it."""
+
+    launch: Callable[..., object]
+    tile_rows: int
+    divided_heads: int
+
+
 PREFIX_BLOCK_M = 64
 PREFIX_CONFIG = CascadeConfig(64, 4, 5)  # one program for each SM leaves room for the suffix kernel
+SMALL_PREFIX_CONFIG = CascadeConfig(64, 8, 3)  # where all rows fit in one tile of the smallest size
 # Each key is the largest number of suffix programs per SM that its configuration is used for.
 SUFFIX_CONFIGS = {
     1: CascadeConfig(128, 4, 3),
@@ -43,14 +57,24 @@ SUFFIX_CONFIGS = {
 WIDE_PREFIX_CONFIG = CascadeConfig(32, 8, 2)
 WIDE_SUFFIX_CONFIG = CascadeConfig(16, 4, 3)
 MERGE_BLOCK_M = 16
+MIN_DIVIDED_SUFFIXES_PER_SM = 22  # with more, prefixes and suffixes each get SMs of their own
+MAX_WAITING_SUFFIXES_PER_SM = 2  # so few wait for the prefixes, and do their own merging
 MAX_SPREAD_SUFFIXES_PER_SM = 0.25  # so few are split over the idle SMs
 
 
 class CascadeAttention:
     """Plans and launches the cascade kernels, and owns their workspace."""
 
-    def __init__(self, shape: AttentionShape, device: torch.device, max_decodes: int, max_pages: int) -> None:
+    def __init__(
+        self,
+        shape: AttentionShape,
+        device: torch.device,
+        max_decodes: int,
+        max_pages: int,
+        prefix_kernel: "PrefixKernel | None" = None,
+    ) -> None:
         """Allocate the workspace. `max_pages` is the most for one request."""
+        self._prefix_kernel = prefix_kernel
         self._shape = shape
         self._constants = shape_constants(shape)
         self._num_kv_heads = int(self._constants["NUM_KV_HEADS"])
@@ -62,10 +86,10 @@ class CascadeAttention:
         self._suffix_block_m = max(16, next_power_of_2(self._gqa_group))
         is_tight = shape.head_dim > 256 and uses_portable_kernels()  # for shared memory
         self._prefix_block_m = max(PREFIX_BLOCK_M // 2 if is_tight else PREFIX_BLOCK_M, self._suffix_block_m)
-        self._tile_rows = self._prefix_block_m // self._gqa_group
         self._target_items = max(1, self._num_sms // self._num_kv_heads)
 
-        max_partials = cascade_plan.max_partials(max_decodes, self._target_items, self._tile_rows)
+        max_tile_rows = prefix_kernel.tile_rows if prefix_kernel else self._prefix_block_m // self._gqa_group
+        max_partials = cascade_plan.max_partials(max_decodes, self._target_items, max_tile_rows)
         partial_dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self._partials = torch.zeros(
             max_partials, shape.heads, shape.head_dim, dtype=partial_dtype, device=device
@@ -81,31 +105,23 @@ class CascadeAttention:
         plan = within_window(plan, self._shape.window)
         suffixes_per_sm = num_decodes * self._num_kv_heads / self._num_sms
         spreads = suffixes_per_sm <= MAX_SPREAD_SUFFIXES_PER_SM
-        tables = cascade_plan.plan_cascade(plan, num_decodes, self._tile_rows, self._target_items, spreads)
-        num_items, items, members, row_table, pages = self._uploader.send(tables)
         prefix_config, suffix_config = _choose_configs(self._shape.head_dim, suffixes_per_sm)
-        suffix_lse = self._suffix_lse if suffixes_per_sm > 2 else None
+        if self._prefix_kernel and suffixes_per_sm > MIN_DIVIDED_SUFFIXES_PER_SM:
+            prefixes = PrefixLaunch(
+                self._prefix_kernel.launch, self._prefix_kernel.tile_rows, self._num_kv_heads
+            )
+        else:
+            prefixes = self._triton_prefixes(num_decodes, prefix_config, spreads)
+        tables = cascade_plan.plan_cascade(
+            plan, num_decodes, prefixes.tile_rows, self._target_items, spreads, prefixes.divided_heads
+        )
+        counts, items, members, row_table, pages = self._uploader.send(tables)
+        suffix_lse = self._suffix_lse if suffixes_per_sm > MAX_WAITING_SUFFIXES_PER_SM else None
         _, num_heads, head_dim = self._partials.shape
 
         def attend(queries: torch.Tensor, cache: LayerCache, out: torch.Tensor) -> None:
-            attend_prefixes[(self._num_sms,)](
-                queries,
-                cache.keys,
-                cache.values,
-                self._partials,
-                self._partial_lse,
-                num_items,
-                items,
-                members,
-                row_table,
-                pages,
-                **self._constants,
-                BLOCK_M=self._prefix_block_m,
-                BLOCK_N=prefix_config.block_n,
-                PREFETCHES=spreads,
-                num_warps=prefix_config.num_warps,
-                num_stages=limit_stages(prefix_config.num_stages),
-                **pdl_launch_args(),
+            prefixes.launch(
+                queries, *cache, self._partials, self._partial_lse, counts, items, members, row_table, pages
             )
             if spreads:
                 merge_partials[(num_heads, num_decodes)](
@@ -115,7 +131,7 @@ class CascadeAttention:
                     out,
                     HEAD_DIM=head_dim,
                     MAX_PARTIALS=2 * cascade_plan.MAX_SPLITS,
-                    num_warps=2,
+                    num_warps=ceil_div(head_dim, 128),
                     **pdl_launch_args(),
                 )
                 return
@@ -150,6 +166,24 @@ class CascadeAttention:
                 )
 
         return attend
+
+    def _triton_prefixes(self, num_decodes: int, config: CascadeConfig, spreads: bool) -> PrefixLaunch:
+        """Configure `attend_prefixes`, which shares every SM with the suffixes."""
+        block_m = self._prefix_block_m
+        if num_decodes * self._gqa_group <= self._suffix_block_m and self._shape.head_dim <= 128:
+            block_m = self._suffix_block_m
+            config = SMALL_PREFIX_CONFIG
+        launch = partial(
+            attend_prefixes[(self._num_sms,)],
+            **self._constants,
+            BLOCK_M=block_m,
+            BLOCK_N=config.block_n,
+            PREFETCHES=spreads,
+            num_warps=config.num_warps,
+            num_stages=limit_stages(config.num_stages),
+            **pdl_launch_args(),
+        )
+        return PrefixLaunch(launch, block_m // self._gqa_group, divided_heads=0)
 
 
 def _choose_configs(head_dim: int, suffixes_per_sm: float) -> tuple[CascadeConfig, CascadeConfig]:

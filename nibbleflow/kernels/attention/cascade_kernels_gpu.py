@@ -73,7 +73,7 @@ def attend_prefixes(
     values: tl.tensor,
     partials: tl.tensor,
     partial_lse: tl.tensor,
-    num_items: tl.tensor,
+    counts: tl.tensor,
     items: tl.tensor,
     members: tl.tensor,
     row_table: tl.tensor,
@@ -92,7 +92,7 @@ def attend_prefixes(
     """Store the partial results of every work item. A job is one work item for one KV head."""
     lane = tl.arange(0, BLOCK_M)
     column = tl.arange(0, HEAD_DIM)[None, :]
-    num_jobs = tl.load(num_items) * NUM_KV_HEADS  # the plan was copied in before the step's first kernel
+    num_jobs = tl.load(counts) * NUM_KV_HEADS  # the plan was copied in before the step's first kernel
     for job in range(tl.program_id(0), num_jobs, tl.num_programs(0)):
         item = items + job // NUM_KV_HEADS * ITEM_FIELDS
         kv_head = job % NUM_KV_HEADS

@@ -12,6 +12,8 @@ MAX_SPLITS = 16  # a row merges its partial results one after another
 MIN_ITEM_PAGES = 8
 MIN_SPREAD_ITEM_PAGES = 2
 LONG_SUFFIX_PAGES = 32
+TILE_START_PAGES = 28  # a tile takes as long to begin and to end as to read so many pages
+SUFFIX_PAGE_COST = 0.8  # the time for which a suffix's page holds an SM, where a tile's page takes 1
 # An item's fields are: first member, members, first page, tokens, index among a row's partial results, and
 # its first token's position, counted from the start of a member's whole suffix.
 ITEM_FIELDS = 6
@@ -26,7 +28,7 @@ class CascadePlan(NamedTuple):
     A work item is one tile of rows against one run of pages. It gives each of its rows a partial result.
     """
 
-    num_items: IntArray
+    counts: IntArray  # of the items, and of the SMs that run them if the GPU is divided
     items: IntArray
     members: IntArray  # the decode rows that the items refer to
     row_table: IntArray
@@ -44,11 +46,17 @@ def max_partials(num_decodes: int, target_items: int, tile_rows: int) -> int:
 
 
 def plan_cascade(
-    plan: AttentionPlan, num_decodes: int, tile_rows: int, target_items: int, spreads: bool = False
+    plan: AttentionPlan,
+    num_decodes: int,
+    tile_rows: int,
+    target_items: int,
+    spreads: bool = False,
+    divided_heads: int = 0,
 ) -> CascadePlan:
     """Split shared prefixes and long suffixes into work items, of which `target_items` would fill the GPU.
 
     If it `spreads` a few rows over the GPU, every suffix is split, and no row reads anything alone.
+    With `divided_heads`, an item takes an SM for each of so many KV heads, and suffixes take the others.
     Every array but `pages` has a length fixed by `num_decodes`.
     """
     suffixes = plan.suffixes
@@ -64,7 +72,7 @@ def plan_cascade(
     real_rows[:, 4] = suffixes.lengths
     if not len(long_rows) and not len(plan.members):
         zeros = np.zeros(max_items(num_decodes, target_items) * ITEM_FIELDS, np.int32)
-        return CascadePlan(zeros[:1], zeros, zeros[: 2 * num_decodes], row_table, suffixes.pages)
+        return CascadePlan(zeros[:2], zeros, zeros[: 2 * num_decodes], row_table, suffixes.pages)
 
     # The spans to split are the prefixes, and then each long suffix, which otherwise keeps its last page.
     moved_pages = suffix_pages[long_rows] - (0 if spreads else 1)
@@ -80,8 +88,14 @@ def plan_cascade(
 
     # -(-a // b) divides, rounding up.
     num_tiles = -(-span_rows // tile_rows)
+    parallel_items = target_items
+    if divided_heads:
+        item_work = int(num_tiles @ (span_pages + TILE_START_PAGES))
+        suffix_work = SUFFIX_PAGE_COST * (len(suffixes.pages) - int(moved_pages.sum()))
+        parallel_items = max(1, round(target_items * item_work / (item_work + suffix_work)))
     target_pages = max(
-        MIN_SPREAD_ITEM_PAGES if spreads else MIN_ITEM_PAGES, -(-int(num_tiles @ span_pages) // target_items)
+        MIN_SPREAD_ITEM_PAGES if spreads else MIN_ITEM_PAGES,
+        -(-int(num_tiles @ span_pages) // parallel_items),
     )
     item_pages = -(-span_pages // np.clip(span_pages // target_pages, 1, MAX_SPLITS))
     num_splits = -(-span_pages // item_pages)
@@ -104,8 +118,10 @@ def plan_cascade(
         first_partial[span] + split,
         first_position[span] + split * item_tokens,
     ]
+    num_rounds = max(1, round(len(span) / parallel_items))
+    num_programs = divided_heads * min(-(-len(span) // num_rounds), target_items)
     return CascadePlan(
-        num_items=np.array([len(span)]),
+        counts=np.array([len(span), num_programs]),
         items=padded(np.stack(columns, axis=1), max_items(num_decodes, target_items)),
         members=padded(members, 2 * num_decodes),
         row_table=row_table,

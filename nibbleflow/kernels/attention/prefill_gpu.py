@@ -29,14 +29,20 @@ def fits_own_prefill(shape: AttentionShape, kv_dtype: torch.dtype) -> bool:
 
 
 @cache
-def _kernel(shape: AttentionShape) -> CudaKernel:
+def flash_kernel(name: str, shape: AttentionShape, **more_defines: int) -> CudaKernel:
+    """Compile one of the kernels that are built on flash.cuh."""
     defines = {
         "head_dim": shape.head_dim,
         "kv_heads": shape.kv_heads,
         "group": shape.heads // shape.kv_heads,
         "window": shape.window or 0,
     }
-    return CudaKernel("prefill", defines, threads=384)
+    return CudaKernel(name, defines | more_defines, threads=384)
+
+
+def scale_bits(shape: AttentionShape) -> int:
+    """Return the scale of the scores as those kernels take it."""
+    return int(np.float32(shape.scale * math.log2(math.e)).view(np.int32))
 
 
 class OwnPrefillAttention:
@@ -45,12 +51,12 @@ class OwnPrefillAttention:
     def __init__(self, shape: AttentionShape, device: torch.device) -> None:
         self._shape = shape
         self._device = device
-        self._scale_bits = int(np.float32(shape.scale * math.log2(math.e)).view(np.int32))
+        self._scale_bits = scale_bits(shape)
 
     def prepare(self, plan: AttentionPlan) -> AttendInto:
         """Upload one step's tiles, and return the function that runs them."""
         shape = self._shape
-        kernel = _kernel(shape)
+        kernel = flash_kernel("prefill", shape)
         host_tiles = list_tiles(plan, TILE_HEADS // (shape.heads // shape.kv_heads))
         host_tables = np.concatenate([host_tiles.ravel(), plan.prompts.pages]).astype(np.int32)
         tables = torch.from_numpy(host_tables).pin_memory().to(self._device, non_blocking=True)
