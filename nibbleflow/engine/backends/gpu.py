@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from threading import Thread
 from typing import Any
 
 import torch
+from triton.runtime.cache import triton_key
 
 from nibbleflow.checkpoint.folder import Checkpoint
 from nibbleflow.engine.backends.backend import Backend, CacheBudget, fit_limits, format_name
@@ -65,6 +67,8 @@ def start_on_gpu(checkpoint: Checkpoint, options: EngineOptions, tp_group: Tenso
     )
     limits = fit_limits(model, options, budget, DEFAULT_RUNNING_REQUESTS, DEFAULT_PREFILL_TOKENS)
 
+    # Triton would otherwise hash its own files at its first launch, which holds up the weights.
+    Thread(target=triton_key).start()
     memory = MemorySaver(device, options)
     arena = Arena(layout, device, stage_on_gpu, memory)
     jobs: dict[str, Callable[[], Any]] = {LOAD_JOB: partial(arena.load, checkpoint)}
