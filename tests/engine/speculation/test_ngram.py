@@ -81,8 +81,8 @@ def test_the_output_is_the_same_bit_for_bit(tiny, family, options, device, monke
     options = options | {"deterministic": True, "overlap": True}
     more = {"routed_experts_start": 0} if "enable_return_routed_experts" in options else {}
     expected = answers(Driver(tiny(family), device, **options), **more)
-    draft_from(expected, monkeypatch)
     driver = Driver(tiny(family), device, speculative_algorithm="NGRAM", **options)
+    draft_from(expected, monkeypatch)  # after the warm-up, which has prompts of its own
     scheduler = driver.engine.scheduler
     free_pages = scheduler.pool.num_available
     for _ in range(2):  # the second round reads the pages that the first has cached
