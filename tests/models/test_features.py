@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nibbleflow.kernels.portability import SWITCH, uses_portable_kernels
 from tests.engine.test_deterministic import assert_batch_invariant
 from tests.engine.training.test_assembler import assemble
 from tests.models.test_families import assert_driver_matches
@@ -38,6 +39,32 @@ def test_online_quantization_a_reload_preemption_and_deterministic_mode(tiny, of
     assert_driver_matches(driver, offline(family, 1), device, new_tokens=50)
     assert driver.engine.scheduler.num_preemptions
     assert_batch_invariant(driver, 3)
+
+
+@pytest.fixture
+def portable_kernels(monkeypatch):
+    from nibbleflow.kernels.launch_gpu import supports_pdl
+
+    def forget():
+        uses_portable_kernels.cache_clear()
+        supports_pdl.cache_clear()
+
+    monkeypatch.setenv(SWITCH, "1")
+    forget()
+    yield
+    forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("portable_kernels")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_kernels_for_other_cards(tiny, offline, deterministic):
+    driver = Driver(tiny("glm4_moe", 0), "cuda", quantizes_online=True, deterministic=deterministic)
+    assert "portable" in driver.engine.backend.execution["products"]
+    assert driver.reload(tiny("glm4_moe", 1)).success
+    assert_driver_matches(driver, offline("glm4_moe", 1), "cuda")
+    if deterministic:
+        assert_batch_invariant(driver, 3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
