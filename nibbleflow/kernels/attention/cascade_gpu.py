@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -24,9 +24,6 @@ from nibbleflow.kernels.rope import LayerCache
 from nibbleflow.kernels.upload import Uploader
 from nibbleflow.models.caches import AttentionShape
 
-if TYPE_CHECKING:
-    from nibbleflow.kernels.attention.prefixes_gpu import PrefixKernel
-
 
 class CascadeConfig(NamedTuple):
     """The launch configuration of a cascade kernel."""
@@ -36,10 +33,10 @@ class CascadeConfig(NamedTuple):
     num_stages: int
 
 
-class PrefixLaunch(NamedTuple):
+class PrefixKernel(NamedTuple):
     """A kernel for the work items, and what `plan_cascade` must know about it."""
 
-    launch: Callable[..., object]
+    launch: Callable[..., object]  # takes the tensors of `attend_prefixes`
     tile_rows: int
     divided_heads: int
 
@@ -71,7 +68,7 @@ class CascadeAttention:
         device: torch.device,
         max_decodes: int,
         max_pages: int,
-        prefix_kernel: "PrefixKernel | None" = None,
+        prefix_kernel: PrefixKernel | None = None,
     ) -> None:
         """Allocate the workspace. `max_pages` is the most for one request."""
         self._prefix_kernel = prefix_kernel
@@ -107,9 +104,7 @@ class CascadeAttention:
         spreads = suffixes_per_sm <= MAX_SPREAD_SUFFIXES_PER_SM
         prefix_config, suffix_config = _choose_configs(self._shape.head_dim, suffixes_per_sm)
         if self._prefix_kernel and suffixes_per_sm > MIN_DIVIDED_SUFFIXES_PER_SM:
-            prefixes = PrefixLaunch(
-                self._prefix_kernel.launch, self._prefix_kernel.tile_rows, self._num_kv_heads
-            )
+            prefixes = self._prefix_kernel
         else:
             prefixes = self._triton_prefixes(num_decodes, prefix_config, spreads)
         tables = cascade_plan.plan_cascade(
@@ -167,7 +162,7 @@ class CascadeAttention:
 
         return attend
 
-    def _triton_prefixes(self, num_decodes: int, config: CascadeConfig, spreads: bool) -> PrefixLaunch:
+    def _triton_prefixes(self, num_decodes: int, config: CascadeConfig, spreads: bool) -> PrefixKernel:
         """Configure `attend_prefixes`, which shares every SM with the suffixes."""
         block_m = self._prefix_block_m
         if num_decodes * self._gqa_group <= self._suffix_block_m and self._shape.head_dim <= 128:
@@ -183,7 +178,7 @@ class CascadeAttention:
             num_stages=limit_stages(config.num_stages),
             **pdl_launch_args(),
         )
-        return PrefixLaunch(launch, block_m // self._gqa_group, divided_heads=0)
+        return PrefixKernel(launch, block_m // self._gqa_group, divided_heads=0)
 
 
 def _choose_configs(head_dim: int, suffixes_per_sm: float) -> tuple[CascadeConfig, CascadeConfig]:

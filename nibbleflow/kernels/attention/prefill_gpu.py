@@ -40,6 +40,11 @@ def flash_kernel(name: str, shape: AttentionShape, **more_defines: int) -> CudaK
     return CudaKernel(name, defines | more_defines, threads=384)
 
 
+def tile_tokens(shape: AttentionShape) -> int:
+    """Return the number of query tokens in a tile of those kernels."""
+    return TILE_HEADS // (shape.heads // shape.kv_heads)
+
+
 def scale_bits(shape: AttentionShape) -> int:
     """Return the scale of the scores as those kernels take it."""
     return int(np.float32(shape.scale * math.log2(math.e)).view(np.int32))
@@ -57,7 +62,7 @@ class OwnPrefillAttention:
         """Upload one step's tiles, and return the function that runs them."""
         shape = self._shape
         kernel = flash_kernel("prefill", shape)
-        host_tiles = list_tiles(plan, TILE_HEADS // (shape.heads // shape.kv_heads))
+        host_tiles = list_tiles(plan, tile_tokens(shape))
         host_tables = np.concatenate([host_tiles.ravel(), plan.prompts.pages]).astype(np.int32)
         tables = torch.from_numpy(host_tables).pin_memory().to(self._device, non_blocking=True)
         pages = tables[host_tiles.size :]
