@@ -273,15 +273,19 @@ def test_triton_gemms_in_fp8(tokens, rows, columns):
     assert_close(layer.forward_experts(inputs, routing), expected)
 
 
+def assert_same_bits_in_any_batch(inputs, weight, counts):
+    whole = router_gpu.deterministic_logits(inputs, weight)
+    for count in counts:
+        assert torch.equal(
+            router_gpu.deterministic_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count]
+        )
+
+
 @pytest.mark.gpu
 def test_every_tile_gives_a_row_the_same_bits():
     inputs = normal(2500, 2048)
     for weight in (normal(128, 2048), normal(20_001, 2048)):
-        whole = router_gpu.deterministic_logits(inputs, weight)
-        for count in (1, 16, 17, 64, 65, 300):
-            assert torch.equal(
-                router_gpu.deterministic_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count]
-            )
+        assert_same_bits_in_any_batch(inputs, weight, (1, 16, 17, 64, 65, 300))
 
 
 @pytest.mark.parametrize("vocabulary", [260, 9001])
@@ -335,7 +339,4 @@ def test_deterministic_router_logits_are_right_and_have_the_same_bits_in_any_bat
     inputs, weight = normal(3000, width), normal(experts, width)
     whole = router_gpu.deterministic_logits(inputs, weight)
     assert_close(whole, to_reference(inputs) @ to_reference(weight).T, gpu_tolerance=1e-3)
-    for count in (1, 9, 300):
-        assert torch.equal(
-            router_gpu.deterministic_logits(inputs[7 : 7 + count], weight), whole[7 : 7 + count]
-        )
+    assert_same_bits_in_any_batch(inputs, weight, (1, 9, 300))
