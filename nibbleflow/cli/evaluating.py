@@ -176,6 +176,8 @@ def _next_step(
             "protocol": protocol["name"],
             "top_k": max(protocol["top_k"], 0) or None,
         }
+        if options.fidelity_texts is None and source.probe:
+            values["fidelity_texts"] = len(source.probe.readings.get("questions", [])) or None
     task = TaskOptions.from_values({name: values[name] for name in declared_options(TaskOptions)})
     more = Advice("Put these and further ones into FILE.", {"dataset": "FILE"})
     if advice := more_evidence(

@@ -12,6 +12,7 @@ from scipy import stats
 from benchmarks.power import simulate
 from nibbleflow.errors import NibbleflowError
 from nibbleflow.evaluate.evaluation import tally
+from nibbleflow.evaluate.fidelity import PositionLogprobs, Probe, TextLogprobs
 from nibbleflow.evaluate.gate import judge
 from nibbleflow.evaluate.options import GateOptions, TaskOptions
 from nibbleflow.evaluate.results import CandidateSummary, best_first
@@ -140,6 +141,17 @@ def test_compare_marks_a_saved_file_by_todays_scorer_and_advises_the_same_questi
     printed = cli("compare", tmp_path / "a.json", tmp_path / "b.json", "--fidelity-texts", 0, status=1)
     assert "10.0 points below" in printed
     assert "--dataset q.jsonl --num-shots 0" in printed and "--protocol chat" in printed.splitlines()[-1]
+
+
+def test_compare_advises_as_many_fidelity_texts_as_saved_files_have(evaluate_script, tmp_path):
+    positions = [PositionLogprobs("a", {"a": -0.1, "b": -3.0})] * 2
+    readings = [TextLogprobs.from_positions(f"text {number}", positions) for number in range(7)]
+    probe = Probe(route="generate", readings={"questions": readings})
+    for name, known in (("a", range(200)), ("b", range(22, 218))):
+        saved = evaluate_script(known).model_copy(update={"probe": probe})
+        (tmp_path / f"{name}.json").write_text(saved.model_dump_json())
+    printed = cli("compare", tmp_path / "a.json", tmp_path / "b.json", status=1)
+    assert "--fidelity-texts 7" in printed.splitlines()[-1]
 
 
 def test_production_is_a_reference_too(evaluate_script):
