@@ -21,8 +21,10 @@ TIMEOUT = aiohttp.ClientTimeout(total=3600)
 class SglangApi:
     """The routes and bodies of nibbleflow and SGLang."""
 
-    flush_route = "/flush_cache"
     route = "/generate"
+
+    async def flush(self, http: aiohttp.ClientSession) -> None:
+        await _post(http, "/flush_cache", b"{}")
 
     def body(self, question: Question, is_sampled: bool) -> dict[str, Any]:
         sampling = {"temperature": int(is_sampled), "max_new_tokens": question.new_tokens, "ignore_eos": True}
@@ -35,8 +37,12 @@ class SglangApi:
 class VllmApi(SglangApi):
     """Those of vLLM, which has the route for flushing only under VLLM_SERVER_DEV_MODE=1."""
 
-    flush_route = "/reset_prefix_cache"
     route = "/v1/completions"
+
+    async def flush(self, http: aiohttp.ClientSession) -> None:
+        reply = json.loads(await _post(http, "/reset_prefix_cache", b"{}"))
+        if not reply["success"]:  # its status is 200 even then
+            raise RuntimeError("vLLM could not empty its prefix cache. Is another client using it?")
 
     def body(self, question: Question, is_sampled: bool) -> dict[str, Any]:
         sampling = {"temperature": int(is_sampled), "max_tokens": question.new_tokens, "ignore_eos": True}
@@ -89,7 +95,7 @@ async def _times(url: str, load: Load, count: int, api: SglangApi) -> list[float
     seconds = []
     for _ in range(count):
         async with _session(url) as http:  # a new one, since servers close idle connections within seconds
-            await _post(http, api.flush_route, b"{}")
+            await api.flush(http)
             await _connect(http, len(bodies))
             started = time.perf_counter()
             if load.shared_prefix:
