@@ -7,7 +7,7 @@ AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the outputs in a word, from its lowest n
 
 def decode_nvfp4(codes, block_scales, global_scale):
     """Dequantize NVFP4 from the format's definition, sharing no code with nibbleflow."""
-    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).long()
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).to(torch.int8)
     exponent = nibbles >> 1 & 3
     mantissa = nibbles & 1
     magnitude = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
