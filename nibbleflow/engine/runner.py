@@ -152,6 +152,14 @@ class ModelRunner:
         if not logits.isfinite().all():
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
 
+    def reserve_working_memory(self, max_rows: int) -> None:
+        """Compute the largest logits once, so that later steps divide the block that this leaves cached.
+
+        A growing batch would otherwise leave a larger block behind at every step, and so fill the card.
+        """
+        embedding = self.model.embedding
+        self._compute_logits(embedding.new_zeros(max_rows, embedding.shape[1]))
+
     def capture_graphs(self, sizes: Sequence[int]) -> None:
         """Capture a CUDA graph of the forward pass for each of these numbers of decode rows."""
         pool = torch.cuda.graph_pool_handle()

@@ -12,7 +12,7 @@ from scipy import stats
 from nibbleflow.engine.messages import Abort
 from nibbleflow.engine.runner import ModelRunner
 from tests.support.driver import Driver, random_tokens
-from tests.support.models import copy_of, editing_json, reference_logprobs, reference_model
+from tests.support.models import copy_of, editing_json, reference_logprobs, reference_model, write_model
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +114,19 @@ def test_a_very_large_batch_behind_two_prefixes_gets_its_own_tokens(tiny, refere
     for prompt, output in list(zip(prompts, outputs, strict=True))[::41]:
         assert len(output.tokens) == 8
         assert_greedy(reference, prompt, output, 0.08)
+
+
+@pytest.mark.gpu
+def test_a_growing_batch_leaves_no_memory_behind(tmp_path):
+    torch.cuda.empty_cache()
+    driver = Driver(write_model(tmp_path, "qwen3", vocab_size=100_000), "cuda", max_running_requests=256)
+    reserved = torch.cuda.memory_reserved()
+    for step in range(16):
+        requests = [driver.submit(random_tokens(3, step), 20) for _ in range(16)]
+        driver.engine.step()
+    driver.result(requests[-1])
+    largest_logits = 256 * 100_000 * 4
+    assert torch.cuda.memory_reserved() - reserved < largest_logits
 
 
 def test_requests_that_arrive_together_compute_and_read_their_prefix_once(tiny, monkeypatch):
