@@ -14,6 +14,7 @@ from benchmarks.loads import LOADS, Load, Question
 from benchmarks.report import print_table
 
 TRIALS = 3
+WARMUP_TOKENS = 128  # the most that a request generates in the warm-up
 CONNECTIONS = 4096
 TIMEOUT = aiohttp.ClientTimeout(total=3600)
 
@@ -54,7 +55,9 @@ class VllmApi(SglangApi):
 
 def rate(url: str, load: Load, trials: int = TRIALS, api: SglangApi | None = None) -> float:
     """Return a load's tokens/s: the median of `trials`, each on an empty prefix cache, after a warm-up."""
-    return load.counted_tokens / statistics.median(times(url, load, 1 + trials, api)[1:])
+    shortened = [Question(prompt, min(new_tokens, WARMUP_TOKENS)) for prompt, new_tokens in load.questions]
+    times(url, load._replace(questions=shortened), 1, api)
+    return load.counted_tokens / statistics.median(times(url, load, trials, api))
 
 
 def times(url: str, load: Load, count: int, api: SglangApi | None = None) -> list[float]:
