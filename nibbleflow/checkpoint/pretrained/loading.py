@@ -2,20 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
 
 from nibbleflow.checkpoint.pretrained.binding import Binding
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint, tied_parameters
+from nibbleflow.checkpoint.pretrained.reading import read_stored
 from nibbleflow.checkpoint.pretrained.skeleton import Model, build_skeleton, compute_buffers
-from nibbleflow.checkpoint.stored import READER_THREADS, read_into
 from nibbleflow.errors import CheckpointError, Fault
 from nibbleflow.formats.bits import NOT_FINITE
-from nibbleflow.formats.values import DTYPES
-
-ALIGNMENT = 256
 
 
 def load_model(checkpoint: PretrainedCheckpoint, device: torch.device, dtype: torch.dtype) -> Model:
@@ -66,30 +62,6 @@ def load_weight(
     """Read one stored weight, whether or not the model has a parameter for it."""
     stored = read_stored(checkpoint, checkpoint.weights[name].parts.values(), device)
     return _dequantized(checkpoint, stored, dequantize_to, name)
-
-
-def read_stored(
-    checkpoint: PretrainedCheckpoint, names: Iterable[str], device: torch.device
-) -> dict[str, torch.Tensor]:
-    """Read stored tensors as they are, with several threads and one copy to the device."""
-    spans = {}
-    size = 0
-    for name in names:
-        stored = checkpoint.tensors[name]
-        num_bytes = stored.end - stored.start
-        spans[name] = slice(size, size + num_bytes)
-        size += num_bytes + -num_bytes % ALIGNMENT
-    host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    host_bytes = host.numpy()
-    buffers = [(name, host_bytes[span]) for name, span in spans.items()]
-    with ThreadPoolExecutor(READER_THREADS) as pool:
-        shares = [buffers[thread::READER_THREADS] for thread in range(min(READER_THREADS, len(buffers)))]
-        list(pool.map(partial(read_into, checkpoint), shares))
-    raw = host.to(device)
-    return {
-        name: raw[span].view(DTYPES[checkpoint.tensors[name].dtype]).view(checkpoint.tensors[name].shape)
-        for name, span in spans.items()
-    }
 
 
 def assign(model: Model, values: Mapping[str, torch.Tensor]) -> None:

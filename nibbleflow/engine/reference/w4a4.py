@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nibbleflow.checkpoint.pretrained.folder import PretrainedCheckpoint
-from nibbleflow.checkpoint.pretrained.loading import read_stored
+from nibbleflow.checkpoint.pretrained.reading import read_stored
 from nibbleflow.checkpoint.pretrained.skeleton import Model, is_stacked_experts
 from nibbleflow.errors import CheckpointError, Fault, UnsupportedError
 from nibbleflow.formats.bits import BAD_SCALE
