@@ -189,7 +189,7 @@ class StackedExperts:
         ):
             for indices, topk_weights in _chunks(expert.indices[: expert.num_routed], expert.topk_weights):
                 expert_output = self._project_down(first + index, weight, activate(hidden_states[:, indices]))
-                output[:, indices] += expert_output * topk_weights[:, None]
+                output.index_add_(1, indices, expert_output * topk_weights[:, None])
 
     def _smooth(
         self,
