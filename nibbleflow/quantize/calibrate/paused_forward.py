@@ -40,7 +40,7 @@ class LayerCall(NamedTuple):
     def fingerprint(self) -> list[float]:
         """Sum each tensor among the arguments, to tell whether a resumed run has reached the same state."""
         return [
-            float(tensor.nan_to_num().sum(dtype=torch.float64))
+            float(tensor.real.nan_to_num().sum(dtype=torch.float64))  # Llama 4's rotations are complex
             for tensor in _tensors_in([self.args, self.kwargs])
         ]
 
