@@ -1,4 +1,4 @@
-"""The benchmarks import only names that exist. Most need a GPU, so nothing else here would notice."""
+"""The benchmarks' imports, since most need a GPU to run, and the client that times any server."""
 
 import ast
 from importlib import import_module
@@ -7,7 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import server
+from benchmarks.loads import Load, Question
+from tests.support.engine import ONE_SERVER, metrics
+from tests.support.scripted import serving
+
 SCRIPTS = sorted((Path(__file__).parents[1] / "benchmarks").glob("*.py"))
+LOAD = Load([Question([1, 2, 3], 130), Question([1, 2, 4], 5)], 135, shared_prefix=[1, 2], is_sampled=True)
 
 
 def names_bound_in(module):
@@ -37,3 +43,20 @@ def test_every_import_from_this_repository_exists(script):
                 )
             else:
                 assert alias.name in names_bound_in(node.module)
+
+
+@ONE_SERVER
+def test_a_rate_comes_from_whole_runs_after_a_shorter_one(engine, http):
+    before = metrics(http)["generation_tokens_total"]
+    assert server.rate(engine.url, LOAD, trials=2) > 0
+    warm_up = 1 + server.WARMUP_TOKENS + 5
+    assert metrics(http)["generation_tokens_total"] - before == warm_up + 2 * (1 + 135)
+
+
+@pytest.mark.parametrize(
+    ("is_flushed", "reason"), [(False, "could not empty its prefix cache"), (True, "numbers of tokens")]
+)
+def test_a_run_that_would_flatter_a_server_gives_no_rate(is_flushed, reason):
+    reply = {"success": is_flushed, "usage": {"completion_tokens": 1}}
+    with serving(lambda *_: (200, reply)) as url, pytest.raises(RuntimeError, match=reason):
+        server.rate(url, LOAD, api=server.VllmApi())
