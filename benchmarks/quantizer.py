@@ -57,11 +57,13 @@ def _packing_rows() -> Iterator[tuple[object, ...]]:
 def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
     rng = random.Random(0)
     sequences = [token_ids(rng, TOKENS) for _ in range(SEQUENCES)]
-    small = synthetic.write_checkpoint(scratch / "small", 0, 1, False, num_experts=8, vocab_size=49_000)
+    small = synthetic.write_checkpoint(scratch / "small", 0, 1, False, num_experts=8)
     source = synthetic.write_checkpoint(scratch / "source", 0, LAYERS, False)
     tools: dict[str, Callable[..., None]] = {recipe: partial(_run_nibbleflow, recipe) for recipe in STREAMING}
     for name, tool in (tools | {"ModelOpt": _run_modelopt}).items():
-        tool(small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH])  # imports and compiles
+        tool(
+            small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH]
+        )  # imports, compiles and caches the tokenizer
         started = time.perf_counter()
         tool(source, scratch / name, sequences)
         yield name, time.perf_counter() - started
