@@ -167,7 +167,9 @@ class BuiltinEngine(EngineCore):
             )
             while batch := scheduler.schedule(admit_new=True, step_running=False):
                 scheduler.finish_step(batch.sampling, *self.backend.runner.launch(batch).wait())
-        self.backend.runner.reserve_working_memory(limits.max_sampled_rows)
+        # Later steps divide the block that the largest logits leave cached. A growing batch would otherwise
+        # leave a larger block behind at every step, and so fill the card.
+        self.backend.runner.compute_blank_logits(limits.max_sampled_rows)
 
     def _open_update(self, folder: Path, partial: bool) -> Checkpoint:
         return open_update(folder, partial, self.backend.arena, self._options)

@@ -62,7 +62,7 @@ class Follower:
                 case "step":
                     self._runner.forward(inputs_from_lists(**command.arguments))
                 case "logits":
-                    self._runner.compute_follower_logits(**command.arguments)
+                    self._runner.compute_blank_logits(**command.arguments)
                 case "mtp":
                     assert self._runner.mtp is not None
                     self._runner.mtp.follow_step()

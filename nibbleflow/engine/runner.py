@@ -141,8 +141,8 @@ class ModelRunner:
         graph.replay()
         return forward_batch, hidden_states
 
-    def compute_follower_logits(self, rows: int) -> None:
-        """Compute a follower's shard of the logits, for the hidden states that rank 0 broadcasts."""
+    def compute_blank_logits(self, rows: int) -> None:
+        """Compute logits from blank rows, which on a follower take the hidden states of rank 0."""
         embedding = self.model.embedding
         self._compute_logits(embedding.new_empty(rows, embedding.shape[1]))
 
@@ -151,14 +151,6 @@ class ModelRunner:
         logits = self._compute_logits(self.forward(dummy_inputs(1))[:1])
         if not logits.isfinite().all():
             raise NibbleflowError("These weights give logits that are NaN or infinite.")
-
-    def reserve_working_memory(self, max_rows: int) -> None:
-        """Compute the largest logits once, so that later steps divide the block that this leaves cached.
-
-        A growing batch would otherwise leave a larger block behind at every step, and so fill the card.
-        """
-        embedding = self.model.embedding
-        self._compute_logits(embedding.new_zeros(max_rows, embedding.shape[1]))
 
     def capture_graphs(self, sizes: Sequence[int]) -> None:
         """Capture a CUDA graph of the forward pass for each of these numbers of decode rows."""
