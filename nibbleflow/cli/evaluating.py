@@ -160,6 +160,7 @@ def _next_step(
     """Return the reason for the next command after a comparison that did not pass, and the command."""
     from nibbleflow.evaluate.advice import Advice, more_evidence
     from nibbleflow.evaluate.evaluation import LM_EVAL
+    from nibbleflow.evaluate.fidelity import QUESTIONS
 
     source = judgement.source
     models = [str(source.model), str(judgement.candidate.model)]
@@ -177,7 +178,7 @@ def _next_step(
             "top_k": max(protocol["top_k"], 0) or None,
         }
         if options.fidelity_texts is None and source.probe:
-            values["fidelity_texts"] = len(source.probe.readings.get("questions", [])) or None
+            values["fidelity_texts"] = len(source.probe.readings.get(QUESTIONS, [])) or None
     task = TaskOptions.from_values({name: values[name] for name in declared_options(TaskOptions)})
     more = Advice("Put these and further ones into FILE.", {"dataset": "FILE"})
     if advice := more_evidence(

@@ -12,6 +12,7 @@ from pydantic import BaseModel, model_validator
 
 from nibbleflow.evaluate.statistics import Estimate, mean_per_token
 
+QUESTIONS = "questions"  # the kind of text that is a question with its worked answer
 REPLIES = "replies"  # the kind of text that a reference wrote in reply to the user's prompts
 TOP_TOKENS = 20  # the most that OpenAI-compatible servers give
 TOP_ENTRY = np.dtype([("token", "<u4"), ("logprob", "<f4")])  # "token" is a hash of the token's text

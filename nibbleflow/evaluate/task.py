@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from nibbleflow.errors import NibbleflowError, UsageError
 from nibbleflow.evaluate.datasets import GSM8K_SETS, GSM8K_TEST_DIGEST, load_problems
-from nibbleflow.evaluate.fidelity import MAX_TEXT_BYTES
+from nibbleflow.evaluate.fidelity import MAX_TEXT_BYTES, QUESTIONS
 from nibbleflow.evaluate.options import (
     DEFAULT_FIDELITY_TEXTS,
     DEFAULT_MAX_NEW_TOKENS,
@@ -285,4 +285,4 @@ def _fidelity_texts(options: TaskOptions, task: EvalTask, num_questions: int) ->
     ]
     if len({text.encode()[:MAX_TEXT_BYTES] for text in solved}) < len(solved):  # they share long instructions
         solved = [text.encode()[-MAX_TEXT_BYTES:].decode(errors="ignore") for text in solved]
-    return {"questions": solved, "other text": passages[:count]}
+    return {QUESTIONS: solved, "other text": passages[:count]}
