@@ -61,9 +61,8 @@ def _recipe_rows(scratch: Path) -> Iterator[tuple[str, float]]:
     source = synthetic.write_checkpoint(scratch / "source", 0, LAYERS, False)
     tools: dict[str, Callable[..., None]] = {recipe: partial(_run_nibbleflow, recipe) for recipe in STREAMING}
     for name, tool in (tools | {"ModelOpt": _run_modelopt}).items():
-        tool(
-            small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH]
-        )  # imports, compiles and caches the tokenizer
+        # This run imports, compiles and caches the tokenizer.
+        tool(small, scratch / f"small-{name}", sequences[:MODELOPT_BATCH])
         started = time.perf_counter()
         tool(source, scratch / name, sequences)
         yield name, time.perf_counter() - started
