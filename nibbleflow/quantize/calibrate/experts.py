@@ -255,12 +255,14 @@ class StackedExperts:
         ranked_indices = (closeness + 2 * is_routed).T.argsort(dim=1, descending=True, stable=True)
         unrouted_gain = UNROUTED_IMPORTANCE * topk_weights.amin(dim=1, keepdim=True).square()
         expert_importance = routing_weights.square().where(is_routed > 0, unrouted_gain) * importance[:, None]
+        ranked_weights = routing_weights.T.gather(1, ranked_indices)
+        ranked_importance = expert_importance.T.gather(1, ranked_indices)
         experts = []
         for expert, num_routed in enumerate(is_routed.sum(dim=0).int().tolist()):
-            indices = ranked_indices[expert, : max(num_routed, min_tokens)]
-            routed_weights = routing_weights[indices[:num_routed], expert]
+            used = (expert, slice(max(num_routed, min_tokens)))
+            routed_weights = ranked_weights[expert, :num_routed]
             experts.append(
-                ExpertTokens(indices, num_routed, routed_weights, expert_importance[indices, expert])
+                ExpertTokens(ranked_indices[used], num_routed, routed_weights, ranked_importance[used])
             )
         return experts
 
