@@ -1,5 +1,6 @@
 """Quantizes a model folder into another."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,17 @@ from nibbleflow.quantize.unsupported import finish_unsupported_export
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _frozen_heap() -> Iterator[None]:
+    """Keep the garbage collector off the libraries' objects. One pass over them takes about 0.3 s."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@_frozen_heap()
 def quantize(
     snapshot: Snapshot,
     out: Path,
