@@ -87,7 +87,7 @@ class _RandomTensors:
     def generate(self, name: str, spec: TensorSpec) -> NDArray[Any]:
         pool = self._pools.get(spec.dtypes[0])
         if pool is not None:
-            start = self._rng.randrange(NOISE_BYTES - math.prod(spec.shape))
+            start = self._rng.randrange(len(pool) - math.prod(spec.shape))
             return pool[start : start + math.prod(spec.shape)]
         if not spec.shape:
             return self._scale
