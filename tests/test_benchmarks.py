@@ -1,4 +1,4 @@
-"""The benchmarks' imports, since most need a GPU to run, and the client that times any server."""
+"""The benchmarks' imports, since most need a GPU to run, their checkpoints, and their client."""
 
 import ast
 from importlib import import_module
@@ -6,10 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import server
+from benchmarks import server, synthetic
 from benchmarks.loads import Load, Question
+from nibbleflow.checkpoint.verify import verify
 from tests.support.engine import ONE_SERVER, metrics
+from tests.support.models import all_tensors
 from tests.support.scripted import serving
 
 SCRIPTS = sorted((Path(__file__).parents[1] / "benchmarks").glob("*.py"))
@@ -43,6 +46,13 @@ def test_every_import_from_this_repository_exists(script):
                 )
             else:
                 assert alias.name in names_bound_in(node.module)
+
+
+@pytest.mark.parametrize("changes", [{}, {"quantization_config": synthetic.AWQ}], ids=["nvfp4", "awq"])
+def test_a_synthetic_checkpoint_is_sound_and_filled(tmp_path, changes):
+    folder = synthetic.write_checkpoint(tmp_path / "model", 0, 1, num_experts=8, vocab_size=256, **changes)
+    assert verify(folder).summary.quantization
+    assert all(tensor.view(-1).view(torch.uint8).any() for tensor in all_tensors(folder).values())
 
 
 @ONE_SERVER
