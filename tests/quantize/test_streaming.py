@@ -1,5 +1,6 @@
 """The streaming recipes: max, search and gptq."""
 
+import gc
 import json
 import re
 import shutil
@@ -172,6 +173,13 @@ def test_refusals_leave_nothing_behind(tiny, tmp_path, monkeypatch):
     with pytest.raises(NibbleflowError, match="GB free"):
         quantize(tiny(), tmp_path / "out", "max")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_the_callers_objects_can_be_collected_again_after_a_failure(tmp_path):
+    frozen = gc.get_freeze_count()
+    with pytest.raises(NibbleflowError):
+        quantize(tmp_path / "absent", tmp_path / "out", "max")
+    assert gc.get_freeze_count() <= frozen
 
 
 def test_an_interrupted_run_resumes_to_the_same_bytes(tmp_path, monkeypatch, device):
